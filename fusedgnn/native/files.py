@@ -1,0 +1,81 @@
+"""Where stored files live, how they are written, and whether code may be loaded from them."""
+
+import os
+import secrets
+import stat
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+
+def cache_folder() -> Path:
+    """FUSEDGNN_CACHE, or else `fusedgnn` in the user's cache folder. It may not exist yet."""
+    if chosen := os.environ.get("FUSEDGNN_CACHE"):
+        return Path(os.path.expanduser(chosen)).absolute()
+    base = Path(os.environ.get("XDG_CACHE_HOME", ""))
+    return (base if base.is_absolute() else Path(os.path.expanduser("~/.cache")).absolute()) / "fusedgnn"
+
+
+@contextmanager
+def write_atomically(path: str | os.PathLike[str], mode: str = "wb", *, permissions: int = 0o666) -> Iterator[IO[Any]]:
+    """Yield an open file (`mode` "wb", or "w" for UTF-8) that replaces `path` when the block ends without an error.
+
+    Readers see the old content or the new, never a part. Missing folders are created.
+    """
+    encoding = None if "b" in mode else "utf-8"
+    if os.path.exists(path) and not os.path.isfile(path):
+        # A pipe or a device is written to, not replaced.
+        with open(path, mode, encoding=encoding) as file:
+            yield file
+        return
+    destination = Path(os.path.realpath(path))
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    partial = destination.with_name(f".{secrets.token_hex(8)}.partial")
+
+    def create(name: str, flags: int) -> int:
+        return os.open(name, flags | os.O_EXCL, permissions)
+
+    try:
+        with open(partial, mode, encoding=encoding, opener=create) as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(destination)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def open_to_others(path: Path) -> Path | None:
+    """The file or folder, at or above the resolved `path`, through which another user could change it, if any."""
+    if sys.platform == "win32":
+        return None  # Mode bits mean nothing there, and a user's profile is private.
+    status = path.lstat()
+    if status.st_uid != os.geteuid() or _others_can_write(status):
+        return path
+    for folder in path.parents:
+        status = folder.lstat()
+        # In a sticky folder, such as /tmp, others can add entries but cannot replace ours.
+        replaceable = _others_can_write(status) and not status.st_mode & stat.S_ISVTX
+        if replaceable or status.st_uid not in (0, os.geteuid()):
+            return folder
+    return None
+
+
+def _others_can_write(status: os.stat_result) -> bool:
+    if status.st_mode & stat.S_IWOTH:
+        return True
+    return bool(status.st_mode & stat.S_IWGRP) and not _is_personal_group(status.st_gid)
+
+
+def _is_personal_group(gid: int) -> bool:
+    """Many distributions give each user a group of their own, and make new files writable by it."""
+    import grp
+    import pwd
+
+    try:
+        user, group = pwd.getpwuid(os.geteuid()), grp.getgrgid(gid)
+    except KeyError:
+        return False
+    return gid == user.pw_gid and group.gr_name == user.pw_name and set(group.gr_mem) <= {user.pw_name}

@@ -1,0 +1,84 @@
+"""The cache of libraries compiled just in time.
+
+An entry is a library and its checksum, each renamed into place. Processes that race build the same thing, so none
+takes a lock, and whatever fails the checksum is built again. The cache only saves time: when it cannot be written or
+trusted, the library is loaded from the private folder in which it was built.
+"""
+
+import hashlib
+import tempfile
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+from fusedgnn.native.compiler import Compiler, Unavailable, require_compiler
+from fusedgnn.native.files import cache_folder, open_to_others, write_atomically
+from fusedgnn.native.hardware import machine
+from fusedgnn.native.sources import digest
+
+Library = TypeVar("Library")
+
+_FOLDER = "kernels-v1"
+_warned_about: set[Path] = set()
+
+
+def load_or_build(name: str, build: Callable[[Compiler, Path], None], load: Callable[[str], Library]) -> Library:
+    """Load the library that `build` writes to the path it is given. `name` must cover its sources and flags."""
+    compiler = require_compiler()
+    entry = _entry(f"{name}-{digest(compiler.fingerprint(), machine().cpu)[:16]}.so")
+    if entry:
+        with suppress(OSError):
+            if _is_intact(entry):
+                return load(str(entry))
+    try:
+        with tempfile.TemporaryDirectory(prefix="fusedgnn-", ignore_cleanup_errors=True) as folder:
+            built = Path(folder, f"{name}.so")
+            build(compiler, built)
+            if entry:
+                with suppress(OSError):
+                    _store(built.read_bytes(), entry)
+                    return load(str(entry))
+            return load(str(built))
+    except OSError as error:
+        raise Unavailable(f"compiled code could not be written or loaded: {error}") from error
+
+
+def _entry(file_name: str) -> Path | None:
+    """Where the cache keeps a library, or None if there is no safe place."""
+    try:
+        root = cache_folder()
+        root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        (root / _FOLDER).mkdir(mode=0o700, exist_ok=True)
+        folder = (root / _FOLDER).resolve()
+        entry = folder / file_name
+        weak_spot = open_to_others(entry if entry.is_symlink() or entry.exists() else folder)
+    except OSError:
+        return None
+    if weak_spot is None:
+        return entry
+    if folder not in _warned_about:
+        _warned_about.add(folder)
+        warnings.warn(
+            f"other users own or can write {weak_spot}, so fusedgnn loads no code from there and compiles afresh; "
+            "set FUSEDGNN_CACHE to a private folder",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    return None
+
+
+def _is_intact(entry: Path) -> bool:
+    # Loading a truncated library kills the process with SIGBUS, so this cannot be left to the loader.
+    return entry.with_suffix(".sha256").read_bytes() == _checksum(entry.read_bytes())
+
+
+def _store(library: bytes, entry: Path) -> None:
+    for path, content in ((entry, library), (entry.with_suffix(".sha256"), _checksum(library))):
+        with write_atomically(path, permissions=0o700) as file:
+            file.write(content)
+
+
+def _checksum(content: bytes) -> bytes:
+    return hashlib.sha256(content).hexdigest().encode()
