@@ -1,0 +1,85 @@
+"""What the readers and generators share in turning arrays into PyG objects."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+import torch
+from torch_geometric.data import Batch, Data
+
+from fusedgnn.data import limits
+
+
+def tensor(array: np.ndarray) -> torch.Tensor:
+    return torch.from_numpy(np.require(array, requirements=["C", "W"]))
+
+
+def graph(source: np.ndarray, target: np.ndarray, num_nodes: int, **attributes: Any) -> Data:
+    """Arrays among the attributes become tensors, and None is left out."""
+    data = Data(edge_index=tensor(np.stack([source, target], dtype=np.int64)), num_nodes=int(num_nodes))
+    for key, value in attributes.items():
+        if value is not None:
+            data[key] = tensor(value) if isinstance(value, np.ndarray) else value
+    return data
+
+
+def mask(index: np.ndarray, size: int) -> np.ndarray:
+    chosen = np.zeros(size, dtype=bool)
+    chosen[index] = True
+    return chosen
+
+
+def distinct(keys: np.ndarray) -> np.ndarray:
+    """As `np.unique`, which from NumPy 2.3 on hashes and is many times slower on large arrays."""
+    keys = np.sort(keys)
+    first = np.ones(len(keys), dtype=bool)
+    np.not_equal(keys[1:], keys[:-1], out=first[1:])
+    return keys[first]
+
+
+def csr_matrix(values: Any, indices: Any, offsets: Any, shape: Any, where: object) -> scipy.sparse.csr_matrix:
+    """SciPy's compiled code trusts these arrays, so they are checked in full before any of it runs."""
+    try:
+        rows, columns = (int(size) for size in shape)
+        if not (
+            values.dtype.kind in "biuf"
+            and indices.dtype.kind in "iu"
+            and offsets.dtype.kind in "iu"
+            and offsets.shape == (rows + 1,)
+            and indices.shape == values.shape == (offsets[-1],)
+            and offsets[0] == 0
+            and (offsets[1:] >= offsets[:-1]).all()
+            and ((indices >= 0) & (indices < columns)).all()
+        ):
+            raise ValueError("its arrays do not fit its shape")
+        return scipy.sparse.csr_matrix((values.astype(np.float32), indices, offsets), shape=(rows, columns))
+    except (AttributeError, IndexError, OverflowError, TypeError, ValueError) as error:
+        raise ValueError(f"{where}: not a valid sparse matrix: {error}") from error
+
+
+def dense(matrix: scipy.sparse.csr_matrix, where: object) -> np.ndarray:
+    limits.check_memory(4 * matrix.shape[0] * matrix.shape[1], where)
+    return matrix.toarray()
+
+
+def collection(
+    folder: Path,
+    edges: np.ndarray,
+    node_counts: np.ndarray,
+    edge_counts: np.ndarray,
+    per_node: dict[str, np.ndarray],
+    per_edge: dict[str, np.ndarray],
+    per_graph: dict[str, np.ndarray],
+) -> Batch:
+    """Arrays hold one graph after another, and `edges` [count, 2] numbers each graph's nodes from 0."""
+    if len(node_counts) == 0:
+        raise ValueError(f"{folder}: holds no graphs")
+    limits.check_memory(16 * int(node_counts.sum()), folder)
+    node_sizes, edge_sizes = node_counts.tolist(), edge_counts.tolist()
+    pieces = {"edge_index": tensor(edges.T).split(edge_sizes, dim=1)}
+    for arrays, sizes in ((per_node, node_sizes), (per_edge, edge_sizes), (per_graph, 1)):
+        pieces |= {key: tensor(array).split(sizes) for key, array in arrays.items()}
+    return Batch.from_data_list(
+        [Data(num_nodes=size, **{key: parts[i] for key, parts in pieces.items()}) for i, size in enumerate(node_sizes)]
+    )

@@ -1,0 +1,89 @@
+"""Reading the pickles that public data sets ship, without running what they name."""
+
+import io
+import pickle
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from fusedgnn.data import assembly
+from fusedgnn.data.files import read_bytes
+
+_NUMPY_CORES = ("numpy.core", "numpy._core")
+
+
+class _Record:
+    """Stands in for a NumPy or SciPy object, whose own unpickling trusts the file. It only keeps what it is given."""
+
+    arguments: tuple[Any, ...] = ()
+    state: Any = None
+
+    def __init__(self, *arguments: Any) -> None:
+        self.arguments = arguments
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+
+class _SparseRecord(_Record):
+    pass
+
+
+_ALLOWED: dict[tuple[str, str], Any] = {
+    ("__builtin__", "list"): _Record,
+    ("builtins", "list"): _Record,
+    ("collections", "defaultdict"): lambda *_: {},
+    ("_codecs", "encode"): lambda text, _: text,
+    ("numpy", "ndarray"): _Record,
+    ("numpy", "dtype"): _Record,
+    **{(f"{core}.multiarray", "_reconstruct"): _Record for core in _NUMPY_CORES},
+    **{(module, "csr_matrix"): _SparseRecord for module in ("scipy.sparse.csr", "scipy.sparse._csr")},
+}
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) not in _ALLOWED:
+            raise pickle.UnpicklingError(f"{module}.{name} is not on the allow-list")
+        return _ALLOWED[module, name]
+
+
+def _array(record: _Record) -> np.ndarray:
+    _, shape, dtype_record, column_major, content = record.state
+    dtype = np.dtype(dtype_record.arguments[0]).newbyteorder(dtype_record.state[1])
+    if dtype.kind not in "biuf":
+        raise ValueError(f"an array holds {dtype}, not numbers")
+    content = content.encode("latin-1") if isinstance(content, str) else content
+    return np.frombuffer(content, dtype).reshape(shape, order="F" if column_major else "C")
+
+
+def read_pickle(path: Path) -> Any:
+    """Plain Python values, a numeric array, or a CSR matrix, which comes back as a dense array."""
+    content = read_bytes(path)
+    try:
+        value = _Unpickler(io.BytesIO(content), encoding="latin-1").load()
+        if not isinstance(value, _SparseRecord):
+            return _array(value) if isinstance(value, _Record) else value
+        parts = [*(_array(value.state[key]) for key in ("data", "indices", "indptr")), value.state["_shape"]]
+    except Exception as error:  # A damaged pickle can raise nearly anything.
+        raise ValueError(f"{path}: is truncated, damaged or not a data set's pickle: {error}") from error
+    values, indices, offsets, shape = parts
+    return assembly.dense(assembly.csr_matrix(values, indices, offsets, shape, path), path)
+
+
+def read_torch_arrays(path: Path) -> dict[str, torch.Tensor]:
+    """A dict of numeric arrays or tensors, as `torch.save` wrote it."""
+    reconstruct = np.empty(0).__reduce__()[0]
+    allowed: list[Any] = [np.ndarray, np.dtype, *(type(np.dtype(code)) for code in "?bBhHiIlLqQefd")]
+    allowed += [(reconstruct, f"{core}.multiarray._reconstruct") for core in _NUMPY_CORES]
+    # Leaving the context withdraws its entries, so those that the program registered itself must not be among them.
+    registered = torch.serialization.get_safe_globals()
+    content = read_bytes(path)
+    try:
+        with torch.serialization.safe_globals([entry for entry in allowed if entry not in registered]):
+            arrays = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
+        return {key: assembly.tensor(np.asarray(value)) for key, value in arrays.items()}
+    except Exception as error:  # As above. Torch's own message advises switching the allow-list off.
+        raise ValueError(f"{path}: is truncated, damaged or holds more than a dict of numeric arrays") from error
