@@ -1,0 +1,134 @@
+"""`fusedgnn train`."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Option
+
+from fusedgnn.cli.output import JsonFlag, print_json, print_rows
+
+if TYPE_CHECKING:
+    from fusedgnn.training.loop import Progress
+
+_LISTS: dict[str, Callable[[str], object]] = {"aggr": str.strip, "fanout": int, "split": float}
+_NOT_FOR_TRAINING = ("data", "threads", "as_json")
+
+
+def train(
+    context: typer.Context,
+    data: Annotated[str, typer.Argument(help="A file, a folder, or a name such as cora.")] = "demo",
+    model: Annotated[str | None, Option(help="gcn (default), sage, graphconv, gin, gat, gatv2 or transformer.")] = None,
+    task: Annotated[str | None, Option(help="node, graph or link. Default: what the data's labels suit.")] = None,
+    hidden: Annotated[int | None, Option(help="Width of the hidden layers, all heads together. Default: 64.")] = None,
+    layers: Annotated[int | None, Option(help="Number of convolutions. Default: 2; graph tasks 3.")] = None,
+    heads: Annotated[int | None, Option(help="Attention heads. Default: 4.")] = None,
+    aggr: Annotated[str | None, Option(help="sum, mean, max or min; sage also takes a list: mean,max.")] = None,
+    norm: Annotated[str | None, Option(help="none, batch or layer. Default: none; graph tasks batch.")] = None,
+    pool: Annotated[str | None, Option(help="Pooling in graph tasks: mean (default), sum or max.")] = None,
+    dropout: Annotated[float | None, Option(help="Before each layer. Default: node tasks 0.5, others 0.")] = None,
+    attention_dropout: Annotated[float | None, Option(help="On attention weights. Default: 0.")] = None,
+    lr: Annotated[float | None, Option(help="Adam's learning rate. Default: 0.01; graph tasks 0.005.")] = None,
+    weight_decay: Annotated[float | None, Option(help="Default: node tasks 0.0005, others 0.")] = None,
+    epochs: Annotated[int | None, Option(help="Default: node tasks 200 (sampled: 50), others 100.")] = None,
+    patience: Annotated[int | None, Option(help="Stop after this many epochs with no better validation.")] = None,
+    batch_size: Annotated[int | None, Option(help="Nodes, graphs or edges in a step.")] = None,
+    fanout: Annotated[str | None, Option(help="Neighbours to sample at each hop, as in 15,10; -1 is all.")] = None,
+    features: Annotated[str | None, Option(help="auto (default), data, structure, random or learned.")] = None,
+    normalize: Annotated[str | None, Option(help="Feature scaling: auto (default), rows, columns or none.")] = None,
+    split: Annotated[str | None, Option(help="Draw a new split in these shares, as in 80,10,10.")] = None,
+    directed: Annotated[bool | None, Option("--directed", help="Do not add the reverse of one-way edges.")] = None,
+    seed: Annotated[int | None, Option(help="Seed of the first run. Default: 0.")] = None,
+    runs: Annotated[int | None, Option(help="Train from this many consecutive seeds and report the mean.")] = None,
+    backend: Annotated[str | None, Option(help="cpu or reference. Default: the fastest that works.")] = None,
+    stock: Annotated[bool, Option("--stock", help="Build the same model from PyG's own layers.")] = False,
+    threads: Annotated[int | None, Option(min=1, help="Default: torch's choice.")] = None,
+    checkpoint: Annotated[Path | None, Option(help="Keep the state of the training in this file.")] = None,
+    resume: Annotated[bool, Option("--resume", help="Continue from --checkpoint, with its options.")] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Train a graph neural network and report its test score at the best validation epoch."""
+    options = {name: _parse(name, value) for name, value in context.params.items() if name not in _NOT_FOR_TRAINING}
+    with redirect_stdout(sys.stderr):  # whatever a library prints must not end up in the report
+        import torch
+
+        import fusedgnn
+        from fusedgnn import training
+
+        if threads:
+            torch.set_num_threads(threads)
+        graph = fusedgnn.load(data)
+        with _progress_bar() as advance:
+            report = training.train(graph, on_epoch=advance, **options)
+    if as_json:
+        print_json(report)
+    else:
+        print_rows(_summary(report))
+
+
+def _parse(name: str, value: Any) -> Any:
+    if name not in _LISTS or value is None:
+        return value
+    try:
+        return tuple(map(_LISTS[name], value.split(",")))
+    except ValueError:
+        raise typer.BadParameter(f"{value!r} is not a list of numbers with commas", param_hint=f"--{name}") from None
+
+
+@contextmanager
+def _progress_bar() -> Iterator[Callable[["Progress"], None]]:
+    """A live bar on a terminal; in a log, a line for each tenth of a run."""
+    from rich import progress
+    from rich.console import Console
+
+    console = Console(stderr=True)
+    columns = (
+        progress.BarColumn(20),
+        progress.MofNCompleteColumn(),
+        progress.TimeRemainingColumn(),
+        "{task.description}",
+    )
+    bar = progress.Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+    task = bar.add_task("starting", total=None)
+
+    def advance(now: "Progress") -> None:
+        epochs, runs = now.settings.epochs, now.settings.runs
+        text = f"{f'run {now.run}/{runs}  ' if runs > 1 else ''}loss {now.loss:.4f}  valid {_scores(now.valid)}"
+        if now.epoch == 1:
+            bar.reset(task)
+        bar.update(task, total=epochs, completed=now.epoch, description=text)
+        if bar.disable and now.epoch % -(-epochs // 10) == 0:
+            print(f"epoch {now.epoch}/{epochs}  {text}", file=sys.stderr)
+
+    with bar:
+        yield advance
+
+
+def _scores(scores: dict[str, float], spread: dict[str, float] | None = None) -> str:
+    def show(metric: str, value: float) -> str:
+        return f"{value:.4f}" if metric == "rmse" else f"{value:.2%}"
+
+    return ", ".join(
+        f"{metric} {show(metric, value)}" + (f" +- {show(metric, spread[metric])}" if spread else "")
+        for metric, value in scores.items()
+        if metric != "loss"
+    )
+
+
+def _summary(report: dict[str, Any]) -> dict[str, str]:
+    kernels = ", ".join(report[name] for name in ("backend", "target", "tier") if report[name])
+    reasons = sorted({str(operation["reason"]) for operation in report["operations"] if not operation["fused"]})
+    fusion = "all fused" if report["fused"] else f"not fused ({'; '.join(reasons) or 'PyG layers'})"
+    return {
+        "data": "{name}: {nodes:,} nodes, {edges:,} edges".format(**report["data"]),
+        "split": "{train:,} / {valid:,} / {test:,}, from the {source}".format(**report["split"]),
+        "model": "{model}, {task} task, {layers} layers, {hidden} wide".format(**report["settings"]),
+        "ran on": f"{kernels}; {fusion}",
+        "time": f"{report['seconds_per_epoch'] * 1000:,.1f} ms per epoch, threads: {report['threads']}",
+        "best epoch": ", ".join(f"{run['best_epoch']} of {run['epochs']}" for run in report["runs"]),
+        "validation": _scores(report["valid"]),
+        "test": _scores(report["test"], report["test_std"]),
+    }

@@ -1,0 +1,112 @@
+"""Turns loaded data into what a model reads: edges in both directions, and float32 features on a common scale."""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch_geometric.data import Data
+from torch_geometric.utils import scatter
+
+from fusedgnn.training.settings import ATTENTION_MODELS, Settings
+
+_MOSTLY_ZERO_DENSITY = 0.2
+_RANDOM_WIDTH = 128
+_LARGEST_CATEGORY = 255
+
+
+def prepare(data: Data, settings: Settings, fit_nodes: Tensor | None = None) -> Data:
+    """The model's input. It has only the edge data that the model reads, and no `x` where embeddings are learned.
+
+    Columns are scaled by their statistics over `fit_nodes`, or over all nodes. Random features follow torch's seed.
+    """
+    graph = Data(edge_index=data.edge_index.long(), num_nodes=data.num_nodes)
+    if data.edge_weight is not None and settings.model in ("gcn", "graphconv"):
+        graph.edge_weight = _finite(data.edge_weight.flatten().float(), "edge_weight")
+        if settings.model == "gcn" and (graph.edge_weight < 0).any():
+            raise ValueError("GCN cannot normalise negative edge weights: choose another --model, such as graphconv")
+    if data.edge_attr is not None:
+        graph.edge_attr = _as_matrix(data.edge_attr, "edge_attr")
+    if not settings.directed:
+        _add_reverse_edges(graph)
+
+    kind = _default_kind(data, settings.task) if settings.features == "auto" else settings.features
+    if kind == "data":
+        if data.x is None:
+            raise ValueError("--features data needs node features, and the data has none")
+        graph.x = _normalise(_as_matrix(data.x, "x"), settings.normalize, fit_nodes)
+    elif kind == "structure":
+        graph.x = _structural_features(graph)
+    elif kind == "random":
+        graph.x = torch.randn(graph.num_nodes, _RANDOM_WIDTH)
+    elif settings.task == "graph":
+        raise ValueError("--features learned cannot serve graph tasks: the nodes of held-out graphs are never trained")
+    if settings.model not in ATTENTION_MODELS:
+        del graph.edge_attr
+    return graph
+
+
+def edge_data_of(graph: Data) -> dict[str, Tensor]:
+    """The per-edge tensors that the graph has, under the names of the layers' arguments."""
+    return {name: graph[name] for name in ("edge_weight", "edge_attr") if name in graph}
+
+
+def is_mostly_zero(x: Tensor) -> bool:
+    return int(x.count_nonzero()) <= _MOSTLY_ZERO_DENSITY * x.numel()
+
+
+def _default_kind(data: Data, task: str) -> str:
+    if data.x is not None and data.x.numel():
+        return "data"
+    if task == "link":
+        return "learned"
+    return "structure" if task == "graph" or data.edge_attr is not None else "random"
+
+
+def _finite(values: Tensor, name: str) -> Tensor:
+    if not values.isfinite().all():
+        raise ValueError(f"{name} holds NaN or infinity, first in row {int((~values.isfinite()).nonzero()[0, 0])}")
+    return values
+
+
+def _as_matrix(values: Tensor, name: str) -> Tensor:
+    """Float32 rows. Columns of small whole numbers, such as OGB's atom and bond types, are categories."""
+    values = values.to_dense()
+    values = values.flatten(1) if values.dim() > 1 else values[:, None]
+    is_whole = not values.is_floating_point() and values.numel() > 0
+    if is_whole and not is_mostly_zero(values) and values.min() >= 0 and 1 < int(values.max()) <= _LARGEST_CATEGORY:
+        sizes = values.amax(0).long() + 1
+        return torch.zeros(len(values), int(sizes.sum())).scatter_(1, values + (sizes.cumsum(0) - sizes), 1.0)
+    return _finite(values.float().contiguous(), name)
+
+
+def _normalise(x: Tensor, how: str, fit_nodes: Tensor | None) -> Tensor:
+    if how == "auto":
+        how = "rows" if is_mostly_zero(x) and x.min() >= 0 else "columns"  # the first is a bag of words
+    if how == "rows":
+        return F.normalize(x, p=1, dim=1)
+    if how == "columns":
+        spread, mean = torch.std_mean(x if fit_nodes is None else x[fit_nodes], dim=0, correction=0)
+        return (x - mean) / spread.where(spread > 0, 1.0)
+    return x
+
+
+def _structural_features(graph: Data) -> Tensor:
+    """A node's degree, one-hot on a logarithmic scale, and the mean of its incoming edges' features."""
+    targets = graph.edge_index[1]
+    degree = torch.bincount(targets, minlength=graph.num_nodes)
+    columns = [F.one_hot((4 * torch.log2(degree + 1.0)).long().unique(return_inverse=True)[1]).float()]
+    if graph.edge_attr is not None:
+        columns.append(scatter(graph.edge_attr, targets, dim_size=graph.num_nodes, reduce="mean"))
+    return torch.cat(columns, dim=1)
+
+
+def _add_reverse_edges(graph: Data) -> None:
+    """Appends, with its weight and features, the reverse of every edge that has none."""
+    sources, targets = graph.edge_index.numpy()
+    present, reverse = np.sort(sources * graph.num_nodes + targets), targets * graph.num_nodes + sources
+    if np.array_equal(present, np.sort(reverse)):  # the usual case, and far quicker than a search for each edge
+        return
+    one_way = torch.from_numpy(present.take(present.searchsorted(reverse), mode="clip") != reverse)
+    graph.edge_index = torch.cat([graph.edge_index, graph.edge_index[:, one_way].flip(0)], dim=1)
+    for name, values in edge_data_of(graph).items():
+        graph[name] = torch.cat([values, values[one_way]])

@@ -1,0 +1,215 @@
+"""Runs and epochs: optimises, keeps the model of the best validation epoch, writes checkpoints and reports."""
+
+import os
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from copy import deepcopy
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch_geometric.data import Data
+
+from fusedgnn.training.checkpoint import Checkpoint, RunState, checksum
+from fusedgnn.training.execution import Execution
+from fusedgnn.training.metrics import Scores, merit
+from fusedgnn.training.settings import Settings, resolve
+from fusedgnn.training.tasks import Task, data_name, infer_task, make_task
+
+REPORT_VERSION = 1
+_SECONDS_BETWEEN_CHECKPOINTS = 10.0
+_SET_UP, _TRAINING, _SCORING = range(3)
+
+
+@dataclass(frozen=True)
+class Progress:
+    """Where training stands after an epoch. Runs and epochs count from 1."""
+
+    settings: Settings
+    run: int
+    epoch: int
+    loss: float
+    valid: Scores
+
+
+def train(
+    data: Data,
+    *,
+    stock: bool = False,
+    backend: str | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    resume: bool = False,
+    on_epoch: Callable[[Progress], None] | None = None,
+    **options: Any,
+) -> dict[str, Any]:
+    """Trains on `data` and returns the report that `fusedgnn train --json` prints.
+
+    `options` are that command's, spelled with underscores; None means the default. Neither `data` nor the state of
+    torch's random generator is changed.
+    """
+    _check_graph(data)
+    path = None if checkpoint is None else Path(checkpoint)
+    book = _open_checkpoint(data, path, resume, {name: value for name, value in options.items() if value is not None})
+    settings, execution = book.settings, Execution(stock, backend)
+    results = []
+    last_saved, unsaved = time.monotonic(), False
+    with torch.random.fork_rng(devices=[]), torch.enable_grad(), execution.selected():
+        try:
+            for index in range(settings.runs):
+                run = _Run(data, settings, settings.seed + index, execution)
+                if index < len(book.runs):
+                    run.restore(book.runs[index])
+                for valid in run.epochs(keep_latest=path is not None):
+                    book.runs[index : index + 1], unsaved = [run.state], True
+                    if path and time.monotonic() - last_saved >= _SECONDS_BETWEEN_CHECKPOINTS:
+                        book.save(path)
+                        last_saved, unsaved = time.monotonic(), False
+                    if on_epoch:
+                        on_epoch(Progress(settings, index + 1, len(run.state.losses), run.state.losses[-1], valid))
+                results.append(run.result())
+        finally:  # an interrupted run keeps every epoch that it finished
+            if path and unsaved:
+                book.save(path)
+    return _report(data, settings, run.task, results) | execution.report()
+
+
+class _Run:
+    """Training from one seed."""
+
+    def __init__(self, data: Data, settings: Settings, seed: int, execution: Execution) -> None:
+        self.settings, self.seed, self.execution = settings, seed, execution
+        self._reseed(_SET_UP)
+        self.task = make_task(data, settings, execution.layers)
+        self.model = self.task.model
+        self.optimizer = torch.optim.Adam(
+            self.model.parameters(), lr=settings.lr, weight_decay=settings.weight_decay, fused=True
+        )
+        self.state = RunState()
+
+    def _reseed(self, *stage: int) -> None:
+        """A stage's random numbers depend on nothing that ran before it, so resuming cannot change them."""
+        torch.default_generator.manual_seed(
+            int(np.random.SeedSequence(self.seed, spawn_key=stage).generate_state(1)[0])
+        )
+
+    def restore(self, state: RunState) -> None:
+        try:
+            self.model.load_state_dict(state.model)
+            self.optimizer.load_state_dict(deepcopy(state.optimizer))  # it would share, and change, the tensors
+        except (RuntimeError, KeyError) as error:
+            raise ValueError(f"the checkpoint does not fit the model: {error}") from error
+        self.state = state
+
+    def epochs(self, *, keep_latest: bool) -> Iterator[Scores]:
+        """Trains to the end. After each epoch, replaces `state` in one step and yields the validation scores."""
+        while not self._is_finished():
+            epoch, start = len(self.state.losses) + 1, time.perf_counter()
+            with self.execution.recorded():
+                loss = self._optimise(epoch)
+                seconds = time.perf_counter() - start
+                valid = self._score("valid")
+            state = replace(self.state, losses=[*self.state.losses, loss], seconds=self.state.seconds + seconds)
+            if epoch == 1 or merit(valid) > merit(state.best_scores):
+                state = replace(
+                    state, best_epoch=epoch, best_scores=valid, best_model=deepcopy(self.model.state_dict())
+                )
+            if keep_latest:
+                model, optimizer = deepcopy((self.model.state_dict(), self.optimizer.state_dict()))
+                state = replace(state, model=model, optimizer=optimizer)
+            self.state = state
+            yield valid
+
+    def _is_finished(self) -> bool:
+        done, patience = len(self.state.losses), self.settings.patience
+        return done >= self.settings.epochs or (patience is not None and done - self.state.best_epoch >= patience)
+
+    def _optimise(self, epoch: int) -> float:
+        self._reseed(_TRAINING, epoch)
+        self.model.train()
+        total, count = 0.0, 0
+        for loss, size in self.task.losses():
+            if not loss.isfinite():
+                raise ValueError(f"training diverged in epoch {epoch}: lower --lr or add --norm layer")
+            self.optimizer.zero_grad()
+            loss.backward()
+            self.optimizer.step()
+            total, count = total + loss.item() * size, count + size
+        return total / count
+
+    @torch.no_grad()
+    def _score(self, part: str) -> Scores:
+        self._reseed(_SCORING)  # every epoch is judged on the same sampled neighbourhoods
+        self.model.eval()
+        return self.task.score(part)
+
+    def result(self) -> dict[str, Any]:
+        """Scores the model of the best validation epoch: the only look at the test part."""
+        self.model.load_state_dict(self.state.best_model)
+        with self.execution.recorded():
+            valid, test = self._score("valid"), self._score("test")
+        losses = self.state.losses
+        return {
+            "seed": self.seed,
+            "epochs": len(losses),
+            "best_epoch": self.state.best_epoch,
+            "valid": valid,
+            "test": test,
+            "seconds_per_epoch": self.state.seconds / len(losses),
+            "losses": losses,
+        }
+
+
+def _check_graph(data: Data) -> None:
+    edges = data.edge_index
+    if edges is None or edges.dim() != 2 or len(edges) != 2 or edges.is_floating_point():
+        raise ValueError("the data needs an edge_index of whole numbers, of shape [2, edges]")
+    if not data.num_nodes:
+        raise ValueError("the graph has no nodes")
+    if edges.numel() and (edges.min() < 0 or edges.max() >= data.num_nodes):
+        edge = int(((edges < 0) | (edges >= data.num_nodes)).any(0).nonzero()[0])
+        raise IndexError(f"edge {edge}, {edges[:, edge].tolist()}, names a node outside 0 to {data.num_nodes - 1}")
+    for name, count in (("x", data.num_nodes), ("edge_weight", edges.shape[1]), ("edge_attr", edges.shape[1])):
+        if name in data and len(data[name]) != count:
+            raise ValueError(f"{name} has {len(data[name])} rows, not {count}")
+
+
+def _open_checkpoint(data: Data, path: Path | None, resume: bool, options: dict[str, Any]) -> Checkpoint:
+    """The runs so far: those in the file when resuming, else none."""
+    if resume:
+        if path is None:
+            raise ValueError("--resume needs the --checkpoint to resume from")
+        saved = Checkpoint.load(path)
+        if saved.data_checksum != checksum(data):
+            raise ValueError(f"{path} was trained on other data ({saved.data_name}) than this ({data_name(data)})")
+        book = saved.continued(resolve(asdict(saved.settings) | options))
+    else:
+        settings = resolve({"task": infer_task(data)} | options)
+        book = Checkpoint(data_name(data), checksum(data) if path else 0, settings, [])
+    if path is not None:  # find out now, not after the training, that the result cannot be kept
+        if not resume and path.exists():
+            raise ValueError(f"{path} exists: pass --resume to continue from it, or choose another --checkpoint")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if not os.access(path.parent, os.W_OK):
+            raise ValueError(f"cannot write the checkpoint: {path.parent} is read-only")
+    return book
+
+
+def _report(data: Data, settings: Settings, task: Task, runs: list[dict[str, Any]]) -> dict[str, Any]:
+    def over_runs(summarise: Callable[[list[float]], float], part: str) -> Scores:
+        return {metric: summarise([run[part][metric] for run in runs]) for metric in runs[0][part]}
+
+    return {
+        "version": REPORT_VERSION,
+        "data": {"name": data_name(data), "nodes": data.num_nodes, "edges": data.edge_index.shape[1]},
+        "split": {"source": "data" if task.own_split else "seed"} | {part: len(i) for part, i in task.parts.items()},
+        "settings": asdict(settings),
+        "parameters": sum(parameter.numel() for parameter in task.model.parameters()),
+        "valid": over_runs(statistics.fmean, "valid"),
+        "test": over_runs(statistics.fmean, "test"),
+        "test_std": over_runs(statistics.stdev, "test") if len(runs) > 1 else None,
+        "seconds_per_epoch": statistics.fmean(run["seconds_per_epoch"] for run in runs),
+        "runs": runs,
+    }

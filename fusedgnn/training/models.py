@@ -1,0 +1,129 @@
+"""The networks. They take their layers from a namespace, so stock and fused models differ in nothing else."""
+
+from itertools import pairwise
+from types import ModuleType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch_geometric.data import Data
+from torch_geometric.nn import BatchNorm
+from torch_geometric.utils import scatter
+
+from fusedgnn.training.features import edge_data_of, is_mostly_zero
+from fusedgnn.training.settings import Settings
+
+_LAYER_CLASSES = {
+    "gcn": "GCNConv",
+    "sage": "SAGEConv",
+    "graphconv": "GraphConv",
+    "gin": "GINConv",
+    "gat": "GATConv",
+    "gatv2": "GATv2Conv",
+    "transformer": "TransformerConv",
+}
+
+
+class NonzeroDropout(nn.Module):
+    """Dropout that draws random numbers for the non-zero entries only, for constant, mostly-zero input.
+
+    A draw for every entry of a bag-of-words matrix costs more than the rest of the epoch. The positions and the
+    output buffer are kept while the same tensor comes back, so each result lasts only until the next call.
+    """
+
+    def __init__(self, probability: float) -> None:
+        super().__init__()
+        self.probability = probability
+        self._input: Tensor | None = None
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.training or self.probability == 0:
+            return x
+        if x is not self._input:
+            self._input, self._output = x, x.new_zeros(x.shape)
+            self._positions = x.flatten().nonzero().flatten()
+            self._values = x.take(self._positions)
+        return self._output.put_(self._positions, F.dropout(self._values, self.probability))
+
+
+def _perceptron(inputs: int, hidden: int, outputs: int) -> nn.Module:
+    return nn.Sequential(nn.Linear(inputs, hidden), nn.ReLU(), nn.Linear(hidden, outputs))
+
+
+def _normalisation(kind: str, width: int) -> nn.Module:
+    if kind == "batch":
+        return BatchNorm(width, allow_single_element=True)
+    return nn.LayerNorm(width) if kind == "layer" else nn.Identity()
+
+
+def _convolution(layers: ModuleType, settings: Settings, inputs: int, outputs: int, edge_dim: int | None) -> nn.Module:
+    layer = getattr(layers, _LAYER_CLASSES[settings.model])
+    options: dict[str, Any] = {}
+    if settings.aggr:
+        options["aggr"] = list(settings.aggr) if len(settings.aggr) > 1 else settings.aggr[0]
+    if settings.model == "gin":
+        return layer(_perceptron(inputs, settings.hidden, outputs), **options)
+    if settings.heads:
+        heads = settings.heads if outputs == settings.hidden else 1  # class scores come from one head
+        return layer(inputs, outputs // heads, heads=heads, dropout=settings.attention_dropout, edge_dim=edge_dim)
+    return layer(inputs, outputs, **options)
+
+
+class NodeEncoder(nn.Module):
+    """Dropout and a convolution, repeated, with normalisation and ReLU between them: one vector per node.
+
+    A `graph` without `x` gets a learned embedding for each node.
+    """
+
+    def __init__(self, layers: ModuleType, settings: Settings, graph: Data, outputs: int) -> None:
+        super().__init__()
+        x = graph.x
+        self.embedding = None
+        if x is None:
+            self.embedding = nn.Parameter(nn.init.xavier_uniform_(torch.empty(graph.num_nodes, settings.hidden)))
+        self.dropout = nn.Dropout(settings.dropout)
+        self.input_dropout = NonzeroDropout(settings.dropout) if x is not None and is_mostly_zero(x) else self.dropout
+
+        edge_dim = None if graph.edge_attr is None else graph.edge_attr.shape[1]
+        widths = [settings.hidden if x is None else x.shape[1], *[settings.hidden] * (settings.layers - 1), outputs]
+        self.convs = nn.ModuleList(_convolution(layers, settings, a, b, edge_dim) for a, b in pairwise(widths))
+        self.norms = nn.ModuleList(_normalisation(settings.norm, width) for width in widths[1:-1])
+
+    def forward(self, graph: Data) -> Tensor:
+        x = graph.x
+        if self.embedding is not None:
+            x = self.embedding.index_select(0, graph.n_id) if "n_id" in graph else self.embedding
+        edge_data = edge_data_of(graph)
+        x = self.convs[0](self.input_dropout(x), graph.edge_index, **edge_data)
+        for index, norm in enumerate(self.norms, start=1):
+            x = self.convs[index](self.dropout(norm(x).relu()), graph.edge_index, **edge_data)
+        return x
+
+
+class GraphPredictor(nn.Module):
+    """Pools the node vectors of each graph and passes the result through a perceptron."""
+
+    def __init__(self, layers: ModuleType, settings: Settings, graphs: Data, outputs: int) -> None:
+        super().__init__()
+        self.pool = settings.pool
+        self.encoder = NodeEncoder(layers, settings, graphs, settings.hidden)
+        self.norm = _normalisation(settings.norm, settings.hidden)
+        self.head = _perceptron(settings.hidden, settings.hidden, outputs)
+
+    def forward(self, graphs: Data) -> Tensor:
+        nodes = self.norm(self.encoder(graphs)).relu()
+        return self.head(scatter(nodes, graphs.batch, dim_size=graphs.num_graphs, reduce=self.pool))
+
+
+class LinkPredictor(nn.Module):
+    """Scores a pair of nodes with a perceptron on the product of their vectors."""
+
+    def __init__(self, layers: ModuleType, settings: Settings, graph: Data) -> None:
+        super().__init__()
+        self.encoder = NodeEncoder(layers, settings, graph, settings.hidden)
+        self.head = _perceptron(settings.hidden, settings.hidden, 1)
+
+    def score(self, nodes: Tensor, pairs: Tensor) -> Tensor:
+        # Unlike that of nodes[index], the gradient of index_select is summed in a fixed order.
+        return self.head(nodes.index_select(0, pairs[:, 0]) * nodes.index_select(0, pairs[:, 1])).flatten()

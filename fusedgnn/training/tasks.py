@@ -1,0 +1,230 @@
+"""The three tasks. Each splits its data, builds its model, yields the losses of one epoch and scores a part."""
+
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import Any, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch_geometric.data import Data
+
+from fusedgnn.training.features import edge_data_of, prepare
+from fusedgnn.training.labels import Labels
+from fusedgnn.training.metrics import Scores, auc, find_ogb_evaluator, hits
+from fusedgnn.training.models import GraphPredictor, LinkPredictor, NodeEncoder
+from fusedgnn.training.settings import Settings
+from fusedgnn.training.splits import PARTS, PairSet, has_masks, masked_split, random_split
+
+_PAIRS_SCORED_AT_ONCE = 65536
+
+
+class Task(Protocol):
+    """Every random choice, from the split on, follows torch's seed."""
+
+    parts: dict[str, Tensor]
+    own_split: bool
+
+    @property
+    def model(self) -> nn.Module: ...
+
+    def losses(self) -> Iterator[tuple[Tensor, int]]:
+        """The mean loss of each training batch, and the batch's size."""
+
+    def score(self, part: str) -> Scores: ...
+
+
+def data_name(data: Data) -> str:
+    return str(getattr(data, "name", "data"))
+
+
+def infer_task(data: Data) -> str:
+    if data.batch is not None:
+        return "graph"
+    return "link" if "link_split" in data or data.y is None else "node"
+
+
+def make_task(data: Data, settings: Settings, layers: ModuleType) -> Task:
+    tasks: dict[str, Callable[..., Task]] = {"node": NodeTask, "graph": GraphTask, "link": LinkTask}
+    return tasks[settings.task](data, settings, layers)
+
+
+def _finite(output: Tensor) -> Tensor:
+    if not output.isfinite().all():
+        raise ValueError("training diverged (the model's output is not finite): lower --lr or add --norm layer")
+    return output
+
+
+class _LabelledTask:
+    """What node and graph tasks share; they differ in how they compute the outputs for a part."""
+
+    def __init__(self, data: Data, settings: Settings, count: int, shares: tuple[float, ...]) -> None:
+        what = f"{settings.task}s"
+        self.settings = settings
+        self.own_split = settings.split is None and has_masks(data)
+        evaluator = find_ogb_evaluator(data_name(data), settings.task) if self.own_split else None
+        self.labels = Labels(data.y, count, what, evaluator)
+        if self.own_split:
+            self.parts = masked_split(data, self.labels.present)
+        else:
+            items = self.labels.present.nonzero().flatten()
+            classes = self.labels.values[items] if self.labels.kind == "classes" else None
+            self.parts = random_split(items, settings.split or shares, f"labelled {what}", classes)
+
+    def _outputs(self, part: str) -> Iterator[tuple[Tensor, Tensor]]:
+        """For each batch of the part: the model's outputs, and the items that they belong to."""
+        raise NotImplementedError
+
+    def losses(self) -> Iterator[tuple[Tensor, int]]:
+        for output, items in self._outputs("train"):
+            yield self.labels.loss(output, items), len(items)
+
+    def score(self, part: str) -> Scores:
+        output, items = map(torch.cat, zip(*self._outputs(part), strict=True))
+        # On a small part, many epochs have the same accuracy; the loss tells them apart.
+        return self.labels.score(_finite(output), items) | {"loss": float(self.labels.loss(output, items))}
+
+
+class NodeTask(_LabelledTask):
+    """Predicts node labels, on the whole graph or on sampled neighbourhoods."""
+
+    def __init__(self, data: Data, settings: Settings, layers: ModuleType) -> None:
+        super().__init__(data, settings, data.num_nodes, (60, 20, 20))
+        self.graph = prepare(data, settings)
+        self.model = NodeEncoder(layers, settings, self.graph, self.labels.num_outputs)
+        self._loaders: dict[str, Any] = {}
+        if settings.fanout:
+            from fusedgnn.sampling import NeighborLoader
+
+            # Held-out nodes are sampled too: a model trained on sums over ten neighbours misreads sums over all.
+            for part, nodes in self.parts.items():
+                self._loaders[part] = NeighborLoader(
+                    self.graph,
+                    num_neighbors=list(settings.fanout),
+                    input_nodes=nodes,
+                    batch_size=settings.batch_size,
+                    shuffle=part == "train",
+                )
+
+    def _outputs(self, part: str) -> Iterator[tuple[Tensor, Tensor]]:
+        if not self._loaders:
+            yield self.model(self.graph).index_select(0, self.parts[part]), self.parts[part]
+            return
+        for batch in self._loaders[part]:
+            yield self.model(batch)[: batch.batch_size], batch.n_id[: batch.batch_size]
+
+
+class _Segments:
+    """Finds the members of chosen groups in time proportional to their number."""
+
+    def __init__(self, group_of_member: Tensor, num_groups: int) -> None:
+        self._members = group_of_member.argsort(stable=True)
+        self._sizes = torch.bincount(group_of_member, minlength=num_groups)
+        self._starts = self._sizes.cumsum(0) - self._sizes
+
+    def select(self, groups: Tensor) -> tuple[Tensor, Tensor]:
+        """The members, group by group, and the place of each one's group in `groups`."""
+        sizes = self._sizes[groups]
+        place = torch.repeat_interleave(sizes)
+        shift = self._starts[groups] - (sizes.cumsum(0) - sizes)
+        return self._members[torch.arange(len(place)) + shift[place]], place
+
+
+class GraphTask(_LabelledTask):
+    """Predicts one label for each graph of a collection."""
+
+    def __init__(self, data: Data, settings: Settings, layers: ModuleType) -> None:
+        if data.batch is None:
+            raise ValueError(f"--task graph needs a collection of graphs, and {data_name(data)} is a single graph")
+        count = getattr(data, "num_graphs", None) or int(data.batch.max()) + 1
+        super().__init__(data, settings, count, (80, 10, 10))
+        owners = data.batch[data.edge_index]
+        if not torch.equal(owners[0], owners[1]):
+            raise ValueError(f"edge {int((owners[0] != owners[1]).nonzero()[0])} joins two graphs of the collection")
+        self._nodes = _Segments(data.batch, count)
+        training_nodes, _ = self._nodes.select(self.parts["train"])
+        self.graphs = prepare(data, settings, training_nodes)
+        self._edges = _Segments(data.batch[self.graphs.edge_index[0]], count)
+        self._place_in_batch = torch.empty(data.num_nodes, dtype=torch.long)
+        self.model = GraphPredictor(layers, settings, self.graphs, self.labels.num_outputs)
+
+    def collate(self, items: Tensor) -> Data:
+        """The chosen graphs as one. A few gathers, where PyG's collation loops over the graphs in Python."""
+        nodes, owners = self._nodes.select(items)
+        edges, _ = self._edges.select(items)
+        self._place_in_batch[nodes] = torch.arange(len(nodes))
+        edge_index = self._place_in_batch[self.graphs.edge_index[:, edges]]
+        edge_data = {name: values[edges] for name, values in edge_data_of(self.graphs).items()}
+        return Data(x=self.graphs.x[nodes], edge_index=edge_index, batch=owners, num_graphs=len(items), **edge_data)
+
+    def _outputs(self, part: str) -> Iterator[tuple[Tensor, Tensor]]:
+        for items in _batches(self.parts[part], self.settings, shuffle=part == "train"):
+            yield self.model(self.collate(items)), items
+
+
+class LinkTask:
+    """Tells edges from absent pairs, regardless of direction.
+
+    Held-out edges reach neither the graph that messages pass over, nor the features, nor the choice of negatives
+    for training.
+    """
+
+    def __init__(self, data: Data, settings: Settings, layers: ModuleType) -> None:
+        if data.batch is not None:
+            raise ValueError(f"--task link needs a single graph, and {data_name(data)} is a collection")
+        self.settings = settings
+        self.own_split = settings.split is None and "link_split" in data
+        self._evaluator = find_ogb_evaluator(data_name(data), "link") if self.own_split else None
+        if self.own_split:
+            self.parts = {part: _given_pairs(data, part, "edge") for part in PARTS}
+            self.negatives = {part: _given_pairs(data, part, "edge_neg") for part in PARTS[1:]}
+        else:
+            self._draw_split(PairSet(data.edge_index.T.long(), data.num_nodes))
+        self._known = PairSet(self.parts["train"], data.num_nodes)
+        if self._known.num_absent == 0:
+            raise ValueError("link prediction needs pairs of nodes without an edge, and the graph is complete")
+        edges = self._known.pairs().T
+        visible = Data(x=data.x, edge_index=torch.cat([edges, edges.flip(0)], dim=1), num_nodes=data.num_nodes)
+        self.graph = prepare(visible, settings)
+        self.model = LinkPredictor(layers, settings, self.graph)
+
+    def _draw_split(self, edges: PairSet) -> None:
+        self.parts = random_split(edges.pairs(), self.settings.split or (80, 10, 10), "edges")
+        if edges.num_absent < 2:
+            raise ValueError("link prediction needs pairs of nodes without an edge, and the graph is all but complete")
+        counts = [min(len(self.parts[part]), edges.num_absent // 2) for part in PARTS[1:]]
+        self.negatives = dict(zip(PARTS[1:], edges.draw_absent(sum(counts), distinct=True).split(counts), strict=True))
+
+    def losses(self) -> Iterator[tuple[Tensor, int]]:
+        for positive in _batches(self.parts["train"], self.settings, shuffle=True):
+            count = len(positive)
+            pairs = torch.cat([positive, self._known.draw_absent(count)])
+            scores = self.model.score(self.model.encoder(self.graph), pairs)
+            yield F.binary_cross_entropy_with_logits(scores, (torch.arange(2 * count) < count).float()), count
+
+    def score(self, part: str) -> Scores:
+        nodes = self.model.encoder(self.graph)
+        positive, negative = (self._score_pairs(nodes, pairs[part]) for pairs in (self.parts, self.negatives))
+        if self._evaluator:
+            official = self._evaluator(y_pred_pos=positive, y_pred_neg=negative)
+            return official | {"auc": official.get("auc", auc(positive, negative))}
+        return {"hits@20": hits(positive, negative, 20), "auc": auc(positive, negative)}
+
+    def _score_pairs(self, nodes: Tensor, pairs: Tensor) -> Tensor:
+        chunks = pairs.reshape(-1, 2).split(_PAIRS_SCORED_AT_ONCE)
+        return _finite(torch.cat([self.model.score(nodes, chunk) for chunk in chunks])).view(pairs.shape[:-1])
+
+
+def _batches(items: Tensor, settings: Settings, *, shuffle: bool) -> tuple[Tensor, ...]:
+    return (items[torch.randperm(len(items))] if shuffle else items).split(settings.batch_size or len(items))
+
+
+def _given_pairs(data: Data, part: str, key: str) -> Tensor:
+    """Node pairs from the data's own split: [pairs, 2], or [edges, negatives of each, 2] for ranking."""
+    where = f"link_split[{part!r}][{key!r}]"
+    pairs = torch.as_tensor(data.link_split.get(part, {}).get(key, [])).long()
+    if pairs.dim() not in ((2,) if key == "edge" else (2, 3)) or pairs.shape[-1] != 2 or pairs.numel() == 0:
+        raise ValueError(f"{where} must hold pairs of nodes, one to a row; --split draws a new split instead")
+    if pairs.min() < 0 or pairs.max() >= data.num_nodes:
+        raise IndexError(f"{where} names a node outside 0 to {data.num_nodes - 1}")
+    return pairs
