@@ -38,6 +38,18 @@ def distinct(keys: np.ndarray) -> np.ndarray:
     return keys[first]
 
 
+def contains(sorted_keys: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    """Which of `keys` are among `sorted_keys`."""
+    if len(sorted_keys) == 0:
+        return np.zeros(len(keys), dtype=bool)
+    return sorted_keys[np.searchsorted(sorted_keys, keys).clip(max=len(sorted_keys) - 1)] == keys
+
+
+def targets(matrix: np.ndarray) -> np.ndarray:
+    """A single column becomes a vector, which is what torch's losses take."""
+    return matrix[:, 0] if matrix.shape[1] == 1 else matrix
+
+
 def csr_matrix(values: Any, indices: Any, offsets: Any, shape: Any, where: object) -> scipy.sparse.csr_matrix:
     """SciPy's compiled code trusts these arrays, so they are checked in full before any of it runs."""
     try:

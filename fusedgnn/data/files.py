@@ -5,6 +5,8 @@ import codecs
 import gzip
 import io
 import lzma
+import tokenize
+import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from itertools import chain
@@ -14,6 +16,11 @@ from typing import Any
 from fusedgnn.data import limits
 
 COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz")
+# What `zipfile`, and NumPy's parser of array headers, raise on damaged content.
+ARCHIVE_ERRORS = (
+    *(zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError, RuntimeError),
+    *(ValueError, OverflowError, SyntaxError, TypeError, tokenize.TokenError),
+)
 _BLOCK_BYTES = 2**20
 _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
     b"\x1f\x8b": gzip.open,

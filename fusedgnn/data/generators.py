@@ -40,8 +40,7 @@ def _distinct_pairs(draw: Callable[[int], np.ndarray], wanted: int, random: np.r
     while (missing := wanted - len(pairs)) > 0:
         attempts = min(int(1.1 * missing / success), wanted) + 64
         fresh = assembly.distinct(draw(attempts))
-        if len(pairs):
-            fresh = fresh[pairs[np.searchsorted(pairs, fresh).clip(max=len(pairs) - 1)] != fresh]
+        fresh = fresh[~assembly.contains(pairs, fresh)]
         success = max(len(fresh), 1) / attempts
         if len(fresh) > missing:
             fresh = np.delete(fresh, random.choice(len(fresh), len(fresh) - missing, replace=False))

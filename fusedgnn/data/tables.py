@@ -131,11 +131,15 @@ def read_integers(path: Path, width: int = 1) -> Table:
     return Table(path, values[:, 0] if width == 1 else values, table.line_numbers)
 
 
-def read_matrix(path: Path, dtype: DTypeLike, length: int, what: str, *, empty_is_nan: bool = False) -> np.ndarray:
+def read_matrix(path: Path, dtype: DTypeLike, length: int, what: str, *, empty_is_nan: bool = False) -> Table:
     """Comma-separated numbers, one row for each of `length` things."""
     kind = "whole numbers" if np.dtype(dtype).kind == "i" else "numbers"
     expected = f"{kind} separated by commas, as many as on the other lines"
     table = read_table(path, dtype, expected, delimiter=",", empty_is_nan=empty_is_nan)
     table.check_length(length, f"rows, one per {what}")
     table.refuse(np.isinf(table.rows), "a value is infinite or too large")
-    return table.rows
+    return table
+
+
+def read_features(path: Path, length: int, what: str) -> np.ndarray:
+    return read_matrix(path, np.float32, length, what).rows

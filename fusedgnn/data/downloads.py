@@ -1,0 +1,117 @@
+"""Public data sets by name. Each is fetched into a temporary folder, read, and only then renamed into the cache."""
+
+import http.client
+import os
+import shutil
+import tempfile
+import urllib.request
+import zipfile
+from collections.abc import Callable
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import NamedTuple
+
+from torch_geometric.data import Data
+
+from fusedgnn.data import limits, ogb, planetoid
+from fusedgnn.data.files import ARCHIVE_ERRORS
+from fusedgnn.native import cache_folder
+
+TIMEOUT_SECONDS = 30.0
+_LAYOUT_VERSION = "v1"
+
+
+class Source(NamedTuple):
+    base: str
+    files: tuple[str, ...]
+
+
+_PLANETOID = "https://github.com/kimiyoung/planetoid/raw/master/data"
+_GNN_BENCHMARK = "https://github.com/shchur/gnn-benchmark/raw/master/data/npz"
+_TU = "https://www.chrsmrrs.com/graphkerneldatasets"
+_OGB = "https://snap.stanford.edu/ogb/data"
+_TU_NAMES = ("MUTAG", "ENZYMES", "PROTEINS", "DD", "NCI1", "COLLAB", "IMDB-BINARY", "IMDB-MULTI", "REDDIT-BINARY")
+SOURCES = {
+    **{
+        name: Source(_PLANETOID, tuple(f"ind.{name}.{part}" for part in planetoid.PARTS))
+        for name in ("cora", "citeseer", "pubmed")
+    },
+    **{
+        f"amazon-{name}": Source(_GNN_BENCHMARK, (f"amazon_electronics_{name}.npz",)) for name in ("photo", "computers")
+    },
+    **{name: Source(_TU, (f"{name}.zip",)) for name in _TU_NAMES},
+    **{
+        name: Source(f"{_OGB}/{os.path.dirname(known.archive)}", (f"{os.path.basename(known.archive)}.zip",))
+        for name, known in ogb.DATA_SETS.items()
+    },
+}
+
+
+def fetch(name: str, read: Callable[[Path], Data]) -> Data:
+    """Read the data set from the cache, downloading it first if it is not there."""
+    folder = cache_folder() / "datasets" / name
+    if not folder.is_dir():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder.parent) as scratch:
+            staged = Path(scratch, name)
+            _download_all(SOURCES[name], staged / _LAYOUT_VERSION)
+            # Reading comes first, so that a proxy's error page never stays in the cache.
+            try:
+                data = read(_content(staged))
+            except ValueError as error:
+                raise ValueError(f"{name}: the download is not usable: {error}") from error
+            try:
+                staged.rename(folder)
+            except OSError:
+                if not folder.is_dir():  # Otherwise another process finished first.
+                    raise
+        return data
+    try:
+        return read(_content(folder))
+    except ValueError as error:
+        raise ValueError(f"{error} (delete {folder} to download it again)") from error
+
+
+def _content(folder: Path) -> Path:
+    """The single file or folder that was downloaded or unpacked, or else the folder of them all."""
+    folder = folder / _LAYOUT_VERSION
+    entries = [path for path in folder.glob("*") if path.name != "__MACOSX" and not path.name.startswith(".")]
+    return entries[0] if len(entries) == 1 else folder
+
+
+def _download_all(source: Source, folder: Path) -> None:
+    base = os.environ.get("FUSEDGNN_MIRROR") or source.base
+    if not base.startswith(("http://", "https://")):
+        raise ValueError(f"FUSEDGNN_MIRROR must start with http:// or https://, not {base!r}")
+    folder.mkdir(parents=True)
+    for name in source.files:
+        address, path = f"{base.rstrip('/')}/{name}", folder / name
+        _download(address, path)
+        if path.suffix == ".zip":
+            _unpack(path, address)
+            path.unlink()
+
+
+def _download(address: str, path: Path) -> None:
+    try:
+        with urllib.request.urlopen(address, timeout=TIMEOUT_SECONDS) as response, path.open("wb") as file:
+            shutil.copyfileobj(response, file)
+            if response.length:
+                raise ConnectionError(f"the connection closed {response.length:,} bytes early")
+            file.flush()
+            os.fsync(file.fileno())
+    except (OSError, http.client.HTTPException) as error:
+        raise OSError(f"cannot download {address}: {error}; pass the path of a copy, or set FUSEDGNN_MIRROR") from error
+
+
+def _unpack(path: Path, address: str) -> None:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            members = archive.infolist()
+            limits.check_expansion(sum(member.file_size for member in members), path.stat().st_size, "it")
+            for member in members:
+                places = (PurePosixPath(member.filename), PureWindowsPath(member.filename))
+                if any(place.anchor or ".." in place.parts for place in places):
+                    raise ValueError(f"{member.filename!r} would be written outside its folder")
+            archive.extractall(path.parent)  # Links come out as plain files.
+    except ARCHIVE_ERRORS as error:
+        raise ValueError(f"cannot unpack {address}: {error}") from error

@@ -1,0 +1,239 @@
+"""Edge lists: one edge per line, as SNAP, spreadsheets and data frames save them.
+
+Plain numbers go through NumPy's parser. Anything else, and every error, is left to a reader that works line by line.
+"""
+
+import codecs
+import re
+from array import array
+from itertools import islice
+from numbers import Integral
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch_geometric.data import Data
+
+from fusedgnn.data import assembly, limits, spelling
+from fusedgnn.data.edge_layout import WHITESPACE, Layout, Options, content_lines, detect, split
+from fusedgnn.data.files import at, excerpt, numbered_lines
+from fusedgnn.data.tables import Table, UnreadableRowError, read_table
+
+_SNAP_COUNTS = re.compile(r"#\s*Nodes:\s*[0-9]+\s+Edges:\s*([0-9]{1,30})")
+_TRAILING_COMMENT = re.compile(r"\s[#%](?:\s|$)")
+_PERHAPS_THOUSANDS = re.compile(r"[-+]?[0-9]+|[-+]?[1-9][0-9]{0,2}\.[0-9]{3}")
+
+
+class _Edges(NamedTuple):
+    table: Table  # Its rows are [count, 2]: the ids themselves, or positions in `names`.
+    names: list[Any] | None  # Sorted; text, or integers beyond 64 bits.
+    weight: np.ndarray | None
+
+
+def read(path: Path, options: Options) -> Data:
+    _check_options(options)
+    layout = detect(path, options)
+    if layout is None:
+        edges = _Edges(Table(path, np.empty((0, 2), np.int64), []), None, None)
+    else:
+        edges = _read_plain_numbers(path, layout, options) or _read_any_text(path, layout, options)
+    _check_announced_count(path, options, len(edges.table.rows), layout.skip if layout else 100)
+    if not len(edges.table.rows) and options.num_nodes is None:
+        raise ValueError(f"{path}: holds no edges; for a graph without any, pass num_nodes=")
+
+    ends, nodes, node_id = _number_nodes(edges, options)
+    source, target, weight = ends[:, 0], ends[:, 1], edges.weight
+    if options.undirected:
+        listed = assembly.distinct(source * nodes + target)
+        lacking = ~assembly.contains(listed, target * nodes + source)
+        source, target = np.concatenate([source, target[lacking]]), np.concatenate([target, source[lacking]])
+        weight = None if weight is None else np.concatenate([weight, weight[lacking]])
+    return assembly.graph(source, target, nodes, edge_weight=weight, node_id=node_id)
+
+
+def _check_options(options: Options) -> None:
+    def is_count(value: object) -> bool:
+        return isinstance(value, Integral) and not isinstance(value, bool) and 0 <= int(value) < 2**62
+
+    def is_encoding(value: Any) -> bool:
+        try:
+            return isinstance(b"\0\0\0\0".decode(value, "ignore"), str) and bool(codecs.getincrementaldecoder(value))
+        except (LookupError, TypeError, ValueError):
+            return False
+
+    def are_columns(value: Any) -> bool:
+        sized = isinstance(value, tuple | list) and len(value) in (2, 3)
+        return sized and all(isinstance(column, str | int) and not str(column).startswith("-") for column in value)
+
+    rules: dict[str, tuple[Any, str]] = {
+        "delimiter": (
+            lambda value: isinstance(value, str) and len(value) == 1 and value not in '"\r\n',
+            "one character",
+        ),
+        "header": (lambda value: isinstance(value, bool), "True or False"),
+        "skip_rows": (is_count, "a whole number from 0"),
+        "comments": (lambda value: isinstance(value, str), "a string of characters"),
+        "columns": (are_columns, "two or three titles or positions from 0"),
+        "decimal": (lambda value: value in (".", ","), "'.' or ','"),
+        "encoding": (is_encoding, "the name of a text encoding"),
+        "ids": (lambda value: value in ("integers", "names"), "'integers' or 'names'"),
+        "first_id": (is_count, "a whole number from 0"),
+        "num_nodes": (is_count, "a whole number from 0"),
+        "undirected": (lambda value: isinstance(value, bool), "True or False"),
+    }
+    for name, (is_valid, wanted) in rules.items():
+        value = getattr(options, name)
+        if value is not getattr(Options, name) and not is_valid(value):
+            raise ValueError(f"{name} must be {wanted}, not {value!r}")
+
+
+def _point_is_usual(layout: Layout) -> bool:
+    """Semicolons are the mark of countries that write 1.234 for a thousand and more."""
+    return layout.delimiter != ";"
+
+
+def _read_plain_numbers(path: Path, layout: Layout, options: Options) -> _Edges | None:
+    if options.ids == "names" or layout.first_row_in_doubt:
+        return None
+    weighted = len(layout.columns) == 3
+    if weighted and options.decimal != ".":
+        texts = [row[layout.columns[2]] for row in layout.sample if len(row) == layout.width]
+        in_doubt = not _point_is_usual(layout) and all(map(_PERHAPS_THOUSANDS.fullmatch, texts))
+        if options.decimal == "," or in_doubt:
+            return None
+    kinds = dict(zip(layout.columns, ("i8", "i8", "f8"), strict=False))
+    try:
+        table = read_table(
+            path,
+            [(str(column), kinds.get(column, "U1")) for column in range(layout.width)],
+            "an edge",
+            delimiter=None if layout.delimiter == WHITESPACE else layout.delimiter,
+            skip=layout.skip,
+            encoding=options.encoding,
+            comments=options.comment_marks,
+        )
+    except UnreadableRowError:
+        return None
+    source, target, *weight = (table.rows[str(column)] for column in layout.columns)
+    if weighted and not np.isfinite(weight[0]).all():
+        return None
+    table = Table(path, np.stack([source, target], axis=1), table.line_numbers)
+    return _Edges(table, None, table.float32(weight[0]) if weighted else None)
+
+
+def _read_any_text(path: Path, layout: Layout, options: Options) -> _Edges:
+    # Each distinct text is interpreted once, so rows only hold its position in these dicts.
+    id_codes: dict[str, int] = {}
+    weight_codes: dict[str, int] = {}
+    ends, weights, numbers = array("q"), array("q"), array("q")
+    source, target, *weight = layout.columns
+    for number, line in content_lines(path, options, layout.skip):
+        fields = split(line, layout.delimiter)
+        if len(fields) != layout.width or not (fields[source] and fields[target]) or '"' in line:
+            fields = _checked_fields(line, fields, layout, options, at(path, number), is_first=not numbers)
+        ends.append(id_codes.setdefault(fields[source], len(id_codes)))
+        ends.append(id_codes.setdefault(fields[target], len(id_codes)))
+        if weight:
+            weights.append(weight_codes.setdefault(fields[weight[0]], len(weight_codes)))
+        numbers.append(number)
+    table = Table(path, np.array(ends).reshape(-1, 2), [numbers])
+
+    def locator(codes: dict[str, int], column: np.ndarray) -> spelling.Locate:
+        return lambda text: table.where(int(np.nonzero(column == codes[text])[0][0]))
+
+    ids = spelling.parse_ids(list(id_codes), options.ids, locator(id_codes, table.rows))
+    if ids and isinstance(ids[0], str):
+        _check_names_are_clear(table, id_codes, layout, options)
+    values = None
+    if weight:
+        column = np.array(weights)
+        usual = _point_is_usual(layout)
+        values = spelling.parse_weights(list(weight_codes), options.decimal, usual, locator(weight_codes, column))[
+            column
+        ]
+        table.refuse(np.isinf(values), "the weight is too large")
+        values = table.float32(values)
+
+    if all(isinstance(value, int) and abs(value) < 2**63 for value in ids):
+        names, rows = None, np.array(ids, np.int64)[table.rows]
+    else:
+        names = sorted(set(ids))
+        position = {name: i for i, name in enumerate(names)}
+        rows = np.array([position[value] for value in ids])[table.rows]
+    return _Edges(Table(path, rows, [numbers]), names, values)
+
+
+def _checked_fields(
+    line: str, fields: list[str], layout: Layout, options: Options, where: str, is_first: bool
+) -> list[str]:
+    if len(fields) > layout.width and (comment := _TRAILING_COMMENT.search(line)) and options.comments is None:
+        line = line[: comment.start()]
+        fields = split(line, layout.delimiter)
+    if line.count('"') % 2 and re.search(rf'(?:^|{re.escape(layout.delimiter)})\s*"', line):
+        raise ValueError(f"{where}: a quotation mark is not closed in {excerpt(line)}")
+    # Between spaces a missing field shifts the others; between other delimiters an unused one may be empty.
+    least = layout.width if layout.delimiter == WHITESPACE else max(layout.columns) + 1
+    if least <= len(fields) <= layout.width and all(fields[column] for column in layout.columns):
+        return fields
+    roles = "a source, a target and a weight" if len(layout.columns) == 3 else "a source and a target"
+    fix = f"; if this line is not an edge, pass skip_rows={where.rpartition(' ')[2]}" if is_first else ""
+    raise ValueError(f"{where}: expected {layout.width} fields with {roles}, found {excerpt(line)}{fix}")
+
+
+def _check_names_are_clear(table: Table, codes: dict[str, int], layout: Layout, options: Options) -> None:
+    """With names for ids, a header looks like an edge, and an edge can look like a comment."""
+    if layout.first_row_in_doubt and not np.isin(table.rows[0], table.rows[1:]).any():
+        raise ValueError(
+            f"{table.where(0)}: {excerpt(' '.join(layout.sample[0]))} may be an edge or the columns' titles; "
+            "pass header=False or header=True"
+        )
+    if options.comments is not None:
+        return
+    marked_names = any(name.startswith(options.comment_marks) for name in codes)
+    for number, line in numbered_lines(table.path, options.skip_rows, options.encoding):
+        if line.lstrip().startswith(options.comment_marks):
+            fields = split(line, layout.delimiter)
+            fits = len(fields) == layout.width and fields[0][1:2].strip()
+            if fits and (marked_names or any(fields[column] in codes for column in layout.columns[:2])):
+                raise ValueError(
+                    f"{at(table.path, number)}: {excerpt(line)} may be an edge or a comment; "
+                    f"pass comments='' or comments={line.lstrip()[0]!r}"
+                )
+
+
+def _check_announced_count(path: Path, options: Options, found: int, preamble: int) -> None:
+    """SNAP's comment is the only evidence that a plain list was cut at the end of a line."""
+    lines = numbered_lines(path, options.skip_rows, options.encoding)
+    for number, line in islice(lines, max(preamble - options.skip_rows, 0)):
+        if (counts := _SNAP_COUNTS.match(line)) and found < int(counts[1]):
+            raise ValueError(
+                f"{at(path, number)}: announces {int(counts[1]):,} edges, but {found:,} follow; "
+                f"if the file is not truncated, pass skip_rows={number}"
+            )
+
+
+def _number_nodes(edges: _Edges, options: Options) -> tuple[np.ndarray, int, np.ndarray | list[Any] | None]:
+    """The edges' ends as 0 to n - 1, n, and each node's id in the file where that differs."""
+    table, ends = edges.table, edges.table.rows
+    if options.first_id is not None or options.num_nodes is not None:
+        if edges.names is not None:
+            raise ValueError(f"{table.path}: first_id and num_nodes need integer ids, not ids like {edges.names[-1]!r}")
+        first = int(options.first_id or 0)
+        limits.check_nodes(options.num_nodes or 0, "num_nodes")
+        room = limits.MAX_NODES if options.num_nodes is None else int(options.num_nodes)
+        table.check_range(ends, first, first + room - 1, "with this first_id and num_nodes, the id")
+        nodes = int(ends.max()) + 1 - first if options.num_nodes is None else room
+        limits.check_memory(8 * nodes * bool(first), table.path)
+        return ends - first, nodes, np.arange(first, first + nodes) if first else None
+    if edges.names is not None:
+        return ends, len(edges.names), [str(name) for name in edges.names]
+
+    low, high = int(ends.min()), int(ends.max())
+    if high - low < 2 * ends.size:  # Dense ids need no sort.
+        used = assembly.mask(ends - low, high - low + 1)
+        ids = np.flatnonzero(used) + low
+        if low == 0 and len(ids) == high + 1:
+            return ends, len(ids), None
+        return (np.cumsum(used) - 1)[ends - low], len(ids), ids
+    ids, positions = np.unique(ends, return_inverse=True)
+    return positions.reshape(ends.shape), len(ids), ids
