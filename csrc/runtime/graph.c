@@ -1,0 +1,122 @@
+#include "runtime/graph.h"
+
+#include <string.h>
+
+#include "call.h"
+
+enum {
+    PARALLEL_IDS = 1 << 16, /* fewer are done before a second thread wakes */
+    ROW_WORK = 3,           /* what starting and storing a row costs, in edges */
+    CHUNK_WORK = 1024
+};
+
+static inline int64_t id_at(const void *ids, int bytes, int64_t i)
+{
+    return bytes == 4 ? ((const int32_t *)ids)[i] : ((const int64_t *)ids)[i];
+}
+
+int64_t fg_copy_ids(const void *ids, int bytes, int64_t count, int64_t limit, int32_t *copy, int threads)
+{
+    int outside = 0;
+    (void)threads;
+#pragma omp parallel for reduction(| : outside) num_threads(threads) if (count > PARALLEL_IDS)
+    for (int64_t i = 0; i < count; i++) {
+        const int64_t id = id_at(ids, bytes, i);
+        outside |= (uint64_t)id >= (uint64_t)limit;
+        copy[i] = (int32_t)id;
+    }
+    for (int64_t i = 0; outside && i < count; i++)
+        if ((uint64_t)id_at(ids, bytes, i) >= (uint64_t)limit) return i;
+    return -1;
+}
+
+int fg_same_ids(const void *ids, int bytes, int64_t count, const int32_t *copy, int threads)
+{
+    if (bytes == 4) return count == 0 || memcmp(ids, copy, count * sizeof *copy) == 0;
+    const int64_t *wide = ids;
+    int64_t differences = 0;
+    (void)threads;
+#pragma omp parallel for simd reduction(| : differences) num_threads(threads) if (parallel : count > PARALLEL_IDS)
+    for (int64_t i = 0; i < count; i++) differences |= wide[i] ^ (uint32_t)copy[i];
+    return differences == 0;
+}
+
+int64_t fg_group_edges(const int32_t *rows, const int32_t *columns, int64_t count, int64_t num_rows, int loops,
+                       int64_t *offsets, int32_t *neighbours, int64_t *edge_ids, int *in_order)
+{
+    /* A counting sort. While edges are placed, offsets[r + 1] is the next free position of row r. */
+    int64_t *next = offsets + 1;
+    memset(offsets, 0, (num_rows + 1) * sizeof *offsets);
+    for (int64_t e = 0; e < count; e++) next[rows[e]] += !(loops && rows[e] == columns[e]);
+    int64_t total = 0;
+    for (int64_t r = 0; r < num_rows; r++) {
+        const int64_t size = next[r] + (loops != 0);
+        next[r] = total;
+        total += size;
+    }
+
+    int moved = loops;
+    for (int64_t e = 0; e < count; e++) {
+        if (loops && rows[e] == columns[e]) continue;
+        const int64_t position = next[rows[e]]++;
+        neighbours[position] = columns[e];
+        if (edge_ids) edge_ids[position] = e;
+        moved |= position != e;
+    }
+    for (int64_t r = 0; loops && r < num_rows; r++) {
+        const int64_t position = next[r]++;
+        neighbours[position] = (int32_t)r;
+        if (edge_ids) edge_ids[position] = count + r;
+    }
+    memset(neighbours + total, 0, FG_PADDING * sizeof *neighbours);
+    if (edge_ids) memset(edge_ids + total, 0, FG_PADDING * sizeof *edge_ids);
+    *in_order = !moved;
+    return total;
+}
+
+int64_t fg_share_work(const int64_t *offsets, int64_t num_rows, int64_t most, int64_t *chunks, int64_t *hubs,
+                      int64_t *hub_segments, int64_t *num_hubs)
+{
+    int64_t share = (offsets[num_rows] + ROW_WORK * num_rows) / most + 1;
+    if (share < CHUNK_WORK) share = CHUNK_WORK;
+    int64_t num_chunks = 0, work = 0, found = 0;
+    chunks[0] = hub_segments[0] = 0;
+    for (int64_t r = 0; r < num_rows; r++) {
+        const int64_t degree = offsets[r + 1] - offsets[r];
+        if (degree > FG_SEGMENT) {
+            hub_segments[found + 1] = hub_segments[found] + (degree + FG_SEGMENT - 1) / FG_SEGMENT;
+            hubs[found++] = r;
+        } else {
+            work += degree + ROW_WORK;
+        }
+        if (work >= share || r + 1 == num_rows) {
+            chunks[++num_chunks] = r + 1;
+            work = 0;
+        }
+    }
+    *num_hubs = found;
+    return num_chunks;
+}
+
+void fg_reorder_rows(const int64_t *offsets, const int32_t *neighbours, const int64_t *edge_ids, const int32_t *order,
+                     int64_t num_rows, int64_t *new_offsets, int32_t *new_neighbours, int64_t *new_edge_ids)
+{
+    int64_t position = new_offsets[0] = 0;
+    for (int64_t r = 0; r < num_rows; r++) {
+        for (int64_t e = offsets[order[r]]; e < offsets[order[r] + 1]; e++, position++) {
+            new_neighbours[position] = neighbours[e];
+            if (new_edge_ids) new_edge_ids[position] = edge_ids ? edge_ids[e] : e;
+        }
+        new_offsets[r + 1] = position;
+    }
+    memset(new_neighbours + position, 0, FG_PADDING * sizeof *new_neighbours);
+    if (new_edge_ids) memset(new_edge_ids + position, 0, FG_PADDING * sizeof *new_edge_ids);
+}
+
+void fg_copy_rows(const char *from, int64_t from_stride, char *to, int64_t to_stride, int64_t rows, int64_t bytes,
+                  int threads)
+{
+    (void)threads;
+#pragma omp parallel for num_threads(threads) if (rows * bytes > 4 * PARALLEL_IDS)
+    for (int64_t r = 0; r < rows; r++) memcpy(to + r * to_stride, from + r * from_stride, bytes);
+}

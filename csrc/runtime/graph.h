@@ -1,0 +1,26 @@
+/* Building a graph's layouts. Edges are two arrays: the sources, then the targets. */
+#include <stdint.h>
+
+/* Copy ids of `bytes` (4 or 8) each. Returns the first position whose id is outside [0, limit), or -1. */
+int64_t fg_copy_ids(const void *ids, int bytes, int64_t count, int64_t limit, int32_t *copy, int threads);
+
+/* Whether the ids still equal a copy. */
+int fg_same_ids(const void *ids, int bytes, int64_t count, const int32_t *copy, int threads);
+
+/* Group edges by row, keeping their order within a row, and return how many there are.
+ * With `loops`, edges from a node to itself are left out and row r ends in a new one whose id is count + r.
+ * `edge_ids` may be NULL. `in_order` tells whether every edge's id is its position. */
+int64_t fg_group_edges(const int32_t *rows, const int32_t *columns, int64_t count, int64_t num_rows, int loops,
+                       int64_t *offsets, int32_t *neighbours, int64_t *edge_ids, int *in_order);
+
+/* Cut the rows into at most `most` chunks of about equal work, and list the hubs. Returns the number of chunks. */
+int64_t fg_share_work(const int64_t *offsets, int64_t num_rows, int64_t most, int64_t *chunks, int64_t *hubs,
+                      int64_t *hub_segments, int64_t *num_hubs);
+
+/* Copy a layout with its rows in the given order. `edge_ids` may be NULL for positions, `new_edge_ids` to skip them. */
+void fg_reorder_rows(const int64_t *offsets, const int32_t *neighbours, const int64_t *edge_ids, const int32_t *order,
+                     int64_t num_rows, int64_t *new_offsets, int32_t *new_neighbours, int64_t *new_edge_ids);
+
+/* Copy `bytes` of each row between buffers whose rows are a stride of bytes apart. */
+void fg_copy_rows(const char *from, int64_t from_stride, char *to, int64_t to_stride, int64_t rows, int64_t bytes,
+                  int threads);

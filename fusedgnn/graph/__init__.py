@@ -1,0 +1,5 @@
+"""`Graph`, and the layouts that kernels read."""
+
+from fusedgnn.graph.graph import Graph
+
+__all__ = ["Graph"]

@@ -1,0 +1,135 @@
+"""Find the `Structure` of an `edge_index`, validating and building it only when its content is new.
+
+Neither a tensor's address nor its version tells that it is unchanged: addresses are reused, and writes through
+NumPy or `.data` leave the version alone. So every hit is compared, edge by edge, with the structure's own copy.
+"""
+
+import threading
+import weakref
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from fusedgnn.graph.layout import pointer
+from fusedgnn.graph.structure import Structure, plain_tensors
+from fusedgnn.native import Unavailable, ffi, runtime, usable_threads
+from fusedgnn.native.process import after_fork
+
+MAX_GRAPHS = 64  # a heterogeneous model has one per edge type
+MAX_ORPHANS = 4  # graphs whose tensor is gone: past mini-batches, or an index that is recomputed on each step
+MAX_EDGES = 1 << 26  # in all; the newest graph stays whatever its size
+
+
+@dataclass
+class _Entry:
+    structure: Structure
+    tensor: weakref.ref[torch.Tensor]
+
+
+_entries: list[_Entry] = []  # newest first
+_owners: weakref.WeakValueDictionary[int, Structure] = weakref.WeakValueDictionary()
+_lock = threading.Lock()
+
+
+@after_fork
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.Lock()
+
+
+def own_index(structure: Structure) -> torch.Tensor:
+    """The structure's edges as a tensor. `structure_of` knows it by its address, since nothing else can write it."""
+
+    def build() -> torch.Tensor:
+        index = torch.from_numpy(structure.edges)
+        _owners[index.data_ptr()] = structure
+        return index
+
+    return structure.derived("index", build)
+
+
+def structure_of(edge_index: torch.Tensor, num_sources: int, num_targets: int) -> Structure:
+    index = _readable(edge_index)
+    shape = (index.shape[1], num_sources, num_targets)
+
+    def fits(structure: Structure) -> bool:
+        return (structure.num_edges, structure.num_sources, structure.num_targets) == shape
+
+    owner = _owners.get(index.data_ptr())
+    if owner is not None and fits(owner):
+        return owner
+    with _lock:
+        candidates = [entry.structure for entry in _entries if fits(entry.structure)]
+    found = next((structure for structure in candidates if _same(index, structure.edges)), None)
+    found = found or Structure(_validated_copy(index, num_sources, num_targets), num_sources, num_targets)
+    _remember(_Entry(found, weakref.ref(edge_index)))
+    return found
+
+
+def clear() -> None:
+    with _lock:
+        _entries.clear()
+
+
+def _remember(newest: _Entry) -> None:
+    with _lock:
+        kept, edges, orphans = [newest], newest.structure.num_edges, 0
+        for entry in _entries:
+            if entry.structure is not newest.structure:
+                orphan = entry.tensor() is None
+                orphans += orphan
+                if not (orphan and orphans > MAX_ORPHANS) and edges + entry.structure.num_edges <= MAX_EDGES:
+                    edges += entry.structure.num_edges
+                    kept.append(entry)
+        _entries[:] = kept[:MAX_GRAPHS]
+
+
+def _readable(index: torch.Tensor) -> torch.Tensor:
+    """The same ids in contiguous host memory."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(index):
+        if torch._C._functorch.is_batchedtensor(index):
+            raise ValueError("edge_index cannot be batched by vmap: join the graphs into one instead")
+        index = torch._C._functorch.get_unwrapped(index)
+    if index.is_cpu and index.is_contiguous():
+        return index
+    with plain_tensors():
+        return index.cpu().contiguous()
+
+
+def _same(index: torch.Tensor, edges: np.ndarray) -> bool:
+    try:
+        same_ids = runtime().fg_same_ids
+    except Unavailable:
+        with plain_tensors():
+            return np.array_equal(index.numpy(), edges)
+    ids, size, copy = ffi().cast("char *", index.data_ptr()), index.element_size(), pointer(edges)
+    threads = usable_threads(torch.get_num_threads())
+    return all(same_ids(ids, size, count, copy, threads) for count in (min(edges.size, 64), edges.size))
+
+
+def _validated_copy(index: torch.Tensor, num_sources: int, num_targets: int) -> np.ndarray:
+    edges = np.empty(index.shape, np.int32)
+    for row, (role, limit) in enumerate((("source", num_sources), ("target", num_targets))):
+        bad = _copy_row(index, row, limit, edges[row])
+        if bad >= 0:
+            source, target = index[:, bad].tolist()
+            raise IndexError(
+                f"edge_index: edge {bad} ({source} -> {target}) has {role} {(source, target)[row]}, "
+                f"but the graph has {limit} {role} nodes"
+            )
+    return edges
+
+
+def _copy_row(index: torch.Tensor, row: int, limit: int, copy: np.ndarray) -> int:
+    """Copy one row of ids, and return the position of the first one out of range, or -1."""
+    try:
+        copy_ids = runtime().fg_copy_ids
+    except Unavailable:
+        with plain_tensors():
+            copy[:] = values = index.numpy()[row]
+        outside = np.flatnonzero((values < 0) | (values >= limit))
+        return int(outside[0]) if outside.size else -1
+    size, threads = index.element_size(), usable_threads(torch.get_num_threads())
+    ids = ffi().cast("char *", index.data_ptr() + row * len(copy) * size)
+    return int(copy_ids(ids, size, len(copy), limit, pointer(copy), threads))

@@ -1,0 +1,127 @@
+"""The graph that users hold."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+
+from fusedgnn.graph.cache import own_index, structure_of
+from fusedgnn.graph.formats import sparse_edges
+from fusedgnn.graph.structure import Structure
+
+MAX_NODES = 2**31 - 1
+
+
+class Graph:
+    """A validated, immutable list of edges from sources to targets. Make one with `from_edge_index` or `from_sparse`.
+
+    Attributes:
+        num_sources, num_targets: Node counts; they differ only in a bipartite graph.
+        num_edges: Edge data, in and out, has this many rows, in the order in which the edges were given.
+        weight: The values of the sparse matrix that the graph came from, else None.
+    """
+
+    def __init__(
+        self,
+        index: torch.Tensor,
+        size: tuple[int, int],
+        structure: Structure | None,
+        device: torch.device,
+        loops: bool = False,
+        weight: torch.Tensor | None = None,
+    ) -> None:
+        # A compiled graph cannot hold a structure. It passes the index on, and the kernel's operator looks that up.
+        self._index = index
+        self._structure = structure
+        self._loops = loops
+        self.num_sources, self.num_targets = size
+        self.device = device
+        self.weight = weight
+
+    @classmethod
+    def from_edge_index(
+        cls, edge_index: torch.Tensor, num_nodes: int | None = None, *, size: tuple[int, int] | None = None
+    ) -> Graph:
+        """Edges from `edge_index[0]` to `edge_index[1]`: int32 or int64, in any order, duplicates and loops allowed.
+
+        Args:
+            num_nodes: The default is the largest id plus one.
+            size: `(sources, targets)` of a bipartite graph, in place of `num_nodes`.
+        """
+        edge_index = _checked_index(edge_index)
+        if size is None:
+            if num_nodes is None:
+                num_nodes = max(int(edge_index.max()) + 1, 0) if edge_index.numel() else 0
+            size = (num_nodes, num_nodes)
+        elif num_nodes is not None:
+            raise ValueError("give num_nodes or size, not both")
+        if torch.compiler.is_compiling():
+            return cls(edge_index, size, None, edge_index.device)
+        size = _checked_size(size)
+        return cls._of(structure_of(edge_index, *size), edge_index.device)
+
+    @classmethod
+    def from_sparse(cls, adj_t: Any) -> Graph:
+        """A torch.sparse, torch_sparse or SciPy matrix, whose entry (i, j) is an edge from j to i.
+
+        Edges keep the matrix's storage order. Its values become `weight`, so that `spmm(graph, x)` is `adj_t @ x`.
+        """
+        edge_index, size, values = sparse_edges(adj_t)
+        graph = cls.from_edge_index(edge_index, size=size)
+        graph.weight = values
+        return graph
+
+    @classmethod
+    def _of(cls, structure: Structure, device: torch.device, weight: torch.Tensor | None = None) -> Graph:
+        size = (structure.num_sources, structure.num_targets)
+        return cls(own_index(structure), size, structure, device, structure.loops, weight)
+
+    @property
+    def num_edges(self) -> int:
+        return self._index.shape[1] + (self.num_targets if self._loops else 0)
+
+    @property
+    def edge_index(self) -> torch.Tensor:
+        """A new int64 tensor of shape [2, num_edges]."""
+        index = self._index.to(self.device, torch.int64, copy=True)
+        if self._loops:
+            index = torch.cat([index, torch.arange(self.num_targets, device=self.device).expand(2, -1)], dim=1)
+        return index
+
+    def _with_loops(self) -> Graph:
+        """One self-loop per node, as `Structure` describes. There must be at least as many sources as targets."""
+        structure = None if torch.compiler.is_compiling() or self._structure is None else self._structure.with_loops()
+        return Graph(self._index, (self.num_sources, self.num_targets), structure, self.device, loops=True)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Graph._of, (self._structure, self.device, self.weight)
+
+    def __repr__(self) -> str:
+        return f"Graph(num_sources={self.num_sources}, num_targets={self.num_targets}, num_edges={self.num_edges})"
+
+
+def _checked_index(edge_index: torch.Tensor) -> torch.Tensor:
+    if not isinstance(edge_index, torch.Tensor) or edge_index.layout != torch.strided:
+        raise ValueError(
+            f"edge_index must be a dense tensor, not {type(edge_index).__name__}; a sparse matrix goes to from_sparse"
+        )
+    if edge_index.dim() != 2 or edge_index.shape[0] != 2:
+        raise ValueError(f"edge_index must have shape [2, edges], not {list(edge_index.shape)}")
+    if edge_index.dtype not in (torch.int32, torch.int64):
+        raise ValueError(f"edge_index must hold int32 or int64 ids, not {edge_index.dtype}")
+    if edge_index.is_meta:
+        raise ValueError("edge_index is on the meta device, so it holds no edges")
+    # PyG's EdgeIndex wraps a plain tensor.
+    return edge_index.as_tensor() if type(edge_index).__name__ == "EdgeIndex" else edge_index  # type: ignore[attr-defined]
+
+
+def _checked_size(size: tuple[int, int]) -> tuple[int, int]:
+    try:
+        sources, targets = map(operator.index, size)
+    except (TypeError, ValueError):
+        raise ValueError(f"num_nodes must be an integer, and size a pair of integers; got {size}") from None
+    if min(sources, targets) < 0 or max(sources, targets) > MAX_NODES:
+        raise ValueError(f"num_nodes and size must be between 0 and {MAX_NODES}, not {size}")
+    return sources, targets

@@ -1,0 +1,74 @@
+"""Edges grouped by the nodes of one side (CSR), as kernels read them. `csrc/call.h` describes the fields."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from fusedgnn.native import ffi, runtime
+
+# Fixed, like every other block that partial sums are formed over, so that the thread count changes no result.
+MAX_CHUNKS = 1024
+
+
+def pointer(array: np.ndarray | None) -> Any:
+    return ffi().NULL if array is None else ffi().cast("void *", ffi().from_buffer(array))
+
+
+class Layout:
+    def __init__(
+        self,
+        offsets: np.ndarray,
+        neighbours: np.ndarray,
+        edge_ids: np.ndarray | None,
+        knows_edge_ids: bool,
+        row_ids: np.ndarray | None = None,
+    ) -> None:
+        self.offsets = offsets
+        self.neighbours = neighbours
+        self.edge_ids = edge_ids
+        self.knows_edge_ids = knows_edge_ids
+        self.row_ids = row_ids
+        self.num_rows = len(offsets) - 1
+        self.num_edges = int(offsets[-1])
+        self.edges_visited = 0  # by kernels so far: tells when preparing a better visit order would repay
+
+    @classmethod
+    def group(
+        cls, rows: np.ndarray, columns: np.ndarray, num_rows: int, loops: bool, with_ids: bool, twin: Layout | None
+    ) -> Layout:
+        """Group edges by row, in linear time. `twin` is the transpose, whose arrays a symmetric graph shares."""
+        c = runtime()
+        room = len(rows) + (num_rows if loops else 0) + c.FG_PADDING
+        offsets, neighbours = np.empty(num_rows + 1, np.int64), np.empty(room, np.int32)
+        ids = np.empty(room, np.int64) if with_ids else None
+        in_order = ffi().new("int *")
+        arrays = pointer(offsets), pointer(neighbours), pointer(ids)
+        used = c.fg_group_edges(pointer(rows), pointer(columns), len(rows), num_rows, loops, *arrays, in_order)
+        neighbours = neighbours[: used + c.FG_PADDING]
+        if twin and np.array_equal(twin.offsets, offsets) and np.array_equal(twin.neighbours, neighbours):
+            offsets, neighbours = twin.offsets, twin.neighbours
+        return cls(offsets, neighbours, None if in_order[0] else ids, with_ids or bool(in_order[0]))
+
+    @cached_property
+    def struct(self) -> Any:
+        """This layout as an `fg_layout *`, valid while the layout lives."""
+        c = runtime()
+        most_hubs = self.num_edges // c.FG_SEGMENT + 1
+        chunks, hubs, segments = (ffi().new("int64_t[]", n + 2) for n in (MAX_CHUNKS, most_hubs, most_hubs))
+        num_hubs = ffi().new("int64_t *")
+        offsets = pointer(self.offsets)
+        num_chunks = c.fg_share_work(offsets, self.num_rows, MAX_CHUNKS, chunks, hubs, segments, num_hubs)
+        self.__dict__.setdefault("_work", []).append((chunks, hubs, segments))
+        edges = pointer(self.neighbours), pointer(self.edge_ids), pointer(self.row_ids)
+        return ffi().new("fg_layout *", (offsets, *edges, chunks, hubs, segments, num_chunks, num_hubs[0]))
+
+    def reordered(self, order: np.ndarray) -> Layout:
+        """The same rows, visited in another order."""
+        offsets, neighbours = np.empty_like(self.offsets), np.empty_like(self.neighbours)
+        ids = np.empty(len(neighbours), np.int64) if self.knows_edge_ids else None
+        old = pointer(self.offsets), pointer(self.neighbours), pointer(self.edge_ids)
+        runtime().fg_reorder_rows(*old, pointer(order), self.num_rows, *map(pointer, (offsets, neighbours, ids)))
+        return Layout(offsets, neighbours, ids, self.knows_edge_ids, order)

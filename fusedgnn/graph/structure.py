@@ -1,0 +1,81 @@
+"""A graph's validated edges, and everything derived from them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+
+from fusedgnn.graph.layout import Layout
+
+T = TypeVar("T")
+
+
+@contextmanager
+def plain_tensors() -> Iterator[None]:
+    """Tensors made here outlive the call, so they must not belong to inference mode or to a `torch.func` transform."""
+    with torch.inference_mode(False), torch.no_grad(), torch._C._DisableFuncTorch():
+        yield
+
+
+class Endpoints(NamedTuple):
+    source: torch.Tensor
+    target: torch.Tensor
+    ids: torch.Tensor | None  # None where every edge id is present, in order
+
+
+class Structure:
+    """Immutable edges, as int32 sources and targets. What is derived from them is built once, on demand.
+
+    With `loops`, the given self-loops are left out and node i gets a new one, whose id is i plus the number of
+    given edges. Ids stay put, so shapes do not depend on how many loops there were.
+    """
+
+    def __init__(self, edges: np.ndarray, num_sources: int, num_targets: int, loops: bool = False) -> None:
+        self.edges = edges
+        self.num_sources = num_sources
+        self.num_targets = num_targets
+        self.loops = loops
+        self.num_edges = edges.shape[1] + (num_targets if loops else 0)
+        self._derived: dict[Hashable, Any] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Structure, (self.edges, self.num_sources, self.num_targets, self.loops)
+
+    def derived(self, key: Hashable, build: Callable[[], T]) -> T:
+        if key not in self._derived:
+            with plain_tensors():
+                self._derived.setdefault(key, build())
+        return self._derived[key]
+
+    def count(self, domain: str) -> int:
+        return self.num_targets if domain == "target" else self.num_sources if domain == "source" else self.num_edges
+
+    def with_loops(self) -> Structure:
+        if self.loops:
+            return self
+        return self.derived("loops", lambda: Structure(self.edges, self.num_sources, self.num_targets, loops=True))
+
+    def layout(self, side: str, edge_ids: bool = False) -> Layout:
+        """The edges grouped by "target" or by "source". Edge ids take two thirds of its memory, so are optional."""
+        layout = self._derived.get(side)
+        if layout is None or (edge_ids and not layout.knows_edge_ids):
+            rows, columns = self.edges[::-1] if side == "target" else self.edges
+            twin = self._derived.get("source" if side == "target" else "target")
+            layout = self._derived[side] = Layout.group(rows, columns, self.count(side), self.loops, edge_ids, twin)
+        return layout
+
+    def endpoints(self, device: torch.device) -> Endpoints:
+        """The edges as int64 tensors, for plain torch."""
+        return self.derived(("endpoints", device), lambda: self._endpoints(device))
+
+    def _endpoints(self, device: torch.device) -> Endpoints:
+        edges = torch.from_numpy(self.edges).to(device, torch.int64)
+        if not self.loops:
+            return Endpoints(edges[0], edges[1], None)
+        present = torch.cat([edges[0] != edges[1], edges.new_ones(self.num_targets, dtype=torch.bool)])
+        edges = torch.cat([edges, torch.arange(self.num_targets, device=device).expand(2, -1)], dim=1)[:, present]
+        return Endpoints(edges[0], edges[1], present.nonzero()[:, 0])

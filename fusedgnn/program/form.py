@@ -1,0 +1,70 @@
+"""A program: expressions with a calling convention."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+
+from fusedgnn import __version__
+from fusedgnn.program.expr import Axes, Axis, Domain, Expr, node, walk
+
+
+@dataclass(frozen=True)
+class Program:
+    """Computes `outputs` from tensors given in the order of `operands`.
+
+    The last `saved` outputs are private to the backward pass and stay in accumulation precision.
+    """
+
+    name: str
+    operands: tuple[Expr, ...]
+    outputs: tuple[Expr, ...]
+    saved: int = 0
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __reduce__(self) -> tuple[object, tuple[str]]:
+        return parse, (self.text,)
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.name, self.operands, self.outputs, self.saved))
+
+    @cached_property
+    def nodes(self) -> list[Expr]:
+        return walk(self.outputs)
+
+    @cached_property
+    def axes(self) -> Axes:
+        return tuple(sorted({axis for value in self.nodes for axis in value.axes}))
+
+    @cached_property
+    def reads(self) -> tuple[bool, ...]:
+        """For each operand, whether an output depends on it. The others may be given as None."""
+        used = set(self.nodes)
+        return tuple(operand in used for operand in self.operands)
+
+    @cached_property
+    def text(self) -> str:
+        """The whole program, for `parse`. It stands for the program in compiled graphs, which outlive the process."""
+        nodes = walk((*self.operands, *self.outputs))
+        position = {value: index for index, value in enumerate(nodes)}
+        rows = [[n.op, [position[arg] for arg in n.args], n.attr, n.domain, n.axes] for n in nodes]
+        operands, outputs = ([position[value] for value in values] for values in (self.operands, self.outputs))
+        return json.dumps([__version__, self.name, rows, operands, outputs, self.saved], separators=(",", ":"))
+
+    @cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(self.text.encode()).hexdigest()[:16]
+
+
+@lru_cache(maxsize=1024)
+def parse(text: str) -> Program:
+    _version, name, rows, operands, outputs, saved = json.loads(text)
+    nodes: list[Expr] = []
+    for op, args, attr, domain, axes in rows:
+        nodes.append(node(op, tuple(nodes[arg] for arg in args), attr, Domain(domain), (Axis(*a) for a in axes)))
+    return Program(name, tuple(nodes[i] for i in operands), tuple(nodes[i] for i in outputs), saved)
