@@ -13,7 +13,7 @@ from typing import Any, Literal
 from fusedgnn.native import jit, sources
 from fusedgnn.native.compiler import Compiler, Unavailable
 from fusedgnn.native.hardware import core_count
-from fusedgnn.native.process import after_fork
+from fusedgnn.native.process import after_fork, open_library
 from fusedgnn.native.targets import TARGETS, Target, supported_targets
 
 
@@ -65,12 +65,16 @@ def _runtime_or_reason() -> Any:
     def build(compiler: Compiler, library: Path) -> None:
         compiler.link(TARGETS["portable"], sources.runtime_files(), library)
 
+    def load(path: str) -> Any:
+        open_library(path)
+        return ffi().dlopen(path)
+
     prebuilt = sources.PREBUILT / f"{sources.runtime_name()}.so"
     if prebuilt.is_file():
         with suppress(OSError):
-            return ffi().dlopen(str(prebuilt))
+            return load(str(prebuilt))
     try:
-        return jit.load_or_build(sources.runtime_name(), build, ffi().dlopen)
+        return jit.load_or_build(sources.runtime_name(), build, load)
     except Unavailable as error:
         return str(error)
 
@@ -95,7 +99,7 @@ def load_kernel(source: str, target: Target) -> Kernel:
         unit.write_text(sources.kernel_unit(source, target), encoding="utf-8")
         compiler.link(target, [unit], library)
 
-    return Kernel(_function(jit.load_or_build(symbol, build, ctypes.CDLL), symbol), "jit")
+    return Kernel(_function(jit.load_or_build(symbol, build, open_library), symbol), "jit")
 
 
 def load_kernels(sources: Iterable[str], target: Target) -> list[Kernel]:
@@ -109,7 +113,7 @@ def load_kernels(sources: Iterable[str], target: Target) -> list[Kernel]:
 @cache
 def _prebuilt_library(target: Target) -> ctypes.CDLL | None:
     try:
-        return ctypes.CDLL(str(sources.PREBUILT / f"{sources.kernels_name(target)}.so"))
+        return open_library(str(sources.PREBUILT / f"{sources.kernels_name(target)}.so"))
     except OSError:
         return None
 

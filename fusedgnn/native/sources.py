@@ -14,7 +14,7 @@ PREBUILT = _PACKAGE / "_prebuilt"
 # Contraction is off because a backward pass compares recomputed values bit for bit.
 CODE_FLAGS = ("-std=gnu11", "-O2", "-ffp-contract=off", "-fno-math-errno", "-fPIC")
 # Keeps the line numbers in the compiler's messages true to a kernel's source.
-SOURCE_START = "\n#line 1\n"
+SOURCE_START = '\n#line 1 "<kernel>"\n'
 
 
 def digest(*parts: str) -> str:

@@ -1,0 +1,182 @@
+import errno
+import os
+import shutil
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from fusedgnn import native
+
+PORTABLE = native.TARGETS["portable"]
+
+
+def run(source):
+    native.load_kernel.cache_clear()
+    return native.load_kernel(source, PORTABLE).function(native.ffi().NULL)
+
+
+def script_running(source):
+    return f"from fusedgnn.native import *\nprint(load_kernel({source!r}, TARGETS['portable']).function(ffi().NULL))"
+
+
+def only_library(cache):
+    [library] = cache.glob("*/*.so")
+    return library
+
+
+@pytest.mark.parametrize("target", native.supported_targets(), ids=lambda target: target.name)
+def test_kernels_get_their_argument_and_their_target(target):
+    source = f"#ifdef FG_TARGET_{target.name.upper()}\nint FG_KERNEL(const void *c) {{ return *(int *)c + 1; }}\n#endif"
+    kernel = native.load_kernel(source, target)
+    assert (kernel.function(native.ffi().new("int *", 41)), kernel.tier) == (42, "jit")
+    assert not native.is_prebuilt(source, target)
+
+
+def test_many_kernels_load_in_order(returning):
+    kernels = native.load_kernels([returning(number) for number in (3, 1, 3, 2)], PORTABLE)
+    assert [kernel.function(native.ffi().NULL) for kernel in kernels] == [3, 1, 3, 2]
+
+
+def test_a_cached_kernel_is_not_compiled_again(returning, monkeypatch):
+    run(returning(5))
+    monkeypatch.setattr(native.Compiler, "run", lambda *_: pytest.fail("compiled again"))
+    assert run(returning(5)) == 5
+
+
+def test_racing_processes_and_threads_all_get_the_kernel(returning, start_python, cache):
+    processes = [start_python(script_running(returning(6))) for _ in range(3)]
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(run, [returning(6)] * 3)) == [6] * 3
+    assert [finish() for finish in processes] == ["6"] * 3
+    assert sorted(path.suffix for path in cache.glob("*/*")) == [".sha256", ".so"]
+
+
+@pytest.mark.parametrize("damage", [lambda good: good[:5000], lambda good: bytes(len(good))], ids=["cut", "zeroed"])
+def test_a_damaged_entry_is_rebuilt(damage, returning, start_python, cache):
+    script = script_running(returning(7))
+    start_python(script)()
+    library = only_library(cache)
+    damaged = damage(library.read_bytes())
+    library.write_bytes(damaged)
+    assert start_python(script)() == "7"
+    assert library.read_bytes() != damaged
+
+
+def test_a_cache_that_cannot_be_created_is_done_without(returning, cache):
+    cache.write_text("a file is in the way")
+    assert run(returning(8)) == 8
+
+
+@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS])
+def test_a_cache_that_cannot_be_written_is_done_without(code, returning, cache, monkeypatch):
+    def fail(_):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(os, "fsync", fail)
+    assert run(returning(9)) == 9
+    assert not list(cache.glob("*/*"))
+
+
+@pytest.mark.parametrize("weakness", ["mode", "owner"])
+@pytest.mark.parametrize("levels_up", [0, 1, 2], ids=["file", "folder", "parent"])
+def test_nothing_is_loaded_from_where_others_can_write(weakness, levels_up, returning, cache, monkeypatch):
+    if weakness == "owner" and os.geteuid() != 0:
+        pytest.skip("only root can give a file away")
+    run(returning(10))
+    library = only_library(cache)
+    weak_spot = [library, *library.parents][levels_up]
+    if weakness == "mode":
+        weak_spot.chmod(0o777)
+    else:
+        os.chown(weak_spot, 54321, -1)
+    opened = []
+    original = native.loading.open_library
+    monkeypatch.setattr(native.loading, "open_library", lambda path: opened.append(path) or original(path))
+    with pytest.warns(RuntimeWarning, match="other users") as caught:
+        assert [run(returning(10)), run(returning(10))] == [10, 10]
+    assert len(caught) == 1
+    assert str(weak_spot) in str(caught[0].message)
+    assert opened
+    assert not any(path.startswith(str(cache)) for path in opened)
+
+
+def test_a_lax_umask_still_gives_a_private_cache(returning, cache):
+    previous = os.umask(0)
+    try:
+        with warnings.catch_warnings(action="error"):
+            assert [run(returning(11)), run(returning(11))] == [11, 11]
+    finally:
+        os.umask(previous)
+    assert not only_library(cache).stat().st_mode & 0o077
+
+
+def test_failures_say_why(returning, monkeypatch, tmp_path):
+    with pytest.raises(native.Unavailable, match="misspelt"):
+        run(returning("misspelt"))
+    with pytest.raises(native.Unavailable, match="does not define FG_KERNEL"):
+        run("int other(void) { return 0; }")
+    monkeypatch.setenv("CC", "false")
+    with pytest.raises(native.Unavailable, match="CC='false'"):
+        run(returning(12))
+    monkeypatch.delenv("CC")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert native.find_compiler() is None
+    with pytest.raises(native.Unavailable, match="no working C compiler"):
+        run(returning(12))
+
+
+def test_warnings_are_errors_only_on_request(returning, monkeypatch):
+    source = returning(13, head="static int unused;\n")
+    monkeypatch.setenv("FUSEDGNN_WERROR", "1")
+    with pytest.raises(native.Unavailable, match="unused"):
+        run(source)
+    monkeypatch.delenv("FUSEDGNN_WERROR")
+    assert run(source) == 13
+
+
+COUNT_THREADS = """
+int FG_KERNEL(const void *call) {
+  (void)call;
+  int threads = 0;
+#pragma omp parallel num_threads(2) reduction(+ : threads)
+  threads += 1;
+  return threads;
+}"""
+
+
+def test_a_compiler_without_openmp_builds_for_one_thread(tmp_path, monkeypatch):
+    wrapper = tmp_path / "plain cc"
+    real = " ".join(native.find_compiler().command)
+    wrapper.write_text(f'#!/bin/sh\ncase " $* " in *" -fopenmp "*) exit 1;; esac\nexec {real} "$@"\n')
+    wrapper.chmod(0o755)
+    monkeypatch.setenv("CC", str(wrapper))
+    assert not native.find_compiler().openmp
+    assert run(COUNT_THREADS) == 1
+
+
+@pytest.mark.skipif(not os.path.isdir("/proc/self/task"), reason="counts threads as Linux lists them")
+def test_kernels_use_torchs_threads_or_keep_their_own_asleep(start_python, monkeypatch):
+    for name in ("gcc", "clang"):
+        monkeypatch.setenv("CC", name)
+        if not (shutil.which(name) and native.find_compiler().openmp):
+            pytest.skip(f"needs {name} with OpenMP")
+    for name in ("KMP_BLOCKTIME", "OMP_WAIT_POLICY"):
+        monkeypatch.delenv(name, raising=False)
+    script = f"""
+import ctypes, os, torch
+from fusedgnn.native import *
+
+torch.set_num_threads(2)
+torch.ones(1 << 20).exp()
+before = set(os.listdir("/proc/self/task"))
+for os.environ["CC"] in ("gcc", "clang"):
+    load_kernel.cache_clear()
+    threads = load_kernel({COUNT_THREADS!r}, current_target()).function(ffi().NULL)
+    shared = set(os.listdir("/proc/self/task")) == before
+    newest = max(cache_folder().glob("*/*.so"), key=os.path.getmtime)
+    print(threads, "shared" if shared else ctypes.CDLL(str(newest)).kmp_get_blocktime())
+"""
+    gcc, clang = start_python(script)().splitlines()
+    assert gcc == "2 shared"
+    assert clang in ("2 shared", "2 0")
