@@ -75,7 +75,12 @@ typedef hvec unaligned_hvec __attribute__((aligned(1), may_alias));
 #define FG_SHUFFLE(a, b, source, x) __builtin_shuffle(a, b, (ivec){FG_EACH_LANE(source, x)})
 #endif
 
+/* Unrolls the next loop, whose count is a small constant once inlined. */
+#ifdef __clang__
+#define FG_UNROLL _Pragma("clang loop unroll(full)")
+#else
 #define FG_UNROLL _Pragma("GCC unroll 16")
+#endif
 
 /* True when the compiler can prove the condition, so that a special case costs no branch. */
 #define FG_KNOWN(condition) (__builtin_constant_p(condition) && (condition))
