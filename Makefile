@@ -1,0 +1,56 @@
+PYTHON ?= python3
+MICROMAMBA ?= micromamba
+BIN := .venv/bin
+COMPAT_PACKAGES := python=3.11 'pytorch=2.8.*=cpu*' pytorch_sparse pytorch_geometric \
+	cffi jinja2 scipy typer rich pytest pytest-xdist
+
+# Tests may change folder, so a relative path is anchored here.
+ifneq ($(filter-out /%,$(firstword $(FUSEDGNN_DATA))),)
+override FUSEDGNN_DATA := $(CURDIR)/$(FUSEDGNN_DATA)
+export FUSEDGNN_DATA
+endif
+
+# Does nothing when the libraries are up to date.
+BUILD_KERNELS := from fusedgnn import codegen, native; \
+	native.find_compiler() and native.build_prebuilt("fusedgnn/_prebuilt", codegen.prebuilt_sources)
+
+.PHONY: demo test test-compat clean
+
+# A C warning fails the checks, but never the demo.
+test test-compat: export FUSEDGNN_WERROR := 1
+
+demo: .venv/.installed
+	$(BIN)/python -c '$(BUILD_KERNELS)'
+	$(BIN)/fusedgnn train
+
+test: .venv/.installed-dev
+	$(BIN)/python -c '$(BUILD_KERNELS)'
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/pytest -n 2
+
+# The oldest supported torch, with torch-sparse and LLVM's OpenMP.
+test-compat: export PYTHONPATH := $(CURDIR)
+test-compat: .compat/.installed
+	.compat/bin/python -c '$(BUILD_KERNELS)'
+	.compat/bin/python -m pytest -n 2 tests/ops tests/nn tests/sampling
+
+clean:
+	rm -rf build dist fusedgnn.egg-info fusedgnn/_prebuilt
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/.installed: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/python -m pip install -c constraints.txt -e .
+	touch $@
+
+.venv/.installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/python -m pip install -c constraints.txt -e '.[dev]'
+	touch .venv/.installed $@
+
+.compat/.installed:
+	$(MICROMAMBA) create --yes --quiet --prefix '$(CURDIR)/.compat' --override-channels -c conda-forge $(COMPAT_PACKAGES)
+	touch $@
