@@ -8,7 +8,7 @@ FG_INLINE vec vselect(vmask mask, vec if_true, vec if_false) {
 
 FG_INLINE vec vfma(vec a, vec b, vec c) { return FG_X86(_mm256_fmadd)(a, b, c); }
 FG_INLINE vec vsqrt(vec x) { return FG_X86(_mm256_sqrt)(x); }
-FG_INLINE vec vfloor(vec x) { return FG_X86(_mm256_round)(x, FG_DOWNWARD); }
+FG_INLINE vec vfloor(vec x) { return FG_X86(_mm256_round)(x, _MM_FROUND_TO_NEG_INF); }
 
 /* x86 returns the second operand when either is NaN. */
 FG_INLINE vec vat_least(vec x, vec limit) { return FG_X86(_mm256_max)(limit, x); }

@@ -23,7 +23,6 @@ typedef unsigned int __mmask32; /* all that is needed of the largest part, <avx5
 #endif
 
 #define FG_X86(name) FG_BY_PRECISION(name##_ps, name##_pd)
-#define FG_DOWNWARD (_MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC)
 
 /* Whether n lanes are known to make one plain load or store. */
 #define FG_PLAIN_ACCESS(n) FG_KNOWN(((n) & ((n) - 1)) == 0)

@@ -10,18 +10,18 @@
 
 #define GET(x) (fread(&(x), sizeof(x), 1, stdin) == 1)
 #define PUT(x) fwrite(&(x), sizeof(x), 1, stdout)
-#define CHECK(condition) \
+#define CHECK(condition)                                                                                            \
     if (!(condition)) fprintf(stderr, "line %d: %s\n", __LINE__, #condition), exit(1)
 
 /* Each step reads one vector for each operand. */
-#define OPERATION(name, operands, result)                         \
-    if (!strcmp(operation, name)) {                               \
-        for (vec in[3] = {0}; fread(in, sizeof(vec), operands, stdin) == operands;) { \
-            __attribute__((unused)) vec a = in[0], b = in[1], c = in[2]; \
-            __auto_type out = result;                             \
-            PUT(out);                                             \
-        }                                                         \
-        return 1;                                                 \
+#define OPERATION(name, operands, result)                                                                           \
+    if (!strcmp(operation, name)) {                                                                                 \
+        for (vec in[3] = {0}; fread(in, sizeof(vec), operands, stdin) == operands;) {                               \
+            __attribute__((unused)) vec a = in[0], b = in[1], c = in[2];                                            \
+            __auto_type out = result;                                                                               \
+            PUT(out);                                                                                               \
+        }                                                                                                           \
+        return 1;                                                                                                   \
     }
 #define UNARY(f) OPERATION(#f, 1, f(a))
 #define BINARY(f) OPERATION(#f, 2, f(a, b))
@@ -74,42 +74,42 @@ static __attribute__((noinline)) void check_access(void (*load)(vec *, const voi
 
 /* A constant count takes other paths than a variable one, in the layer and in the compiler. */
 #define CONSTANT(count) ((count) < LANES ? (count) : LANES)
-#define EACH_COUNT(f, S) \
+#define EACH_COUNT(f, S)                                                                                            \
     f(S, 1) f(S, 2) f(S, 3) f(S, 4) f(S, 5) f(S, 6) f(S, 7) f(S, 8) f(S, 12) f(S, 15) f(S, 16)
-#define ACCESSORS(name, loaded, stored)                                                              \
-    static void load_##name(vec *x, const void *p, __attribute__((unused)) int n) { *x = loaded; }   \
+#define ACCESSORS(name, loaded, stored)                                                                             \
+    static void load_##name(vec *x, const void *p, __attribute__((unused)) int n) { *x = loaded; }                  \
     static void store_##name(void *p, const vec *x, __attribute__((unused)) int n) { stored; }
-#define DEFINE_CONSTANT(S, count) \
+#define DEFINE_CONSTANT(S, count)                                                                                   \
     ACCESSORS(S##_##count, vload_part_##S(p, CONSTANT(count)), vstore_part_##S(p, *x, CONSTANT(count)))
-#define CHECK_CONSTANT(S, count) \
+#define CHECK_CONSTANT(S, count)                                                                                    \
     if (count <= LANES) check_access(load_##S##_##count, store_##S##_##count, whole, sizeof(S), count);
 
-#define STORAGE(S)                                                                                   \
-    EACH_COUNT(DEFINE_CONSTANT, S)                                                                   \
-    ACCESSORS(S##_part, vload_part_##S(p, n), vstore_part_##S(p, *x, n))                             \
-    ACCESSORS(S##_whole, vload_##S(p), vstore_##S(p, *x))                                            \
-    ACCESSORS(S##_first, vkeep_first(1, vload_splat_##S(p), vsplat(0)), vstore_first_##S(p, *x))     \
-    static int use_##S(const char *operation) {                                                      \
-        S whole[LANES];                                                                              \
-        vec x;                                                                                       \
-        if (!strcmp(operation, "vload_" #S)) {                                                       \
-            while (GET(whole)) x = vload_##S(whole), PUT(x);                                         \
-        } else if (!strcmp(operation, "vload_splat_" #S)) {                                          \
-            while (GET(whole[0])) x = vload_splat_##S(whole), PUT(x);                                \
-        } else if (!strcmp(operation, "vstore_" #S)) {                                               \
-            while (GET(x)) vstore_##S(whole, x), PUT(whole);                                         \
-        } else if (!strcmp(operation, "bounds_" #S)) {                                               \
-            map_page();                                                                              \
-            CHECK(GET(whole));                                                                       \
-            EACH_COUNT(CHECK_CONSTANT, S)                                                            \
-            for (int n = 1; n <= LANES; n++) check_access(load_##S##_part, store_##S##_part, whole, sizeof(S), n); \
-            check_access(load_##S##_whole, store_##S##_whole, whole, sizeof(S), LANES);              \
-            check_access(load_##S##_first, store_##S##_first, whole, sizeof(S), 1);                  \
-            fputs("in bounds", stdout);                                                              \
-        } else {                                                                                     \
-            return 0;                                                                                \
-        }                                                                                            \
-        return 1;                                                                                    \
+#define STORAGE(S)                                                                                                  \
+    EACH_COUNT(DEFINE_CONSTANT, S)                                                                                  \
+    ACCESSORS(S##_part, vload_part_##S(p, n), vstore_part_##S(p, *x, n))                                            \
+    ACCESSORS(S##_whole, vload_##S(p), vstore_##S(p, *x))                                                           \
+    ACCESSORS(S##_first, vkeep_first(1, vload_splat_##S(p), vsplat(0)), vstore_first_##S(p, *x))                    \
+    static int use_##S(const char *operation) {                                                                     \
+        S whole[LANES];                                                                                             \
+        vec x;                                                                                                      \
+        if (!strcmp(operation, "vload_" #S)) {                                                                      \
+            while (GET(whole)) x = vload_##S(whole), PUT(x);                                                        \
+        } else if (!strcmp(operation, "vload_splat_" #S)) {                                                         \
+            while (GET(whole[0])) x = vload_splat_##S(whole), PUT(x);                                               \
+        } else if (!strcmp(operation, "vstore_" #S)) {                                                              \
+            while (GET(x)) vstore_##S(whole, x), PUT(whole);                                                        \
+        } else if (!strcmp(operation, "bounds_" #S)) {                                                              \
+            map_page();                                                                                             \
+            CHECK(GET(whole));                                                                                      \
+            EACH_COUNT(CHECK_CONSTANT, S)                                                                           \
+            for (int n = 1; n <= LANES; n++) check_access(load_##S##_part, store_##S##_part, whole, sizeof(S), n);  \
+            check_access(load_##S##_whole, store_##S##_whole, whole, sizeof(S), LANES);                             \
+            check_access(load_##S##_first, store_##S##_first, whole, sizeof(S), 1);                                 \
+            fputs("in bounds", stdout);                                                                             \
+        } else {                                                                                                    \
+            return 0;                                                                                               \
+        }                                                                                                           \
+        return 1;                                                                                                   \
     }
 
 STORAGE(real)
