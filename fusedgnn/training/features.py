@@ -11,7 +11,6 @@ from fusedgnn.training.settings import ATTENTION_MODELS, Settings
 
 _MOSTLY_ZERO_DENSITY = 0.2
 _RANDOM_WIDTH = 128
-_LARGEST_CATEGORY = 255
 
 
 def prepare(data: Data, settings: Settings, fit_nodes: Tensor | None = None) -> Data:
@@ -25,7 +24,7 @@ def prepare(data: Data, settings: Settings, fit_nodes: Tensor | None = None) -> 
         if settings.model == "gcn" and (graph.edge_weight < 0).any():
             raise ValueError("GCN cannot normalise negative edge weights: choose another --model, such as graphconv")
     if data.edge_attr is not None:
-        graph.edge_attr = _as_matrix(data.edge_attr, "edge_attr")
+        graph.edge_attr = _as_matrix(data, "edge_attr")
     if not settings.directed:
         _add_reverse_edges(graph)
 
@@ -33,7 +32,7 @@ def prepare(data: Data, settings: Settings, fit_nodes: Tensor | None = None) -> 
     if kind == "data":
         if data.x is None:
             raise ValueError("--features data needs node features, and the data has none")
-        graph.x = _normalise(_as_matrix(data.x, "x"), settings.normalize, fit_nodes)
+        graph.x = _normalise(_as_matrix(data, "x"), settings.normalize, fit_nodes)
     elif kind == "structure":
         graph.x = _structural_features(graph)
     elif kind == "random":
@@ -43,6 +42,10 @@ def prepare(data: Data, settings: Settings, fit_nodes: Tensor | None = None) -> 
     if settings.model not in ATTENTION_MODELS:
         del graph.edge_attr
     return graph
+
+
+def data_name(data: Data) -> str:
+    return str(getattr(data, "name", "data"))
 
 
 def edge_data_of(graph: Data) -> dict[str, Tensor]:
@@ -68,15 +71,14 @@ def _finite(values: Tensor, name: str) -> Tensor:
     return values
 
 
-def _as_matrix(values: Tensor, name: str) -> Tensor:
-    """Float32 rows. Columns of small whole numbers, such as OGB's atom and bond types, are categories."""
-    values = values.to_dense()
-    values = values.flatten(1) if values.dim() > 1 else values[:, None]
-    is_whole = not values.is_floating_point() and values.numel() > 0
-    if is_whole and not is_mostly_zero(values) and values.min() >= 0 and 1 < int(values.max()) <= _LARGEST_CATEGORY:
-        sizes = values.amax(0).long() + 1
-        return torch.zeros(len(values), int(sizes.sum())).scatter_(1, values + (sizes.cumsum(0) - sizes), 1.0)
-    return _finite(values.float().contiguous(), name)
+def _as_matrix(data: Data, name: str) -> Tensor:
+    """Float32 rows. In OGB's molecules each column is a category, such as the element, and is one-hot encoded."""
+    values = data[name].to_dense()
+    values = _finite((values.flatten(1) if values.dim() > 1 else values[:, None]).float().contiguous(), name)
+    if not data_name(data).startswith("ogbg-mol") or values.numel() == 0:
+        return values
+    codes = [column.unique(return_inverse=True)[1] for column in values.T]
+    return torch.cat([F.one_hot(column).float() for column in codes], dim=1)
 
 
 def _normalise(x: Tensor, how: str, fit_nodes: Tensor | None) -> Tensor:

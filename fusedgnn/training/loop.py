@@ -15,9 +15,10 @@ from torch_geometric.data import Data
 
 from fusedgnn.training.checkpoint import Checkpoint, RunState, checksum
 from fusedgnn.training.execution import Execution
+from fusedgnn.training.features import data_name
 from fusedgnn.training.metrics import Scores, merit
 from fusedgnn.training.settings import Settings, resolve
-from fusedgnn.training.tasks import Task, data_name, infer_task, make_task
+from fusedgnn.training.tasks import Task, infer_task, make_task
 
 REPORT_VERSION = 1
 _SECONDS_BETWEEN_CHECKPOINTS = 10.0

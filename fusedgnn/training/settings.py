@@ -20,7 +20,7 @@ _SMALLEST = {"hidden": 1, "layers": 1, "heads": 1, "epochs": 1, "runs": 1, "batc
 # The fields' own defaults are the recipe for node tasks; these are the other tasks' departures from it.
 _RECIPES: dict[str, dict[str, Any]] = {
     "graph": {"layers": 3, "norm": "batch", "pool": "mean", "dropout": 0.0, "lr": 0.005, "batch_size": 32},
-    "link": {"dropout": 0.0, "batch_size": 65536},
+    "link": {"norm": "batch", "dropout": 0.3, "batch_size": 65536},
 }
 
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch_geometric.data import Data
 
-from fusedgnn.training.features import edge_data_of, prepare
+from fusedgnn.training.features import data_name, edge_data_of, prepare
 from fusedgnn.training.labels import Labels
 from fusedgnn.training.metrics import Scores, auc, find_ogb_evaluator, hits
 from fusedgnn.training.models import GraphPredictor, LinkPredictor, NodeEncoder
@@ -32,10 +32,6 @@ class Task(Protocol):
         """The mean loss of each training batch, and the batch's size."""
 
     def score(self, part: str) -> Scores: ...
-
-
-def data_name(data: Data) -> str:
-    return str(getattr(data, "name", "data"))
 
 
 def infer_task(data: Data) -> str:
@@ -222,7 +218,11 @@ def _batches(items: Tensor, settings: Settings, *, shuffle: bool) -> tuple[Tenso
 def _given_pairs(data: Data, part: str, key: str) -> Tensor:
     """Node pairs from the data's own split: [pairs, 2], or [edges, negatives of each, 2] for ranking."""
     where = f"link_split[{part!r}][{key!r}]"
-    pairs = torch.as_tensor(data.link_split.get(part, {}).get(key, [])).long()
+    links = data.link_split.get(part, {})
+    pairs = torch.as_tensor(links.get(key, [])).long()
+    if key == "edge_neg" and "target_node_neg" in links:  # each edge's source, with wrong targets of its own
+        targets = torch.as_tensor(links["target_node_neg"]).long()
+        pairs = torch.stack([_given_pairs(data, part, "edge")[:, :1].expand_as(targets), targets], dim=-1)
     if pairs.dim() not in ((2,) if key == "edge" else (2, 3)) or pairs.shape[-1] != 2 or pairs.numel() == 0:
         raise ValueError(f"{where} must hold pairs of nodes, one to a row; --split draws a new split instead")
     if pairs.min() < 0 or pairs.max() >= data.num_nodes:

@@ -26,7 +26,7 @@ def test_links_are_learned_without_features(communities):
 def test_links_of_a_random_graph_cannot_be_predicted(communities):
     """Held-out edges that leaked into training would be remembered, and score far above chance."""
     communities.edge_index = torch.randint(120, (2, 1200), generator=torch.Generator().manual_seed(1))
-    report = train(communities, stock=True, task="link", features="learned", model="sage", epochs=60, split=(2, 1, 1))
+    report = train(communities, stock=True, task="link", features="learned", dropout=0.0, epochs=60, split=(2, 1, 1))
     assert report["runs"][0]["losses"][-1] < 0.5
     assert report["test"]["auc"] == pytest.approx(0.5, abs=0.08)
 

@@ -72,17 +72,17 @@ def test_one_way_edges_gain_a_reverse_with_their_weight():
 
 
 @pytest.mark.parametrize(
-    ("x", "normalize", "expected"),
+    ("x", "name", "expected"),
     [
-        ([[1.0, 3, 0, 0, 0], [0, 0, 0, 0, 0]], "auto", [[0.25, 0.75, 0, 0, 0], [0, 0, 0, 0, 0]]),
-        ([[1.0, 7], [5, 7]], "auto", [[-1, 0], [1, 0]]),
-        ([[2, 0], [1, 1]], "none", [[0, 0, 1, 1, 0], [0, 1, 0, 0, 1]]),
+        ([[1.0, 3, 0, 0, 0], [0, 0, 0, 0, 0]], "words", [[0.25, 0.75, 0, 0, 0], [0, 0, 0, 0, 0]]),
+        ([[1.0, 7], [5, 7]], "numbers", [[-1, 0], [1, 0]]),
+        ([[8.0, 0], [6, 1]], "ogbg-molhiv", [[-1, 1, 1, -1], [1, -1, -1, 1]]),
     ],
     ids=["bag of words", "dense", "categories"],
 )
-def test_feature_scaling(x, normalize, expected):
-    data = Data(x=torch.tensor(x), edge_index=torch.empty(2, 0, dtype=torch.long))
-    assert prepare(data, resolve({"task": "node", "normalize": normalize})).x.tolist() == expected
+def test_feature_scaling(x, name, expected):
+    data = Data(x=torch.tensor(x), name=name, edge_index=torch.empty(2, 0, dtype=torch.long))
+    assert prepare(data, resolve({"task": "node"})).x.tolist() == expected
 
 
 def test_nonzero_dropout_is_dropout():
