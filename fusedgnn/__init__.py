@@ -14,6 +14,9 @@ _HOMES = {
     "backend": "backends",
     "explain": "backends",
     "spmm": "ops",
+    "sddmm": "ops",
+    "edge_softmax": "ops",
+    "attention": "ops",
 }
 _PACKAGES = ("data", "nn", "sampling")
 

@@ -43,7 +43,8 @@ def own_index(structure: Structure) -> torch.Tensor:
 
     def build() -> torch.Tensor:
         index = torch.from_numpy(structure.edges)
-        _owners[index.data_ptr()] = structure
+        if not structure.loops:
+            _owners[index.data_ptr()] = structure
         return index
 
     return structure.derived("index", build)

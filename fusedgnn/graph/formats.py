@@ -36,12 +36,16 @@ def sparse_edges(matrix: Any) -> SparseEdges:
 
 def _from_torch(matrix: torch.Tensor) -> SparseEdges:
     if matrix.sparse_dim() != 2 or matrix.dim() != 2 + matrix.dense_dim():
-        raise ValueError(f"adj_t must have two sparse dimensions and no batch dimension, not shape {list(matrix.shape)}")
+        raise ValueError(
+            f"adj_t must have two sparse dimensions and no batch dimension, not shape {list(matrix.shape)}"
+        )
     size = (matrix.shape[1], matrix.shape[0])
     if matrix.layout == torch.sparse_coo:
         if matrix.requires_grad:  # only a coalesced tensor passes gradients on from its values
             matrix = matrix.coalesce()
-        return SparseEdges(matrix._indices().flip(0), size, matrix.values() if matrix.requires_grad else matrix._values())
+        return SparseEdges(
+            matrix._indices().flip(0), size, matrix.values() if matrix.requires_grad else matrix._values()
+        )
     if matrix.layout == torch.sparse_csr:
         columns = matrix.col_indices()
         rows = _uncompressed(matrix.crow_indices(), size[1], len(columns))

@@ -90,13 +90,21 @@ class Graph:
             index = torch.cat([index, torch.arange(self.num_targets, device=self.device).expand(2, -1)], dim=1)
         return index
 
+    def _built(self) -> Structure:
+        """The structure, which a graph made inside compiled code does not have yet."""
+        if self._structure is None:
+            structure = structure_of(self._index, self.num_sources, self.num_targets)
+            self._index = own_index(structure)
+            self._structure = structure.with_loops() if self._loops else structure
+        return self._structure
+
     def _with_loops(self) -> Graph:
         """One self-loop per node, as `Structure` describes. There must be at least as many sources as targets."""
         structure = None if torch.compiler.is_compiling() or self._structure is None else self._structure.with_loops()
         return Graph(self._index, (self.num_sources, self.num_targets), structure, self.device, loops=True)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Graph._of, (self._structure, self.device, self.weight)
+        return Graph._of, (self._built(), self.device, self.weight)
 
     def __repr__(self) -> str:
         return f"Graph(num_sources={self.num_sources}, num_targets={self.num_targets}, num_edges={self.num_edges})"

@@ -98,7 +98,9 @@ def _adjoints(program: Program, wanted: Mask, given: Mask) -> tuple[list[Expr], 
             for index, arg in _differentiable_args(value):
                 if arg in varying:
                     add(arg, _pull_back(value, index, adjoints[value]))
-    reached = [value if flag and value in adjoints else None for value, flag in zip(program.operands, wanted, strict=True)]
+    reached = [
+        value if flag and value in adjoints else None for value, flag in zip(program.operands, wanted, strict=True)
+    ]
     return cotangents, [expand(adjoints[value], value.domain, value.axes) if value else None for value in reached]
 
 

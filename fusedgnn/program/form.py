@@ -39,7 +39,7 @@ class Program:
 
     @cached_property
     def axes(self) -> Axes:
-        return tuple(sorted({axis for value in self.nodes for axis in value.axes}))
+        return tuple(sorted({axis for value in (*self.operands, *self.nodes) for axis in value.axes}))
 
     @cached_property
     def reads(self) -> tuple[bool, ...]:

@@ -1,0 +1,76 @@
+/* What the loop nests of a generated kernel use. driver.h, included after them, runs them. */
+#ifndef FG_KERNEL_H
+#define FG_KERNEL_H
+#include <stdlib.h>
+#include <string.h>
+
+#include "call.h"
+#include "simd/simd.h"
+
+#define FG_NEST static __attribute__((noinline)) void
+#define FG_MAYBE_UNUSED __attribute__((unused))
+
+/* Values per item in each area of scratch memory. */
+typedef struct {
+    int64_t rows, carry, kept, block;
+} fg_sizes;
+
+/* Some whole rows, one long row, or one segment of a hub; and the block of their edges that is at hand. */
+typedef struct {
+    int64_t first, last; /* rows */
+    int64_t origin;      /* the tile's first edge */
+    int64_t begin, end;  /* the block's edges */
+    int resume, finish;  /* whether the row has accumulators from an earlier block, and whether it ends in this one */
+    real *rows, *carry, *kept, *block;
+    int64_t rows_items, kept_items, block_items; /* room in each array of an area */
+    real **partials;
+} fg_tile;
+
+/* Vector stores may alias anything, so a nest copies what it reads into locals. */
+#define FG_TILE_LOCALS                                                                                   \
+    FG_MAYBE_UNUSED const int64_t *const offsets = call->layout->offsets;                                \
+    FG_MAYBE_UNUSED const int64_t *const edge_ids = call->layout->edge_ids;                              \
+    FG_MAYBE_UNUSED const int32_t *const neighbours = call->layout->neighbours;                          \
+    FG_MAYBE_UNUSED const int32_t *const row_ids = call->layout->row_ids;                                \
+    FG_MAYBE_UNUSED const int64_t first = t->first, last = t->last, ahead = call->prefetch;              \
+    FG_MAYBE_UNUSED const int64_t origin = t->origin, begin = t->begin, end = t->end;                    \
+    FG_MAYBE_UNUSED const int resume = t->resume, finish = t->finish, stream = call->stream
+
+FG_INLINE int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
+FG_INLINE int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
+
+/* Vectors waiting to be summed across their lanes, which costs far less for many at once. */
+typedef struct {
+    vec *waiting;
+    real *out;
+    int count;
+} fg_queue;
+
+FG_INLINE void queue_flush(fg_queue *queue)
+{
+    if (queue->count) vlanes_sums(queue->out, queue->waiting, queue->count);
+}
+
+FG_INLINE void queue_sum(fg_queue *queue, vec partial)
+{
+    queue->waiting[queue->count++] = partial;
+    if (__builtin_expect(queue->count == LANES, 0)) {
+        vlanes_sums(queue->out, queue->waiting, LANES);
+        queue->out += LANES;
+        queue->count = 0;
+    }
+}
+
+#define FG_COMBINE(kind, expression)                                                                \
+    FG_INLINE void combine_##kind(real *into, const real *from, int64_t start, int64_t count)       \
+    {                                                                                               \
+        for (int64_t i = start; i < start + count; i++) {                                           \
+            const vec a = vsplat(into[i]), b = vsplat(from[i]);                                     \
+            into[i] = vfirst(expression);                                                           \
+        }                                                                                           \
+    }
+FG_COMBINE(sum, a + b)
+FG_COMBINE(max, vmax(a, b))
+FG_COMBINE(min, vmin(a, b))
+
+#endif

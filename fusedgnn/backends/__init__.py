@@ -1,0 +1,6 @@
+"""Back ends run programs on graphs."""
+
+from fusedgnn.backends.log import explain
+from fusedgnn.backends.selection import backend
+
+__all__ = ["backend", "explain"]

@@ -1,0 +1,5 @@
+"""Generated C kernels with OpenMP."""
+
+from fusedgnn.backends.cpu.backend import CpuBackend
+
+__all__ = ["CpuBackend"]

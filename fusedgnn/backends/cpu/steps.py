@@ -1,0 +1,126 @@
+"""Everything about a pass that is known from types and extents alone, worked out once."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+
+import torch
+
+from fusedgnn.backends.protocol import Job, accumulation_dtype
+from fusedgnn.codegen import Variant, kernel_source
+from fusedgnn.native import Kernel, Target, load_kernel
+from fusedgnn.program.expr import SIDES, Domain, Expr
+from fusedgnn.program.form import Program
+from fusedgnn.program.passes import split
+
+_STORAGE = {torch.bfloat16: "bf16", torch.float16: "f16", torch.int64: "int64_t"}
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """An operand or an output."""
+
+    value: Expr
+    dtype: torch.dtype
+    item: tuple[int, ...]
+
+    @cached_property
+    def size(self) -> int:
+        return math.prod(self.item)
+
+    @cached_property
+    def bytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    program: Program
+    side: Domain
+    reads: tuple[int, ...]
+    writes: tuple[int, ...]
+    inputs: tuple[Buffer, ...]
+    outputs: tuple[Buffer, ...]
+    extents: tuple[int, ...]
+    real: torch.dtype
+    target: Target
+
+    @cached_property
+    def far_side(self) -> Domain:
+        return Domain.SOURCE if self.side is Domain.TARGET else Domain.TARGET
+
+    @cached_property
+    def gathered(self) -> tuple[int, ...]:
+        """The wide inputs that are read at each edge's far end: most of the pass's memory traffic."""
+        return tuple(i for i, b in enumerate(self.inputs) if b.value.domain is self.far_side and b.value.wide)
+
+    @cached_property
+    def needs_edge_ids(self) -> bool:
+        values = (*self.program.operands, *self.program.outputs)
+        return any(v.domain is Domain.EDGE for v in values) or any(v.op == "uniform" for v in self.program.nodes)
+
+    @cached_property
+    def sums_over_rows(self) -> bool:
+        return any(output.op in ("total", "scatter") for output in self.program.outputs)
+
+    @cached_property
+    def splits_into_panels(self) -> bool:
+        """Whether every column is computed from the same column of the inputs alone."""
+        mixes = self.sums_over_rows or any(value.op in ("fold", "uniform") for value in self.program.nodes)
+        return len(self.extents) == 1 and bool(self.gathered) and not mixes
+
+    @cached_property
+    def streamed(self) -> tuple[Buffer, ...]:
+        """The outputs that may bypass the cache: all that the kernel would stream, or none."""
+        wide = tuple(b for b in self.outputs if b.value.wide and b.value.domain in SIDES and b.dtype is self.real)
+        return wide if all(b.item[-1] * self.real.itemsize % 64 == 0 for b in wide) else ()
+
+    def variant(self, tile: int, extents: tuple[int, ...] | None, prefetch: bool) -> Variant:
+        storage = tuple(_STORAGE.get(buffer.dtype, "real") for buffer in (*self.inputs, *self.outputs))
+        return Variant(self.target, 8 * self.real.itemsize, storage, tile, extents or None, prefetch)
+
+
+@lru_cache(maxsize=4096)
+def source_of(program: Program, side: Domain, variant: Variant) -> str:
+    return kernel_source(program, side, variant)
+
+
+@lru_cache(maxsize=4096)
+def kernel_of(step: Step, tile: int, extents: tuple[int, ...] | None, prefetch: bool) -> Kernel:
+    return load_kernel(source_of(step.program, step.side, step.variant(tile, extents, prefetch)), step.target)
+
+
+def steps_for(job: Job, operand_dtypes: tuple[torch.dtype | None, ...], target: Target) -> tuple[Step, ...]:
+    return _steps(job.program, job.extents, operand_dtypes + job.dtypes, target)
+
+
+@lru_cache(maxsize=4096)
+def _steps(
+    program: Program, extents: tuple[int, ...], dtypes: tuple[torch.dtype | None, ...], target: Target
+) -> tuple[Step, ...]:
+    real = accumulation_dtype([dtype for dtype in dtypes if dtype])
+    extent_of = dict(zip(program.axes, extents, strict=True))
+
+    def buffer(value: Expr, slot: int) -> Buffer:
+        dtype = dtypes[slot] if slot < len(dtypes) else real
+        # Half types are read and written as they are, except in sums over all rows and beside float64.
+        native = real is torch.float32 and dtype in _STORAGE and value.op not in ("total", "scatter")
+        stored = dtype if dtype and (native or value.op == "integer") else real
+        return Buffer(value, stored, tuple(extent_of[axis] for axis in value.axes))
+
+    return tuple(
+        Step(
+            each.program,
+            each.side,
+            each.reads,
+            each.writes,
+            tuple(map(buffer, each.program.operands, each.reads)),
+            tuple(map(buffer, each.program.outputs, each.writes)),
+            tuple(extent_of[axis] for axis in each.program.axes),
+            real,
+            target,
+        )
+        for each in split(program)
+    )

@@ -1,0 +1,52 @@
+"""`explain`: a record of what ran, where, and why."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One operation.
+
+    Attributes:
+        op: Its name; a gradient's ends in ".backward".
+        backend: What ran it: a back end's name, or "pyg" for a layer that took PyG's own path.
+        fused: Whether it ran as generated kernels.
+        reason: Why it did not; else empty.
+        target: The kernels' instruction set.
+        tier: "prebuilt" or "jit".
+    """
+
+    op: str
+    backend: str
+    fused: bool
+    reason: str = ""
+    target: str | None = None
+    tier: str | None = None
+
+
+class _Open(threading.local):
+    logs: tuple[list[Entry], ...] = ()
+
+
+_open = _Open()
+
+
+@contextmanager
+def explain() -> Iterator[list[Entry]]:
+    """Collect an `Entry` for every graph operation that this thread runs inside the block."""
+    log: list[Entry] = []
+    outer = _open.logs
+    _open.logs = (*outer, log)
+    try:
+        yield log
+    finally:
+        _open.logs = outer
+
+
+def record(op: str, backend: str, reason: str = "", target: str | None = None, tier: str | None = None) -> None:
+    """Note an operation. It counts as fused unless there is a reason."""
+    for log in _open.logs:
+        log.append(Entry(op, backend, not reason, reason, target, tier))

@@ -1,0 +1,47 @@
+"""What a back end must do."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import torch
+
+from fusedgnn.graph.structure import Structure
+from fusedgnn.program.expr import Domain, Expr
+from fusedgnn.program.form import Program
+
+Tensors = Sequence[torch.Tensor | None]
+
+
+class Job(NamedTuple):
+    """One run of a program. Its operands have been checked against the graph and the extents."""
+
+    program: Program
+    structure: Structure
+    extents: tuple[int, ...]  # of `program.axes`
+    dtypes: tuple[torch.dtype, ...]  # of the outputs
+
+
+class Backend(Protocol):
+    name: str
+    #: Whether torch can differentiate `run` itself. If not, it is also given the derived programs.
+    differentiable: bool
+
+    def run(self, job: Job, operands: Tensors) -> list[torch.Tensor]:
+        """New contiguous outputs, computed in `accumulation_dtype`. Operands that are not read may be None."""
+
+
+def accumulation_dtype(dtypes: Sequence[torch.dtype]) -> torch.dtype:
+    return torch.float64 if torch.float64 in dtypes else torch.float32
+
+
+def output_shape(
+    program: Program, output: Expr, counts: dict[Domain, int], extents: Sequence[int], operands: Tensors
+) -> list[int]:
+    item = [extents[program.axes.index(axis)] for axis in output.axes]
+    if output.domain is Domain.TABLE:
+        table = operands[program.operands.index(output.args[2])]
+        assert table is not None
+        return [table.shape[0], *item]
+    return item if output.domain is Domain.PARAM else [counts[output.domain], *item]

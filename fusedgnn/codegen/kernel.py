@@ -1,0 +1,65 @@
+"""A pass and a variant in, a C translation unit out."""
+
+from functools import cache, lru_cache
+
+import jinja2
+
+from fusedgnn.codegen.code import Term, plus
+from fusedgnn.codegen.loops import NestWriter, summed_outputs
+from fusedgnn.codegen.nests import Area, Nest, Plan
+from fusedgnn.codegen.values import size
+from fusedgnn.codegen.variant import Variant
+from fusedgnn.native import CSRC
+from fusedgnn.program.expr import Axis, Domain, Expr
+from fusedgnn.program.form import Program
+
+
+@cache
+def _template() -> jinja2.Template:
+    loader = jinja2.FileSystemLoader(CSRC / "templates")
+    options = {"trim_blocks": True, "lstrip_blocks": True, "keep_trailing_newline": True}
+    return jinja2.Environment(loader=loader, undefined=jinja2.StrictUndefined, **options).get_template("kernel.c.j2")  # type: ignore[arg-type]
+
+
+@lru_cache(maxsize=1024)
+def plan(program: Program, side: Domain) -> Plan:
+    return Plan(program, side)
+
+
+def kernel_source(program: Program, side: Domain, variant: Variant) -> str:
+    """C for one pass. It holds no name or text from the program, only its structure and its constants."""
+    steps = plan(program, side)
+    bodies: list[list[str]] = []
+    fetched: set[Expr] = set()
+
+    def write(nests: list[Nest]) -> list[int]:
+        first = len(bodies)
+        for nest in nests:
+            bodies.append(NestWriter(nest, steps, variant, frozenset(fetched)).write())
+            fetched.update(steps.reads(nest))
+        return list(range(first, len(bodies)))
+
+    sweeps = [write(nests) for nests in steps.sweeps]
+    row_steps = [write(nests) for nests in steps.row_steps]
+    extents: dict[Axis, Term] = {axis: f"call->extents[{i}]" for i, axis in enumerate(program.axes)}
+    sizes = {area: [size(value.axes, extents) for value in values] for area, values in steps.areas.items()}
+    sweep_of = {value: k for k, nests in enumerate(steps.sweeps) for nest in nests for value in nest.values}
+    carried = [
+        {
+            "sweep": sweep_of[value],
+            "kind": value.attr,
+            "before": plus(*sizes[Area.CARRY][:i]),
+            "size": sizes[Area.CARRY][i],
+        }
+        for i, value in enumerate(steps.areas[Area.CARRY])
+    ]
+    return _template().render(
+        bits=variant.bits,
+        num_extents=0 if variant.extents else len(program.axes),
+        bodies=bodies,
+        sweeps=sweeps,
+        row_steps=row_steps,
+        areas={area.value: plus(*terms) for area, terms in sizes.items()},
+        carried=carried,
+        summed=[len(program.operands) + i for i in summed_outputs(steps)],
+    )

@@ -1,0 +1,194 @@
+"""C for one loop nest."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+from fusedgnn.codegen.code import Code, Term, Text, fill, plus, product
+from fusedgnn.codegen.nests import Area, Kind, Nest, Plan
+from fusedgnn.codegen.tiles import Slot, outer_indices, tiles
+from fusedgnn.codegen.values import Place, Values, literal, size
+from fusedgnn.codegen.variant import Variant
+from fusedgnn.program.expr import NEUTRAL, TRANSCENDENTAL, Axes, Axis, Expr
+
+# A tile's straight-line code is kept to about this many operations: more only spills registers and compiles slowly.
+_TILE_OPERATIONS = 96
+_TRANSCENDENTAL_OPERATIONS = 16
+
+
+def summed_outputs(plan: Plan) -> list[int]:
+    """The outputs that every row adds to, through partial sums."""
+    return [i for i, output in enumerate(plan.program.outputs) if output.op in ("total", "scatter")]
+
+
+class NestWriter:
+    def __init__(self, nest: Nest, plan: Plan, variant: Variant, prefetched: frozenset[Expr]) -> None:
+        self.nest = nest
+        self.plan = plan
+        self.variant = variant
+        self.code = Code()
+        self.values = Values(self.code, plan, variant, prefetched)
+        self.reductions = [value for value in nest.values if value.op == "reduce"]
+
+    def write(self) -> list[str]:
+        {Kind.MAP: self._map, Kind.CONTRACT: self._contract, Kind.FLAT: self._flat}[self.nest.kind]()
+        return self.code.lines
+
+    def _tile_vectors(self) -> int:
+        reads = [value for value in self.plan.reads(self.nest) if self.plan.per_edge(value) == self.nest.per_edge]
+        work = sum(_TRANSCENDENTAL_OPERATIONS if value.op in TRANSCENDENTAL else 1 for value in reads if value.wide)
+        accumulators = (self.variant.target.registers // 2) // max(len(self.reductions), 1)
+        most = min(self.variant.tile, accumulators, _TILE_OPERATIONS * self.variant.tile // 8 // max(work, 1))
+        if not self.variant.extents:  # every remainder is compiled too
+            most = min(
+                most, 1 if not self.nest.per_edge else 8 if self.reductions and work <= 4 else 4 if work <= 12 else 2
+            )
+        return 1 << max(most, 1).bit_length() - 1
+
+    def _tiles(self, axes: Axes, fixed: Mapping[Axis, Term]) -> Iterator[list[Slot]]:
+        return tiles(self.code, axes, self.values.extents, self.variant.lanes, self._tile_vectors(), fixed)
+
+    @contextmanager
+    def _rows(self) -> Iterator[None]:
+        with self.code.loop("r", "first", "last") as row:
+            self.values.place = Place(row)
+            yield
+
+    @contextmanager
+    def _edges(self) -> Iterator[None]:
+        """The current row's edges that lie in the block; in a nest over rows, just the row."""
+        row = self.values.place.row
+        assert row is not None
+        if not self.nest.per_edge:
+            yield
+            return
+        start = self.code.let("const int64_t", "start", fill("larger(offsets[{}], begin)", row))
+        stop = self.code.let("const int64_t", "stop", fill("smaller(offsets[{} + 1], end)", row))
+        with self.code.loop("e", start, stop) as edge:
+            self.values.place = Place(row, edge)
+            yield
+        self.values.place = Place(row)
+
+    def _map(self) -> None:
+        code, values, outputs = self.code, self.values, self.plan.program.outputs
+        inside = [i for i in self.nest.outputs if self.plan.per_edge(outputs[i]) == self.nest.per_edge]
+        after = [i for i in self.nest.outputs if i not in inside]
+        with self._rows():
+            for tile in self._tiles(self.nest.axes, {}):
+                accumulators = [(value, slot, self._start(value)) for value in self.reductions for slot in tile]
+                if accumulators:
+                    with code.block("if (resume)"):
+                        for value, slot, name in accumulators:
+                            code.line(f"{name} = {values.load(values.scratch(value, Area.CARRY), value.axes, slot)};")
+                with self._edges():
+                    for value, slot, name in accumulators:
+                        code.line(f"{name} = {values.step(value, name, slot)};")
+                    for value in self.nest.values:
+                        if value.op != "reduce":
+                            self._store_value(value, tile)
+                    self._write_outputs(inside, tile)
+                if accumulators:
+                    self._finish(accumulators, after, tile)
+
+    def _start(self, reduction: Expr) -> Text:
+        return self.code.variable("vec", reduction.attr, literal(NEUTRAL[reduction.attr]))
+
+    def _finish(self, accumulators: list[tuple[Expr, Slot, Text]], outputs: list[int], tile: list[Slot]) -> None:
+        code, values = self.code, self.values
+        with code.block("if (finish)"):
+            for value, slot, name in accumulators:
+                values.known[value, slot] = code.local(name.text)
+                if value in self.plan.areas[Area.ROWS]:
+                    code.line(values.store(values.scratch(value, Area.ROWS), value.axes, slot, name))
+            self._write_outputs(outputs, tile)
+            values.known.clear()
+        with code.block("else"):
+            for value, slot, name in accumulators:
+                code.line(values.store(values.scratch(value, Area.CARRY), value.axes, slot, name))
+
+    def _store_value(self, value: Expr, tile: list[Slot]) -> None:
+        code, values = self.code, self.values
+        if value.op == "fold":  # over outer axes, as in a matrix product: each lane has its own sum
+            results = [self._start(value) for _ in tile]
+            folded = tuple(axis for axis in value.args[0].axes if axis not in value.axes)
+            for index in outer_indices(code, folded, values.extents):
+                for slot, name in zip(tile, results, strict=True):
+                    inner = Slot({**slot.index, **index}, slot.across, slot.count, slot.column)
+                    code.line(f"{name} = {values.step(value, name, inner)};")
+        else:
+            results = [values.compute(value, slot) for slot in tile]
+        for slot, result in zip(tile, results, strict=True):
+            code.line(values.store(values.scratch(value), value.axes, slot, result))
+
+    def _write_outputs(self, outputs: list[int], tile: list[Slot]) -> None:
+        code, values, program = self.code, self.values, self.plan.program
+        for index in outputs:
+            output, buffer = program.outputs[index], len(program.operands) + index
+            if output.op in ("total", "scatter"):
+                self._add_to_partial(output, summed_outputs(self.plan).index(index), tile)
+                continue
+            storage = self.variant.storage[buffer]
+            pointer = values.item(buffer, output.domain, storage)
+            results = [(slot, values.of(output, slot)) for slot in tile]
+            streams = output.wide and storage == "real" and not self.plan.per_edge(output)
+            if streams:
+                with code.block("if (stream)"):
+                    for slot, result in results:
+                        code.line(f"vstream_real({plus(pointer, values.offset(output.axes, slot))}, {result});")
+            with code.block("else" if streams else ""):
+                for slot, result in results:
+                    code.line(values.store(pointer, output.axes, slot, result, storage))
+
+    def _add_to_partial(self, output: Expr, number: int, tile: list[Slot]) -> None:
+        values = self.values
+        pointer = self.code.let("real *", "partial", Text(f"t->partials[{number}]"))
+        if output.op == "scatter":
+            row = product(values.table_row(output.args[1]), size(output.axes, values.extents))
+            pointer = self.code.let("real *", "at", fill("{}", plus(pointer, row)))
+        for slot in tile:
+            total = f"{values.load(pointer, output.axes, slot)} + {values.of(output.args[0], slot)}"
+            self.code.line(values.store(pointer, output.axes, slot, total))
+
+    def _contract(self) -> None:
+        """Each result is first a vector of partial sums. Those queue up, to be summed across lanes together."""
+        code, values, folds = self.code, self.values, self.nest.values
+        kept = folds[0].axes
+        folded = tuple(axis for axis in self.nest.axes if axis not in kept)
+        values.place = Place("first")
+        queues = [f"queue{i}" for i in range(len(folds))]
+        for queue, fold in zip(queues, folds, strict=True):
+            code.line(f"vec {queue}_room[LANES] = {{0}};")
+            code.line(f"fg_queue {queue} = {{{queue}_room, {values.scratch(fold)}, 0}};")
+        with self._rows(), self._edges():
+            for index in self._each_index(kept):
+                sums = [self._start(fold) for fold in folds]
+                for tile in self._tiles(folded, index):
+                    for slot in tile:
+                        for fold, name in zip(folds, sums, strict=True):
+                            step = values.step(fold, name, slot)
+                            code.line(
+                                f"{name} = {step if slot.count is None else f'vkeep_first({slot.count}, {step}, {name})'};"
+                            )
+                for queue, fold, name in zip(queues, folds, sums, strict=True):
+                    put = f"queue_sum(&{queue}, {name});"
+                    code.line(put if fold.attr == "sum" else f"*{queue}.out++ = vlanes_{fold.attr}({name});")
+        for queue in queues:
+            code.line(f"queue_flush(&{queue});")
+
+    def _each_index(self, axes: Axes) -> Iterator[dict[Axis, Term]]:
+        """Loop over `axes`, unrolled where the whole item fits a tile, so that row operands stay in registers."""
+        extents = self.values.extents
+        item = size(self.nest.axes, extents)
+        if len(axes) == 1 and isinstance(item, int) and item <= self._tile_vectors() * self.variant.lanes:
+            count = extents[axes[0]]
+            assert isinstance(count, int)
+            if count <= 8:
+                return ({axes[0]: i} for i in range(count))
+        return outer_indices(self.code, axes, extents)
+
+    def _flat(self) -> None:
+        code, values = self.code, self.values
+        count = product("(end - begin)", size(self.nest.axes, values.extents))
+        with code.loop("f", 0, count, self.variant.lanes) as element:
+            values.place = Place(flat=element)
+            for value in self.nest.values:
+                code.line(f"vstore_real({values.scratch(value)}, {values.compute(value, Slot({}))});")

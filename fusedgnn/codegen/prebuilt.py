@@ -1,0 +1,30 @@
+"""The kernels that ship in a wheel: float32, any width, with first gradients."""
+
+from collections.abc import Iterator
+
+from fusedgnn.codegen.kernel import kernel_source
+from fusedgnn.codegen.variant import Variant
+from fusedgnn.native import Target
+from fusedgnn.program import derive
+from fusedgnn.program.catalogue import common_uses
+from fusedgnn.program.form import Program
+from fusedgnn.program.passes import split
+
+
+def _programs() -> Iterator[Program]:
+    for program, choices in common_uses():
+        yield program
+        for names in choices:
+            wanted = tuple(operand.attr in names for operand in program.operands)
+            forward = derive.saving(program, wanted)
+            yield forward
+            yield derive.gradient(forward, wanted, tuple(i == 0 for i in range(len(forward.outputs))))[0]
+
+
+def prebuilt_sources(target: Target) -> list[str]:
+    passes = dict.fromkeys((each.program, each.side) for program in _programs() for each in split(program))
+    sources = []
+    for program, side in passes:
+        storage = tuple("int64_t" if v.op == "integer" else "real" for v in (*program.operands, *program.outputs))
+        sources.append(kernel_source(program, side, Variant(target, 32, storage)))
+    return list(dict.fromkeys(sources))
