@@ -41,7 +41,7 @@ int fg_same_ids(const void *ids, int bytes, int64_t count, const int32_t *copy, 
     return differences == 0;
 }
 
-int64_t fg_group_edges(const int32_t *rows, const int32_t *columns, int64_t count, int64_t num_rows, int loops,
+int64_t fg_group_edges(const int32_t *rows, const int32_t *columns, int64_t count, int64_t num_rows, int64_t loops,
                        int64_t *offsets, int32_t *neighbours, int64_t *edge_ids, int *in_order)
 {
     /* A counting sort. While edges are placed, offsets[r + 1] is the next free position of row r. */
@@ -50,12 +50,12 @@ int64_t fg_group_edges(const int32_t *rows, const int32_t *columns, int64_t coun
     for (int64_t e = 0; e < count; e++) next[rows[e]] += !(loops && rows[e] == columns[e]);
     int64_t total = 0;
     for (int64_t r = 0; r < num_rows; r++) {
-        const int64_t size = next[r] + (loops != 0);
+        const int64_t size = next[r] + (r < loops);
         next[r] = total;
         total += size;
     }
 
-    int moved = loops;
+    int moved = loops != 0;
     for (int64_t e = 0; e < count; e++) {
         if (loops && rows[e] == columns[e]) continue;
         const int64_t position = next[rows[e]]++;
@@ -63,7 +63,7 @@ int64_t fg_group_edges(const int32_t *rows, const int32_t *columns, int64_t coun
         if (edge_ids) edge_ids[position] = e;
         moved |= position != e;
     }
-    for (int64_t r = 0; loops && r < num_rows; r++) {
+    for (int64_t r = 0; r < loops; r++) {
         const int64_t position = next[r]++;
         neighbours[position] = (int32_t)r;
         if (edge_ids) edge_ids[position] = count + r;

@@ -37,11 +37,11 @@ class Layout:
 
     @classmethod
     def group(
-        cls, rows: np.ndarray, columns: np.ndarray, num_rows: int, loops: bool, with_ids: bool, twin: Layout | None
+        cls, rows: np.ndarray, columns: np.ndarray, num_rows: int, loops: int, with_ids: bool, twin: Layout | None
     ) -> Layout:
         """Group edges by row, in linear time. `twin` is the transpose, whose arrays a symmetric graph shares."""
         c = runtime()
-        room = len(rows) + (num_rows if loops else 0) + c.FG_PADDING
+        room = len(rows) + loops + c.FG_PADDING
         offsets, neighbours = np.empty(num_rows + 1, np.int64), np.empty(room, np.int32)
         ids = np.empty(room, np.int64) if with_ids else None
         in_order = ffi().new("int *")
@@ -61,9 +61,11 @@ class Layout:
         num_hubs = ffi().new("int64_t *")
         offsets = pointer(self.offsets)
         num_chunks = c.fg_share_work(offsets, self.num_rows, MAX_CHUNKS, chunks, hubs, segments, num_hubs)
-        self.__dict__.setdefault("_work", []).append((chunks, hubs, segments))
         edges = pointer(self.neighbours), pointer(self.edge_ids), pointer(self.row_ids)
-        return ffi().new("fg_layout *", (offsets, *edges, chunks, hubs, segments, num_chunks, num_hubs[0]))
+        struct = ffi().new("fg_layout *", (offsets, *edges, chunks, hubs, segments, num_chunks, num_hubs[0]))
+        # Threads that race here each make one, and may be running a kernel on it when the last replaces it.
+        self.__dict__.setdefault("_alive", []).append((struct, chunks, hubs, segments))
+        return struct
 
     def reordered(self, order: np.ndarray) -> Layout:
         """The same rows, visited in another order."""

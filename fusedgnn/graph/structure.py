@@ -65,7 +65,8 @@ class Structure:
         if layout is None or (edge_ids and not layout.knows_edge_ids):
             rows, columns = self.edges[::-1] if side == "target" else self.edges
             twin = self._derived.get("source" if side == "target" else "target")
-            layout = self._derived[side] = Layout.group(rows, columns, self.count(side), self.loops, edge_ids, twin)
+            loops = self.num_targets if self.loops else 0
+            layout = self._derived[side] = Layout.group(rows, columns, self.count(side), loops, edge_ids, twin)
         return layout
 
     def endpoints(self, device: torch.device) -> Endpoints:
