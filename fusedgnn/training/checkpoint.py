@@ -25,7 +25,7 @@ class RunState:
     """One run after a whole number of epochs. Each epoch is seeded anew, so there is no generator state to keep."""
 
     losses: list[float] = field(default_factory=list)
-    seconds: float = 0.0
+    seconds: list[float] = field(default_factory=list)
     best_epoch: int = 0
     best_scores: Scores = field(default_factory=dict)
     best_model: dict[str, Tensor] = field(default_factory=dict)

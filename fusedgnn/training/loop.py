@@ -112,7 +112,7 @@ class _Run:
                 loss = self._optimise(epoch)
                 seconds = time.perf_counter() - start
                 valid = self._score("valid")
-            state = replace(self.state, losses=[*self.state.losses, loss], seconds=self.state.seconds + seconds)
+            state = replace(self.state, losses=[*self.state.losses, loss], seconds=[*self.state.seconds, seconds])
             if epoch == 1 or merit(valid) > merit(state.best_scores):
                 state = replace(
                     state, best_epoch=epoch, best_scores=valid, best_model=deepcopy(self.model.state_dict())
@@ -158,7 +158,7 @@ class _Run:
             "best_epoch": self.state.best_epoch,
             "valid": valid,
             "test": test,
-            "seconds_per_epoch": self.state.seconds / len(losses),
+            "seconds_per_epoch": statistics.median(self.state.seconds),  # the first may include compiling
             "losses": losses,
         }
 

@@ -1,0 +1,111 @@
+"""`fusedgnn bench`. Its subcommands are one function, each showing the options that apply to it."""
+
+import inspect
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Option
+
+_DEFAULT_DATA = "communities:nodes=20000,edges=400000"
+_COMMON = {"data", "widths", "threads", "budget", "repeats", "json_file", "plot"}
+_RIVALRY = {"peers", "memory", "first_call", "tuned", "tune_budget"}
+_OPERATION = _RIVALRY | {"backward"}
+# Help, further options, and defaults that differ.
+_COMMANDS: dict[str, tuple[str, set[str], dict[str, Any]]] = {
+    "spmm": ("The sparse-dense product.", _OPERATION | {"reduce", "weighted"}, {}),
+    "sddmm": ("The dot product of each edge's ends.", _OPERATION, {}),
+    "softmax": ("Softmax over each target's edges; a width is a number of heads.", _OPERATION, {"widths": "4"}),
+    "sigmoid": ("The embedding kernel: sum of sigmoid(x . y) y.", _OPERATION, {}),
+    "layout": ("The force-layout kernel: sum of f(|x - y|) (x - y).", _OPERATION, {}),
+    "mlp": ("Max of sigmoid(MLP(x, y)), with 32 hidden units.", _OPERATION, {}),
+    "attention": ("Dot-product attention in 4 heads.", _OPERATION, {}),
+    "gated": ("A user's message: sum of sigmoid(k_i + q_j) * v_j.", _OPERATION, {"first_call": True}),
+    "roofline": ("Four kernels against this machine's bandwidth and FMA peak.", set(), {"peers": "none"}),
+    "layers": ("A training step of a 3-layer model, beside PyG's.", _RIVALRY | {"models", "edge_dim"}, {}),
+}
+
+bench = typer.Typer(
+    help="Check operations and layers against their peers, then time them side by side.", rich_markup_mode=None
+)
+
+
+def _run(
+    command: str,
+    data: Annotated[list[str] | None, typer.Argument(help=f"Files, folders or names. Default: {_DEFAULT_DATA}")] = None,
+    widths: Annotated[str, Option(help="Feature widths, as in 32,128.")] = "128",
+    backward: Annotated[bool, Option("--backward", help="Include the gradients of the features.")] = False,
+    reduce: Annotated[str, Option(help="sum, mean, max or min.")] = "sum",
+    weighted: Annotated[bool, Option("--weighted", help="Give each edge a constant weight.")] = False,
+    models: Annotated[
+        str | None, Option(help="Of gcn, sage-mean, sage-max, graphconv, gin, gat, gatv2, transformer. Default: all.")
+    ] = None,
+    edge_dim: Annotated[int | None, Option(min=1, help="Give the attention models edge features this wide.")] = None,
+    peers: Annotated[
+        str | None,
+        Option(
+            help="none, or some of: torch-csr (csr @ x), torch-reduce (torch.sparse.mm with a reduction), pyg (gather "
+            "and scatter), pyg-csr, torch-sparse, scipy. Default: all that apply."
+        ),
+    ] = None,
+    threads: Annotated[str | None, Option(help="Thread counts, as in 1,2. Default: torch's choice.")] = None,
+    memory: Annotated[bool, Option("--memory", help="Measure each rival's peak memory in a new process.")] = False,
+    first_call: Annotated[bool, Option(help="Time a first call in a new process with an empty kernel cache.")] = False,
+    tuned: Annotated[bool, Option("--tuned", help="Tune, and time the winners beside the default schedules.")] = False,
+    tune_budget: Annotated[float, Option(min=0, help="Seconds of tuning for each case.")] = 10.0,
+    budget: Annotated[float, Option(min=0, help="Seconds of timing for each case.")] = 1.0,
+    repeats: Annotated[int, Option(min=1, help="Timed calls of each rival, at least.")] = 3,
+    json_file: Annotated[Path | None, Option("--json", help="Write every sample, and the set-up, here.")] = None,
+    plot: Annotated[Path | None, Option(help="Draw the results in this .png, .svg or .pdf file.")] = None,
+) -> None:
+    sizes, counts = _numbers("--widths", widths), None if threads is None else _numbers("--threads", threads)
+    with redirect_stdout(sys.stderr):
+        import torch
+
+        from fusedgnn.bench import report, runner, suite
+
+        cases = suite.specs(command, sizes, backward, reduce, weighted, _names(models), edge_dim)
+        method = runner.Method(
+            threads=counts or (torch.get_num_threads(),),
+            peers=() if peers == "none" else _names(peers),
+            budget=budget,
+            repeats=repeats,
+            memory=memory,
+            first_call=first_call,
+            tune=tune_budget if tuned else None,
+        )
+        result = suite.run(command, data or [_DEFAULT_DATA], cases, method, json_file, plot)
+    print(report.markdown(result))
+    if errors := [row["error"] for row in result["cases"] if "error" in row]:
+        raise ValueError(f"{len(errors)} of {len(result['cases'])} cases failed their check; the first: {errors[0]}")
+
+
+def _names(text: str | None) -> tuple[str, ...] | None:
+    return None if text is None else tuple(dict.fromkeys(name.strip() for name in text.split(",")))
+
+
+def _numbers(option: str, text: str) -> tuple[int, ...]:
+    words = _names(text) or ()
+    if not all(word.isdecimal() and int(word) > 0 for word in words):
+        raise typer.BadParameter(f"{text!r} is not a list of positive integers with commas", param_hint=option)
+    return tuple(map(int, words))
+
+
+def _register(name: str, summary: str, options: set[str], defaults: dict[str, Any]) -> None:
+    def command(**given: Any) -> None:
+        _run(name, **defaults | given)
+
+    shown = [
+        parameter.replace(default=defaults.get(parameter.name, parameter.default))
+        for parameter in inspect.signature(_run).parameters.values()
+        if parameter.name in _COMMON | options
+    ]
+    command.__signature__ = inspect.Signature(shown)  # type: ignore[attr-defined]
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in shown}
+    bench.command(name, help=summary)(command)
+
+
+for _name, _description in _COMMANDS.items():
+    _register(_name, *_description)
