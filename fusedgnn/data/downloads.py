@@ -14,7 +14,7 @@ from torch_geometric.data import Data
 
 from fusedgnn.data import limits, ogb, planetoid
 from fusedgnn.data.files import ARCHIVE_ERRORS
-from fusedgnn.native import cache_folder
+from fusedgnn.native import cache_folder, write_atomically
 
 TIMEOUT_SECONDS = 30.0
 _LAYOUT_VERSION = "v1"
@@ -93,12 +93,10 @@ def _download_all(source: Source, folder: Path) -> None:
 
 def _download(address: str, path: Path) -> None:
     try:
-        with urllib.request.urlopen(address, timeout=TIMEOUT_SECONDS) as response, path.open("wb") as file:
+        with urllib.request.urlopen(address, timeout=TIMEOUT_SECONDS) as response, write_atomically(path) as file:
             shutil.copyfileobj(response, file)
             if response.length:
                 raise ConnectionError(f"the connection closed {response.length:,} bytes early")
-            file.flush()
-            os.fsync(file.fileno())
     except (OSError, http.client.HTTPException) as error:
         raise OSError(f"cannot download {address}: {error}; pass the path of a copy, or set FUSEDGNN_MIRROR") from error
 

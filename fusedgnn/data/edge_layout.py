@@ -6,13 +6,13 @@ The first rows decide. Where they allow two readings, the error names the option
 import csv
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from fusedgnn.data.files import at, excerpt, numbered_lines
-from fusedgnn.data.tables import COMMENT_MARKS
+from fusedgnn.data.edge_options import Options
+from fusedgnn.data.files import at, excerpt, is_comment, numbered_lines
 
 WHITESPACE = " "
 _DELIMITERS = ("\t", ";", ",", "|", WHITESPACE)
@@ -22,6 +22,8 @@ _SPACED_FIELD = re.compile(r'"((?:[^"]|"")*)"(?!\S)|(\S+)')
 # Loose on purpose: this tells numbers, however they are spelled, from words.
 _NUMBER = re.compile(r"[-+\u2212]?(?:[.,]?[0-9][0-9.,'\u2019 \xa0\u202f]*(?:e[-+]?[0-9]+)?|nan|inf|infinity)", re.I)
 _SPACED_DECIMAL_COMMA = re.compile(r"[^\s,]+\s+[^\s,]+(?:\s+(?:[^\s,]+|[-+]?[0-9.]*,[0-9][0-9.eE+-]*))*")
+# Only after numbers: in a name, "#" is an ordinary character.
+_NUMBERS_THEN_COMMENT = re.compile(r"(\s*[-+]?[0-9][-+0-9.eE,;|\s]*[0-9])\s+#(?:\s|$)")
 _ROLES = {
     "source": re.compile(r"(?:source|src|from|start|origin)(?:node|vertex)?(?:id|name|index)?|u|(?:node|id)[1a]"),
     "target": re.compile(r"(?:target|dst|dest|destination|to|end)(?:node|vertex)?(?:id|name|index)?|v|(?:node|id)[2b]"),
@@ -32,32 +34,12 @@ _WEAK_TITLES = {"u", "v", "start", "end", "node1", "node2", "nodea", "nodeb", "i
 
 
 @dataclass(frozen=True)
-class Options:
-    """`load`'s arguments for edge lists."""
-
-    delimiter: str | None = None
-    header: bool | None = None
-    skip_rows: int = 0
-    comments: str | None = None
-    columns: Sequence[int | str] | None = None
-    decimal: str | None = None
-    encoding: str | None = None
-    ids: str | None = None
-    first_id: int | None = None
-    num_nodes: int | None = None
-    undirected: bool = False
-
-    @property
-    def comment_marks(self) -> tuple[str, ...]:
-        return COMMENT_MARKS if self.comments is None else tuple(self.comments)
-
-
-@dataclass(frozen=True)
 class Layout:
     delimiter: str
     width: int
     columns: tuple[int, ...]  # Source, target and perhaps weight.
     skip: int  # Lines before the first edge.
+    has_header: bool
     first_row_in_doubt: bool  # It holds names, which only the rest of the file can tell from column titles.
     sample: list[list[str]]
 
@@ -86,8 +68,9 @@ def split(line: str, delimiter: str) -> list[str]:
 def content_lines(path: Path, options: Options, skip: int) -> Iterator[tuple[int, str]]:
     marks, blank = options.comment_marks, '\t ;,|"\x1a' + (options.delimiter or "")
     for number, line in numbered_lines(path, skip, options.encoding):
-        if line.strip(blank).strip() and not line.lstrip().startswith(marks):
-            yield number, line
+        if line.strip(blank).strip() and not is_comment(line, marks):
+            commented = "#" in line and "#" in marks and _NUMBERS_THEN_COMMENT.match(line)
+            yield number, commented[1] if commented else line
 
 
 def detect(path: Path, options: Options) -> Layout | None:
@@ -117,7 +100,7 @@ def detect(path: Path, options: Options) -> Layout | None:
     numeric += [False] * (width - len(numeric))
     columns = _choose_columns(header, numeric, rows[start:], options, at(path, numbers[max(start - 1, 0)]))
     skip = numbers[start - 1] if has_header else numbers[start] - 1
-    return Layout(delimiter, width, columns, skip, in_doubt, rows[start:])
+    return Layout(delimiter, width, columns, skip, has_header, in_doubt, rows[start:])
 
 
 def _usual_width(rows: list[list[str]]) -> int:
@@ -156,10 +139,11 @@ def _find_start(rows: list[list[str]], width: int, numeric: list[bool], options:
     """The index of the first edge's row, whether the row above is a header, and whether the first row might be one."""
     if options.header is not None:
         return int(options.header), options.header, False
-    wanted = [column for column in options.columns or () if isinstance(column, str)]
-    if wanted:
-        return next((i + 1 for i, row in enumerate(rows[:_MAX_TITLE_ROWS]) if set(wanted) <= set(row)), 1), True, False
-    numbered_nodes = all(numeric[column] for column in _positions(options)[:2] if column < width)
+    for i, row in enumerate(rows[:_MAX_TITLE_ROWS]):
+        if _has_wanted_titles(row, options):
+            return i + 1, True, False
+    ends = (options.columns or (0, 1))[:2]
+    numbered_nodes = all(numeric[column] for column in ends if isinstance(column, int) and column < width)
 
     def may_be_edge(row: list[str]) -> bool:
         if numbered_nodes:
@@ -183,8 +167,9 @@ def _find_start(rows: list[list[str]], width: int, numeric: list[bool], options:
     return (start, has_header, False) if has_header or numbered_nodes else (0, False, False)
 
 
-def _positions(options: Options) -> list[int]:
-    return [column for column in options.columns or (0, 1) if isinstance(column, int)]
+def _has_wanted_titles(row: list[str], options: Options) -> bool:
+    wanted = {column for column in options.columns or () if isinstance(column, str)}
+    return bool(wanted) and wanted <= set(row)
 
 
 def _commented_header(path: Path, options: Options, first_row: int, delimiter: str, width: int) -> list[str] | None:
@@ -192,7 +177,9 @@ def _commented_header(path: Path, options: Options, first_row: int, delimiter: s
     header = None
     for _, line in islice(numbered_lines(path, options.skip_rows, options.encoding), first_row - 1 - options.skip_rows):
         titles = split(line.strip().lstrip("".join(options.comment_marks)), delimiter)
-        if len(titles) == width and {"source", "target"} <= set(_roles(titles)):
+        if len(titles) == width and (
+            {"source", "target"} <= set(_roles(titles)) or _has_wanted_titles(titles, options)
+        ):
             header = titles
     return header
 

@@ -3,11 +3,9 @@
 Plain numbers go through NumPy's parser. Anything else, and every error, is left to a reader that works line by line.
 """
 
-import codecs
 import re
 from array import array
 from itertools import islice
-from numbers import Integral
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,12 +13,12 @@ import numpy as np
 from torch_geometric.data import Data
 
 from fusedgnn.data import assembly, limits, spelling
-from fusedgnn.data.edge_layout import WHITESPACE, Layout, Options, content_lines, detect, split
-from fusedgnn.data.files import at, excerpt, numbered_lines
+from fusedgnn.data.edge_layout import WHITESPACE, Layout, content_lines, detect, split
+from fusedgnn.data.edge_options import Options
+from fusedgnn.data.files import at, excerpt, is_comment, numbered_lines
 from fusedgnn.data.tables import Table, UnreadableRowError, read_table
 
 _SNAP_COUNTS = re.compile(r"#\s*Nodes:\s*[0-9]+\s+Edges:\s*([0-9]{1,30})")
-_TRAILING_COMMENT = re.compile(r"\s[#%](?:\s|$)")
 _PERHAPS_THOUSANDS = re.compile(r"[-+]?[0-9]+|[-+]?[1-9][0-9]{0,2}\.[0-9]{3}")
 
 
@@ -31,12 +29,13 @@ class _Edges(NamedTuple):
 
 
 def read(path: Path, options: Options) -> Data:
-    _check_options(options)
     layout = detect(path, options)
     if layout is None:
         edges = _Edges(Table(path, np.empty((0, 2), np.int64), []), None, None)
     else:
         edges = _read_plain_numbers(path, layout, options) or _read_any_text(path, layout, options)
+        if options.header is None and not layout.has_header and not options.skip_rows:
+            _check_first_row_is_an_edge(edges, layout)
     _check_announced_count(path, options, len(edges.table.rows), layout.skip if layout else 100)
     if not len(edges.table.rows) and options.num_nodes is None:
         raise ValueError(f"{path}: holds no edges; for a graph without any, pass num_nodes=")
@@ -49,42 +48,6 @@ def read(path: Path, options: Options) -> Data:
         source, target = np.concatenate([source, target[lacking]]), np.concatenate([target, source[lacking]])
         weight = None if weight is None else np.concatenate([weight, weight[lacking]])
     return assembly.graph(source, target, nodes, edge_weight=weight, node_id=node_id)
-
-
-def _check_options(options: Options) -> None:
-    def is_count(value: object) -> bool:
-        return isinstance(value, Integral) and not isinstance(value, bool) and 0 <= int(value) < 2**62
-
-    def is_encoding(value: Any) -> bool:
-        try:
-            return isinstance(b"\0\0\0\0".decode(value, "ignore"), str) and bool(codecs.getincrementaldecoder(value))
-        except (LookupError, TypeError, ValueError):
-            return False
-
-    def are_columns(value: Any) -> bool:
-        sized = isinstance(value, tuple | list) and len(value) in (2, 3)
-        return sized and all(isinstance(column, str | int) and not str(column).startswith("-") for column in value)
-
-    rules: dict[str, tuple[Any, str]] = {
-        "delimiter": (
-            lambda value: isinstance(value, str) and len(value) == 1 and value not in '"\r\n',
-            "one character",
-        ),
-        "header": (lambda value: isinstance(value, bool), "True or False"),
-        "skip_rows": (is_count, "a whole number from 0"),
-        "comments": (lambda value: isinstance(value, str), "a string of characters"),
-        "columns": (are_columns, "two or three titles or positions from 0"),
-        "decimal": (lambda value: value in (".", ","), "'.' or ','"),
-        "encoding": (is_encoding, "the name of a text encoding"),
-        "ids": (lambda value: value in ("integers", "names"), "'integers' or 'names'"),
-        "first_id": (is_count, "a whole number from 0"),
-        "num_nodes": (is_count, "a whole number from 0"),
-        "undirected": (lambda value: isinstance(value, bool), "True or False"),
-    }
-    for name, (is_valid, wanted) in rules.items():
-        value = getattr(options, name)
-        if value is not getattr(Options, name) and not is_valid(value):
-            raise ValueError(f"{name} must be {wanted}, not {value!r}")
 
 
 def _point_is_usual(layout: Layout) -> bool:
@@ -114,6 +77,9 @@ def _read_plain_numbers(path: Path, layout: Layout, options: Options) -> _Edges 
         )
     except UnreadableRowError:
         return None
+    # An unused first column takes any text, so a row that was commented out parses too.
+    if 0 not in kinds and np.isin(table.rows["0"], options.comment_marks).any():
+        return None
     source, target, *weight = (table.rows[str(column)] for column in layout.columns)
     if weighted and not np.isfinite(weight[0]).all():
         return None
@@ -130,7 +96,7 @@ def _read_any_text(path: Path, layout: Layout, options: Options) -> _Edges:
     for number, line in content_lines(path, options, layout.skip):
         fields = split(line, layout.delimiter)
         if len(fields) != layout.width or not (fields[source] and fields[target]) or '"' in line:
-            fields = _checked_fields(line, fields, layout, options, at(path, number), is_first=not numbers)
+            _check_row(line, fields, layout, options, path, number, is_first=not numbers)
         ends.append(id_codes.setdefault(fields[source], len(id_codes)))
         ends.append(id_codes.setdefault(fields[target], len(id_codes)))
         if weight:
@@ -141,7 +107,7 @@ def _read_any_text(path: Path, layout: Layout, options: Options) -> _Edges:
     def locator(codes: dict[str, int], column: np.ndarray) -> spelling.Locate:
         return lambda text: table.where(int(np.nonzero(column == codes[text])[0][0]))
 
-    ids = spelling.parse_ids(list(id_codes), options.ids, locator(id_codes, table.rows))
+    ids: list[Any] = spelling.parse_ids(list(id_codes), options.ids, locator(id_codes, table.rows))
     if ids and isinstance(ids[0], str):
         _check_names_are_clear(table, id_codes, layout, options)
     values = None
@@ -163,20 +129,18 @@ def _read_any_text(path: Path, layout: Layout, options: Options) -> _Edges:
     return _Edges(Table(path, rows, [numbers]), names, values)
 
 
-def _checked_fields(
-    line: str, fields: list[str], layout: Layout, options: Options, where: str, is_first: bool
-) -> list[str]:
-    if len(fields) > layout.width and (comment := _TRAILING_COMMENT.search(line)) and options.comments is None:
-        line = line[: comment.start()]
-        fields = split(line, layout.delimiter)
+def _check_row(
+    line: str, fields: list[str], layout: Layout, options: Options, path: Path, number: int, is_first: bool
+) -> None:
+    where = at(path, number)
     if line.count('"') % 2 and re.search(rf'(?:^|{re.escape(layout.delimiter)})\s*"', line):
         raise ValueError(f"{where}: a quotation mark is not closed in {excerpt(line)}")
     # Between spaces a missing field shifts the others; between other delimiters an unused one may be empty.
     least = layout.width if layout.delimiter == WHITESPACE else max(layout.columns) + 1
     if least <= len(fields) <= layout.width and all(fields[column] for column in layout.columns):
-        return fields
+        return
     roles = "a source, a target and a weight" if len(layout.columns) == 3 else "a source and a target"
-    fix = f"; if this line is not an edge, pass skip_rows={where.rpartition(' ')[2]}" if is_first else ""
+    fix = f"; if this line is not an edge, pass skip_rows={number}" if is_first and not layout.has_header else ""
     raise ValueError(f"{where}: expected {layout.width} fields with {roles}, found {excerpt(line)}{fix}")
 
 
@@ -191,7 +155,7 @@ def _check_names_are_clear(table: Table, codes: dict[str, int], layout: Layout, 
         return
     marked_names = any(name.startswith(options.comment_marks) for name in codes)
     for number, line in numbered_lines(table.path, options.skip_rows, options.encoding):
-        if line.lstrip().startswith(options.comment_marks):
+        if is_comment(line, options.comment_marks):
             fields = split(line, layout.delimiter)
             fits = len(fields) == layout.width and fields[0][1:2].strip()
             if fits and (marked_names or any(fields[column] in codes for column in layout.columns[:2])):
@@ -199,6 +163,19 @@ def _check_names_are_clear(table: Table, codes: dict[str, int], layout: Layout, 
                     f"{at(table.path, number)}: {excerpt(line)} may be an edge or a comment; "
                     f"pass comments='' or comments={line.lstrip()[0]!r}"
                 )
+
+
+def _check_first_row_is_an_edge(edges: _Edges, layout: Layout) -> None:
+    """Some lists open with their size, "nodes edges" or "rows columns entries", which reads just like an edge."""
+    first, rest = edges.table.rows[0].tolist(), edges.table.rows[1:]
+    if edges.names is not None or len(rest) < 2 or layout.sample[0][-1] != str(len(rest)):
+        return
+    nodes = max(first) if layout.width == 3 else first[0]
+    if layout.width == len(layout.columns) and nodes - int(rest.max()) in (0, 1):
+        raise ValueError(
+            f"{edges.table.where(0)}: {excerpt(' '.join(layout.sample[0]))} may be an edge or the graph's size; "
+            f"pass header=False or skip_rows={layout.skip + 1}"
+        )
 
 
 def _check_announced_count(path: Path, options: Options, found: int, preamble: int) -> None:

@@ -5,6 +5,7 @@ import codecs
 import gzip
 import io
 import lzma
+import re
 import tokenize
 import zipfile
 import zlib
@@ -21,6 +22,8 @@ ARCHIVE_ERRORS = (
     *(zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError, RuntimeError),
     *(ValueError, OverflowError, SyntaxError, TypeError, tokenize.TokenError),
 )
+COMMENT_MARKS = ("#", "%")
+_SPREADSHEET_ERROR = re.compile(r"#(?:N/A|NAME\?|(?:DIV/0|NULL|NUM|REF|VALUE|SPILL)!)")
 _BLOCK_BYTES = 2**20
 _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
     b"\x1f\x8b": gzip.open,
@@ -43,6 +46,12 @@ def at(path: Path, line: int) -> str:
 def excerpt(text: str) -> str:
     """Quote input for a one-line message."""
     return repr(text if len(text) <= 60 else text[:57] + "...")
+
+
+def is_comment(line: str, marks: tuple[str, ...] = COMMENT_MARKS) -> bool:
+    """A row that starts with a failed formula, such as #N/A, is damaged data and must not vanish as a comment."""
+    line = line.lstrip()
+    return line.startswith(marks) and not _SPREADSHEET_ERROR.match(line)
 
 
 def plain_name(path: Path) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 from torch_geometric.data import Data
 
 from fusedgnn.data import downloads, edge_list, generators, matrix_market, metis, npz, ogb, planetoid, tu
-from fusedgnn.data.edge_layout import Options
+from fusedgnn.data.edge_options import Options
 from fusedgnn.data.files import byte_blocks, numbered_lines, plain_name
 
 _FILE_FORMATS = ("edge-list", "matrix-market", "metis", "npz")
@@ -92,15 +92,14 @@ def _fold(name: str) -> str:
 
 
 def _refuse_unused(where: object, kind: str, options: Options = _NO_OPTIONS, **others: str | None) -> None:
-    given = [name for name, value in vars(options).items() if value is not getattr(_NO_OPTIONS, name)]
-    given += [name for name, value in others.items() if value is not None]
+    given = [*options.given(), *(name for name, value in others.items() if value is not None)]
     if given:
         raise ValueError(f"{where}: {given[0]}= does not apply to {kind}")
 
 
 def _read_path(path: Path, format: str | None, split: str | None, options: Options, name: str | None = None) -> Data:
     # One file of a Planetoid or TU data set stands for it all, unless the caller asks for that file.
-    is_part = format is None and options == _NO_OPTIONS and (planetoid.data_set_of(path) or tu.data_set_of(path))
+    is_part = format is None and not options.given() and (planetoid.data_set_of(path) or tu.data_set_of(path))
     if path.is_dir() or is_part:
         _refuse_unused(path, "a folder", options, format=format)
         data = _read_folder(path, split, name)

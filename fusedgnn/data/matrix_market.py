@@ -11,8 +11,8 @@ import numpy as np
 from torch_geometric.data import Data
 
 from fusedgnn.data import assembly, limits
-from fusedgnn.data.files import at, excerpt, numbered_lines
-from fusedgnn.data.tables import COMMENT_MARKS, read_table
+from fusedgnn.data.files import at, excerpt, is_comment, numbered_lines
+from fusedgnn.data.tables import read_table
 
 # The Network Repository writes its banners with one percent sign.
 BANNER = re.compile(r"\s*%+\s*MatrixMarket\b", re.IGNORECASE)
@@ -25,7 +25,7 @@ _Entries = tuple[np.ndarray, np.ndarray, np.ndarray | None]
 def read(path: Path) -> Data:
     lines = ((number, line.strip()) for number, line in numbered_lines(path) if line.strip())
     layout, field, sign = _parse_banner(path, *next(lines, (1, "")))
-    number, line = next((item for item in lines if not item[1].startswith(COMMENT_MARKS)), (0, ""))
+    number, line = next((item for item in lines if not is_comment(item[1])), (0, ""))
     if not number:
         raise ValueError(f"{path}: ends before the line that gives the matrix's size; is it truncated?")
     names = ["rows", "columns", "entries"][: 3 if layout == "coordinate" else 2]

@@ -7,8 +7,8 @@ import numpy as np
 from torch_geometric.data import Data
 
 from fusedgnn.data import assembly, limits
-from fusedgnn.data.files import at, excerpt, line_blocks, numbered_lines
-from fusedgnn.data.tables import COMMENT_MARKS, Table
+from fusedgnn.data.files import at, excerpt, is_comment, line_blocks, numbered_lines
+from fusedgnn.data.tables import Table
 
 _HEADER = re.compile(r"([0-9]{1,30})\s+([0-9]{1,30})(?:\s+0*([01]{1,3})(?:\s+([0-9]{1,6}))?)?")
 _NOT_A_COUNT = re.compile(r"\S*[^0-9\s]\S*|[0-9]{19,}")
@@ -18,7 +18,7 @@ _MAX_COUNT = 10**18
 
 def read(path: Path) -> Data:
     lines = ((number, line.strip()) for number, line in numbered_lines(path))
-    number, line = next((item for item in lines if item[1] and not item[1].startswith(COMMENT_MARKS)), (1, ""))
+    number, line = next((item for item in lines if item[1] and not is_comment(item[1])), (1, ""))
     header = _HEADER.fullmatch(line)
     if not header:
         raise ValueError(
@@ -66,7 +66,7 @@ def _read_lines(path: Path, skip: int, nodes: int) -> tuple[Table, np.ndarray]:
     numbers: list[int] = []
     blocks = [np.empty(0, np.int64)]
     for first, lines in line_blocks(path, skip):
-        kept = {n: line for n, line in enumerate(lines, first) if not line.lstrip().startswith(COMMENT_MARKS)}
+        kept = {n: line for n, line in enumerate(lines, first) if not is_comment(line)}
         text = " ".join(kept.values()).strip()
         if text:
             clean = text.isascii() and not text.encode().translate(None, _COUNT_CHARACTERS)

@@ -31,6 +31,13 @@ class _SparseRecord(_Record):
     pass
 
 
+def _buffer_record(content: bytes, dtype: _Record, shape: tuple[int, ...], order: str) -> _Record:
+    """An array as protocol 5 stores it, given the state that earlier protocols store."""
+    record = _Record()
+    record.state = (1, shape, dtype, order == "F", content)
+    return record
+
+
 _ALLOWED: dict[tuple[str, str], Any] = {
     ("__builtin__", "list"): _Record,
     ("builtins", "list"): _Record,
@@ -39,6 +46,7 @@ _ALLOWED: dict[tuple[str, str], Any] = {
     ("numpy", "ndarray"): _Record,
     ("numpy", "dtype"): _Record,
     **{(f"{core}.multiarray", "_reconstruct"): _Record for core in _NUMPY_CORES},
+    **{(f"{core}.numeric", "_frombuffer"): _buffer_record for core in _NUMPY_CORES},
     **{(module, "csr_matrix"): _SparseRecord for module in ("scipy.sparse.csr", "scipy.sparse._csr")},
 }
 

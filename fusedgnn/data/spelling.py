@@ -1,6 +1,7 @@
 """What the text in an edge list's columns stands for: ids as integers or names, weights with either decimal mark."""
 
 import re
+import unicodedata
 from collections.abc import Callable
 from decimal import Decimal
 
@@ -14,7 +15,7 @@ Locate = Callable[[str], str]
 
 # Also 7.0 and 7.000000e+00, as NumPy and data frames write integers, but not 7.000, which may be seven thousand.
 _INTEGER = re.compile(r"[-+]?[0-9]{1,200}(?:[.,](?!000$)0*)?|[-+]?[0-9](?:\.[0-9]{1,40})?e\+?[0-9]{1,2}", re.I)
-_MISSING = {"na", "n/a", "#n/a", "nan", "null", "none"}
+_MISSING = re.compile(r"na|#?n/a|nan|null|none|#[a-z/0]+[!?]")
 _NOT_UTF8 = re.compile("[\udc80-\udcff]")
 _GROUP_MARKS = " '\u2019\xa0\u202f"
 _CONVENTIONS = {
@@ -49,14 +50,26 @@ def parse_ids(texts: list[str], kind: str | None, locate: Locate) -> list[int] |
                 f"{locate(odd)}: the id {excerpt(odd)} is not a plain whole number; "
                 "if ids are to be compared as text, pass ids='names'"
             )
-    for text in texts:
-        if _NOT_UTF8.search(text):
-            raise ValueError(f"{locate(text)}: the text is not UTF-8; pass its encoding, such as encoding='cp1252'")
-        if kind is None and text.lower() in _MISSING:
+    for text in filter(_NOT_UTF8.search, texts):
+        raise ValueError(f"{locate(text)}: the text is not UTF-8; pass its encoding, such as encoding='cp1252'")
+    # macOS stores an accent apart from its letter; the name is the same.
+    names = [unicodedata.normalize("NFC", text) for text in texts]
+    if kind is None:
+        _refuse_likely_slips(texts, names, locate)
+    return names
+
+
+def _refuse_likely_slips(texts: list[str], names: list[str], locate: Locate) -> None:
+    spellings: dict[str, str] = {}
+    for text, name in zip(texts, names, strict=True):
+        folded = " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+        other = spellings.setdefault(folded, name)
+        if other != name or _MISSING.fullmatch(folded):
+            doubt = "a missing value" if other == name else f"another spelling of {excerpt(other)}"
             raise ValueError(
-                f"{locate(text)}: the id {text!r} looks like a missing value; if it is not, pass ids='names'"
+                f"{locate(text)}: the id {excerpt(name)} looks like {doubt}; "
+                "if it is a node of its own, pass ids='names'"
             )
-    return texts
 
 
 def _number(text: str, mark: str) -> float | None:

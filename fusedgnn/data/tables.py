@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from fusedgnn.data.files import at, excerpt, line_blocks
+from fusedgnn.data.files import COMMENT_MARKS, at, excerpt, is_comment, line_blocks
 
-COMMENT_MARKS = ("#", "%")
 _EMPTY_FIELD = re.compile(r'(?<![^,])(?:"")?(?![^,])')
 
 
@@ -65,7 +64,7 @@ def _parse(lines: list[str], dtype: np.dtype, delimiter: str | None) -> np.ndarr
     try:
         with warnings.catch_warnings():
             # NumPy only warns about blank input and, before version 2.3, about cutting 1.5 down to an integer.
-            warnings.simplefilter("error")
+            warnings.filterwarnings("error", "loadtxt")
             ndmin: Any = 1 if dtype.names else 2
             rows = np.loadtxt(lines, dtype, comments=None, delimiter=delimiter, quotechar='"', ndmin=ndmin)
     except (ValueError, OverflowError, Warning):
@@ -101,19 +100,15 @@ def read_table(
     line_numbers: list[Sequence[int]] = []
     for first, lines in line_blocks(path, skip, encoding):
         numbers: Sequence[int] = range(first, first + len(lines))
-        rows = _parse(lines, dtype, delimiter)
+        rows, bad = _parse(lines, dtype, delimiter), 0
         if rows is None:
-            numbers = [
-                n for n, line in enumerate(lines, first) if (text := line.strip()) and not text.startswith(comments)
-            ]
+            numbers = [n for n, line in enumerate(lines, first) if line.strip() and not is_comment(line, comments)]
             if not numbers:
                 continue
             lines = [lines[number - first] for number in numbers]
             filled = [_EMPTY_FIELD.sub("nan", line) for line in lines] if empty_is_nan else lines
             rows = _parse(filled, dtype, delimiter)
             bad = _first_unreadable(filled, dtype, delimiter) if rows is None else 0
-        else:
-            bad = 0
         if rows is None or (blocks and rows.shape[1:] != blocks[0].shape[1:]):
             raise UnreadableRowError(f"{at(path, numbers[bad])}: expected {expected}, found {excerpt(lines[bad])}")
         blocks.append(rows)
@@ -138,6 +133,8 @@ def read_matrix(path: Path, dtype: DTypeLike, length: int, what: str, *, empty_i
     table = read_table(path, dtype, expected, delimiter=",", empty_is_nan=empty_is_nan)
     table.check_length(length, f"rows, one per {what}")
     table.refuse(np.isinf(table.rows), "a value is infinite or too large")
+    if length > 1 and table.rows.shape[1] > 1 and np.isnan(table.rows[:, -1]).all():
+        raise ValueError(f"{table.where(0)}: the last column has no values; do the lines end in a comma?")
     return table
 
 

@@ -29,6 +29,8 @@ def read(folder: Path, name: str) -> Batch:
     nodes, graphs = len(graph_of), len(node_counts)
 
     table = read_integers(require(folder, f"{name}_A.txt"), width=2)
+    if not len(table.rows):
+        raise ValueError(f"{table.path}: holds no edges; is it truncated?")
     table.check_range(table.rows, 1, nodes, "node")
     source, target = (table.rows - 1).T
     table.refuse(graph_of[source] != graph_of[target], "the edge joins two different graphs")
@@ -63,7 +65,7 @@ def _features(folder: Path, name: str, kind: str, count: int) -> np.ndarray | No
     parts = []
     if path := find(folder, f"{name}_{kind}_attributes.txt"):
         parts.append(read_features(path, count, kind))
-    if count and (path := find(folder, f"{name}_{kind}_labels.txt")):
+    if path := find(folder, f"{name}_{kind}_labels.txt"):
         for labels in read_matrix(path, np.int64, count, kind).rows.T:
             width = int(labels.max()) - int(labels.min()) + 1
             limits.check_memory(12 * count * width, f"{path}, one-hot")

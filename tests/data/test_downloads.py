@@ -1,0 +1,143 @@
+"""Downloads, against a server on the loopback interface."""
+
+import http.server
+import io
+import pickle
+import shutil
+import threading
+import zipfile
+
+import numpy as np
+import pytest
+import torch
+
+import fusedgnn as fg
+from fusedgnn.data import downloads, limits
+from tests.ogb_folder import write_ogb_folder
+
+TU_FILES = {"MUTAG/MUTAG_A.txt": "1, 2\n", "MUTAG/MUTAG_graph_indicator.txt": "1\n1\n"}
+
+
+class Mirror(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.requests.append(self.path)
+        self.server.before_reply()
+        content = self.server.files.get(self.path.removeprefix("/mirror/"))
+        self.send_response(404 if content is None else 200)
+        self.send_header("Content-Length", str(len(content or b"") + self.server.withheld))
+        self.end_headers()
+        self.wfile.write(content or b"")
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture(autouse=True)
+def mirror(tmp_path, monkeypatch):
+    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Mirror)
+    server.files, server.requests, server.withheld, server.before_reply = {}, [], 0, lambda: None
+    server.handle_error = lambda *_: None  # Some tests hang up on purpose.
+    server.datasets = tmp_path / "cache" / "datasets"
+    monkeypatch.setenv("FUSEDGNN_MIRROR", f"http://127.0.0.1:{server.server_port}/mirror/")
+    monkeypatch.setenv("FUSEDGNN_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("no_proxy", "*")
+    monkeypatch.chdir(tmp_path)
+    thread = threading.Thread(target=server.serve_forever, args=(0.01,))
+    thread.start()
+    yield server
+    server.shutdown()
+    server.server_close()
+    thread.join()
+
+
+def zipped(files):
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, text in files.items():
+            archive.writestr(name, text)
+    return content.getvalue()
+
+
+def test_an_archive_is_fetched_once(mirror, tmp_path):
+    folder = write_ogb_folder(tmp_path / "served", "link")
+    mirror.files["ddi.zip"] = zipped({f"ddi/{p.relative_to(folder)}": p.read_bytes() for p in folder.rglob("*.*")})
+    for name in ("ogbl-ddi", "OGBL_DDI"):
+        data = fg.load(name)
+        assert (data.name, set(data.link_split)) == ("ogbl-ddi", {"train", "valid", "test"})
+        assert torch.equal(data.edge_index, fg.load(folder).edge_index)
+    assert mirror.requests == ["/mirror/ddi.zip"]
+    assert [path.name for path in mirror.datasets.iterdir()] == ["ogbl-ddi"]
+
+
+def test_planetoid_arrives_whole_or_not_at_all(mirror):
+    parts = dict.fromkeys(("x", "tx", "allx", "y", "ty", "ally"), np.ones((1, 2))) | {"graph": {0: [1], 1: [0]}}
+    mirror.files = {f"ind.cora.{part}": pickle.dumps(value) for part, value in parts.items()}
+    with pytest.raises(OSError, match=r"ind\.cora\.test\.index: .*404"):
+        fg.load("cora")
+    assert not any(mirror.datasets.iterdir())
+    mirror.files["ind.cora.test.index"] = b"1\n"
+    assert fg.load("Cora").edge_index.tolist() == [[1, 0], [0, 1]]
+
+
+def test_an_error_page_is_not_cached(mirror):
+    mirror.files["amazon_electronics_photo.npz"] = b"<html>Please sign in</html>"
+    with pytest.raises(ValueError, match="the download is not usable"):
+        fg.load("amazon-photo")
+    content = io.BytesIO()
+    np.savez(content, adj_data=[1], adj_indices=[1], adj_indptr=[0, 1, 1], adj_shape=[2, 2])
+    mirror.files["amazon_electronics_photo.npz"] = content.getvalue()
+    data = fg.load("amazon-photo")
+    assert (data.name, data.num_edges) == ("amazon-photo", 2)
+
+
+@pytest.mark.parametrize(
+    ("content", "withheld", "error", "message"),
+    [
+        (zipped(TU_FILES), 10, OSError, "closed 10 bytes early"),
+        (zipped(TU_FILES)[:-30], 0, ValueError, "cannot unpack"),
+        (zipped(TU_FILES | {"../../../stray.txt": ""}), 0, ValueError, "outside its folder"),
+        (zipped(TU_FILES | {"large.txt": "0" * 10**6}), 0, ValueError, "expands to more than"),
+    ],
+    ids=["cut", "damaged", "escaping", "expanding"],
+)
+def test_a_bad_archive_leaves_nothing(mirror, monkeypatch, content, withheld, error, message):
+    monkeypatch.setattr(limits, "FREE_EXPANSION_BYTES", 1000)
+    mirror.files["MUTAG.zip"], mirror.withheld = content, withheld
+    with pytest.raises(error, match=message):
+        fg.load("mutag")
+    assert not any(mirror.datasets.iterdir())
+
+
+def test_a_silent_server_times_out(mirror, monkeypatch):
+    monkeypatch.setattr(downloads, "TIMEOUT_SECONDS", 0.05)
+    released = threading.Event()
+    mirror.before_reply = lambda: released.wait(10)
+    with pytest.raises(OSError, match="timed out"):
+        fg.load("MUTAG")
+    released.set()
+
+
+def test_two_downloads_at_once(mirror):
+    def let_another_finish_first():
+        mirror.before_reply = lambda: None
+        fg.load("MUTAG")
+
+    mirror.files["MUTAG.zip"], mirror.before_reply = zipped(TU_FILES), let_another_finish_first
+    assert fg.load("MUTAG").num_graphs == 1
+    assert (len(mirror.requests), len(list(mirror.datasets.iterdir()))) == (2, 1)
+
+
+def test_a_damaged_cache_says_what_to_delete(mirror):
+    mirror.files["MUTAG.zip"] = zipped(TU_FILES)
+    fg.load("MUTAG")
+    shutil.rmtree(next((mirror.datasets / "MUTAG").iterdir()))
+    with pytest.raises(ValueError, match=r"delete .*MUTAG to download it again"):
+        fg.load("MUTAG")
+
+
+def test_a_path_wins_and_an_unknown_name_lists_the_known(mirror, tmp_path):
+    (tmp_path / "cora").write_text("0 1\n")
+    assert fg.load("cora").num_edges == 1
+    with pytest.raises(ValueError, match=r"'coro' is neither.*demo.*cora.*ogbn-arxiv"):
+        fg.load("coro")
+    assert mirror.requests == []
