@@ -188,6 +188,10 @@ def _choose_columns(
     header: list[str] | None, numeric: list[bool], rows: list[list[str]], options: Options, where: str
 ) -> tuple[int, ...]:
     width = len(numeric)
+    # R leaves the column of row names without a title, which shifts the others.
+    by_title = options.columns is None or any(isinstance(column, str) for column in options.columns)
+    if header and len(header) < width and by_title:
+        raise ValueError(f"{where}: has {len(header)} titles for {width} columns; pass columns= by position from 0")
     if options.columns is not None:
         for column in options.columns:
             if isinstance(column, str) and (header or []).count(column) != 1:

@@ -72,7 +72,7 @@ def require(folder: Path, name: str) -> Path:
     return path
 
 
-def byte_blocks(path: Path) -> Iterator[bytes]:
+def byte_blocks(path: Path, look_ahead: bool = True) -> Iterator[bytes]:
     """The file's content, decompressed where its first bytes call for it."""
     try:
         with path.open("rb") as raw:
@@ -82,6 +82,11 @@ def byte_blocks(path: Path) -> Iterator[bytes]:
             while block := stream.read(_BLOCK_BYTES):
                 expanded += len(block)
                 limits.check_expansion(expanded, raw.tell(), path)
+                if look_ahead and expanded > limits.MAX_EXPANSION_RATIO * raw.tell():
+                    # Suspiciously dense. Decompressing alone finds the limit far sooner than parsing, in no memory.
+                    look_ahead = False
+                    for _ in byte_blocks(path, look_ahead=False):
+                        pass
                 yield block
     except EOFError:
         raise ValueError(f"{path}: the compressed file is truncated") from None

@@ -119,6 +119,7 @@ def test_nodes_are_the_ids_in_use_in_ascending_order(load, content, edges, node_
         ("a likes b\nb likes a\n", "columns=", {"columns": (0, 2)}, [("a", "b"), ("b", "a")]),
         ("src,dst,time\n0,1,99\n", "line 1: .*columns=", {"columns": ("src", "dst")}, [(0, 1)]),
         ("# p q r s\n0 1 2 3\n", "columns=", {"columns": ("s", "p")}, [(3, 0)]),
+        ('"from" "to" "weight"\n"1" 5 6 2\n', "line 1: .*3 titles for 4", {"columns": (1, 2, 3)}, [(5, 6)]),
         ("0:1\n", "line 1: .*delimiter=", {"delimiter": ":"}, [(0, 1)]),
         ("1,2\n2,x\n", "line 2: .*'x'.*ids='names'", {"ids": "names"}, [("1", "2"), ("2", "x")]),
         ("a,b\nb,NA\n", "line 2: .*missing.*ids='names'", {"ids": "names"}, [("a", "b"), ("b", "NA")]),
