@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from fusedgnn import __version__
+from fusedgnn.cli.bench import bench
 from fusedgnn.cli.info import info
 from fusedgnn.cli.train import train
 
@@ -19,6 +20,7 @@ _INTERRUPTED = 130
 app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
 app.command()(train)
 app.command()(info)
+app.add_typer(bench, name="bench")
 
 
 @app.callback(invoke_without_command=True)

@@ -1,0 +1,95 @@
+"""A report as a figure. Only `--plot` imports this module."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fusedgnn import native
+from fusedgnn.bench.case import OURS
+from fusedgnn.bench.report import Row, flops_per_second, heading, varying
+
+try:
+    from matplotlib.backend_bases import FigureCanvasBase
+    from matplotlib.figure import Figure
+except ImportError:
+    raise ImportError("--plot needs matplotlib: pip install 'fusedgnn[plot]'") from None
+
+
+def format_of(path: Path) -> str:
+    suffix = path.suffix[1:].lower()
+    if suffix not in FigureCanvasBase.get_supported_filetypes():
+        raise ValueError(f"--plot: {path} must end in an image type, such as .png, .svg or .pdf")
+    return suffix
+
+
+def save(report: dict[str, Any], path: Path) -> None:
+    rows = [row for row in report["cases"] if "seconds" in row["rivals"].get(OURS, ())]
+    if not rows:
+        return
+    if "limits" in report:
+        figure = Figure((9, 5.5), layout="constrained")
+        _roofline(figure.subplots(), rows, report["limits"])
+    else:
+        names = list(dict.fromkeys(n for row in rows for n, result in row["rivals"].items() if "seconds" in result))
+        panels = [("seconds", 1e3, "median time, ms")]
+        if report["method"]["memory"]:
+            panels.append(("peak_bytes", 2**-20, "peak memory above the inputs, MiB"))
+        height = 1.8 + 0.17 * len(rows) * (len(names) + 1)
+        figure = Figure((4 + 4.5 * len(panels), height), layout="constrained")
+        for axes, panel in zip(figure.subplots(1, len(panels), sharey=True, squeeze=False)[0], panels, strict=True):
+            _bars(axes, rows, names, *panel)
+        figure.axes[0].set_ylim(len(rows) - 0.5, -0.5)
+        figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=6, frameon=False)
+    figure.suptitle(heading(report), fontsize=10)
+    with native.write_atomically(path) as file:
+        figure.savefig(file, format=format_of(path), dpi=130)
+
+
+def _bars(axes: Any, rows: Sequence[Row], names: Sequence[str], key: str, scale: float, title: str) -> None:
+    """On a logarithmic axis, each bar labelled with its ratio to ours."""
+    thickness = 1 / (len(names) + 1)
+    ours = np.array([row["rivals"][OURS].get(key) or np.nan for row in rows]) * scale
+    for slot, name in enumerate(names):
+        results = [row["rivals"].get(name, {}) for row in rows]
+        values = np.array([result.get(key) or np.nan for result in results]) * scale
+        places = np.arange(len(rows)) + (slot - (len(names) - 1) / 2) * thickness
+        axes.barh(places, values, thickness, label=name, color=f"C{slot}", log=True)
+        for place, value, base, result in zip(places, values, ours, results, strict=True):
+            if np.isnan(value):
+                axes.text(0.01, place, result.get("skipped", ""), transform=axes.get_yaxis_transform(), **_SMALL)
+            else:
+                axes.text(value, place, f" {value:,.1f}" if name == OURS else f" {value / base:.1f}x", **_SMALL)
+    keys = varying(rows)
+    labels = [", ".join(f"{k} {row[k]}" if isinstance(row[k], int) else row[k] for k in keys) for row in rows]
+    axes.set_yticks(range(len(rows)), labels, fontsize=8)
+    low, high = axes.get_xlim()
+    axes.set_xlim(low / 2, high * 2)
+    axes.set_xlabel(title)
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+_SMALL = {"va": "center", "fontsize": 7}
+
+
+def _roofline(axes: Any, rows: Sequence[Row], limits: Sequence[dict[str, float]]) -> None:
+    intensities = [row["flops"] / row["traffic_bytes"] for row in rows]
+    for roofs, style in zip(limits, ["-", "--", ":", "-."] * len(limits), strict=False):
+        peak, bandwidth = roofs["flops_per_second"] / 1e9, roofs["bytes_per_second"] / 1e9
+        ridge = peak / bandwidth
+        x = np.array([min(*intensities, ridge) / 2, ridge, max(*intensities, ridge) * 2])
+        label = f"threads {roofs['threads']}: {bandwidth:.0f} GB/s, {peak:.0f} GFLOP/s"
+        axes.loglog(x, np.minimum(peak, bandwidth * x), "k" + style, label=label)
+    graphs, ops = (list(dict.fromkeys(row[key] for row in rows)) for key in ("data", "op"))
+    markers = dict(zip(ops, "os^Dv<>p", strict=False))
+    for row, intensity in zip(rows, intensities, strict=True):
+        colour = f"C{graphs.index(row['data'])}"
+        axes.plot(intensity, flops_per_second(row) / 1e9, markers[row["op"]], color=colour, alpha=0.8)
+    for index, graph in enumerate(graphs):
+        axes.plot([], [], color=f"C{index}", linewidth=6, label=graph)
+    for op, marker in markers.items():
+        axes.plot([], [], marker, color="grey", label=op)
+    axes.set(xlabel="FLOP per byte, if each input and output crosses the memory bus once", ylabel="GFLOP/s")
+    axes.grid(which="both", alpha=0.2)
+    axes.legend(fontsize=8, loc="upper left", bbox_to_anchor=(1, 1), frameon=False)

@@ -1,0 +1,100 @@
+"""From the command's options to a finished report."""
+
+import json
+import sys
+import warnings
+from collections.abc import Collection, Iterable, Sequence
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fusedgnn import native
+from fusedgnn.bench import layers, memory, report, roofline
+from fusedgnn.bench.case import HEADS, TORCH_PATHS, Spec
+from fusedgnn.bench.runner import Method, run_case
+from fusedgnn.bench.workload import Workload
+from fusedgnn.program.functions import REDUCERS
+
+PEERS = (*TORCH_PATHS, "pyg", "pyg-csr", "torch-sparse", "scipy")
+_ROOFLINE_OPS = ("spmm", "sddmm", "sigmoid", "attention")
+
+
+def _check_names(option: str, given: Iterable[str], known: Collection[str]) -> None:
+    for name in given:
+        if name not in known:
+            raise ValueError(f"{option}: {name!r} is not one of {', '.join(known)}")
+
+
+def specs(
+    command: str,
+    widths: Sequence[int],
+    backward: bool = False,
+    reduce: str = "sum",
+    weighted: bool = False,
+    models: Sequence[str] | None = None,
+    edge_dim: int | None = None,
+) -> list[Spec]:
+    """The cases to run on each graph."""
+    _check_names("--reduce", [reduce], REDUCERS)
+    if command == "layers":
+        suitable = [name for name, model in layers.MODELS.items() if model.attends or not edge_dim]
+        _check_names("--models with --edge-dim" if edge_dim else "--models", models or (), suitable)
+        pairs = product(models or suitable, widths)
+        found = [Spec(command, width, True, model=model, edge_dim=edge_dim) for model, width in pairs]
+    else:
+        ops = _ROOFLINE_OPS if command == "roofline" else [command]
+        found = [Spec(op, width, backward, reduce, weighted) for op, width in product(ops, widths)]
+    for spec in found:
+        if spec.width % HEADS and (spec.op == "attention" or (spec.model and layers.MODELS[spec.model].attends)):
+            raise ValueError(f"--widths: {spec.width} does not divide into {HEADS} heads")
+    return found
+
+
+def run(
+    command: str,
+    data: Sequence[str],
+    cases: Sequence[Spec],
+    method: Method,
+    json_file: Path | None = None,
+    plot_file: Path | None = None,
+) -> dict[str, Any]:
+    """Run every case on every graph. The JSON file is written after each, so an interruption loses little."""
+    _check_names("--peers", method.peers or (), PEERS)
+    if method.memory and sys.platform != "linux":
+        raise ValueError("--memory needs Linux, which can reset a process's peak")
+    for path in (json_file, plot_file):
+        if path and path.is_dir():
+            raise ValueError(f"{path}: is a folder, not a file")
+    if plot_file:
+        from fusedgnn.bench import plots
+
+        plots.format_of(plot_file)
+
+    result = report.start(command, method)
+    if command == "roofline":
+        result["limits"] = [roofline.limits(threads) for threads in method.threads]
+    threads_before = torch.get_num_threads()
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Sparse (CSR tensor support|invariant checks)")
+            for path_or_name in data:
+                _run_on(Workload.load(path_or_name), cases, method, result, json_file)
+                memory.release()
+    finally:
+        torch.set_num_threads(threads_before)
+    if plot_file:
+        plots.save(result, plot_file)
+    return result
+
+
+def _run_on(work: Workload, cases: Sequence[Spec], method: Method, result: dict[str, Any], file: Path | None) -> None:
+    for spec in cases:
+        for row in run_case(spec, work, method):
+            result["cases"].append(row)
+            result["summary"] = report.summarise(result["cases"])
+            print(report.progress_line(row, result), file=sys.stderr)
+            if file:
+                with native.write_atomically(file, "w") as stream:
+                    json.dump(result, stream, indent=1, allow_nan=False)
