@@ -3,13 +3,17 @@
 #include "lanewise.h"
 
 FG_INLINE vec vselect(vmask mask, vec if_true, vec if_false) {
+#if defined(__x86_64__) && FG_REAL_BITS == 64 && !defined(__clang__)
+    /* SSE2 cannot compare 64-bit integers, and gcc 12 crashes when it turns a hoisted mask into such a comparison. */
+    __asm__("" : "+x"(mask));
+#endif
     return (vec)((mask & (ivec)if_true) | (~mask & (ivec)if_false));
 }
 
 FG_INLINE vec vfma(vec a, vec b, vec c) { return a * b + c; }
 
 FG_INLINE vec vsqrt(vec x) {
-    vec root;
+    vec root = x;
     for (int lane = 0; lane < LANES; lane++) root[lane] = FG_LIBM(sqrt)(x[lane]);
     return root;
 }
