@@ -80,14 +80,15 @@ class Graph:
 
     @property
     def num_edges(self) -> int:
-        return self._index.shape[1] + (self.num_targets if self._loops else 0)
+        return self._index.shape[1] + (torch.sym_min(self.num_sources, self.num_targets) if self._loops else 0)
 
     @property
     def edge_index(self) -> torch.Tensor:
         """A new int64 tensor of shape [2, num_edges]."""
         index = self._index.to(self.device, torch.int64, copy=True)
         if self._loops:
-            index = torch.cat([index, torch.arange(self.num_targets, device=self.device).expand(2, -1)], dim=1)
+            loops = torch.arange(self.num_edges - index.shape[1], device=self.device)
+            index = torch.cat([index, loops.expand(2, -1)], dim=1)
         return index
 
     def _built(self) -> Structure:
@@ -99,7 +100,7 @@ class Graph:
         return self._structure
 
     def _with_loops(self) -> Graph:
-        """One self-loop per node, as `Structure` describes. There must be at least as many sources as targets."""
+        """One self-loop per node, as `Structure` describes."""
         structure = None if torch.compiler.is_compiling() or self._structure is None else self._structure.with_loops()
         return Graph(self._index, (self.num_sources, self.num_targets), structure, self.device, loops=True)
 

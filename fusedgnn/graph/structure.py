@@ -30,8 +30,8 @@ class Endpoints(NamedTuple):
 class Structure:
     """Immutable edges, as int32 sources and targets. What is derived from them is built once, on demand.
 
-    With `loops`, the given self-loops are left out and node i gets a new one, whose id is i plus the number of
-    given edges. Ids stay put, so shapes do not depend on how many loops there were.
+    With `loops`, the given self-loops are left out and each node i that both sides have gets a new one, whose id is
+    i plus the number of given edges. Ids stay put, so shapes do not depend on how many loops there were.
     """
 
     def __init__(self, edges: np.ndarray, num_sources: int, num_targets: int, loops: bool = False) -> None:
@@ -39,7 +39,8 @@ class Structure:
         self.num_sources = num_sources
         self.num_targets = num_targets
         self.loops = loops
-        self.num_edges = edges.shape[1] + (num_targets if loops else 0)
+        self.num_loops = min(num_sources, num_targets) if loops else 0
+        self.num_edges = edges.shape[1] + self.num_loops
         self._derived: dict[Hashable, Any] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -65,8 +66,8 @@ class Structure:
         if layout is None or (edge_ids and not layout.knows_edge_ids):
             rows, columns = self.edges[::-1] if side == "target" else self.edges
             twin = self._derived.get("source" if side == "target" else "target")
-            loops = self.num_targets if self.loops else 0
-            layout = self._derived[side] = Layout.group(rows, columns, self.count(side), loops, edge_ids, twin)
+            layout = Layout.group(rows, columns, self.count(side), self.num_loops, edge_ids, twin)
+            self._derived[side] = layout
         return layout
 
     def endpoints(self, device: torch.device) -> Endpoints:
@@ -77,6 +78,6 @@ class Structure:
         edges = torch.from_numpy(self.edges).to(device, torch.int64)
         if not self.loops:
             return Endpoints(edges[0], edges[1], None)
-        present = torch.cat([edges[0] != edges[1], edges.new_ones(self.num_targets, dtype=torch.bool)])
-        edges = torch.cat([edges, torch.arange(self.num_targets, device=device).expand(2, -1)], dim=1)[:, present]
+        present = torch.cat([edges[0] != edges[1], edges.new_ones(self.num_loops, dtype=torch.bool)])
+        edges = torch.cat([edges, torch.arange(self.num_loops, device=device).expand(2, -1)], dim=1)[:, present]
         return Endpoints(edges[0], edges[1], present.nonzero()[:, 0])

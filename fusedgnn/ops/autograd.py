@@ -12,7 +12,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
-from torch._C._functorch import TransformType, get_interpreter_stack
+from torch._C._functorch import TransformType, get_interpreter_stack, is_legacy_batchedtensor
 from torch.autograd import forward_ad
 
 from fusedgnn.backends.protocol import Backend, Job, Tensors, accumulation_dtype, output_shape
@@ -53,14 +53,15 @@ def execute(call: Call, index: torch.Tensor, operands: Tensors) -> Sequence[torc
         if call.backend.differentiable:
             return call.backend.run(call.job(index), operands)
         # An autograd.Function drops the outer tangent of a nested jvp without a word.
-        if transforms and sum(level.key() == TransformType.Jvp for level in transforms) > 1:
+        kinds = [level.key() for level in transforms]
+        if kinds.count(TransformType.Jvp) > 1:
             return interpret(call.job(index), operands, "nested forward-mode derivatives")
+        if TransformType.Functionalize in kinds:
+            return interpret(call.job(index), operands, "torch.func.functionalize")
+        if any(operand is not None and is_legacy_batchedtensor(operand) for operand in operands):
+            return interpret(call.job(index), operands, "derivatives batched by is_grads_batched or vectorize")
     plain = not transforms and forward_ad._current_level < 0 and call.structure is not None
     plain = plain and all(type(operand) in _PLAIN_TYPES for operand in operands)
-    if plain and any(
-        operand is not None and torch._C._functorch.is_legacy_batchedtensor(operand) for operand in operands
-    ):
-        return interpret(call.job(index), operands, "gradients batched by is_grads_batched or vectorize")
 
     recording = torch.is_grad_enabled()
     wanted = tuple(recording and operand is not None and operand.requires_grad for operand in operands)
@@ -224,7 +225,8 @@ def _run_fake(
     operands: Tensors,
 ) -> list[torch.Tensor]:
     program = parse(text)
-    counts = {Domain.SOURCE: sources, Domain.TARGET: targets, Domain.EDGE: index.shape[1] + (targets if loops else 0)}
+    edges = index.shape[1] + (torch.sym_min(sources, targets) if loops else 0)
+    counts = {Domain.SOURCE: sources, Domain.TARGET: targets, Domain.EDGE: edges}
     like = next((operand for operand in operands if operand is not None), index)
     return [
         like.new_empty(output_shape(program, output, counts, extents, operands), dtype=_DTYPES[dtype])
