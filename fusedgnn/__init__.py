@@ -17,6 +17,12 @@ _HOMES = {
     "sddmm": "ops",
     "edge_softmax": "ops",
     "attention": "ops",
+    "fusedmm": "ops",
+    "propagate": "ops",
+    "softmax": "ops",
+    "tune": "backends",
+    "accelerate": "nn",
+    "restore": "nn",
 }
 _PACKAGES = ("data", "nn", "sampling")
 

@@ -1,9 +1,9 @@
 """The programs behind the named operations and the layers."""
 
 from collections.abc import Iterator
-from functools import cache
 
 from fusedgnn.program import functions as fn
+from fusedgnn.program import stages
 from fusedgnn.program.expr import Axis, Domain, Expr, apply, degree, fold, integer, operand, walk
 from fusedgnn.program.form import Program
 
@@ -22,17 +22,14 @@ def program(name: str, *outputs: Expr) -> Program:
     return Program(name, tuple(sorted(operands, key=lambda value: value.attr)), outputs)
 
 
-@cache
 def degrees() -> Program:
     return program("degree", degree())
 
 
-@cache
 def weighted_degrees() -> Program:
     return program("degree", fn.aggregate("sum", operand("weight", EDGE)))
 
 
-@cache
 def spmm(reduce: str, weighted: bool, normalised: bool = False, biased: bool = False) -> Program:
     """`normalised` scales each message by a factor of its source and one of its target, as GCN does."""
     scale = operand("weight", EDGE) if weighted else 1.0
@@ -44,13 +41,11 @@ def spmm(reduce: str, weighted: bool, normalised: bool = False, biased: bool = F
     return program("spmm", out + operand("bias", PARAM, WIDTH) if biased else out)
 
 
-@cache
 def sddmm(op: str) -> Program:
     source, target = operand("source", SOURCE, HEAD, WIDTH), operand("target", TARGET, HEAD, WIDTH)
     return program("sddmm", fold("sum", source * target, [WIDTH]) if op == "dot" else apply(op, source, target))
 
 
-@cache
 def edge_softmax() -> Program:
     return program("edge_softmax", fn.softmax(operand("scores", EDGE, HEAD)))
 
@@ -59,7 +54,6 @@ def _dropped(weights: Expr, dropout: bool) -> Expr:
     return fn.dropout(weights, integer("seed", PARAM), operand("rate", PARAM)) if dropout else weights
 
 
-@cache
 def attention(dropout: bool) -> Program:
     query, key = operand("query", TARGET, HEAD, WIDTH), operand("key", SOURCE, HEAD, WIDTH)
     weights = fn.softmax(fold("sum", query * key, [WIDTH]) * operand("scale", PARAM))
@@ -68,8 +62,19 @@ def attention(dropout: bool) -> Program:
     )
 
 
+def fusedmm(chosen: tuple[str, str, str, str], aop: str, weighted: bool) -> Program:
+    x, y = operand("x", TARGET, WIDTH), operand("y", SOURCE, WIDTH)
+    message = stages.message(
+        chosen, x, y, operand("scale", PARAM), fn.call, lambda kind, value: fold(kind, value, [WIDTH])
+    )
+    return program("fusedmm", fn.aggregate(aop, message * operand("weight", EDGE) if weighted else message))
+
+
 def common_uses() -> Iterator[tuple[Program, list[set[str]]]]:
     """The programs to prebuild, each with the sets of operands whose gradients are commonly wanted."""
+    from fusedgnn.program import layers  # which builds on this module
+
+    yield from layers.common_uses()
     yield degrees(), []
     yield weighted_degrees(), [{"weight"}]
     for reduce in fn.REDUCERS:
@@ -80,6 +85,8 @@ def common_uses() -> Iterator[tuple[Program, list[set[str]]]]:
         yield spmm("sum", True, True, biased), [{"x", "bias"}, {"x", "bias", "weight", "source_scale", "target_scale"}]
     for op in SDDMM_OPS:
         yield sddmm(op), [{"source", "target"}]
+    for weighted in (False, True):
+        yield fusedmm(("mul", "sum", "sigmoid", "mul"), "sum", weighted), [{"x", "y"}]
     yield edge_softmax(), [{"scores"}]
     for dropout in (False, True):
         yield attention(dropout), [{"query", "key", "value"}]

@@ -1,0 +1,62 @@
+"""What the attention layers share: edge features, heads and the weights that they return."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+from torch_geometric.typing import SparseTensor
+
+from fusedgnn.graph import Graph
+from fusedgnn.nn.edges import Size, is_matrix
+from fusedgnn.nn.layer import FusedLayer
+from fusedgnn.nn.modules import is_plain, project
+from fusedgnn.ops.run import check_tensor, dropout_operands
+
+__all__ = ["AttentionLayer"]
+
+
+class AttentionLayer(FusedLayer):
+    def _obstacle(self, x_src: Tensor, x_dst: Tensor | None, edges: Any, size: Size = None) -> str:
+        lin = self.lin_edge
+        if lin is not None and not (is_plain(lin, allow_lazy=True) and lin.bias is None):
+            return "lin_edge is not a stock Linear without hooks, so it must see every edge"
+        return super()._obstacle(x_src, x_dst, edges, size)
+
+    def _in_heads(self, lin: Any, x: Tensor) -> Tensor:
+        return project(lin, x).view(x.shape[0], self.heads, self.out_channels)
+
+    def _edge_features(self, edges: Any, graph: Graph, given: Tensor | None) -> Tensor | None:
+        """As [edges, features]. A matrix's values serve, unless they are scalars."""
+        if given is None and is_matrix(edges) and graph.weight is not None and graph.weight.dim() > 1:
+            given = graph.weight
+        if given is None or self.lin_edge is None:
+            return given
+        check_tensor("edge_attr", given, graph)
+        features = given[:, None] if given.dim() == 1 else given
+        if features.dim() != 2 or features.shape[0] != graph.num_edges:
+            raise ValueError(f"edge_attr must have shape [{graph.num_edges}, edge_dim], not {list(given.shape)}")
+        return features
+
+    def _edge_projection(self, features: Tensor) -> Tensor:
+        """The weight of `lin_edge`, as [heads, width, features]."""
+        if hasattr(self.lin_edge, "_hook"):  # a lazy Linear takes its size from its first call
+            self.lin_edge(features[:0])
+        weight = self.lin_edge.weight
+        if weight.shape[1] != features.shape[1]:
+            raise ValueError(f"edge_attr has {features.shape[1]} features, but edge_dim is {weight.shape[1]}")
+        return weight.view(self.heads, self.out_channels, weight.shape[1])
+
+    def _dropout_operands(self, graph: Graph) -> dict[str, Any]:
+        return dropout_operands(self.dropout if self.training else 0.0, graph.device)
+
+    def _merged(self, outputs: Sequence[Tensor]) -> Tensor:
+        """The reducers' outputs as one tensor. Heads that are concatenated stay split, so that no view is changed."""
+        out = self._combined(outputs)
+        if self.concat:
+            return out if len(outputs) == 1 else out.view(-1, self.heads * self.out_channels)
+        return out if self.heads == 1 else out.mean(dim=1)
+
+    def _with_weights(self, out: Tensor, edges: Any, weights: Tensor) -> tuple[Tensor, Any]:
+        if isinstance(edges, SparseTensor):
+            return out, edges.set_value(weights, layout="coo")
+        return out, (edges.edge_index if isinstance(edges, Graph) else edges, weights)

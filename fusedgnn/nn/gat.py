@@ -1,0 +1,175 @@
+"""GATConv and GATv2Conv. Scores, softmax, dropout, aggregation and bias are one program."""
+
+from typing import Any
+
+import torch
+import torch_geometric
+from torch import Tensor
+from torch_geometric import nn as pyg
+from torch_geometric.typing import SparseTensor, torch_sparse
+from torch_geometric.utils import add_self_loops, remove_self_loops
+from torch_geometric.utils.sparse import set_sparse_value
+
+from fusedgnn.graph import Graph
+from fusedgnn.nn.attention import AttentionLayer
+from fusedgnn.nn.edges import Features, Size, graph_of, is_matrix, node_counts, pair
+from fusedgnn.nn.modules import is_plain, project, reducers_of
+from fusedgnn.ops.run import Scalar, run, signature
+from fusedgnn.program import layers
+
+__all__ = ["GATConv", "GATv2Conv"]
+
+_FILLS = {"add": "sum", "sum": "sum", "mean": "mean", "max": "max", "amax": "max", "min": "min", "amin": "min"}
+# Before PyG 2.8, return_attention_weights=False returns them too.
+_FALSE_RETURNS_WEIGHTS = tuple(map(int, torch_geometric.__version__.split(".")[:2])) < (2, 8)
+
+
+class _Additive(AttentionLayer):
+    def _loop_obstacle(self, edges: Any, edge_attr: Tensor | None) -> str:
+        if not self.add_self_loops:
+            return ""
+        if is_matrix(edges) and (self.edge_dim if isinstance(edges, SparseTensor) else edge_attr) is not None:
+            return "self-loops cannot be added to a sparse matrix with separate edge features"
+        if self.lin_edge is not None and isinstance(self.fill_value, str) and self.fill_value not in _FILLS:
+            return "fill_value is not a sum, mean, max or min"
+        return ""
+
+    def _early_residual(self, x_dst: Tensor | None) -> Tensor | None:
+        """A residual that has to be called goes first, as in PyG: lazy weights are drawn in the order of the calls."""
+        return None if self.res is None or x_dst is None or is_plain(self.res) else self.res(x_dst)
+
+    def _loop_features(self, graph: Graph, features: Tensor) -> Tensor:
+        count, fill = min(graph.num_sources, graph.num_targets), self.fill_value
+        if isinstance(fill, Tensor):
+            return fill.to(features).expand(count, features.shape[1])
+        if not isinstance(fill, str):
+            return features.new_full((count, features.shape[1]), 1.0 if fill is None else fill)
+        # PyG combines the edges of each node in the index's second row, whatever the flow.
+        program = signature(layers.loop_features, _FILLS[fill], self.flow != "source_to_target")
+        counts = (graph._index[0] != graph._index[1]).to(torch.promote_types(features.dtype, torch.float32))
+        return run(program, graph, {"edge_attr": features, "counts": counts}, features.dtype)[0][:count]
+
+    def _attend(
+        self,
+        program: tuple[Any, ...],
+        graph: Graph,
+        tensors: dict[str, Any],
+        edges: Any,
+        x_dst: Tensor | None,
+        residual: Tensor | None,
+        return_weights: bool | None,
+    ) -> Any:
+        """Run a builder with its own options, then add what remains of the residual and the bias."""
+        with_weights = isinstance(return_weights, bool) if _FALSE_RETURNS_WEIGHTS else bool(return_weights)
+        reducers, bias, random = reducers_of(self.aggr_module), self.bias, self._dropout_operands(graph)
+        fuses_bias = bias is not None and len(reducers) == 1
+        if fuses_bias:  # averaging the heads leaves a bias that all of them have
+            tensors["bias"] = bias.view(-1, self.out_channels).expand(self.heads, -1)
+        looped = graph._with_loops() if self.add_self_loops else graph
+        built = signature(*program, reducers, len(random) > 0, fuses_bias, with_weights)
+        outputs = run(built, looped, {**tensors, **random, "slope": Scalar(self.negative_slope)})
+
+        out = self._merged(outputs[: len(reducers)])
+        if residual is None and self.res is not None and x_dst is not None:
+            out = project(self.res, x_dst, add_to=out)
+        out = out.flatten(1) if residual is None else out.flatten(1) + residual
+        out = out if bias is None or fuses_bias else out + bias
+        return self._with_rewritten_weights(out, edges, graph, outputs[-1]) if with_weights else out
+
+    def _with_rewritten_weights(self, out: Tensor, edges: Any, graph: Graph, weights: Tensor) -> tuple[Tensor, Any]:
+        """The edges as PyG rewrites them, with the weights in that order: new loops come last, or sorted in."""
+        edges = edges.edge_index if isinstance(edges, Graph) else edges
+        torch_matrix = isinstance(edges, Tensor) and is_matrix(edges)
+        if torch_matrix and edges.layout == torch.sparse_coo:
+            edges = edges.coalesce()
+        if self.add_self_loops:
+            index, count = graph._index, min(graph.num_sources, graph.num_targets)
+            kept = torch.cat([index[0] != index[1], torch.ones(count, dtype=torch.bool)])
+            weights = weights[kept]
+            if is_matrix(edges):
+                sources, targets = graph._with_loops().edge_index[:, kept]
+                weights = weights[(targets * graph.num_sources + sources).argsort(stable=True)]
+            if isinstance(edges, SparseTensor):
+                edges = torch_sparse.set_diag(edges)
+            else:
+                edges = add_self_loops(remove_self_loops(edges)[0], num_nodes=count)[0]
+        return self._with_weights(out, set_sparse_value(edges, weights) if torch_matrix else edges, weights)
+
+
+class GATConv(_Additive, pyg.GATConv):
+    """`torch_geometric.nn.GATConv`, fused."""
+
+    # propagate_type: (x: OptPairTensor, alpha: Tensor)
+    # edge_updater_type: (alpha: OptPairTensor, edge_attr: OptTensor)
+    _stock = pyg.GATConv
+
+    def forward(
+        self,
+        x: Features,
+        edge_index: Any,
+        edge_attr: Tensor | None = None,
+        size: Size = None,
+        return_attention_weights: bool | None = None,
+    ) -> Any:
+        x_src, x_dst = pair(x)
+        reason = self._obstacle(x_src, x_dst, edge_index, size) or self._loop_obstacle(edge_index, edge_attr)
+        if reason:
+            edge_index, size, _ = self._for_pyg(reason, edge_index, size)
+            return super().forward(x, edge_index, edge_attr, size, return_attention_weights)
+
+        graph = graph_of(edge_index, node_counts(edge_index, x_src, x_dst, size), self.flow)
+        features = self._edge_features(edge_index, graph, edge_attr)
+        residual = self._early_residual(x_dst)
+        lin_src, lin_dst = (self.lin_src, self.lin_dst) if self.lin is None else (self.lin, self.lin)
+        tensors = {"x_src": self._in_heads(lin_src, x_src), "att_src": self.att_src.squeeze(0)}
+        if x_dst is not None:
+            shared = self.lin is not None and isinstance(x, Tensor)
+            tensors["x_dst"] = tensors["x_src"] if shared else self._in_heads(lin_dst, x_dst)
+            tensors["att_dst"] = self.att_dst.squeeze(0)
+        if features is not None and self.lin_edge is not None:
+            # Projection and attention vector are both linear, so one small matrix takes features to scores.
+            to_scores = (self._edge_projection(features) * self.att_edge.movedim(0, -1)).sum(1).T
+            scores = features @ to_scores
+            if self.add_self_loops:
+                scores = torch.cat([scores, self._loop_features(graph, features) @ to_scores])
+            tensors["edge_attr"] = scores
+        program = (layers.gat, x_dst is not None, "edge_attr" in tensors)
+        return self._attend(program, graph, tensors, edge_index, x_dst, residual, return_attention_weights)
+
+
+class GATv2Conv(_Additive, pyg.GATv2Conv):
+    """`torch_geometric.nn.GATv2Conv`, fused."""
+
+    # propagate_type: (x: PairTensor, alpha: Tensor)
+    # edge_updater_type: (x: PairTensor, edge_attr: OptTensor)
+    _stock = pyg.GATv2Conv
+
+    def forward(
+        self,
+        x: Features,
+        edge_index: Any,
+        edge_attr: Tensor | None = None,
+        return_attention_weights: bool | None = None,
+    ) -> Any:
+        x_src, x_dst = pair(x)
+        reason = self._obstacle(x_src, x_dst, edge_index) or self._loop_obstacle(edge_index, edge_attr)
+        if reason:
+            return super().forward(x, self._for_pyg(reason, edge_index)[0], edge_attr, return_attention_weights)
+        if x_dst is None:
+            raise ValueError("x must hold the features of the targets too")
+
+        graph = graph_of(edge_index, node_counts(edge_index, x_src, x_dst, None), self.flow)
+        features = self._edge_features(edge_index, graph, edge_attr)
+        if features is not None and self.lin_edge is None:
+            raise ValueError("edge_attr was given, but the layer has no edge_dim")
+        residual = self._early_residual(x_dst)
+        tensors = {"x_src": self._in_heads(self.lin_l, x_src), "att": self.att.squeeze(0)}
+        shared = self.share_weights and isinstance(x, Tensor)
+        tensors["x_dst"] = tensors["x_src"] if shared else self._in_heads(self.lin_r, x_dst)
+        if features is not None:
+            tensors["projection"] = self._edge_projection(features).movedim(-1, 0)
+            if self.add_self_loops:
+                features = torch.cat([features, self._loop_features(graph, features)])
+            tensors["edge_attr"] = features
+        program = (layers.gatv2, features is not None)
+        return self._attend(program, graph, tensors, edge_index, x_dst, residual, return_attention_weights)

@@ -1,0 +1,112 @@
+"""GCNConv. Degrees scale the messages inside the kernel, so no normalised copy of the graph is made."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch_geometric import nn as pyg
+from torch_geometric.nn.conv.gcn_conv import gcn_norm
+from torch_geometric.typing import SparseTensor
+
+from fusedgnn.graph import Graph
+from fusedgnn.nn.edges import graph_of, is_matrix, node_counts, weights_of
+from fusedgnn.nn.layer import FusedLayer
+from fusedgnn.nn.modules import commutes, project, reducers_of
+from fusedgnn.ops.dense import is_plain_eager, linear
+from fusedgnn.ops.run import run, signature
+from fusedgnn.program import catalogue
+
+__all__ = ["GCNConv"]
+
+
+class GCNConv(FusedLayer, pyg.GCNConv):
+    """`torch_geometric.nn.GCNConv`, fused. It is fast without `cached=True`."""
+
+    # propagate_type: (x: Tensor, edge_weight: OptTensor)
+    _stock = pyg.GCNConv
+    _cached_edge_index: Any
+    _cached_adj_t: Any
+
+    def forward(self, x: Tensor, edge_index: Any, edge_weight: Tensor | None = None) -> Tensor:
+        reason = self._obstacle(x, None, edge_index)
+        if not (reason or self.fuse or edge_weight is None) and isinstance(edge_index, SparseTensor):
+            reason = "edge_weight replaces a SparseTensor's normalised values"
+        if reason:
+            edge_index, _, edge_weight = self._for_pyg(reason, edge_index, weight=edge_weight)
+            return super().forward(x, edge_index, edge_weight)
+
+        cache = self._cache(x, edge_index, edge_weight) if self.normalize else None
+        if cache is not None:
+            edge_index, edge_weight = cache
+        normalises, reducers = self.normalize and cache is None, reducers_of(self.aggr_module)
+        counts = node_counts(edge_index, x, x if normalises else None, None)
+        graph = graph_of(edge_index, counts, self.flow, additive=reducers == ("sum",))
+        weight, scale = weights_of(self, edge_index, graph, edge_weight, x.dtype), None
+        if normalises:
+            if self.add_self_loops:
+                graph, weight = graph._with_loops(), self._with_loop_weights(edge_index, graph, weight, x.dtype)
+            scale = _degree_scale(graph, weight, x.dtype)
+
+        lin, bias = self.lin, self.bias
+        if commutes(lin, reducers, x, weight) and lin.bias is None and x.shape[-1] <= lin.weight.shape[0]:
+            return linear(self._aggregated(graph, x, weight, scale, dtype=x.dtype), lin.weight, bias)
+        hidden = project(lin, x)
+        dtype = hidden.dtype
+        for other in (x if normalises and weight is None else weight, bias):  # PyG's own weights have the type of x
+            dtype = dtype if other is None else torch.promote_types(dtype, other.dtype)
+        return self._aggregated(graph, hidden, weight, scale, bias, dtype)
+
+    def _cache(self, x: Tensor, edges: Any, weight: Tensor | None) -> tuple[Any, Tensor | None] | None:
+        """The normalised edges and weights of the first call, kept where and as PyG keeps them."""
+        options = (x.shape[-2], self.improved, self.add_self_loops, self.flow, x.dtype)
+        if isinstance(edges, SparseTensor):
+            if self.cached and self._cached_adj_t is None:
+                self._cached_adj_t = gcn_norm(edges, weight, *options)
+            return None if self._cached_adj_t is None else (self._cached_adj_t, None)
+        if self.cached and self._cached_edge_index is None:
+            if not is_matrix(edges):  # bad input must not be kept
+                graph = graph_of(edges, node_counts(edges, x, x, None), "source_to_target")
+                weight = weights_of(self, edges, graph, weight, x.dtype)
+                edges = graph.edge_index if isinstance(edges, Graph) else edges
+            self._cached_edge_index = gcn_norm(edges, weight, *options)
+        return self._cached_edge_index
+
+    def _with_loop_weights(self, edges: Any, graph: Graph, weight: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+        """The weights, then one per node for its loop. What becomes of an existing loop depends on the format."""
+        if weight is None:
+            if not (self.improved and is_matrix(edges)):
+                return None
+            weight = torch.ones(graph.num_edges, dtype=dtype)
+        loops = weight.new_full((graph.num_targets + 1,), 2.0 if self.improved else 1.0)
+        if not isinstance(edges, SparseTensor):
+            ids, nodes = _existing_loops(graph)
+            loops = loops.index_put((nodes,), weight[ids], accumulate=is_matrix(edges))
+        return torch.cat([weight, loops[:-1]])
+
+
+def _existing_loops(graph: Graph) -> tuple[Tensor | slice, Tensor]:
+    """Their edge ids and nodes. To keep its shapes static, compiled code lists every other edge under a spare node."""
+    index, spare = graph._index, graph.num_targets
+    if torch.compiler.is_compiling():
+        return slice(None), torch.where(index[0] == index[1], index[0], spare).clamp(0, spare).long()
+
+    def find() -> tuple[Tensor, Tensor]:
+        ids = (index[0] == index[1]).nonzero()[:, 0]
+        return ids, index[0, ids].long()
+
+    return graph._built().derived("existing loops", find)
+
+
+def _degree_scale(graph: Graph, weight: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """One over the root of each node's degree; zero for a degree of zero."""
+    dtype = torch.promote_types(torch.promote_types(dtype, torch.float32), dtype if weight is None else weight.dtype)
+
+    def compute() -> Tensor:
+        program = signature(catalogue.degrees if weight is None else catalogue.weighted_degrees)
+        (degree,) = run(program, graph, {"weight": weight}, dtype)
+        zero = degree == 0
+        return degree.masked_fill(zero, 1).rsqrt().masked_fill(zero, 0)
+
+    if weight is None and is_plain_eager():
+        return graph._built().derived(("degree scale", dtype), compute)
+    return compute()

@@ -1,0 +1,127 @@
+"""What every fused layer shares: knowing when it must take PyG's own path, and aggregating."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch_geometric.nn import MessagePassing
+
+from fusedgnn.backends.log import record
+from fusedgnn.graph import Graph
+from fusedgnn.nn.edges import Size, is_matrix, node_counts
+from fusedgnn.nn.modules import reducers_of
+from fusedgnn.ops.named import run_batched
+from fusedgnn.ops.run import FLOATS, run, signature
+from fusedgnn.program import layers
+
+# PyG copies these modules' public names into the code that it generates for a layer.
+__all__ = ["FusedLayer"]
+
+_STAGES = ("message", "aggregate", "message_and_aggregate", "update", "edge_update")
+_DRIVERS = ("propagate", "edge_updater")  # PyG replaces these, class by class, with generated code
+
+
+def _is_pygs(name: str, method: Any) -> bool:
+    home = getattr(method, "__module__", None) or ""
+    return name in _DRIVERS and (home == MessagePassing.__module__ or home.endswith(f"_{name}"))
+
+
+class FusedLayer(MessagePassing):
+    """Comes before a stock layer among a class's bases. It adds no state, so an object can change between the two.
+
+    PyG looks for a layer's source by its bare name, so each one repeats the type comments of its stock namesake.
+    """
+
+    _stock: ClassVar[Any]
+    _own_driver: ClassVar[str] = ""
+    _aggregates_input: ClassVar[bool] = False  # rather than a Linear's output
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        for base in cls.__mro__:
+            for name in _DRIVERS:
+                if name in vars(base) and not _is_pygs(name, vars(base)[name]):
+                    cls._own_driver = name
+
+    def _obstacle(self, x_src: Tensor, x_dst: Tensor | None, edges: Any, size: Size = None) -> str:
+        """Why this call must take PyG's path; empty if it need not."""
+        reason = self._customisation()
+        if reason:
+            return reason
+        if not reducers_of(self.aggr_module):
+            return "the aggregator is not a plain sum, mean, max or min, or a list of those"
+        if torch.jit.is_tracing():
+            return "torch.jit.trace cannot record kernels"
+        if not isinstance(x_src, Tensor) or not x_src.is_cpu:
+            return "the features are not a tensor on the CPU"
+        if x_src.dtype not in FLOATS or (self._aggregates_input and x_src.layout != torch.strided):
+            return "the features are not dense floating-point numbers"
+        if x_src.dim() < 2 or self.node_dim not in (-2, x_src.dim() - 2) or (x_dst is not None and x_dst.dim() < 2):
+            return "the nodes are not the features' last dimension but one"
+        if self.flow != "source_to_target":
+            sources, targets = node_counts(edges, x_src, x_dst, size)
+            if is_matrix(edges) or sources != targets:
+                return "flow is reversed on a sparse matrix, or between unequal numbers of nodes"
+        return ""
+
+    def _customisation(self) -> str:
+        if self._explain:
+            return "the layer is in explain mode"
+        if (
+            self._propagate_forward_pre_hooks
+            or self._propagate_forward_hooks
+            or self._message_forward_pre_hooks
+            or self._message_forward_hooks
+            or self._aggregate_forward_pre_hooks
+            or self._aggregate_forward_hooks
+            or self._message_and_aggregate_forward_pre_hooks
+            or self._message_and_aggregate_forward_hooks
+            or self._edge_update_forward_pre_hooks
+            or self._edge_update_forward_hooks
+        ):
+            return "the layer has a message-passing hook"
+        cls, own = type(self), self.__dict__
+        for name in _STAGES:
+            if name in own or getattr(cls, name) is not getattr(cls._stock, name):
+                return f"{name} is overridden"
+        for name in _DRIVERS:
+            if name == cls._own_driver or (name in own and not _is_pygs(name, own[name])):
+                return f"{name} is overridden"
+        return ""
+
+    def _for_pyg(self, reason: str, edges: Any, size: Size = None, weight: Any = None) -> tuple[Any, Size, Any]:
+        """Note why PyG's path is taken, and give the edges, size and weights in a form that it accepts."""
+        if not torch.compiler.is_compiling():
+            record(type(self).__name__, "pyg", reason)
+        if not isinstance(edges, Graph):
+            return edges, size, weight
+        if weight is None and edges.weight is not None:
+            dtype = next((parameter.dtype for parameter in self.parameters()), edges.weight.dtype)
+            weight = edges.weight.to(dtype)
+        return edges.edge_index, (edges.num_sources, edges.num_targets), weight
+
+    def _combined(self, outputs: Sequence[Tensor]) -> Tensor:
+        return outputs[0] if len(outputs) == 1 else self.aggr_module.combine(list(outputs))
+
+    def _aggregated(
+        self,
+        graph: Graph,
+        x: Tensor,
+        weight: Tensor | None,
+        scale: Tensor | None = None,
+        bias: Tensor | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> Tensor:
+        """Each target's aggregate of `x`, weighted per edge and scaled at both ends, plus the bias."""
+        reducers, options = reducers_of(self.aggr_module), (weight is not None, scale is not None)
+        tensors = {"weight": weight, "source_scale": scale, "target_scale": scale}
+        fuses_bias = bias is not None and x.dim() == 2 and len(reducers) == 1
+        if x.dim() == 2:
+            program = signature(layers.aggregation, reducers, *options, fuses_bias)
+            out = self._combined(run(program, graph, {"x": x, "bias": bias, **tensors}, dtype))
+        else:
+            programs = [signature(layers.aggregation, (reducer,), *options, False) for reducer in reducers]
+            outputs = [run_batched(program, graph, x, tensors) for program in programs]
+            out = self._combined([output.to(dtype or output.dtype) for output in outputs])
+        return out if bias is None or fuses_bias else out + bias

@@ -1,0 +1,57 @@
+"""When a layer may use a submodule's parameters or meaning without calling it."""
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.nn.modules import module as torch_module
+from torch_geometric.nn import Linear, aggr
+
+from fusedgnn.ops.dense import linear
+
+_REDUCERS = {
+    aggr.SumAggregation: "sum",
+    aggr.MeanAggregation: "mean",
+    aggr.MaxAggregation: "max",
+    aggr.MinAggregation: "min",
+}
+LINEAR_REDUCERS = (("sum",), ("mean",))
+
+
+def _own_hooks(module: Module) -> int:
+    forward = len(module._forward_pre_hooks) + len(module._forward_hooks) + ("forward" in module.__dict__)
+    return forward + len(module._backward_pre_hooks) + len(module._backward_hooks)
+
+
+def is_plain(module: Module, allow_lazy: bool = False) -> bool:
+    """Whether calling `module` does a stock Linear's product and nothing else. A parametrisation changes its type."""
+    if type(module) is not Linear and type(module) is not torch.nn.Linear:
+        return False
+    return _own_hooks(module) == (1 if allow_lazy and hasattr(module, "_hook") else 0) and not (
+        torch_module._global_forward_pre_hooks
+        or torch_module._global_forward_hooks
+        or torch_module._global_backward_pre_hooks
+        or torch_module._global_backward_hooks
+    )
+
+
+def project(module: Linear, x: Tensor, add_to: Tensor | None = None) -> Tensor:
+    """`module(x) + add_to`, where `add_to` is as in `linear`."""
+    if is_plain(module):
+        return linear(x, module.weight, module.bias, add_to)
+    return module(x) if add_to is None else add_to + module(x).view(add_to.shape)
+
+
+def commutes(module: Linear, reducers: tuple[str, ...], x: Tensor, weight: Tensor | None) -> bool:
+    """Whether aggregating `x` before or after the Linear gives the same values in the same type."""
+    same_type = (weight is None or weight.dtype == x.dtype) and not torch.is_autocast_enabled("cpu")
+    return reducers in LINEAR_REDUCERS and same_type and x.layout == torch.strided and is_plain(module)
+
+
+def reducers_of(aggregator: Module | None) -> tuple[str, ...]:
+    """The names of an aggregation module's reducers; empty if kernels cannot stand in for it."""
+    if aggregator is None or _own_hooks(aggregator):
+        return ()
+    if type(aggregator) is not aggr.MultiAggregation:
+        return (_REDUCERS[type(aggregator)],) if type(aggregator) in _REDUCERS else ()
+    parts = [() if type(part) is aggr.MultiAggregation else reducers_of(part) for part in aggregator.aggrs]
+    return () if () in parts else tuple([part[0] for part in parts])  # noqa: C409 (a list, for torch.compile)

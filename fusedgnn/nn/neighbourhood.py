@@ -1,0 +1,110 @@
+"""Layers that combine a node's own features with an aggregate of its neighbours'."""
+
+from typing import Any
+
+from torch import Tensor
+from torch.nn import functional
+from torch_geometric import nn as pyg
+
+from fusedgnn.graph import Graph
+from fusedgnn.nn.edges import Features, Size, graph_of, is_matrix, node_counts, pair, weights_of
+from fusedgnn.nn.layer import FusedLayer
+from fusedgnn.nn.modules import commutes, is_plain, project, reducers_of
+from fusedgnn.ops.dense import linear
+from fusedgnn.ops.run import run, signature
+from fusedgnn.program import layers
+
+__all__ = ["GINConv", "GraphConv", "SAGEConv"]
+
+
+class _Neighbourhood(FusedLayer):
+    _aggregates_input = True
+
+    def _implicitly_weighted(self, edges: Any, counts: tuple[int, int], x: Tensor) -> tuple[Graph, Tensor | None]:
+        """For a layer that takes no weights: PyG still multiplies by the values of a torch.sparse matrix."""
+        weighted = isinstance(edges, Tensor) and is_matrix(edges) and self.fuse
+        graph = graph_of(edges, counts, self.flow, additive=weighted and reducers_of(self.aggr_module) == ("sum",))
+        return graph, weights_of(self, edges, graph, None, x.dtype) if weighted else None
+
+    def _two_linears(
+        self, graph: Graph, weight: Tensor | None, lin: pyg.Linear, x: Tensor, root: pyg.Linear, x_dst: Tensor | None
+    ) -> Tensor:
+        """`lin(aggregate of x) + root(x_dst)`, aggregating on the narrower side of `lin`."""
+        plain_root = x_dst is not None and is_plain(root)
+        if commutes(lin, reducers_of(self.aggr_module), x, weight) and lin.weight.shape[0] < x.shape[-1]:
+            hidden = linear(x, lin.weight)
+            if x_dst is not None and plain_root and root.bias is None:
+                return linear(x_dst, root.weight, lin.bias, add_to=self._aggregated(graph, hidden, weight))
+            out = self._aggregated(graph, hidden, weight)
+            out = out if lin.bias is None else out + lin.bias
+        else:
+            plain_root = plain_root and is_plain(lin)  # a hook may hold on to the output, which must then stay intact
+            out = project(lin, self._aggregated(graph, x, weight))
+        if x_dst is None:
+            return out
+        return project(root, x_dst, add_to=out) if plain_root else out + project(root, x_dst)
+
+
+class SAGEConv(_Neighbourhood, pyg.SAGEConv):
+    """`torch_geometric.nn.SAGEConv`, fused."""
+
+    # propagate_type: (x: OptPairTensor)
+    _stock = pyg.SAGEConv
+
+    def forward(self, x: Features, edge_index: Any, size: Size = None) -> Tensor:
+        x_src, x_dst = pair(x)
+        if not self.root_weight and is_matrix(edge_index):
+            x_dst = None
+        reason = self._obstacle(x_src, x_dst, edge_index, size)
+        if reason:
+            edge_index, size, _ = self._for_pyg(reason, edge_index, size)
+            return super().forward(x, edge_index, size)
+
+        graph, weight = self._implicitly_weighted(edge_index, node_counts(edge_index, x_src, x_dst, size), x_src)
+        if self.project and hasattr(self, "lin"):
+            x_src = project(self.lin, x_src).relu()
+        root = (self.lin_r, x_dst) if self.root_weight else (None, None)
+        out = self._two_linears(graph, weight, self.lin_l, x_src, *root)
+        return functional.normalize(out, dim=-1) if self.normalize else out
+
+
+class GraphConv(_Neighbourhood, pyg.GraphConv):
+    """`torch_geometric.nn.GraphConv`, fused."""
+
+    # propagate_type: (x: OptPairTensor, edge_weight: OptTensor)
+    _stock = pyg.GraphConv
+
+    def forward(self, x: Features, edge_index: Any, edge_weight: Tensor | None = None, size: Size = None) -> Tensor:
+        x_src, x_dst = pair(x)
+        reason = self._obstacle(x_src, x_dst, edge_index, size)
+        if reason:
+            edge_index, size, edge_weight = self._for_pyg(reason, edge_index, size, edge_weight)
+            return super().forward(x, edge_index, edge_weight, size)
+
+        additive = self.fuse and reducers_of(self.aggr_module) == ("sum",)
+        graph = graph_of(edge_index, node_counts(edge_index, x_src, x_dst, size), self.flow, additive)
+        weight = weights_of(self, edge_index, graph, edge_weight, x_src.dtype)
+        return self._two_linears(graph, weight, self.lin_rel, x_src, self.lin_root, x_dst)
+
+
+class GINConv(_Neighbourhood, pyg.GINConv):
+    """`torch_geometric.nn.GINConv`, fused."""
+
+    # propagate_type: (x: OptPairTensor)
+    _stock = pyg.GINConv
+
+    def forward(self, x: Features, edge_index: Any, size: Size = None) -> Tensor:
+        x_src, x_dst = pair(x)
+        reason = self._obstacle(x_src, x_dst, edge_index, size)
+        if reason:
+            edge_index, size, _ = self._for_pyg(reason, edge_index, size)
+            return super().forward(x, edge_index, size)
+
+        graph, weight = self._implicitly_weighted(edge_index, node_counts(edge_index, x_src, x_dst, size), x_src)
+        reducers = reducers_of(self.aggr_module)
+        alike = x_dst is not None and x_dst.dim() == x_src.dim() == 2 and x_dst.shape[1] == x_src.shape[1]
+        if alike and x_dst.is_floating_point() and len(reducers) == 1 and self.eps.numel() == 1:
+            tensors = {"x": x_src, "root": x_dst, "eps": self.eps.view(()), "weight": weight}
+            return self.nn(run(signature(layers.gin, reducers[0], weight is not None), graph, tensors)[0])
+        out = self._aggregated(graph, x_src, weight)
+        return self.nn(out if x_dst is None else out + (1 + self.eps) * x_dst)

@@ -1,0 +1,87 @@
+"""TransformerConv. Under a sum or a mean, edge features are projected once per node instead of once per edge."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch_geometric import nn as pyg
+from torch_geometric.typing import SparseTensor
+
+from fusedgnn.nn.attention import AttentionLayer
+from fusedgnn.nn.edges import Features, graph_of, is_matrix, node_counts, pair
+from fusedgnn.nn.modules import LINEAR_REDUCERS, is_plain, project, reducers_of
+from fusedgnn.ops.dense import linear
+from fusedgnn.ops.run import Scalar, run, signature
+from fusedgnn.program import layers
+
+__all__ = ["TransformerConv"]
+
+
+class TransformerConv(AttentionLayer, pyg.TransformerConv):
+    """`torch_geometric.nn.TransformerConv`, fused."""
+
+    # propagate_type: (query: Tensor, key: Tensor, value: Tensor, edge_attr: OptTensor)
+    _stock = pyg.TransformerConv
+
+    def forward(
+        self,
+        x: Features,
+        edge_index: Any,
+        edge_attr: Tensor | None = None,
+        return_attention_weights: bool | None = None,
+    ) -> Any:
+        x_src, x_dst = pair(x)
+        reason = self._obstacle(x_src, x_dst, edge_index)
+        if not reason and self.lin_edge is None and (edge_attr is not None or _holds_features(edge_index)):
+            reason = "edge features without edge_dim are broadcast onto the values"
+        if reason:
+            return super().forward(x, self._for_pyg(reason, edge_index)[0], edge_attr, return_attention_weights)
+        if x_dst is None:
+            raise ValueError("x must hold the features of the targets too")
+
+        graph = graph_of(edge_index, node_counts(edge_index, x_src, x_dst, None), self.flow)
+        features = self._edge_features(edge_index, graph, edge_attr)
+        if features is None and self.lin_edge is not None:
+            raise ValueError("edge_attr is missing, but the layer has an edge_dim")
+        query = self._in_heads(self.lin_query, x_dst)
+        tensors = {
+            "query": query,
+            "key": self._in_heads(self.lin_key, x_src),
+            "value": self._in_heads(self.lin_value, x_src),
+            "scale": Scalar(self.out_channels**-0.5),
+            "edge_attr": features,
+        }
+        reducers, edges = reducers_of(self.aggr_module), ""
+        if features is not None and reducers in LINEAR_REDUCERS:
+            edges, blocks = "raw", torch.block_diag(*self._edge_projection(features).unbind())
+            tensors["edge_query"] = linear(query.flatten(1), blocks.T).unflatten(1, (self.heads, features.shape[1]))
+        elif features is not None:
+            edges, tensors["projection"] = "projected", self._edge_projection(features).movedim(-1, 0)
+
+        with_weights, random = isinstance(return_attention_weights, bool), self._dropout_operands(graph)
+        program = signature(layers.transformer, edges, reducers, len(random) > 0, with_weights)
+        outputs = list(run(program, graph, {**tensors, **random}, query.dtype))
+        if edges == "raw":
+            outputs[0] = linear(outputs[1].flatten(1), blocks, add_to=outputs[0])
+        out = self._with_root(self._merged(outputs[: len(reducers)]), x_dst, is_ours=len(reducers) == 1)
+        return self._with_weights(out, edge_index, outputs[-1]) if with_weights else out
+
+    def _with_root(self, out: Tensor, x_dst: Tensor, is_ours: bool) -> Tensor:
+        if self.root_weight and self.lin_beta is None and is_ours and is_plain(self.lin_skip):
+            return project(self.lin_skip, x_dst, add_to=out).flatten(1)
+        out = out.flatten(1)
+        if not self.root_weight:
+            return out
+        skip = project(self.lin_skip, x_dst)
+        if self.lin_beta is None:
+            return out + skip
+        if is_plain(self.lin_beta):  # the gate is linear in its three inputs, so they need not be joined
+            of_out, of_skip, of_difference = self.lin_beta.weight.chunk(3, dim=1)
+            gate = linear(out, of_out + of_difference, self.lin_beta.bias) + linear(skip, of_skip - of_difference)
+        else:
+            gate = self.lin_beta(torch.cat([out, skip, out - skip], dim=-1))
+        return torch.lerp(out, skip, gate.sigmoid())
+
+
+def _holds_features(edges: Any) -> bool:
+    return is_matrix(edges) and (len(edges.sizes()) if isinstance(edges, SparseTensor) else edges.dim()) > 2

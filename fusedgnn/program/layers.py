@@ -1,0 +1,110 @@
+"""The programs behind the layers. Each gives one output per reducer, then any extras."""
+
+import math
+from collections.abc import Iterator
+
+from fusedgnn.program import functions as fn
+from fusedgnn.program.catalogue import (
+    EDGE,
+    FEATURE,
+    HEAD,
+    PARAM,
+    SOURCE,
+    TARGET,
+    VALUE_WIDTH,
+    WIDTH,
+    _dropped,
+    program,
+    spmm,
+)
+from fusedgnn.program.expr import NEUTRAL, Axis, Expr, apply, fold, operand, reduce, where
+from fusedgnn.program.form import Program
+
+RAW_FEATURE = Axis(4, wide=True)  # of edge features that are never projected per edge, so it varies fastest
+Reducers = tuple[str, ...]
+
+
+def aggregation(reducers: Reducers, weighted: bool, normalised: bool, biased: bool) -> Program:
+    return program("spmm", *(spmm(reducer, weighted, normalised, biased).outputs[0] for reducer in reducers))
+
+
+def gin(reducer: str, weighted: bool) -> Program:
+    own = (1 + operand("eps", PARAM)) * operand("root", TARGET, WIDTH)
+    return program("gin", spmm(reducer, weighted).outputs[0] + own)
+
+
+def loop_features(reducer: str, of_sources: bool) -> Program:
+    """Combine the features of each node's edges, leaving out those for which `counts` is zero."""
+    side = SOURCE if of_sources else TARGET
+    counts, kind = operand("counts", EDGE), "sum" if reducer == "mean" else reducer
+    count = reduce("sum", counts, side)
+    combined = reduce(kind, where(counts, operand("edge_attr", EDGE, WIDTH), NEUTRAL[kind]), side)
+    if reducer == "mean":
+        combined = combined / apply("max", count, 1)
+    return program("loop_features", where(count, combined, 0) if math.isinf(NEUTRAL[kind]) else combined)
+
+
+def _projected_edges() -> Expr:
+    projection = operand("projection", PARAM, FEATURE, HEAD, WIDTH)
+    return fold("sum", operand("edge_attr", EDGE, FEATURE) * projection, [FEATURE])
+
+
+def _dot(value: Expr, parameter: str) -> Expr:
+    return fold("sum", value * operand(parameter, PARAM, HEAD, WIDTH), [WIDTH])
+
+
+def _additive_attention(
+    name: str, score: Expr, reducers: Reducers, dropout: bool, biased: bool, with_weights: bool
+) -> Program:
+    weights = _dropped(fn.softmax(score), dropout)
+    outputs = [fn.aggregate(reducer, weights * operand("x_src", SOURCE, HEAD, WIDTH)) for reducer in reducers]
+    if biased:
+        outputs = [output + operand("bias", PARAM, HEAD, WIDTH) for output in outputs]
+    return program(name, *outputs, *([weights] if with_weights else []))
+
+
+def gat(targets: bool, edges: bool, reducers: Reducers, dropout: bool, biased: bool, with_weights: bool) -> Program:
+    """`targets` and `edges` tell whether those add to the score. An edge's share comes ready, one per head."""
+    score = _dot(operand("x_src", SOURCE, HEAD, WIDTH), "att_src")
+    if targets:
+        score = score + _dot(operand("x_dst", TARGET, HEAD, WIDTH), "att_dst")
+    if edges:
+        score = score + operand("edge_attr", EDGE, HEAD)
+    score = fn.leaky_relu(score, operand("slope", PARAM))
+    return _additive_attention("gat", score, reducers, dropout, biased, with_weights)
+
+
+def gatv2(edges: bool, reducers: Reducers, dropout: bool, biased: bool, with_weights: bool) -> Program:
+    hidden = operand("x_dst", TARGET, HEAD, WIDTH) + operand("x_src", SOURCE, HEAD, WIDTH)
+    if edges:
+        hidden = hidden + _projected_edges()
+    score = _dot(fn.leaky_relu(hidden, operand("slope", PARAM)), "att")
+    return _additive_attention("gatv2", score, reducers, dropout, biased, with_weights)
+
+
+def transformer(edges: str, reducers: Reducers, dropout: bool, with_weights: bool) -> Program:
+    """`edges` is "" for no edge features, "projected" to project each edge's, or "raw" to leave that to the caller.
+
+    With "raw", the query comes projected back onto the edge features, and a second output aggregates them.
+    """
+    query, key = operand("query", TARGET, HEAD, WIDTH), operand("key", SOURCE, HEAD, WIDTH)
+    values = [operand("value", SOURCE, HEAD, VALUE_WIDTH)]
+    if edges == "projected":
+        key, values = key + _projected_edges(), [operand("value", SOURCE, HEAD, WIDTH) + _projected_edges()]
+    score = fold("sum", query * key, [WIDTH])
+    if edges == "raw":
+        values.append(operand("edge_attr", EDGE, RAW_FEATURE))
+        score = score + fold("sum", operand("edge_query", TARGET, HEAD, RAW_FEATURE) * values[1], [RAW_FEATURE])
+    weights = fn.softmax(score * operand("scale", PARAM))
+    outputs = [fn.aggregate(reducer, _dropped(weights, dropout) * value) for value in values for reducer in reducers]
+    return program("attention", *outputs, *([weights] if with_weights else []))
+
+
+def common_uses() -> Iterator[tuple[Program, list[set[str]]]]:
+    """SAGEConv, GraphConv and TransformerConv need no kernels beyond those of the named operations."""
+    total = ("sum",)
+    yield aggregation(total, True, False, True), [{"x", "bias"}]  # GCNConv with cached weights
+    yield gin("sum", False), [{"x", "root"}, {"x", "root", "eps"}, {"eps"}]
+    for dropout in (False, True):
+        yield gat(True, False, total, dropout, True, False), [{"x_src", "x_dst", "att_src", "att_dst", "bias"}]
+        yield gatv2(False, total, dropout, True, False), [{"x_src", "x_dst", "att", "bias"}]
