@@ -169,4 +169,10 @@ def _reduce(kind: str, terms: torch.Tensor, rows: torch.Tensor, count: int) -> t
     start = terms.new_full((count, *terms.shape[1:]), NEUTRAL[kind])
     if kind == "sum":
         return start.index_add(0, rows, terms)
-    return start.scatter_reduce(0, rows.view(len(rows), *[1] * (terms.dim() - 1)).expand_as(terms), terms, f"a{kind}")
+    broadcast = [1] * (terms.dim() - 1)
+    index = rows.view(len(rows), *broadcast).expand_as(terms)
+    if kind == "prod":
+        return start.scatter_reduce(0, index, terms, kind)
+    # torch shares the gradient with a starting value that ties, even one left out. NaN ties with nothing.
+    extremes = (start * torch.nan).scatter_reduce(0, index, terms, f"a{kind}", include_self=False)
+    return torch.where(torch.bincount(rows, minlength=count).view(count, *broadcast) > 0, extremes, start)

@@ -105,6 +105,8 @@ def attention(
         check_tensor(name, tensor, graph)
         if tensor.dim() not in (2, 3) or tensor.dim() != query.dim():
             raise ValueError(f"{name} must have shape [nodes, heads, width], not {list(tensor.shape)}")
+    if isinstance(scale, torch.Tensor):
+        raise ValueError("scale must be a number; to learn one, multiply the query by it")
     if query.dim() == 2:
         return attention(graph, query[:, None], key[:, None], value[:, None], dropout, scale=scale)[:, 0]
     tensors["scale"] = Scalar(max(query.shape[2], 1) ** -0.5 if scale is None else scale)
