@@ -36,7 +36,11 @@ int fg_same_ids(const void *ids, int bytes, int64_t count, const int32_t *copy, 
     const int64_t *wide = ids;
     int64_t differences = 0;
     (void)threads;
+#ifdef __clang__ /* which vectorises unasked where it can, and warns about `simd` where it cannot */
+#pragma omp parallel for reduction(| : differences) num_threads(threads) if (count > PARALLEL_IDS)
+#else
 #pragma omp parallel for simd reduction(| : differences) num_threads(threads) if (parallel : count > PARALLEL_IDS)
+#endif
     for (int64_t i = 0; i < count; i++) differences |= wide[i] ^ (uint32_t)copy[i];
     return differences == 0;
 }
