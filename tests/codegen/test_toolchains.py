@@ -1,0 +1,126 @@
+"""Generated kernels as stand-alone executables: on emulated targets, and under the sanitizers."""
+
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import fusedgnn as fg
+from fusedgnn.backends.cpu.launch import Launch
+from fusedgnn.backends.cpu.steps import steps_for
+from fusedgnn.codegen import kernel_source
+from fusedgnn.native import TARGETS
+from fusedgnn.program import catalogue
+from tests.random_programs import Case, assert_agree, fused, random_graph, using
+from tests.toolchains import TOOLCHAINS
+
+MAIN = Path(__file__).with_name("main.c")
+
+
+def raw(array):
+    return array.reshape(-1).view(torch.uint8).numpy().tobytes() if torch.is_tensor(array) else array.tobytes()
+
+
+def int64(values):
+    return np.array(list(values), np.int64)
+
+
+class Executables:
+    """A back end that builds each pass with a toolchain, and pipes its call through the executable."""
+
+    name = "executables"
+    differentiable = False
+
+    def __init__(self, toolchain, folder, specialised):
+        self.toolchain, self.folder, self.specialised = toolchain, folder, specialised
+
+    def run(self, job, operands):
+        slots = dict(enumerate(operands))
+        dtypes = tuple(None if operand is None else operand.dtype for operand in operands)
+        for step in steps_for(job, dtypes, TARGETS[self.toolchain.target]):
+            launch = Launch(step, job.structure, [slots[slot] for slot in step.reads])
+            slots.update(zip(step.writes, self._call(self._build(step), launch), strict=True))
+        return [slots[len(operands) + i].to(dtype) for i, dtype in enumerate(job.dtypes)]
+
+    def _build(self, step):
+        variant = step.variant(2, step.extents if self.specialised else None, True)
+        source = self.folder / "kernel.c"
+        source.write_text(kernel_source(step.program, step.side, variant))
+        defines = {"KERNEL_FILE": f'"{source}"'}
+        if "sanitized" in self.toolchain.name:
+            defines["WITH_SANITIZERS"] = 1
+        # Optimising emulated or instrumented vectors takes many seconds for each kernel.
+        slow = "simde" in self.toolchain.name or "sanitized" in self.toolchain.name
+        flags = ["-Wno-unknown-pragmas", "-O0" if slow else "-O2"]
+        return self.toolchain.build([MAIN], defines, self.folder / "kernel", flags)
+
+    def _call(self, executable, launch):
+        step, layout, struct = launch.step, launch.layout, launch.layout.struct
+        inputs = [tensor.detach().contiguous() for tensor in launch.inputs]
+        # With no gaps to keep, a value that the kernel fails to write stays NaN.
+        outputs = [launch._output(buffer) for buffer in step.outputs]
+        outputs = outputs if launch.structure.loops else [tensor.fill_(torch.nan) for tensor in outputs]
+        strides = [
+            tensor.numel() if buffer.value.op in ("total", "scatter") else buffer.size
+            for tensor, buffer in zip(inputs + outputs, step.inputs + step.outputs, strict=True)
+        ]
+        arrays = [
+            int64([24, 64]),
+            layout.offsets,
+            layout.neighbours,
+            *(int64([]) if ids is None else ids for ids in (layout.edge_ids, layout.row_ids)),
+            int64(struct.chunks[0 : struct.num_chunks + 1]),
+            int64(struct.hubs[0 : struct.num_hubs]),
+            int64(struct.hub_segments[0 : struct.num_hubs + 1]),
+            int64(strides),
+            int64(step.extents),
+            *inputs,
+            *outputs,
+        ]
+        after = self.toolchain.run(executable, stdin=b"".join(raw(int64([a.nbytes])) + raw(a) for a in arrays))
+        untouched = b"".join(map(raw, inputs))
+        assert after.startswith(untouched)
+        written = torch.frombuffer(bytearray(after), dtype=torch.uint8)[len(untouched) :]
+        for tensor, part in zip(outputs, written.split([tensor.nbytes for tensor in outputs]), strict=True):
+            tensor.view(-1).view(torch.uint8).copy_(part)
+        return outputs
+
+
+# Each case, its tolerance, and whether its extents are compiled in.
+CASES = {
+    "max": (lambda: catalogue_case(catalogue.spmm("max", True), torch.bfloat16, {2: 35}), 3e-2, True),
+    "attention": (lambda: catalogue_case(catalogue.attention(False), torch.float32, {1: 3, 2: 5, 3: 19}), 1e-4, False),
+    "random": (lambda: Case.random(RANDOM_SEED, hubs=True), 1e-8, False),
+}
+RANDOM_SEED = 7
+CHOSEN = [
+    *(toolchain for toolchain in TOOLCHAINS if toolchain.name in ("qemu-neon", "simde-avx512", "gcc-avx512")),
+    *(toolchain.sanitized() for toolchain in TOOLCHAINS if toolchain.name in ("gcc-portable", "clang-avx2")),
+]
+
+
+def catalogue_case(program, dtype, extents):
+    return Case(program, random_graph(1, hubs=True), 1, dtype, extents)
+
+
+@cache
+def expected(name):
+    case = CASES[name][0]()
+    with fg.backend("reference"):
+        reference = case.derivatives(1, torch.float64 if name != "max" else None)
+    with pytest.MonkeyPatch.context() as patch, fused():
+        patch.setenv("FUSEDGNN_TARGET", "portable")
+        return reference, case.derivatives(1)
+
+
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("toolchain", CHOSEN, ids=str)
+def test_value_and_gradients(toolchain, name, tmp_path):
+    toolchain.require()
+    make, tolerance, specialised = CASES[name]
+    with using(Executables(toolchain, tmp_path, specialised)):
+        actual = make().derivatives(1)
+    for other in expected(name):
+        assert_agree(actual, other, tolerance)
