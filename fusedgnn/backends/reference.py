@@ -53,7 +53,7 @@ def _is_product_sum(value: Expr) -> bool:
 
 
 class _Interpreter:
-    """A value is a tensor of shape [items, *all axes], with 1 for the axes that it lacks and for a parameter's items."""
+    """A value is a tensor of shape [items, *all axes], with 1 for axes that it lacks and for a parameter's items."""
 
     def __init__(self, job: Job, operands: Tensors) -> None:
         self.job = job

@@ -165,9 +165,9 @@ class NestWriter:
                     for slot in tile:
                         for fold, name in zip(folds, sums, strict=True):
                             step = values.step(fold, name, slot)
-                            code.line(
-                                f"{name} = {step if slot.count is None else f'vkeep_first({slot.count}, {step}, {name})'};"
-                            )
+                            if slot.count is not None:
+                                step = f"vkeep_first({slot.count}, {step}, {name})"
+                            code.line(f"{name} = {step};")
                 for queue, fold, name in zip(queues, folds, sums, strict=True):
                     put = f"queue_sum(&{queue}, {name});"
                     code.line(put if fold.attr == "sum" else f"*{queue}.out++ = vlanes_{fold.attr}({name});")
