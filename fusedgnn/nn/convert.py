@@ -8,6 +8,7 @@ from torch_geometric.nn import MessagePassing
 
 from fusedgnn.nn.gat import GATConv, GATv2Conv
 from fusedgnn.nn.gcn import GCNConv
+from fusedgnn.nn.layer import change_class
 from fusedgnn.nn.neighbourhood import GINConv, GraphConv, SAGEConv
 from fusedgnn.nn.transformer import TransformerConv
 
@@ -21,7 +22,7 @@ def accelerate(model: Model) -> Model:
     """Run the PyG layers of `model` on fused kernels. It is converted in place, and returned."""
     for layer in _layers(model):
         if type(layer) in _FUSED:
-            _change_class(layer, _FUSED[type(layer)])
+            change_class(layer, _FUSED[type(layer)])
     return model
 
 
@@ -29,7 +30,7 @@ def restore(model: Model) -> Model:
     """Turn the fused layers of `model` into stock PyG layers. It is converted in place, and returned."""
     for layer in _layers(model):
         if type(layer) in _STOCK:
-            _change_class(layer, _STOCK[type(layer)])
+            change_class(layer, _STOCK[type(layer)])
     return model
 
 
@@ -37,11 +38,3 @@ def _layers(model: Module) -> Iterator[Any]:
     if not isinstance(model, Module):
         raise ValueError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     return (module for module in model.modules() if isinstance(module, MessagePassing))
-
-
-def _change_class(layer: Any, cls: type) -> None:
-    layer.__class__ = cls
-    # PyG's inspector is pickled with the layer, and generates the class's `propagate` from the source that it holds.
-    layer.inspector._cls = cls
-    layer.inspector._source_dict = {}
-    layer._set_jittable_templates()

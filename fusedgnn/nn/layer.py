@@ -27,6 +27,19 @@ def _is_pygs(name: str, method: Any) -> bool:
     return name in _DRIVERS and (home == MessagePassing.__module__ or home.endswith(f"_{name}"))
 
 
+def change_class(layer: Any, cls: type) -> None:
+    """Make a stock layer a fused one, or the reverse."""
+    layer.__class__ = cls
+    # The inspector is pickled with the layer, and PyG generates the class's methods from the source that it holds.
+    layer.inspector._cls = cls
+    layer.inspector._source_dict = {}
+    own = {name: vars(layer).pop(name) for name in _DRIVERS if name in vars(layer)}
+    layer._set_jittable_templates()
+    for name, method in own.items():  # all but those generated for the other class
+        if not _is_pygs(name, method) or method.__module__ == MessagePassing.__module__:
+            setattr(layer, name, method)
+
+
 class FusedLayer(MessagePassing):
     """Comes before a stock layer among a class's bases. It adds no state, so an object can change between the two.
 
@@ -39,10 +52,11 @@ class FusedLayer(MessagePassing):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        for base in cls.__mro__:
-            for name in _DRIVERS:
-                if name in vars(base) and not _is_pygs(name, vars(base)[name]):
-                    cls._own_driver = name
+        for name in _DRIVERS:
+            if any(name in vars(base) and not _is_pygs(name, vars(base)[name]) for base in cls.__mro__):
+                cls._own_driver = name
+            else:  # explain mode goes back to the method that the class began with, and a generated one has no masks
+                setattr(cls, name, getattr(MessagePassing, name))
 
     def _obstacle(self, x_src: Tensor, x_dst: Tensor | None, edges: Any, size: Size = None) -> str:
         """Why this call must take PyG's path; empty if it need not."""

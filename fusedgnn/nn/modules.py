@@ -54,4 +54,4 @@ def reducers_of(aggregator: Module | None) -> tuple[str, ...]:
     if type(aggregator) is not aggr.MultiAggregation:
         return (_REDUCERS[type(aggregator)],) if type(aggregator) in _REDUCERS else ()
     parts = [() if type(part) is aggr.MultiAggregation else reducers_of(part) for part in aggregator.aggrs]
-    return () if () in parts else tuple([part[0] for part in parts])  # noqa: C409 (a list, for torch.compile)
+    return () if () in parts else tuple(part[0] for part in parts)
