@@ -13,8 +13,11 @@ from fusedgnn.bench.report import Row, flops_per_second, heading, varying
 try:
     from matplotlib.backend_bases import FigureCanvasBase
     from matplotlib.figure import Figure
+    from matplotlib.ticker import LogLocator, NullFormatter
 except ImportError:
     raise ImportError("--plot needs matplotlib: pip install 'fusedgnn[plot]'") from None
+
+_SMALL = {"va": "center", "fontsize": 7}
 
 
 def format_of(path: Path) -> str:
@@ -39,7 +42,7 @@ def save(report: dict[str, Any], path: Path) -> None:
         height = 1.8 + 0.17 * len(rows) * (len(names) + 1)
         figure = Figure((4 + 4.5 * len(panels), height), layout="constrained")
         for axes, panel in zip(figure.subplots(1, len(panels), sharey=True, squeeze=False)[0], panels, strict=True):
-            _bars(axes, rows, names, *panel)
+            _dots(axes, rows, names, *panel)
         figure.axes[0].set_ylim(len(rows) - 0.5, -0.5)
         figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=6, frameon=False)
     figure.suptitle(heading(report), fontsize=10)
@@ -47,30 +50,36 @@ def save(report: dict[str, Any], path: Path) -> None:
         figure.savefig(file, format=format_of(path), dpi=130)
 
 
-def _bars(axes: Any, rows: Sequence[Row], names: Sequence[str], key: str, scale: float, title: str) -> None:
-    """On a logarithmic axis, each bar labelled with its ratio to ours."""
+def _dots(axes: Any, rows: Sequence[Row], names: Sequence[str], key: str, scale: float, title: str) -> None:
+    """On a logarithmic axis, each labelled with its ratio to ours."""
     thickness = 1 / (len(names) + 1)
     ours = np.array([row["rivals"][OURS].get(key) or np.nan for row in rows]) * scale
     for slot, name in enumerate(names):
         results = [row["rivals"].get(name, {}) for row in rows]
         values = np.array([result.get(key) or np.nan for result in results]) * scale
         places = np.arange(len(rows)) + (slot - (len(names) - 1) / 2) * thickness
-        axes.barh(places, values, thickness, label=name, color=f"C{slot}", log=True)
+        axes.semilogx(values, places, "o", label=name, color=f"C{slot}")
         for place, value, base, result in zip(places, values, ours, results, strict=True):
             if np.isnan(value):
                 axes.text(0.01, place, result.get("skipped", ""), transform=axes.get_yaxis_transform(), **_SMALL)
             else:
-                axes.text(value, place, f" {value:,.1f}" if name == OURS else f" {value / base:.1f}x", **_SMALL)
+                axes.text(value, place, f"   {value:,.1f}" if name == OURS else f"   {value / base:.1f}x", **_SMALL)
     keys = varying(rows)
     labels = [", ".join(f"{k} {row[k]}" if isinstance(row[k], int) else row[k] for k in keys) for row in rows]
     axes.set_yticks(range(len(rows)), labels, fontsize=8)
     low, high = axes.get_xlim()
-    axes.set_xlim(low / 2, high * 2)
+    axes.set_xlim(low / 1.5, high * 2)
+    _plain_ticks(axes.xaxis)
+    for row in range(0, len(rows), 2):
+        axes.axhspan(row - 0.5, row + 0.5, color="0.95", zorder=0)
     axes.set_xlabel(title)
     axes.spines[["top", "right"]].set_visible(False)
 
 
-_SMALL = {"va": "center", "fontsize": 7}
+def _plain_ticks(axis: Any) -> None:
+    axis.set_major_locator(LogLocator(subs=(1, 3)))
+    axis.set_major_formatter("{x:,g}")
+    axis.set_minor_formatter(NullFormatter())
 
 
 def _roofline(axes: Any, rows: Sequence[Row], limits: Sequence[dict[str, float]]) -> None:
@@ -91,5 +100,7 @@ def _roofline(axes: Any, rows: Sequence[Row], limits: Sequence[dict[str, float]]
     for op, marker in markers.items():
         axes.plot([], [], marker, color="grey", label=op)
     axes.set(xlabel="FLOP per byte, if each input and output crosses the memory bus once", ylabel="GFLOP/s")
+    _plain_ticks(axes.xaxis)
+    _plain_ticks(axes.yaxis)
     axes.grid(which="both", alpha=0.2)
     axes.legend(fontsize=8, loc="upper left", bbox_to_anchor=(1, 1), frameon=False)

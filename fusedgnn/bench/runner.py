@@ -28,6 +28,7 @@ class Method:
         peers: None is all that a case has.
         budget: Seconds of timing for a case, once every rival has had its `repeats`.
         tune: Seconds of tuning for a case, which adds the tuned schedules as a rival.
+        reorder: Whether tuning may visit rows in community order.
     """
 
     threads: tuple[int, ...]
@@ -37,6 +38,7 @@ class Method:
     memory: bool = False
     first_call: bool = False
     tune: float | None = None
+    reorder: bool = True
 
 
 def interleave(steps: Mapping[str, Step], budget: float, repeats: int) -> dict[str, list[float]]:
@@ -94,7 +96,9 @@ def _checked_steps(case: Case, method: Method, row: dict[str, Any]) -> dict[str,
     if len(steps) == 1:
         case.spot_check()
     if method.tune is not None:
-        fg.tune(case.rivals[OURS].prepare(), budget=method.tune)
+        for threads in sorted(method.threads):  # each count has its own winners
+            torch.set_num_threads(threads)
+            fg.tune(case.rivals[OURS].prepare(), budget=method.tune, reorder=method.reorder)
         steps[TUNED] = case.rivals[OURS].prepare()  # anew, since tuning has trained any model
         with checks.must_fuse():
             checks.compare(ours, steps[TUNED](), "its tuned schedules", case.kinked)

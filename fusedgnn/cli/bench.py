@@ -11,7 +11,7 @@ from typer import Option
 
 _DEFAULT_DATA = "communities:nodes=20000,edges=400000"
 _COMMON = {"data", "widths", "threads", "budget", "repeats", "json_file", "plot"}
-_RIVALRY = {"peers", "memory", "first_call", "tuned", "tune_budget"}
+_RIVALRY = {"peers", "memory", "first_call", "tuned", "tune_budget", "reorder"}
 _OPERATION = _RIVALRY | {"backward"}
 # Help, further options, and defaults that differ.
 _COMMANDS: dict[str, tuple[str, set[str], dict[str, Any]]] = {
@@ -54,7 +54,8 @@ def _run(
     memory: Annotated[bool, Option("--memory", help="Measure each rival's peak memory in a new process.")] = False,
     first_call: Annotated[bool, Option(help="Time a first call in a new process with an empty kernel cache.")] = False,
     tuned: Annotated[bool, Option("--tuned", help="Tune, and time the winners beside the default schedules.")] = False,
-    tune_budget: Annotated[float, Option(min=0, help="Seconds of tuning for each case.")] = 10.0,
+    tune_budget: Annotated[float, Option(min=0.1, help="Seconds of tuning for each case.")] = 10.0,
+    reorder: Annotated[bool, Option(help="Let tuning visit rows in community order.")] = True,
     budget: Annotated[float, Option(min=0, help="Seconds of timing for each case.")] = 1.0,
     repeats: Annotated[int, Option(min=1, help="Timed calls of each rival, at least.")] = 3,
     json_file: Annotated[Path | None, Option("--json", help="Write every sample, and the set-up, here.")] = None,
@@ -75,6 +76,7 @@ def _run(
             memory=memory,
             first_call=first_call,
             tune=tune_budget if tuned else None,
+            reorder=reorder,
         )
         result = suite.run(command, data or [_DEFAULT_DATA], cases, method, json_file, plot)
     print(report.markdown(result))

@@ -26,7 +26,8 @@ def bench(capsys, tmp_path):
     def bench(command, data=GRAPH):
         file = tmp_path / "report.json"
         name, *options = command.split()
-        status = main(["bench", name, str(data), "--budget", "0", "--widths", "8", "--json", str(file), *options])
+        quick = ["--budget", "0", "--widths", "8", "--threads", "1"]
+        status = main(["bench", name, str(data), *quick, "--json", str(file), *options])
         return status, json.loads(file.read_text()) if file.exists() else None, *capsys.readouterr()
 
     return bench
@@ -166,7 +167,7 @@ def test_every_step_on_a_collection_builds_its_graph(monkeypatch):
 
 def test_tuned_and_default_schedules_take_turns(bench, monkeypatch):
     winner, used, run = Schedule(block=24), [], Launch.run
-    monkeypatch.setitem(vars(fg), "tune", lambda *_, budget: monkeypatch.setattr(Launch, "schedule", lambda _: winner))
+    monkeypatch.setitem(vars(fg), "tune", lambda *_, **__: monkeypatch.setattr(Launch, "schedule", lambda _: winner))
     monkeypatch.setattr(Launch, "run", lambda self, schedule: used.append(schedule is winner) or run(self, schedule))
     status, report, _, errors = bench("spmm --tuned --peers none")
     assert status == 0, errors
@@ -210,7 +211,9 @@ def test_a_script_prints_its_table_and_keeps_it(tmp_path):
         "FUSEDGNN_RESULTS": str(tmp_path),
         "THP_MEM_ALLOC_ENABLE": "1",
     }
-    run = subprocess.run([sys.executable, script, "--budget", "0"], env=environment, capture_output=True, text=True)
+    run = subprocess.run(
+        [sys.executable, script, "--budget", "0", "--threads", "1"], env=environment, capture_output=True, text=True
+    )
     assert run.returncode == 0, run.stderr
     assert "THP_MEM_ALLOC_ENABLE=1" in run.stdout
     assert run.stdout.strip() == (tmp_path / "spmm-huge-pages.md").read_text().strip()
