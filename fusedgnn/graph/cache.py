@@ -6,7 +6,9 @@ NumPy or `.data` leave the version alone. So every hit is compared, edge by edge
 
 import threading
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -65,6 +67,25 @@ def structure_of(edge_index: torch.Tensor, num_sources: int, num_targets: int) -
     found = next((structure for structure in candidates if _same(index, structure.edges)), None)
     found = found or Structure(_validated_copy(index, num_sources, num_targets), num_sources, num_targets)
     _remember(_Entry(found, weakref.ref(edge_index)))
+    return found
+
+
+def structure_of_rows(
+    matrix: Any, offsets: torch.Tensor, columns: torch.Tensor, build: Callable[[], Structure]
+) -> Structure:
+    """The same for a CSR matrix. Comparing its two arrays costs far less than expanding them into edges again."""
+    shape, columns = (len(columns), matrix.size(1), matrix.size(0)), _readable(columns)
+    with _lock:
+        candidates = [entry.structure for entry in _entries]
+    for found in candidates:
+        known = found._derived.get("given offsets")
+        fits = (found.num_edges, found.num_sources, found.num_targets) == shape
+        if fits and known is not None and torch.equal(known, offsets.cpu()) and _same(columns, found.edges[0]):
+            break
+    else:
+        found = build()
+        found.derived("given offsets", lambda: _readable(offsets).clone())
+    _remember(_Entry(found, weakref.ref(matrix)))
     return found
 
 

@@ -18,6 +18,15 @@ def is_torch_sparse_package(matrix: object) -> bool:
     return module is not None and isinstance(matrix, module.SparseTensor)
 
 
+def compressed_rows(matrix: Any) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None] | None:
+    """The offsets, columns and values of a matrix that is stored by rows, else None."""
+    if is_torch_sparse_package(matrix):
+        return matrix.csr()
+    if isinstance(matrix, torch.Tensor) and matrix.layout == torch.sparse_csr and matrix.crow_indices().dim() == 1:
+        return matrix.crow_indices(), matrix.col_indices(), matrix.values()
+    return None
+
+
 def sparse_edges(matrix: Any) -> SparseEdges:
     """The stored entries, in the order in which they are stored."""
     if isinstance(matrix, torch.Tensor) and matrix.layout != torch.strided:

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from fusedgnn.graph.cache import own_index, structure_of
-from fusedgnn.graph.formats import sparse_edges
+from fusedgnn.graph.cache import own_index, structure_of, structure_of_rows
+from fusedgnn.graph.formats import compressed_rows, sparse_edges
 from fusedgnn.graph.structure import Structure
 
 MAX_NODES = 2**31 - 1
@@ -68,6 +68,15 @@ class Graph:
 
         Edges keep the matrix's storage order. Its values become `weight`, so that `spmm(graph, x)` is `adj_t @ x`.
         """
+        rows = None if torch.compiler.is_compiling() else compressed_rows(adj_t)
+        if rows is None:
+            return cls._from_entries(adj_t)
+        offsets, columns, values = rows
+        structure = structure_of_rows(adj_t, offsets, columns, lambda: cls._from_entries(adj_t)._built())
+        return cls._of(structure, columns.device, values)
+
+    @classmethod
+    def _from_entries(cls, adj_t: Any) -> Graph:
         edge_index, size, values = sparse_edges(adj_t)
         graph = cls.from_edge_index(edge_index, size=size)
         graph.weight = values
