@@ -36,7 +36,10 @@ class _Additive(AttentionLayer):
 
     def _early_residual(self, x_dst: Tensor | None) -> Tensor | None:
         """A residual that has to be called goes first, as in PyG: lazy weights are drawn in the order of the calls."""
-        return None if self.res is None or x_dst is None or is_plain(self.res) else self.res(x_dst)
+        if self.res is None or x_dst is None:
+            return None
+        accumulates = is_plain(self.res) and len(reducers_of(self.aggr_module)) == 1  # into the kernel's own output
+        return None if accumulates else self.res(x_dst)
 
     def _loop_features(self, graph: Graph, features: Tensor) -> Tensor:
         count, fill = min(graph.num_sources, graph.num_targets), self.fill_value

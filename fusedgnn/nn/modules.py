@@ -47,7 +47,7 @@ def commutes(module: Linear, reducers: tuple[str, ...], x: Tensor, weight: Tenso
     return reducers in LINEAR_REDUCERS and same_type and x.layout == torch.strided and is_plain(module)
 
 
-def reducers_of(aggregator: Module | None) -> tuple[str, ...]:
+def reducers_of(aggregator: aggr.Aggregation | None) -> tuple[str, ...]:
     """The names of an aggregation module's reducers; empty if kernels cannot stand in for it."""
     if aggregator is None or _own_hooks(aggregator):
         return ()
