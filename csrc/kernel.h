@@ -70,6 +70,7 @@ FG_INLINE void queue_sum(fg_queue *queue, vec partial)
         }                                                                                           \
     }
 FG_COMBINE(sum, a + b)
+FG_COMBINE(prod, (a * b))
 FG_COMBINE(max, vmax(a, b))
 FG_COMBINE(min, vmin(a, b))
 

@@ -169,10 +169,23 @@ def _reduce(kind: str, terms: torch.Tensor, rows: torch.Tensor, count: int) -> t
     start = terms.new_full((count, *terms.shape[1:]), NEUTRAL[kind])
     if kind == "sum":
         return start.index_add(0, rows, terms)
+    degrees = torch.bincount(rows, minlength=count)
+    if kind == "prod":
+        return _products(terms, rows, degrees)
     broadcast = [1] * (terms.dim() - 1)
     index = rows.view(len(rows), *broadcast).expand_as(terms)
-    if kind == "prod":
-        return start.scatter_reduce(0, index, terms, kind)
     # torch shares the gradient with a starting value that ties, even one left out. NaN ties with nothing.
     extremes = (start * torch.nan).scatter_reduce(0, index, terms, f"a{kind}", include_self=False)
-    return torch.where(torch.bincount(rows, minlength=count).view(count, *broadcast) > 0, extremes, start)
+    return torch.where(degrees.view(count, *broadcast) > 0, extremes, start)
+
+
+def _products(terms: torch.Tensor, rows: torch.Tensor, degrees: torch.Tensor) -> torch.Tensor:
+    """A scan by doubling, since `scatter_reduce` gives a product a forward-mode derivative of zero without a word."""
+    rows, order = rows.sort(stable=True)
+    running = terms.index_select(0, order)
+    for power in range(int(degrees.max()).bit_length() if len(rows) else 0):
+        shift = 1 << power
+        same_row = (rows[shift:] == rows[:-shift]).view(len(rows) - shift, *[1] * (terms.dim() - 1))
+        running = torch.cat([running[:shift], running[shift:] * torch.where(same_row, running[:-shift], 1)])
+    running = torch.cat([terms.new_ones(1, *terms.shape[1:]), running])
+    return running.index_select(0, degrees.cumsum(0) * (degrees > 0))

@@ -11,8 +11,10 @@ from typing import Any
 import torch
 
 from fusedgnn import native
-from fusedgnn.bench import layers, memory, report, roofline
-from fusedgnn.bench.case import HEADS, TORCH_PATHS, Spec
+from fusedgnn.backends.cpu.tuning import Tuned, tune
+from fusedgnn.bench import fresh, layers, memory, report, roofline
+from fusedgnn.bench.case import HEADS, OURS, TORCH_PATHS, Spec
+from fusedgnn.bench.operations import OPERATIONS
 from fusedgnn.bench.runner import Method, run_case
 from fusedgnn.bench.workload import Workload
 from fusedgnn.program.functions import REDUCERS
@@ -50,6 +52,17 @@ def specs(
         if spec.width % HEADS and (spec.op == "attention" or (spec.model and layers.MODELS[spec.model].attends)):
             raise ValueError(f"--widths: {spec.width} does not divide into {HEADS} heads")
     return found
+
+
+def tune_cases(
+    data: str, ops: Sequence[str], widths: Sequence[int], backward: bool, budget: float, reorder: bool
+) -> list[Tuned]:
+    """Tune the kernels of some operations and of some models' training steps."""
+    _check_names("--ops", ops, [*OPERATIONS, *layers.MODELS])
+    groups = [specs(op, widths, backward) if op in OPERATIONS else specs("layers", widths, models=[op]) for op in ops]
+    cases, work = [spec for group in groups for spec in group], Workload.load(data)
+    steps = (fresh.build_case(spec, work).rivals[OURS].prepare() for spec in cases)
+    return [found for step in steps for found in tune(step, budget / len(cases), reorder=reorder)]
 
 
 def run(

@@ -11,6 +11,7 @@ from fusedgnn import __version__
 from fusedgnn.cli.bench import bench
 from fusedgnn.cli.info import info
 from fusedgnn.cli.train import train
+from fusedgnn.cli.tune import tune
 
 __all__ = ["main"]
 
@@ -19,6 +20,7 @@ _INTERRUPTED = 130
 # Plain help text: Rich's takes longer to import than all the rest.
 app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
 app.command()(train)
+app.command()(tune)
 app.command()(info)
 app.add_typer(bench, name="bench")
 

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
-_DEFAULT_DATA = "communities:nodes=20000,edges=400000"
+DEFAULT_DATA = "communities:nodes=20000,edges=400000"
 _COMMON = {"data", "widths", "threads", "budget", "repeats", "json_file", "plot"}
 _RIVALRY = {"peers", "memory", "first_call", "tuned", "tune_budget", "reorder"}
 _OPERATION = _RIVALRY | {"backward"}
@@ -34,7 +34,7 @@ bench = typer.Typer(
 
 def _run(
     command: str,
-    data: Annotated[list[str] | None, typer.Argument(help=f"Files, folders or names. Default: {_DEFAULT_DATA}")] = None,
+    data: Annotated[list[str] | None, typer.Argument(help=f"Files, folders or names. Default: {DEFAULT_DATA}")] = None,
     widths: Annotated[str, Option(help="Feature widths, as in 32,128.")] = "128",
     backward: Annotated[bool, Option("--backward", help="Include the gradients of the features.")] = False,
     reduce: Annotated[str, Option(help="sum, mean, max or min.")] = "sum",
@@ -61,16 +61,16 @@ def _run(
     json_file: Annotated[Path | None, Option("--json", help="Write every sample, and the set-up, here.")] = None,
     plot: Annotated[Path | None, Option(help="Draw the results in this .png, .svg or .pdf file.")] = None,
 ) -> None:
-    sizes, counts = _numbers("--widths", widths), None if threads is None else _numbers("--threads", threads)
+    sizes, counts = numbers("--widths", widths), None if threads is None else numbers("--threads", threads)
     with redirect_stdout(sys.stderr):
         import torch
 
         from fusedgnn.bench import report, runner, suite
 
-        cases = suite.specs(command, sizes, backward, reduce, weighted, _names(models), edge_dim)
+        cases = suite.specs(command, sizes, backward, reduce, weighted, names(models), edge_dim)
         method = runner.Method(
             threads=counts or (torch.get_num_threads(),),
-            peers=() if peers == "none" else _names(peers),
+            peers=() if peers == "none" else names(peers),
             budget=budget,
             repeats=repeats,
             memory=memory,
@@ -78,18 +78,18 @@ def _run(
             tune=tune_budget if tuned else None,
             reorder=reorder,
         )
-        result = suite.run(command, data or [_DEFAULT_DATA], cases, method, json_file, plot)
+        result = suite.run(command, data or [DEFAULT_DATA], cases, method, json_file, plot)
     print(report.markdown(result))
     if errors := [row["error"] for row in result["cases"] if "error" in row]:
         raise ValueError(f"{len(errors)} of {len(result['cases'])} cases failed their check; the first: {errors[0]}")
 
 
-def _names(text: str | None) -> tuple[str, ...] | None:
+def names(text: str | None) -> tuple[str, ...] | None:
     return None if text is None else tuple(dict.fromkeys(name.strip() for name in text.split(",")))
 
 
-def _numbers(option: str, text: str) -> tuple[int, ...]:
-    words = _names(text) or ()
+def numbers(option: str, text: str) -> tuple[int, ...]:
+    words = names(text) or ()
     if not all(word.isdecimal() and int(word) > 0 for word in words):
         raise typer.BadParameter(f"{text!r} is not a list of positive integers with commas", param_hint=option)
     return tuple(map(int, words))

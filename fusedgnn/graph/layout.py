@@ -33,7 +33,7 @@ class Layout:
         self.row_ids = row_ids
         self.num_rows = len(offsets) - 1
         self.num_edges = int(offsets[-1])
-        self.edges_visited = 0  # by kernels so far: tells when preparing a better visit order would repay
+        self.passes = 0  # of kernels that would have gained from a better visit order
 
     @classmethod
     def group(
@@ -67,10 +67,10 @@ class Layout:
         self.__dict__.setdefault("_alive", []).append((struct, chunks, hubs, segments))
         return struct
 
-    def reordered(self, order: np.ndarray) -> Layout:
+    def reordered(self, order: np.ndarray, with_ids: bool) -> Layout:
         """The same rows, visited in another order."""
         offsets, neighbours = np.empty_like(self.offsets), np.empty_like(self.neighbours)
-        ids = np.empty(len(neighbours), np.int64) if self.knows_edge_ids else None
+        ids = np.empty(len(neighbours), np.int64) if with_ids else None
         old = pointer(self.offsets), pointer(self.neighbours), pointer(self.edge_ids)
         runtime().fg_reorder_rows(*old, pointer(order), self.num_rows, *map(pointer, (offsets, neighbours, ids)))
-        return Layout(offsets, neighbours, ids, self.knows_edge_ids, order)
+        return Layout(offsets, neighbours, ids, with_ids, order)

@@ -52,6 +52,9 @@ class Structure:
                 self._derived.setdefault(key, build())
         return self._derived[key]
 
+    def has(self, key: Hashable) -> bool:
+        return key in self._derived
+
     def count(self, domain: str) -> int:
         return self.num_targets if domain == "target" else self.num_sources if domain == "source" else self.num_edges
 

@@ -25,9 +25,7 @@ class Scalar(NamedTuple):
     value: float
 
 
-@lru_cache(maxsize=4096)
-def _signature(build: Callable[..., Program], *options: Any) -> Signature:
-    program = build(*options)
+def describe(program: Program) -> Signature:
     operands = tuple(
         (value.attr, value.domain.value, tuple(map(program.axes.index, value.axes)), value.op == "integer")
         for value in program.operands
@@ -35,16 +33,31 @@ def _signature(build: Callable[..., Program], *options: Any) -> Signature:
     return program.text, len(program.axes), operands
 
 
+@lru_cache(maxsize=4096)
+def _signature(build: Callable[..., Program], *options: Any) -> Signature:
+    return describe(build(*options))
+
+
 @torch.compiler.assume_constant_result
 def signature(build: Callable[..., Program], *options: Any) -> Signature:
-    """The program `build(*options)`, made outside the compiler's trace. Options are plain constants."""
+    """The program `build(*options)`, made outside the compiler's trace.
+
+    The compiler must see the arguments as constants: `build` is a plain function, with no cache around it.
+    """
     return _signature(build, *options)
 
 
 def run(
-    program: Signature, graph: Graph, tensors: Mapping[str, Any], dtype: torch.dtype | None = None
+    program: Signature,
+    graph: Graph,
+    tensors: Mapping[str, Any],
+    dtype: torch.dtype | None = None,
+    known_extents: Sequence[int] | None = None,
 ) -> Sequence[torch.Tensor]:
-    """The outputs, in `dtype` or else the operands' common type. `tensors` has one per operand, and may have more."""
+    """The outputs, in `dtype` or else the operands' common type.
+
+    `tensors` has one per operand, and may have more. `known_extents` is for programs with axes that no operand has.
+    """
     text, num_axes, described = program
     counts = {"source": graph.num_sources, "target": graph.num_targets, "edge": graph.num_edges}
     extents: list[Any] = [None] * num_axes
@@ -71,6 +84,9 @@ def run(
                 )
         if dtype is None and not is_integer and common is not tensor.dtype:
             common = tensor.dtype if common is None else torch.promote_types(common, tensor.dtype)
+    if known_extents is not None:
+        assert all([extents[i] is None or extents[i] == known for i, known in enumerate(known_extents)])
+        extents = list(known_extents)
     common = common or torch.get_default_dtype()
     operands = [_as_tensor(tensors[entry[0]], common, graph.device) for entry in described]
 

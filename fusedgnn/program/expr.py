@@ -169,7 +169,9 @@ def fold(kind: str, value: Expr, axes: Iterable[Axis]) -> Expr:
 
 
 def reduce(kind: str, value: Expr, onto: Domain = Domain.TARGET) -> Expr:
-    """The sum, max or min over each node's edges; with no edges, the neutral element."""
+    """The sum, prod, max or min over each node's edges; with no edges, the neutral element."""
+    if kind == "sum" and value is const(1):
+        return degree(onto)
     return node("reduce", (value,), kind, onto, value.axes)
 
 

@@ -58,7 +58,8 @@ class Program:
 
     @cached_property
     def digest(self) -> str:
-        return hashlib.sha256(self.text.encode()).hexdigest()[:16]
+        """Names the content alone, so that stored tuning results outlive a release."""
+        return hashlib.sha256(self.text.partition(",")[2].encode()).hexdigest()[:16]
 
 
 @lru_cache(maxsize=1024)

@@ -4,7 +4,20 @@ import math
 from collections.abc import Callable, Iterable
 from functools import partial
 
-from fusedgnn.program.expr import Axis, Domain, Expr, Value, apply, degree, expand, fold, reduce, uniform, where
+from fusedgnn.program.expr import (
+    ELEMENTWISE,
+    Axis,
+    Domain,
+    Expr,
+    Value,
+    apply,
+    degree,
+    expand,
+    fold,
+    reduce,
+    uniform,
+    where,
+)
 
 REDUCERS = ("sum", "mean", "max", "min")
 
@@ -65,6 +78,17 @@ def root_of_squares(squares: Expr) -> Expr:
     """The square root within a norm, whose gradient at zero is zero."""
     zero = apply("eq", squares, 0)
     return where(zero, 0, apply("sqrt", where(zero, 1, squares)))
+
+
+FUNCTIONS: dict[str, Callable[..., Expr]] = {
+    **{name: partial(apply, name) for name in ELEMENTWISE - {"expand"}},
+    **UNARY,
+    "root_of_squares": root_of_squares,
+}
+
+
+def call(name: str, *args: Value) -> Expr:
+    return FUNCTIONS[name](*args)
 
 
 def norm(x: Expr, axes: Iterable[Axis]) -> Expr:

@@ -82,14 +82,19 @@ def folded_axes(folding: Expr) -> set[Axis]:
     return set(folding.args[0].axes) - set(folding.axes)
 
 
+def _over_same_terms(result: Expr, kind: str, term: Expr) -> Expr:
+    """Another reduction over what the `fold` or `reduce` that gave `result` ran over."""
+    return fold(kind, term, folded_axes(result)) if result.op == "fold" else reduce(kind, term, result.domain)
+
+
 def _product_of_others(product: Expr) -> Expr:
     """For each factor, the product of the rest. Zeros are set aside, so the result and its derivative hold there."""
-    (factor,), axes = product.args, folded_axes(product)
+    (factor,) = product.args
     is_zero = apply("eq", factor, 0)
     nonzero, zero = where(is_zero, 1, factor), where(is_zero, factor, 0)
-    other_zeros = fold("sum", is_zero, axes) - is_zero
-    lone_zero = where(apply("eq", other_zeros, 1), fold("sum", zero, axes) - zero, 0)
-    return fold("prod", nonzero, axes) / nonzero * where(other_zeros, lone_zero, 1)
+    other_zeros = _over_same_terms(product, "sum", is_zero) - is_zero
+    lone_zero = where(apply("eq", other_zeros, 1), _over_same_terms(product, "sum", zero) - zero, 0)
+    return _over_same_terms(product, "prod", nonzero) / nonzero * where(other_zeros, lone_zero, 1)
 
 
 def through_reduction(change: Expr, result: Expr) -> Expr:
@@ -100,5 +105,4 @@ def through_reduction(change: Expr, result: Expr) -> Expr:
     if result.attr == "prod":
         return times(change, _product_of_others(result))
     hit = apply("eq", term, result)
-    ties = fold("sum", hit, folded_axes(result)) if result.op == "fold" else reduce("sum", hit, result.domain)
-    return change / ties * hit
+    return change / _over_same_terms(result, "sum", hit) * hit

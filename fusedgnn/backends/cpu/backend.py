@@ -1,6 +1,9 @@
 """Run a program as a sequence of passes."""
 
+import threading
 import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 
 import torch
@@ -11,6 +14,23 @@ from fusedgnn.backends.log import record
 from fusedgnn.backends.protocol import Job, Tensors
 from fusedgnn.backends.reference import interpret
 from fusedgnn.native import Unavailable, current_target
+
+
+class _Observer(threading.local):
+    notify: Callable[[str, Launch], object] | None = None
+
+
+_observer = _Observer()
+
+
+@contextmanager
+def observing(notify: Callable[[str, Launch], object]) -> Iterator[None]:
+    """Show this thread's launches, with the name of their program, to the tuner."""
+    outer, _observer.notify = _observer.notify, notify
+    try:
+        yield
+    finally:
+        _observer.notify = outer
 
 
 class CpuBackend:
@@ -27,6 +47,8 @@ class CpuBackend:
             tier = "prebuilt"
             for step in steps:
                 launch = Launch(step, job.structure, [slots[slot] for slot in step.reads])
+                if _observer.notify:
+                    _observer.notify(job.program.name, launch)
                 outputs, kernel = launch.run(launch.schedule())
                 slots.update(zip(step.writes, outputs, strict=True))
                 tier = kernel.tier if tier == "prebuilt" else tier

@@ -7,9 +7,11 @@ import numpy as np
 import torch
 
 from fusedgnn.backends import memory
-from fusedgnn.backends.cpu.schedule import GraphKind, Schedule, default_schedule
+from fusedgnn.backends.cpu import winners
+from fusedgnn.backends.cpu.schedule import GraphKind, Schedule
 from fusedgnn.backends.cpu.steps import Buffer, Step, kernel_of
 from fusedgnn.graph.layout import Layout
+from fusedgnn.graph.order import ordered_layout
 from fusedgnn.graph.structure import Structure
 from fusedgnn.native import Kernel, ffi, runtime, usable_threads
 from fusedgnn.program.expr import Domain
@@ -31,12 +33,28 @@ class Launch:
         self.inputs = list(map(_readable, inputs, step.inputs))
         self.layout = _single_row() if step.side is Domain.PARAM else structure.layout(step.side, step.needs_edge_ids)
         self.kind = GraphKind.of(self.layout.num_rows, structure.count(step.far_side), self.layout.num_edges)
+        self.threads = usable_threads(torch.get_num_threads())
+        for table, index in step.lookups:
+            _check_index(self.inputs[index], len(self.inputs[table]))
+
+    def key(self) -> str:
+        return winners.key_of(self.step, self.kind, self.threads)
+
+    def snapshot(self) -> "Launch":
+        """This launch, safe from what the caller does to its tensors later."""
+        copies = [
+            t.detach().clone() if buffer.value.op == "integer" else t.detach()
+            for t, buffer in zip(self.inputs, self.step.inputs, strict=True)
+        ]
+        return Launch(self.step, self.structure, copies)
 
     def schedule(self) -> Schedule:
-        return default_schedule(self.step, self.kind)
+        return winners.schedule_for(self.step, self.kind, self.threads)
 
     def run(self, schedule: Schedule) -> tuple[list[torch.Tensor], Kernel]:
         step, layout = self.step, self.layout
+        if schedule.ordered and step.may_reorder:
+            layout = ordered_layout(self.structure, step.side, step.needs_edge_ids)
         outputs = [self._output(buffer) for buffer in step.outputs]
         addresses = [tensor.data_ptr() for tensor in (*self.inputs, *outputs)]
         strides = [tensor.stride(0) if tensor.dim() else 0 for tensor in self.inputs]
@@ -82,7 +100,7 @@ class Launch:
         else:
             kernel = kernel_of(step, schedule.tile, None, True)
         work = (layout.num_edges + layout.num_rows) * (8 + (extents[-1] if extents else 0))
-        threads = usable_threads(torch.get_num_threads()) if work > _PARALLEL_WORK else 1
+        threads = self.threads if work > _PARALLEL_WORK else 1
         stream = schedule.stream and bool(step.streamed) and extents[-1] * step.real.itemsize % _CACHE_LINE == 0
         numbers = c.new("int64_t[]", [*strides, *extents])
         pointers = c.new("uintptr_t[]", addresses)
@@ -108,6 +126,12 @@ def _readable(tensor: torch.Tensor, buffer: Buffer) -> torch.Tensor:
         return tensor
     # The gradient of a sum repeats one value: one item is enough.
     return tensor[:1].contiguous().expand_as(tensor) if has_items and tensor.stride(0) == 0 else memory.dense(tensor)
+
+
+def _check_index(index: torch.Tensor, rows: int) -> None:
+    for value in map(int, index.aminmax() if len(index) else ()):
+        if not 0 <= value < rows:
+            raise IndexError(f"an edge looks up row {value} of a table that has {rows} rows")
 
 
 def _aligned_rows(like: torch.Tensor, size: int) -> torch.Tensor:

@@ -10,6 +10,8 @@ from fusedgnn.backends.cpu.steps import Step
 from fusedgnn.codegen import DEFAULT_TILE
 from fusedgnn.native import find_compiler, machine
 
+_LIMITS = {"tile": (1, 32), "block": (1, 2048), "prefetch": (0, 64), "panel": (0, 2**31)}  # see csrc/call.h
+
 
 @dataclass(frozen=True)
 class Schedule:
@@ -20,6 +22,17 @@ class Schedule:
     panel: int = 0  # gather from an aligned copy on huge pages, made this many columns at a time; 0 for no copy
     stream: bool = False  # write outputs past the cache
     ordered: bool = False  # visit rows community by community
+
+    def __post_init__(self) -> None:
+        # Stored schedules come from a file, and kernels trust these.
+        for name, (least, most) in _LIMITS.items():
+            value = getattr(self, name)
+            if not isinstance(value, int) or not least <= value <= most:
+                raise ValueError(f"{name} must be an integer from {least} to {most}, not {value!r}")
+
+    @property
+    def needs_compiler(self) -> bool:
+        return self.specialised or self.tile != DEFAULT_TILE
 
 
 class GraphKind(NamedTuple):

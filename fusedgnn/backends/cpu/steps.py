@@ -66,6 +66,19 @@ class Step:
         return any(output.op in ("total", "scatter") for output in self.program.outputs)
 
     @cached_property
+    def may_reorder(self) -> bool:
+        """A sum over all rows would round differently in another order."""
+        return bool(self.gathered) and not self.sums_over_rows
+
+    @cached_property
+    def lookups(self) -> tuple[tuple[int, int], ...]:
+        """The positions of each table and of the operand that indexes it."""
+        position = self.program.operands.index
+        tables = {"lookup": 0, "scatter": 2}
+        users = [value for value in self.program.nodes if value.op in tables]
+        return tuple({(position(user.args[tables[user.op]]), position(user.args[1])) for user in users})
+
+    @cached_property
     def splits_into_panels(self) -> bool:
         """Whether every column is computed from the same column of the inputs alone."""
         mixes = self.sums_over_rows or any(value.op in ("fold", "uniform") for value in self.program.nodes)

@@ -1,0 +1,127 @@
+"""FusedMM: a message in five stages, each a name or a Python function."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from fusedgnn.graph import Graph
+from fusedgnn.graph.subset import checked_rows, select_rows
+from fusedgnn.ops.named import edge_weight
+from fusedgnn.ops.run import Scalar, check_choice, check_graph, check_tensor, run, signature
+from fusedgnn.ops.traced import as_node, new_trace, operand, parameters
+from fusedgnn.program import catalogue, stages
+from fusedgnn.program.functions import REDUCERS
+from fusedgnn.tracing import nodes
+from fusedgnn.tracing.nodes import Node, Trace, TraceError
+from fusedgnn.tracing.proxy import Proxy
+
+Stage = str | Callable[..., Any] | None
+_SKIPPED = {"vop": "second", "rop": "none", "sop": "none", "mop": "copy"}
+_COMBINERS = {"add": "sum", "mul": "prod", "max": "max", "min": "min"}
+
+
+def fusedmm(
+    graph: Graph,
+    x: torch.Tensor,
+    y: torch.Tensor,
+    vop: Stage = "mul",
+    rop: Stage = "sum",
+    sop: Stage = "sigmoid",
+    mop: Stage = "mul",
+    aop: str | Callable[..., Any] = "sum",
+    weight: torch.Tensor | None = None,
+    rows: Any = None,
+    *,
+    scale: float = 1.0,
+) -> torch.Tensor:
+    """For each edge, `t = vop(x, y)` and `h = sop(rop(t))`; `aop` reduces `weight * mop(h, y)` over a target's edges.
+
+    Args:
+        x: [targets, width].
+        y: [sources, width].
+        vop: "first", "second" (or None), "add", "sub", "mul", "max", "min"; a function of (x, y); or a function
+            or module of one argument, which gets them concatenated.
+        rop: None, "sum", "product", "norm", "squared_norm", or a function of t.
+        sop: None, "scale" (times `scale`), "sigmoid", "tanh", "exp", "relu" and so on, or a function.
+        mop: "copy" (or None) for h, "mul" for h * y, "scale" for h * t, "add" for h + y; or a function of (h, y)
+            or of (h, y, t).
+        aop: "sum", "mean", "max", "min", or a function that gives the sum, product, maximum or minimum of two values.
+        weight: [edges]. The default is the graph's own, if it came from a sparse matrix, else 1.
+        rows: Ids or a mask of the targets to compute, as a mini-batch; the result has a row for each. The other
+            arguments stay those of the whole graph.
+    """
+    check_graph(graph)
+    for name, tensor, count in (("x", x, graph.num_targets), ("y", y, graph.num_sources)):
+        check_tensor(name, tensor, graph)
+        if tensor.dim() != 2 or tensor.shape[0] != count:
+            raise ValueError(f"{name} must have shape [{count}, width], not {list(tensor.shape)}")
+    weight = edge_weight(graph, weight, y.dtype)
+    if weight is not None and weight.shape != (graph.num_edges,):
+        raise ValueError(f"weight must have shape [{graph.num_edges}], not {list(weight.shape)}")
+    chosen = (_stage("vop", vop), _stage("rop", rop), _stage("sop", sop), _stage("mop", mop))
+    if not callable(aop):
+        check_choice("aop", aop, REDUCERS)
+    named = all([isinstance(stage, str) for stage in (*chosen, aop)])
+
+    if rows is not None:
+        rows = checked_rows(rows, graph)
+        if (subset := select_rows(graph, rows)) is not None:
+            graph, edges = subset
+            x, weight, rows = x[rows], None if weight is None else weight[edges], None
+    if named:
+        program = signature(catalogue.fusedmm, chosen, aop, weight is not None)
+        (out,) = run(program, graph, {"x": x, "y": y, "weight": weight, "scale": Scalar(scale)})
+        out = out[:, None] if out.dim() == 1 else out
+    else:
+        out = _traced(graph, chosen, aop, x, y, weight, scale)
+    return out if rows is None else out[rows]
+
+
+def _stage(name: str, stage: Stage) -> stages.Stage:
+    if stage is None:
+        return _SKIPPED[name]
+    if not callable(stage):
+        check_choice(name, stage, stages.CHOICES[name])
+    return stage
+
+
+def _traced(graph: Graph, chosen: Any, aop: Any, x: Any, y: Any, weight: Any, scale: float) -> torch.Tensor:
+    trace = new_trace(graph, "fusedmm")
+
+    def adapted(position: int, function: Any) -> Any:
+        def stage(*args: Node) -> Node:
+            values = [Proxy(arg) for arg in args]
+            if position == 0 and _required(function) == 1:
+                values = [torch.cat(values, -1)]  # type: ignore[arg-type,list-item]
+            result = as_node(function(*(values[:2] if _required(function) != 3 else values)), trace)
+            return result if result.shape else nodes.reshape(result, (1,))
+
+        return stage if callable(function) else function
+
+    def fold(kind: str, value: Node) -> Node:
+        return nodes.fold(kind, value, [len(value.shape) - 1], keepdim=True)
+
+    target, source = operand("x", x, "target", trace), operand("y", y, "source", trace)
+    four: Any = tuple([adapted(i, stage) for i, stage in enumerate(chosen)])
+    message = stages.message(four, target, source, scale, nodes.call, fold)
+    if weight is not None:
+        message = message * operand("weight", weight, "edge", trace)
+    return trace.evaluate([nodes.aggregate(_combiner(aop, source, trace) if callable(aop) else aop, message)])[0]
+
+
+def _required(function: Any) -> int | None:
+    if not isinstance(function, torch.nn.Module) and not hasattr(function, "__code__"):
+        return None  # built in, with no signature to read
+    return sum(parameters(function).values())
+
+
+def _combiner(aop: Any, like: Node, trace: Trace) -> str:
+    """A reduction runs in any grouping and has a derived gradient, so only the known ones can be compiled."""
+    a, b = like.then("cast"), like.then("cast")
+    result = as_node(aop(Proxy(a), Proxy(b)), trace)
+    if result.op not in _COMBINERS or sorted([arg.number for arg in result.args]) != [a.number, b.number]:
+        raise TraceError(
+            f"aop must be the sum, product, maximum or minimum of its two arguments, but ends in {result.op}"
+        )
+    return _COMBINERS[result.op]
