@@ -198,7 +198,7 @@ def assert_agree(actual, expected, tolerance=1e-8):
 @contextmanager
 def using(instance):
     """Run on a back end of the test's own, as if a plug-in had registered it."""
-    with mock.patch.object(selection, "_plugin", lambda name: lambda: instance), fg.backend(instance.name):
+    with mock.patch.object(selection, "_plugin", return_value=lambda: instance), fg.backend(instance.name):
         yield instance
 
 

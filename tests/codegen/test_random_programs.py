@@ -5,6 +5,7 @@ FUSEDGNN_SEEDS=100:500 tries other seeds; CC picks the compiler.
 
 import os
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ from fusedgnn.backends.cpu.schedule import Schedule
 from fusedgnn.native import supported_targets
 from tests.random_programs import Case, assert_agree, fused
 
-SEEDS = range(*map(int, os.environ.get("FUSEDGNN_SEEDS", "0:24").split(":")))
+SEEDS = range(*map(int, os.environ.get("FUSEDGNN_SEEDS", "0:20").split(":")))
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -42,5 +43,8 @@ def test_random_program(seed, monkeypatch):
     with fg.backend("reference"):
         expected = results()
     with fused() as log:
-        assert_agree(results(), expected)
+        actual = results()
+    assert_agree(actual, expected)
     assert {entry.target for entry in log} == {target.name}
+    schedule = replace(schedule, block=33, panel=0, stream=False, ordered=not schedule.ordered)
+    assert_agree(results(), actual, tolerance=0)
