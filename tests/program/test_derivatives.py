@@ -14,7 +14,7 @@ from fusedgnn.program.expr import Domain
 from fusedgnn.program.passes import split
 from tests.random_programs import AXES, Case, assert_agree, random_graph, random_program, using
 
-SEEDS = [*range(60), 98]  # the last has an operation that the others lack
+SEEDS = [*range(60), 68, 98]  # the last have operations that the others lack
 
 
 class PassByPass:
