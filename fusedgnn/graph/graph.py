@@ -89,7 +89,7 @@ class Graph:
 
     @property
     def num_edges(self) -> int:
-        return self._index.shape[1] + (torch.sym_min(self.num_sources, self.num_targets) if self._loops else 0)
+        return self._index.shape[1] + (min(self.num_sources, self.num_targets) if self._loops else 0)
 
     @property
     def edge_index(self) -> torch.Tensor:

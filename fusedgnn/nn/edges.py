@@ -44,14 +44,22 @@ def node_counts(edges: Any, x_src: Tensor, x_dst: Tensor | None, size: Size) -> 
 def graph_of(edges: Any, counts: tuple[int, int], flow: str, additive: bool = False) -> Graph:
     """The edges in the direction of `flow`. `additive` says that a matrix's repeated entries need not be merged."""
     if is_matrix(edges):
-        repeats = isinstance(edges, Tensor) and edges.layout == torch.sparse_coo and not edges.is_coalesced()
-        return Graph.from_sparse(edges.coalesce() if repeats and not additive else edges)
+        return _graph_of_matrix(edges, additive)
     graph = edges if isinstance(edges, Graph) else None
     if flow == "source_to_target":
         return Graph.from_edge_index(edges, size=counts) if graph is None else graph
     flipped = Graph.from_edge_index((edges if graph is None else graph._index).flip(0), size=counts)
     flipped.weight = None if graph is None else graph.weight
     return flipped
+
+
+@torch.compiler.disable
+def _graph_of_matrix(matrix: Any, additive: bool) -> Graph:
+    repeats = isinstance(matrix, Tensor) and matrix.layout == torch.sparse_coo and not matrix.is_coalesced()
+    graph = Graph.from_sparse(matrix.coalesce() if repeats and not additive else matrix)
+    if isinstance(matrix, Tensor) and graph.weight is not None:
+        graph.weight = graph.weight.clone()  # compiled code cannot take a view of a sparse tensor
+    return graph
 
 
 def weights_of(layer: Any, edges: Any, graph: Graph, given: Tensor | None, dtype: torch.dtype) -> Tensor | None:

@@ -9,7 +9,18 @@ import fusedgnn as fg
 from fusedgnn.backends.cpu import steps
 from fusedgnn.codegen import prebuilt
 from fusedgnn.native import current_target
-from tests.layer_cases import ATTENDING, LAYERS, assert_fused, assert_same, build, random_edges, twins
+from tests.layer_cases import (
+    ATTENDING,
+    LAYERS,
+    MATRICES,
+    assert_fused,
+    assert_same,
+    build,
+    by_rows,
+    in_format,
+    random_edges,
+    twins,
+)
 
 FLOAT = {"dtype": torch.float32}
 COMPILED = [(name, {}, None) for name in LAYERS] + [
@@ -43,6 +54,18 @@ def test_compiles_whole_for_any_graph(name, options, data):
 
 def test_compiles_with_inductor():
     check_compiled("GCNConv", {}, None, "inductor")
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", ["EdgeIndex", "Graph", *MATRICES])
+@pytest.mark.parametrize("name", ["GCNConv", "SAGEConv", "GATConv"])
+def test_compiles_from_other_formats(name, kind):
+    torch._dynamo.reset()
+    fused, stock = twins(name)
+    compiled = torch.compile(fused, fullgraph=kind not in MATRICES, backend="eager")
+    x = torch.randn(11, 5, dtype=torch.float64, requires_grad=True)
+    edges = in_format(kind, by_rows(random_edges(repeats=False)), (11, 11))
+    assert_same(compiled, stock, lambda layer: layer(x, edges[layer is stock]), [x])
 
 
 def test_pyg_s_own_path_compiles_whole():
