@@ -1,4 +1,4 @@
-"""Convert a model's layers in place. Only their class changes, so parameters, hooks and optimisers are untouched."""
+"""Convert a model's layers in place. Only their class or their `propagate` changes, so parameters, hooks and optimisers are untouched."""
 
 from collections.abc import Iterator
 from typing import Any, TypeVar
@@ -6,9 +6,10 @@ from typing import Any, TypeVar
 from torch.nn import Module
 from torch_geometric.nn import MessagePassing
 
+from fusedgnn.nn import traced
 from fusedgnn.nn.gat import GATConv, GATv2Conv
 from fusedgnn.nn.gcn import GCNConv
-from fusedgnn.nn.layer import change_class
+from fusedgnn.nn.layer import FusedLayer, change_class
 from fusedgnn.nn.neighbourhood import GINConv, GraphConv, SAGEConv
 from fusedgnn.nn.transformer import TransformerConv
 
@@ -23,6 +24,8 @@ def accelerate(model: Model) -> Model:
     for layer in _layers(model):
         if type(layer) in _FUSED:
             change_class(layer, _FUSED[type(layer)])
+        elif not isinstance(layer, FusedLayer):
+            traced.attach(layer)
     return model
 
 
@@ -31,6 +34,7 @@ def restore(model: Model) -> Model:
     for layer in _layers(model):
         if type(layer) in _STOCK:
             change_class(layer, _STOCK[type(layer)])
+        traced.detach(layer)
     return model
 
 

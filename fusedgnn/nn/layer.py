@@ -19,12 +19,32 @@ from fusedgnn.program import layers
 __all__ = ["FusedLayer"]
 
 _STAGES = ("message", "aggregate", "message_and_aggregate", "update", "edge_update")
-_DRIVERS = ("propagate", "edge_updater")  # PyG replaces these, class by class, with generated code
+DRIVERS = ("propagate", "edge_updater")  # PyG replaces these, class by class, with generated code
 
 
-def _is_pygs(name: str, method: Any) -> bool:
+def is_pygs(name: str, method: Any) -> bool:
     home = getattr(method, "__module__", None) or ""
-    return name in _DRIVERS and (home == MessagePassing.__module__ or home.endswith(f"_{name}"))
+    return name in DRIVERS and (home == MessagePassing.__module__ or home.endswith(f"_{name}"))
+
+
+def interception(layer: Any) -> str:
+    """What watches or changes the messages, and so needs PyG's path; empty if nothing does."""
+    if layer._explain:
+        return "the layer is in explain mode"
+    if (
+        layer._propagate_forward_pre_hooks
+        or layer._propagate_forward_hooks
+        or layer._message_forward_pre_hooks
+        or layer._message_forward_hooks
+        or layer._aggregate_forward_pre_hooks
+        or layer._aggregate_forward_hooks
+        or layer._message_and_aggregate_forward_pre_hooks
+        or layer._message_and_aggregate_forward_hooks
+        or layer._edge_update_forward_pre_hooks
+        or layer._edge_update_forward_hooks
+    ):
+        return "the layer has a message-passing hook"
+    return ""
 
 
 def change_class(layer: Any, cls: type) -> None:
@@ -33,10 +53,10 @@ def change_class(layer: Any, cls: type) -> None:
     # The inspector is pickled with the layer, and PyG generates the class's methods from the source that it holds.
     layer.inspector._cls = cls
     layer.inspector._source_dict = {}
-    own = {name: vars(layer).pop(name) for name in _DRIVERS if name in vars(layer)}
+    own = {name: vars(layer).pop(name) for name in DRIVERS if name in vars(layer)}
     layer._set_jittable_templates()
     for name, method in own.items():  # all but those generated for the other class
-        if not _is_pygs(name, method) or method.__module__ == MessagePassing.__module__:
+        if not is_pygs(name, method) or method.__module__ == MessagePassing.__module__:
             setattr(layer, name, method)
 
 
@@ -52,8 +72,8 @@ class FusedLayer(MessagePassing):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        for name in _DRIVERS:
-            if any(name in vars(base) and not _is_pygs(name, vars(base)[name]) for base in cls.__mro__):
+        for name in DRIVERS:
+            if any(name in vars(base) and not is_pygs(name, vars(base)[name]) for base in cls.__mro__):
                 cls._own_driver = name
             else:  # explain mode goes back to the method that the class began with, and a generated one has no masks
                 setattr(cls, name, getattr(MessagePassing, name))
@@ -80,27 +100,15 @@ class FusedLayer(MessagePassing):
         return ""
 
     def _customisation(self) -> str:
-        if self._explain:
-            return "the layer is in explain mode"
-        if (
-            self._propagate_forward_pre_hooks
-            or self._propagate_forward_hooks
-            or self._message_forward_pre_hooks
-            or self._message_forward_hooks
-            or self._aggregate_forward_pre_hooks
-            or self._aggregate_forward_hooks
-            or self._message_and_aggregate_forward_pre_hooks
-            or self._message_and_aggregate_forward_hooks
-            or self._edge_update_forward_pre_hooks
-            or self._edge_update_forward_hooks
-        ):
-            return "the layer has a message-passing hook"
+        reason = interception(self)
+        if reason:
+            return reason
         cls, own = type(self), self.__dict__
         for name in _STAGES:
             if name in own or getattr(cls, name) is not getattr(cls._stock, name):
                 return f"{name} is overridden"
-        for name in _DRIVERS:
-            if name == cls._own_driver or (name in own and not _is_pygs(name, own[name])):
+        for name in DRIVERS:
+            if name == cls._own_driver or (name in own and not is_pygs(name, own[name])):
                 return f"{name} is overridden"
         return ""
 

@@ -144,7 +144,8 @@ class Recording:
                 return self._defer(operation, in_place, function, args, kwargs, lazies)
             except TraceError as error:
                 missing = [lazy.cell for lazy in lazies if lazy.cell.real is None]
-                if in_place or any(cell.node.domain != "row" for cell in missing):
+                overwrites = in_place and self._is_traced(args[0] if kwargs.get("out") is None else kwargs["out"])
+                if overwrites or any(cell.node.domain != "row" for cell in missing):
                     self._stop(str(error))
                 else:  # values per node are small: compute them, and the edges stay fused
                     self._compute(missing)
@@ -152,8 +153,19 @@ class Recording:
             lazy.recording._compute([lazy.cell] if lazy.cell.real is None else [])
         return function(*_mapped(args, Cell, _real_of), **_mapped(kwargs, Cell, _real_of))
 
+    def _is_traced(self, value: Any) -> bool:
+        """Whether changing this tensor could change the value of a lazy one."""
+        if not isinstance(value, torch.Tensor) or value.is_inference():
+            return True
+        return any(torch._C._is_alias_of(value, tensor) for tensor, _ in self._versions)
+
     def _defer(self, name: str, in_place: bool, function: Any, args: Any, kwargs: Any, lazies: list[Lazy]) -> Any:
         first = args[0] if args else None
+        if name in ("scatter_add", "index_add") and isinstance(first, torch.Tensor) and lazies[-1].cell.real is None:
+            # Scatter onto zeros of our own, then add that to the code's tensor.
+            rest, options = _mapped((args[1:], kwargs), Cell, lambda cell: cell.tensor())
+            sums = function(lazies[-1].new_zeros(first.shape, dtype=first.dtype), *rest, **options)
+            return first.add_(sums) if in_place else first + sums
         if in_place and not (isinstance(first, Cell) and first.real is None and not first.aliased):
             raise TraceError(f"{name} in place, on a tensor that is shared or has views")
         args, kwargs = _mapped((args, kwargs), torch.Tensor, self._captured)
@@ -220,7 +232,7 @@ class Recording:
         except TraceError as error:
             return self._stop(str(error))
         for cell, tensor in zip(cells, tensors, strict=True):
-            cell.real = tensor
+            cell.real = self._watched(tensor)
             cell.node = self.trace.leaf(tensor, "row" if cell.node.domain == "row" else "edge")
 
     def _stop(self, reason: str) -> None:

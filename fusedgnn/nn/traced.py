@@ -1,0 +1,230 @@
+"""Fuse any `MessagePassing` layer, by running its own `message`, `aggregate` and `edge_update` on lazy tensors."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch_geometric.nn import MessagePassing
+from torch_geometric.utils import is_sparse
+
+from fusedgnn.backends.log import record
+from fusedgnn.graph import Graph
+from fusedgnn.nn.layer import DRIVERS, interception, is_pygs
+from fusedgnn.ops.traced import new_trace
+from fusedgnn.tracing.lazy import Lazy, Recording, Restart, real
+
+_ENDS = {"_j": "source", "_i": "target"}
+_REMEMBERED_CALLS = 64
+
+
+class _Unfit(Exception):
+    """The arguments of this call are not for kernels. None of the layer's code has run yet."""
+
+
+class _Gather(NamedTuple):
+    tensor: Tensor
+
+
+class _Collector:
+    """Stands in for the layer in PyG's own argument collection, and only notes what that would gather."""
+
+    _set_size = MessagePassing._set_size
+
+    def __init__(self, layer: Any) -> None:
+        self.flow, self.node_dim = layer.flow, layer.node_dim
+
+    def _lift(self, tensor: Tensor, edge_index: Any, dim: int) -> _Gather:
+        return _Gather(tensor)
+
+
+class TracedDriver:
+    """A layer's `propagate` or `edge_updater`. It is an object, not a bound method, so that it survives pickling."""
+
+    def __init__(self, layer: Any, name: str) -> None:
+        self.layer = layer
+        self.name = name
+        # For each kind of call, what kept it from fusing, if anything: PyG's path is right for all, and costs no tracing.
+        self._obstacles: dict[tuple[Any, ...], str] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_obstacles": {}}
+
+    def __call__(self, edge_index: Any, size: Any = None, **kwargs: Any) -> Any:
+        layer = self.layer
+        if torch.compiler.is_compiling():
+            return getattr(type(layer), self.name)(layer, edge_index, size=size, **kwargs)
+        kind = (layer.training, type(edge_index), *((name, _kind_of(value)) for name, value in kwargs.items()))
+        reason = self._obstacles.get(kind) or self._obstacle(edge_index)
+        if not reason:
+            if len(self._obstacles) > _REMEMBERED_CALLS:
+                self._obstacles.clear()
+            undo = _warn_of_repeat if kind in self._obstacles else _snapshot(layer)
+            try:
+                result, self._obstacles[kind] = self._run(edge_index, size, kwargs)
+            except _Unfit as unfit:
+                reason = str(unfit)
+            except Restart as restart:
+                reason = self._obstacles[kind] = str(restart)
+                undo()
+            else:
+                if self._obstacles[kind]:
+                    record(type(layer).__name__, "pyg", self._obstacles[kind])
+                return result
+        record(type(layer).__name__, "pyg", reason)
+        return getattr(type(layer), self.name)(layer, edge_index, size=size, **kwargs)
+
+    def _obstacle(self, edge_index: Any) -> str:
+        layer = self.layer
+        if not is_pygs(self.name, getattr(type(layer), self.name)):
+            return f"{self.name} is overridden"
+        if torch.jit.is_tracing() or torch._C._are_functorch_transforms_active():
+            return "a transform or torch.jit.trace is at work"
+        if self.name == "propagate" and layer.fuse and is_sparse(edge_index):
+            return "the layer has its own message_and_aggregate for sparse matrices"
+        return interception(layer)
+
+    def _run(self, edge_index: Any, size: Any, kwargs: dict[str, Any]) -> tuple[Any, str]:
+        """The result, and what stopped fusion."""
+        layer, propagates = self.layer, self.name == "propagate"
+        sizes = layer._check_input(edge_index, size if propagates else None)
+        names = layer._user_args if propagates else layer._edge_user_args
+        given = MessagePassing._collect(_Collector(layer), names, edge_index, sizes, kwargs)
+        graph = _graph_of(layer, given)
+        recording = Recording(new_trace(graph, type(layer).__name__, strict=True))
+        try:
+            result = recording.finish(_edge_stages(layer, propagates, _lazy_arguments(recording, graph, given)))
+        finally:
+            recording.close()
+        for name, value in vars(layer).items():  # such as the attention weights that a layer keeps
+            if type(value) is Lazy:
+                vars(layer)[name] = real(value)
+        if propagates:
+            arguments = layer.inspector.collect_param_data("update", given)
+            result = layer.update(result, **{name: _real_argument(name, v, given) for name, v in arguments.items()})
+        return result, recording.stopped
+
+
+def _kind_of(value: Any) -> Any:
+    if isinstance(value, (tuple, list)):
+        return tuple(map(_kind_of, value))
+    return (value.shape[1:], value.dtype) if isinstance(value, Tensor) else type(value)
+
+
+def _graph_of(layer: Any, given: dict[str, Any]) -> Graph:
+    sources, targets = given["edge_index_j"], given["edge_index_i"]
+    gathered = [value.tensor for value in given.values() if type(value) is _Gather]
+    if not sources.is_cpu or not all(tensor.is_cpu and tensor.layout is torch.strided for tensor in gathered):
+        raise _Unfit("the graph or the features are not dense tensors on the CPU")
+    if any(type(tensor) not in (Tensor, torch.nn.Parameter) for tensor in gathered):
+        raise _Unfit("the features are of a subclass of Tensor")
+    if any(layer.node_dim not in (0, -tensor.dim()) for tensor in gathered):
+        raise _Unfit("the nodes are not the features' first dimension")
+    if given["dim_size"] is None:
+        raise _Unfit("nothing gives the number of nodes")
+    as_given = given["edge_index"] is not None and layer.flow == "source_to_target"
+    try:
+        edge_index = given["edge_index"] if as_given else torch.stack([_plain(sources), _plain(targets)])
+        return Graph.from_edge_index(edge_index, size=(given["size_j"], given["size_i"]))
+    except (IndexError, ValueError) as error:  # PyG raises its own, or may never read the ids in question
+        raise _Unfit(error) from None
+
+
+def _plain(index: Any) -> Tensor:
+    return index if type(index) is Tensor else index.as_tensor()
+
+
+def _lazy_arguments(recording: Recording, graph: Graph, given: dict[str, Any]) -> dict[str, Any]:
+    ids = {side: _plain(given[f"edge_index{end}"]) for end, side in _ENDS.items()}
+    arguments = dict(given)
+    for name, value in given.items():
+        if type(value) is _Gather:
+            side = _ENDS[name[-2:]]
+            arguments[name] = recording.gathered(value.tensor, ids[side], side)
+        elif name in ("index", "edge_index_i", "edge_index_j"):
+            side = _ENDS.get(name[-2:], "target")
+            arguments[name] = recording.ids(ids[side], side)
+        elif name not in ("edge_index", "adj_t", "ptr") and _is_per_edge(value, graph):
+            arguments[name] = recording.per_edge(value)
+    return arguments | {"ptr": None}  # the ids say the same, and can be traced
+
+
+def _is_per_edge(value: Any, graph: Graph) -> bool:
+    plain = type(value) in (Tensor, torch.nn.Parameter) and value.is_cpu and value.layout is torch.strided
+    return plain and not value.is_complex() and value.dim() > 0 and len(value) == graph.num_edges
+
+
+def _edge_stages(layer: Any, propagates: bool, arguments: dict[str, Any]) -> Any:
+    """Takes the only references to the arguments, so that a lazy tensor that outlives it was kept by the layer."""
+    select = layer.inspector.collect_param_data
+    try:
+        if not propagates:
+            return layer.edge_update(**select("edge_update", arguments))
+        return layer.aggregate(layer.message(**select("message", arguments)), **select("aggregate", arguments))
+    finally:
+        arguments.clear()
+
+
+def _real_argument(name: str, value: Any, given: dict[str, Any]) -> Any:
+    return value.tensor.index_select(0, given[f"edge_index{name[-2:]}"]) if type(value) is _Gather else value
+
+
+def _snapshot(layer: Any) -> Callable[[], None]:
+    """A function that undoes the side effects of an abandoned run on the layer, and on the random generator."""
+    states = [state for module in layer.modules() for state in (vars(module), module._buffers)]
+    values = [(state, name, value) for state in states for name, value in state.items()]
+    lists = [(value, copy.copy(value)) for _, _, value in values if type(value) is list]
+    tensors = [
+        (v, v.clone()) for _, _, v in values if type(v) is Tensor and v.layout is torch.strided and v.grad_fn is None
+    ]
+    random = torch.get_rng_state()
+
+    def undo() -> None:
+        for state, name, value in values:
+            state[name] = value
+        for value, content in lists:
+            value[:] = content
+        for tensor, content in tensors:
+            if not torch.equal(tensor, content):
+                tensor.detach().copy_(content.detach())
+        torch.set_rng_state(random)
+
+    return undo
+
+
+def _warn_of_repeat() -> None:
+    warnings.warn(
+        "a layer could not be fused after all, so its message ran twice in this call", RuntimeWarning, stacklevel=2
+    )
+
+
+def _reattach(layer: Any, args: Any) -> None:
+    """Toggling `explain` or `decomposed_layers` overwrites `propagate`, and a shallow copy shares its original's."""
+    if torch.compiler.is_compiling():
+        return
+    for name in DRIVERS:
+        driver = vars(layer).get(name)
+        if type(driver) is TracedDriver:
+            stale = driver.layer is not layer
+        else:
+            stale = (driver is None or is_pygs(name, driver)) and not layer._explain and layer.decomposed_layers == 1
+        if stale:
+            vars(layer)[name] = TracedDriver(layer, name)
+
+
+def attach(layer: Any) -> None:
+    if _reattach not in layer._forward_pre_hooks.values():
+        layer.register_forward_pre_hook(_reattach)
+    _reattach(layer, ())
+
+
+def detach(layer: Any) -> None:
+    for key in [key for key, hook in layer._forward_pre_hooks.items() if hook is _reattach]:
+        del layer._forward_pre_hooks[key]
+    for name in DRIVERS:
+        if type(vars(layer).get(name)) is TracedDriver:
+            del vars(layer)[name]
