@@ -35,7 +35,7 @@ test: .venv/.installed-dev
 test-compat: export PYTHONPATH := $(CURDIR)
 test-compat: .compat/.installed
 	.compat/bin/python -c '$(BUILD_KERNELS)'
-	.compat/bin/python -m pytest -n 2 tests/ops tests/nn tests/sampling
+	.compat/bin/python -m pytest -n 2 tests/graph tests/ops tests/nn tests/pyg_contract tests/sampling
 
 clean:
 	rm -rf build dist fusedgnn.egg-info fusedgnn/_prebuilt

@@ -13,7 +13,7 @@ TORCH = "--peers torch-csr,torch-reduce"
 HUGE_PAGES = "THP_MEM_ALLOC_ENABLE"
 
 
-def _located(graph: str) -> str:
+def located(graph: str) -> str:
     if graph == GENERATED:
         return graph
     folder = os.environ.get("FUSEDGNN_DATA")
@@ -24,7 +24,7 @@ def _located(graph: str) -> str:
 
 def table(name: str, command: str, graphs: tuple[str, ...]) -> None:
     """Print a Markdown table, and keep it with its JSON and its plot. FUSEDGNN_GRAPHS replaces the graphs."""
-    data = os.environ.get("FUSEDGNN_GRAPHS", "").split() or [_located(graph) for graph in graphs]
+    data = os.environ.get("FUSEDGNN_GRAPHS", "").split() or [located(graph) for graph in graphs]
     stem = RESULTS / (name + "-huge-pages" * (os.environ.get(HUGE_PAGES) == "1"))
     arguments = [*command.split(), *data, "--json", f"{stem}.json", "--plot", f"{stem}.png", *sys.argv[1:]]
     run = subprocess.run([sys.executable, "-m", "fusedgnn", "bench", *arguments], stdout=subprocess.PIPE, text=True)

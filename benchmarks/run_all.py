@@ -8,7 +8,9 @@ from pathlib import Path
 from common import HUGE_PAGES
 
 FOLDER = Path(__file__).parent
-SCRIPTS = [script for script in sorted(FOLDER.glob("*.py")) if script.stem not in ("common", "run_all")]
+SCRIPTS = [
+    script for script in sorted(FOLDER.glob("*.py")) if script.stem not in ("common", "pyg_convolutions", "run_all")
+]
 
 failed = []
 for script, switches in [*((script, {}) for script in SCRIPTS), (FOLDER / "spmm.py", {HUGE_PAGES: "1"})]:

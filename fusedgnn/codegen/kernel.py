@@ -26,6 +26,11 @@ def plan(program: Program, side: Domain) -> Plan:
     return Plan(program, side)
 
 
+def matmul_source() -> str:
+    """The one kernel that is not a pass over a graph."""
+    return (CSRC / "templates" / "matmul.c").read_text(encoding="utf-8")
+
+
 def kernel_source(program: Program, side: Domain, variant: Variant) -> str:
     """C for one pass. It holds no name or text from the program, only its structure and its constants."""
     steps = plan(program, side)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from fusedgnn.codegen.kernel import kernel_source
+from fusedgnn.codegen.kernel import kernel_source, matmul_source
 from fusedgnn.codegen.variant import Variant
 from fusedgnn.native import Target
 from fusedgnn.program import derive
@@ -23,7 +23,7 @@ def _programs() -> Iterator[Program]:
 
 def prebuilt_sources(target: Target) -> list[str]:
     passes = dict.fromkeys((each.program, each.side) for program in _programs() for each in split(program))
-    sources = []
+    sources = [matmul_source()]
     for program, side in passes:
         storage = tuple("int64_t" if v.op == "integer" else "real" for v in (*program.operands, *program.outputs))
         sources.append(kernel_source(program, side, Variant(target, 32, storage)))

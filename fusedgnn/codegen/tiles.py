@@ -84,9 +84,13 @@ def _any_tiles(
         yield _run(index, axis, start, most, lanes, None)
     left = code.let("const int64_t", "left", fill("({} - {} + LANES - 1) / LANES", extent, whole))
     tail = code.let("const int", "tail", fill("({} - 1) % LANES + 1", extent))
-    with code.block(f"switch ({left})"):
-        for vectors in range(1, most + 1):
-            with code.block(f"case {vectors}:"):
+    # Widths are most often powers of two, which get variants with no mask.
+    exact = [vectors for vectors in (2, 4) if vectors < most]
+    cases = dict.fromkeys(range(1, most + 1), tail) | {-vectors: None for vectors in exact}
+    choice = "".join(f"{extent} - {whole} == {vectors * lanes} ? {-vectors} : " for vectors in exact)
+    with code.block(f"switch ({choice}{left})"):
+        for label, count in cases.items():
+            with code.block(f"case {label}:"):
                 # Local, so that no load is hoisted out of the case that proves it in bounds.
-                yield _run(index, axis, code.local(whole.text), vectors, lanes, tail)
+                yield _run(index, axis, code.local(whole.text), abs(label), lanes, count)
                 code.line("break;")

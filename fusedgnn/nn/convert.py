@@ -1,4 +1,4 @@
-"""Convert a model's layers in place. Only their class or their `propagate` changes, so parameters, hooks and optimisers are untouched."""
+"""Convert a model's layers in place. Only their class or `propagate` changes, so parameters and hooks stay."""
 
 from collections.abc import Iterator
 from typing import Any, TypeVar

@@ -22,16 +22,16 @@ def _own_hooks(module: Module) -> int:
     return forward + len(module._backward_pre_hooks) + len(module._backward_hooks)
 
 
+def _global_hooks() -> bool:
+    forward = len(torch_module._global_forward_pre_hooks) + len(torch_module._global_forward_hooks)
+    return forward + len(torch_module._global_backward_pre_hooks) + len(torch_module._global_backward_hooks) > 0
+
+
 def is_plain(module: Module, allow_lazy: bool = False) -> bool:
     """Whether calling `module` does a stock Linear's product and nothing else. A parametrisation changes its type."""
     if type(module) is not Linear and type(module) is not torch.nn.Linear:
         return False
-    return _own_hooks(module) == (1 if allow_lazy and hasattr(module, "_hook") else 0) and not (
-        torch_module._global_forward_pre_hooks
-        or torch_module._global_forward_hooks
-        or torch_module._global_backward_pre_hooks
-        or torch_module._global_backward_hooks
-    )
+    return _own_hooks(module) == (1 if allow_lazy and hasattr(module, "_hook") else 0) and not _global_hooks()
 
 
 def project(module: Linear, x: Tensor, add_to: Tensor | None = None) -> Tensor:
@@ -39,6 +39,17 @@ def project(module: Linear, x: Tensor, add_to: Tensor | None = None) -> Tensor:
     if is_plain(module):
         return linear(x, module.weight, module.bias, add_to)
     return module(x) if add_to is None else add_to + module(x).view(add_to.shape)
+
+
+def through(network: Module, x: Tensor) -> Tensor:
+    """`network(x)`, with the Linears of a plain Sequential run by `project`."""
+    if is_plain(network):
+        return project(network, x)
+    if type(network) is not torch.nn.Sequential or _own_hooks(network) or _global_hooks():
+        return network(x)
+    for module in network:
+        x = through(module, x) if isinstance(x, Tensor) else module(x)
+    return x
 
 
 def commutes(module: Linear, reducers: tuple[str, ...], x: Tensor, weight: Tensor | None) -> bool:

@@ -9,7 +9,7 @@ from torch_geometric import nn as pyg
 from fusedgnn.graph import Graph
 from fusedgnn.nn.edges import Features, Size, graph_of, is_matrix, node_counts, pair, weights_of
 from fusedgnn.nn.layer import FusedLayer
-from fusedgnn.nn.modules import commutes, is_plain, project, reducers_of
+from fusedgnn.nn.modules import commutes, is_plain, project, reducers_of, through
 from fusedgnn.ops.dense import linear
 from fusedgnn.ops.run import run, signature
 from fusedgnn.program import layers
@@ -105,6 +105,6 @@ class GINConv(_Neighbourhood, pyg.GINConv):
         alike = x_dst is not None and x_dst.dim() == x_src.dim() == 2 and x_dst.shape[1] == x_src.shape[1]
         if alike and x_dst.is_floating_point() and len(reducers) == 1 and self.eps.numel() == 1:
             tensors = {"x": x_src, "root": x_dst, "eps": self.eps.view(()), "weight": weight}
-            return self.nn(run(signature(layers.gin, reducers[0], weight is not None), graph, tensors)[0])
+            return through(self.nn, run(signature(layers.gin, reducers[0], weight is not None), graph, tensors)[0])
         out = self._aggregated(graph, x_src, weight)
-        return self.nn(out if x_dst is None else out + (1 + self.eps) * x_dst)
+        return through(self.nn, out if x_dst is None else out + (1 + self.eps) * x_dst)

@@ -48,7 +48,7 @@ class TracedDriver:
     def __init__(self, layer: Any, name: str) -> None:
         self.layer = layer
         self.name = name
-        # For each kind of call, what kept it from fusing, if anything: PyG's path is right for all, and costs no tracing.
+        # For each kind of call, what kept it from fusing, if anything. Such calls are not traced again.
         self._obstacles: dict[tuple[Any, ...], str] = {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -186,8 +186,8 @@ def _snapshot(layer: Any) -> Callable[[], None]:
     def undo() -> None:
         for state, name, value in values:
             state[name] = value
-        for value, content in lists:
-            value[:] = content
+        for items, earlier in lists:
+            items[:] = earlier
         for tensor, content in tensors:
             if not torch.equal(tensor, content):
                 tensor.detach().copy_(content.detach())

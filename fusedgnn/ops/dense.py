@@ -1,4 +1,7 @@
-"""A linear map whose large results lie on huge pages: touching fresh small pages costs as much as the product."""
+"""The layers' linear maps: on the faster product where there is one, and with large results on huge pages.
+
+Touching fresh small pages costs as much as the product.
+"""
 
 from typing import Any
 
@@ -9,6 +12,8 @@ from torch.autograd import forward_ad
 from torch.nn import functional
 
 from fusedgnn.backends import memory
+from fusedgnn.backends.cpu import matmul
+from fusedgnn.backends.selection import current_key
 
 _LARGE = memory.HUGE_PAGE // 2  # values in the input or the output
 
@@ -38,7 +43,9 @@ def _is_split(add_to: Tensor, x: Tensor, weight: Tensor) -> bool:
 
 
 def _writes_in_place(x: Tensor, weight: Tensor, bias: Tensor | None, add_to: Tensor | None) -> bool:
-    if x.dim() != 2 or x.shape[0] * max(weight.shape) < _LARGE or x.shape[1] != weight.shape[1]:
+    if x.dim() != 2 or x.shape[1] != weight.shape[1] or (bias is not None and bias.shape != weight.shape[:1]):
+        return False
+    if x.shape[0] * max(weight.shape) < _LARGE and not _uses_kernel(x, weight):
         return False
     if add_to is not None and not (add_to.is_contiguous() and _is_split(add_to, x, weight)):
         return False
@@ -46,10 +53,15 @@ def _writes_in_place(x: Tensor, weight: Tensor, bias: Tensor | None, add_to: Ten
     return plain and is_plain_eager() and not torch.is_autocast_enabled("cpu")
 
 
+def _uses_kernel(x: Tensor, weight: Tensor) -> bool:
+    """Other back ends, and whatever counts or traces torch's operations, must see the product."""
+    return matmul.suits(x, weight) and current_key(x.device) == "cpu" and not torch._C._len_torch_dispatch_stack()
+
+
 def _is_ordinary(tensor: Tensor, dtype: torch.dtype) -> bool:
     dense = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout is torch.strided and tensor.is_cpu
     real = tensor.dtype is dtype and dtype.is_floating_point
-    return dense and real and not _functorch.is_legacy_batchedtensor(tensor)
+    return dense and real and not tensor._is_zerotensor() and not _functorch.is_legacy_batchedtensor(tensor)
 
 
 class _Linear(torch.autograd.Function):
@@ -58,13 +70,19 @@ class _Linear(torch.autograd.Function):
         needs_x, needs_weight = ctx.needs_input_grad[:2]
         ctx.save_for_backward(x if needs_weight else None, weight if needs_x else None)
         shape = (len(x), len(weight))
+        ctx.uses_kernel = _uses_kernel(x, weight)
         if add_to is None:
+            if ctx.uses_kernel:
+                return matmul.product(x, weight, bias)
             out = memory.empty(shape, x.dtype)
             return torch.mm(x, weight.T, out=out) if bias is None else torch.addmm(bias, x, weight.T, out=out)
         ctx.mark_dirty(add_to)
-        rows = add_to.view(shape).addmm_(x, weight.T)
-        if bias is not None:
-            rows.add_(bias)
+        if ctx.uses_kernel:
+            matmul.product(x, weight, bias, into=add_to)
+        else:
+            rows = add_to.view(shape).addmm_(x, weight.T)
+            if bias is not None:
+                rows.add_(bias)
         return add_to
 
     @staticmethod
@@ -72,9 +90,12 @@ class _Linear(torch.autograd.Function):
         x, weight = ctx.saved_tensors
         needs_x, needs_weight, needs_bias, needs_addend = ctx.needs_input_grad
         rows = grad.reshape(len(grad), -1)
+        direct = (
+            ctx.uses_kernel and not torch.is_grad_enabled() and is_plain_eager() and _is_ordinary(rows, torch.float32)
+        )
         return (
-            linear(rows, weight.T) if needs_x else None,
-            rows.T @ x if needs_weight else None,
+            (matmul.product if direct else linear)(rows, weight.T) if needs_x else None,
+            (matmul.transposed_product(rows, x) if direct else rows.T @ x) if needs_weight else None,
             rows.sum(0) if needs_bias else None,
             grad if needs_addend else None,
         )

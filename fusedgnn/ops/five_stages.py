@@ -62,7 +62,7 @@ def fusedmm(
     chosen = (_stage("vop", vop), _stage("rop", rop), _stage("sop", sop), _stage("mop", mop))
     if not callable(aop):
         check_choice("aop", aop, REDUCERS)
-    named = all([isinstance(stage, str) for stage in (*chosen, aop)])
+    named = all(isinstance(stage, str) for stage in (*chosen, aop))
 
     if rows is not None:
         rows = checked_rows(rows, graph)

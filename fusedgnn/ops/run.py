@@ -85,7 +85,7 @@ def run(
         if dtype is None and not is_integer and common is not tensor.dtype:
             common = tensor.dtype if common is None else torch.promote_types(common, tensor.dtype)
     if known_extents is not None:
-        assert all([extents[i] is None or extents[i] == known for i, known in enumerate(known_extents)])
+        assert all(extents[i] is None or extents[i] == known for i, known in enumerate(known_extents))
         extents = list(known_extents)
     common = common or torch.get_default_dtype()
     operands = [_as_tensor(tensors[entry[0]], common, graph.device) for entry in described]

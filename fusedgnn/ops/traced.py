@@ -156,7 +156,7 @@ def _run(graph: Graph, name: str, outputs: Sequence[Node]) -> list[torch.Tensor]
         raise TraceError(lowered[0])
     program, bindings, orders, extents = lowered
     dtype = nodes.common_dtype(outputs)
-    if any([not node.floating and node.dtype is not torch.bool for node in outputs]):
+    if any(not node.floating and node.dtype is not torch.bool for node in outputs):
         dtype = torch.float64  # holds integers exactly
     elif dtype is None or dtype is torch.bool:
         dtype = torch.get_default_dtype()

@@ -109,7 +109,7 @@ def _scatter(
 
 def _constant(like: Node, size: Any, value: float, dtype: torch.dtype | None = None) -> Node:
     trace, size = like.trace, tuple(size[0] if len(size) == 1 and not isinstance(size[0], int) else size)
-    domain = {trace.counts["edge"]: "edge", trace.counts["target"]: "row"}.get(size[0] if size else None)
+    domain = {trace.counts["edge"]: "edge", trace.counts["target"]: "row"}.get(size[0] if size else -1)
     if domain is None:
         raise TraceError(f"a new tensor of shape {list(size)}")
     return Node(

@@ -70,7 +70,7 @@ class Lazy(torch.Tensor):
         return found[0].recording.call(name, function, args, kwargs, found)
 
     @classmethod
-    def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         raise Restart(f"compiled code calls {function}")
 
 
@@ -157,7 +157,7 @@ class Recording:
         """Whether changing this tensor could change the value of a lazy one."""
         if not isinstance(value, torch.Tensor) or value.is_inference():
             return True
-        return any(torch._C._is_alias_of(value, tensor) for tensor, _ in self._versions)
+        return any(torch._C._is_alias_of(value, tensor) for tensor, _ in self._versions)  # type: ignore[attr-defined]
 
     def _defer(self, name: str, in_place: bool, function: Any, args: Any, kwargs: Any, lazies: list[Lazy]) -> Any:
         first = args[0] if args else None
@@ -171,7 +171,7 @@ class Recording:
         args, kwargs = _mapped((args, kwargs), torch.Tensor, self._captured)
         values, options = _mapped((args, kwargs), Cell, lambda cell: cell.node)
         options.pop("inplace", None)
-        result = indexing.apply(name, values, options) or apply(name, list(values), options)
+        result: Any = indexing.apply(name, values, options) or apply(name, list(values), options)
         if isinstance(result, Node) and result.op == "dropout" and result is not values[0]:
             function, args, kwargs = self._replay_dropout, (first, result, in_place), {}
         if in_place:

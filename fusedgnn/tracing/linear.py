@@ -130,7 +130,7 @@ def linear(node: Node, weight: torch.Tensor, bias: torch.Tensor | None = None) -
 def _distributed(node: Node, weight: torch.Tensor) -> list[tuple[Node, torch.Tensor]]:
     """A product with a sum of both ends' features, as one product for each end."""
     splits = node.op in ("add", "sub") and node.domain == "edge" and node.shape[-1] > _NARROW_INPUT
-    if splits and all([arg.shape == node.shape and arg.domain in ("source", "target") for arg in node.args]):
+    if splits and all(arg.shape == node.shape and arg.domain in ("source", "target") for arg in node.args):
         return [(node.args[0], weight), (node.args[1], weight if node.op == "add" else -weight)]
     return [(node, weight)]
 

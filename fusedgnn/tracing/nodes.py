@@ -21,6 +21,11 @@ _COMPILED_IN = (0.0, 1.0, -1.0, 2.0, 0.5, math.inf, -math.inf)
 _KEEP_INTEGERS = ("add", "sub", "mul", "max", "min", "neg", "abs", "square", "pow", "relu", "floor", "detach")
 
 
+def _settled(size: int) -> int:
+    """A tape holds plain numbers, so compiled code is specialised on the sizes of items."""
+    return int(guard_scalar(size))
+
+
 class TraceError(ValueError):
     """A function does something that a fused kernel cannot."""
 
@@ -51,7 +56,7 @@ class Trace:
             if tensor.dim() > 0:
                 raise TraceError(f"a tensor is on {tensor.device}, but the graph is on {self.device}")
             tensor = tensor.to(self.device)
-        shape = tuple([guard_scalar(n) for n in tensor.shape[domain != "param" :]])
+        shape = tuple([_settled(n) for n in tensor.shape[domain != "param" :]])
         dtype = None if tensor.dim() == 0 and tensor.is_floating_point() else tensor.dtype
         return Node(self, "leaf", (), None, shape, domain, dtype, tensor)
 
@@ -175,7 +180,7 @@ def broadcast(name: str, nodes: Sequence[Node]) -> Shape:
 def common_dtype(nodes: Sequence[Node]) -> torch.dtype | None:
     """torch's promotion, except that None stands for a floating type that is not settled yet."""
     floats = [node.dtype for node in nodes if node.dtype is not None and node.floating]
-    if not floats and any([node.floating for node in nodes]):
+    if not floats and any(node.floating for node in nodes):
         return None
     dtypes = floats or [node.dtype for node in nodes if node.dtype is not None]
     dtype = dtypes[0]
@@ -219,11 +224,11 @@ def item_dim(node: Node, dim: int, name: str, extra: int = 0) -> int:
         raise TraceError(f"{name}: {describe(node)} has no dimension {dim}")
     if dim % rank == 0:
         raise TraceError(f"{name} along dimension 0 mixes edges")
-    return guard_scalar(dim % rank - 1)
+    return _settled(dim % rank - 1)
 
 
 def reshape(node: Node, shape: Sequence[int]) -> Node:
-    shape = tuple([guard_scalar(n) for n in shape])
+    shape = tuple([_settled(n) for n in shape])
     if math.prod(shape) != math.prod(node.shape):
         raise TraceError(f"reshaping the items of {describe(node)} to {list(shape)} mixes edges")
     if shape == node.shape:
@@ -234,7 +239,7 @@ def reshape(node: Node, shape: Sequence[int]) -> Node:
 
 
 def expand(node: Node, shape: Sequence[int], domain: str | None = None) -> Node:
-    wider = node.then("expand", None, tuple([guard_scalar(n) for n in shape]), domain)
+    wider = node.then("expand", None, tuple([_settled(n) for n in shape]), domain)
     if broadcast("expand", [node, wider]) != wider.shape:
         raise TraceError(f"expand: {describe(node)} cannot become {describe(wider)}")
     return node if (wider.shape, wider.domain) == (node.shape, node.domain) else wider

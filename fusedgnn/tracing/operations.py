@@ -48,7 +48,7 @@ def _pow(input: Any, exponent: Any) -> Node:
 def _logical(name: str) -> Callable[..., Node]:
     def operation(input: Any, other: Any) -> Node:
         result = call(name, input, other)
-        if any([arg.dtype is not torch.bool for arg in result.args]):
+        if any(arg.dtype is not torch.bool for arg in result.args):
             raise TraceError("a bitwise operation on numbers")
         return result
 

@@ -112,7 +112,7 @@ for _name in _OPERATORS:
 
 
 def unwrap(value: Any) -> Any:
-    if isinstance(value, (list, tuple)) and any([isinstance(each, Proxy) for each in value]):
+    if isinstance(value, (list, tuple)) and any(isinstance(each, Proxy) for each in value):
         return tuple([unwrap(each) for each in value])
     return value.node if isinstance(value, Proxy) else value
 

@@ -18,7 +18,9 @@ import fusedgnn as fg
 from benchmarks.pyg_convolutions import CONVOLUTIONS, build, inputs, tensors_in
 
 NODES, EDGES, WIDTH = 30, 150, 24
-TABLE = dict(re.findall(r"\| `(\w+)` \| (yes|no|not run) \|", (Path(__file__).parents[2] / "docs/custom-layers.md").read_text()))
+TABLE = dict(
+    re.findall(r"\| `(\w+)` \| (yes|no|not run) \|", (Path(__file__).parents[2] / "docs/custom-layers.md").read_text())
+)
 
 
 @pytest.fixture
@@ -84,7 +86,9 @@ def test_every_convolution_matches_and_is_fused_as_the_docs_say(graph, name):
     except ImportError as error:
         pytest.skip(str(error))
     reason = compare(stock, arguments, calls=1)
-    if torch_geometric.__version__ >= "2.8" and TABLE[name] != "not run":  # older releases write some messages otherwise
+    if (
+        torch_geometric.__version__ >= "2.8" and TABLE[name] != "not run"
+    ):  # older releases write some messages otherwise
         assert TABLE[name] == ("no" if reason else "yes"), reason
 
 
@@ -95,7 +99,8 @@ def test_the_table_lists_enough_fused_convolutions():
 
 
 @pytest.mark.parametrize(
-    "aggr", ["mean", "min", "var", "std", lambda: pyg.SoftmaxAggregation(0.3, learn=True), ["sum", "max", "std", "softmax"]]
+    "aggr",
+    ["mean", "min", "var", "std", lambda: pyg.SoftmaxAggregation(0.3, learn=True), ["sum", "max", "std", "softmax"]],
 )
 def test_aggregators(graph, aggr):
     assert not compare(Custom(plain, aggr() if callable(aggr) else aggr), graph)

@@ -10,6 +10,8 @@ from fusedgnn.backends.cpu.steps import Step
 from fusedgnn.codegen import DEFAULT_TILE
 from fusedgnn.native import find_compiler, machine
 
+_WORTH_COMPILING = 1 << 22  # values per pass; a kernel for exact extents is up to twice as fast, for 0.3 s once
+_BYTES_IN_FLIGHT = 8192
 _LIMITS = {"tile": (1, 32), "block": (1, 2048), "prefetch": (0, 64), "panel": (0, 2**31)}  # see csrc/call.h
 
 
@@ -49,4 +51,21 @@ class GraphKind(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def default_schedule(step: Step, kind: GraphKind) -> Schedule:
-    return Schedule()
+    """The cost model: it sizes everything by the bytes that an edge gathers and the caches that could hold them."""
+    caches = machine()
+    rows, columns, degree = (0.75 * 2**log for log in kind)
+    gathered = sum(step.inputs[i].bytes for i in step.gathered)
+    width = max((buffer.size for buffer in (*step.inputs, *step.outputs)), default=1)
+    specialised = rows * (degree + 1) * width >= _WORTH_COMPILING and find_compiler() is not None
+    # Later nests read a block's rows again, from L2. Each nest's start and end cost less in a longer block.
+    block = _power_of_two(caches.l2 / 4 / max(gathered, 1), 64, 512)
+    in_flight = _BYTES_IN_FLIGHT * (2 if columns * gathered > 2 * caches.l3 else 1)
+    prefetch = _power_of_two(in_flight / max(gathered, 1), 16, 64)
+    if gathered and columns * gathered < caches.l2 and not step.needs_edge_ids:
+        prefetch = 0
+    stream = rows * sum(buffer.bytes for buffer in step.streamed) > caches.l3 / 4
+    return Schedule(DEFAULT_TILE, specialised, block, prefetch, 0, stream)
+
+
+def _power_of_two(value: float, least: int, most: int) -> int:
+    return 1 << int(min(max(value, least), most)).bit_length() - 1

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
 import torch
 
 from fusedgnn.backends.protocol import Job, accumulation_dtype
-from fusedgnn.codegen import Variant, kernel_source
-from fusedgnn.native import Kernel, Target, load_kernel
+from fusedgnn.codegen import DEFAULT_TILE, Variant, kernel_source
+from fusedgnn.native import Kernel, Target, Unavailable, load_kernel
 from fusedgnn.program.expr import SIDES, Domain, Expr
 from fusedgnn.program.form import Program
 from fusedgnn.program.passes import split
@@ -102,6 +103,10 @@ def source_of(program: Program, side: Domain, variant: Variant) -> str:
 
 @lru_cache(maxsize=4096)
 def kernel_of(step: Step, tile: int, extents: tuple[int, ...] | None, prefetch: bool) -> Kernel:
+    if extents:
+        with suppress(Unavailable):  # a broken compiler still leaves the prebuilt kernel, with the same results
+            return load_kernel(source_of(step.program, step.side, step.variant(tile, extents, prefetch)), step.target)
+        tile, extents, prefetch = DEFAULT_TILE, None, True
     return load_kernel(source_of(step.program, step.side, step.variant(tile, extents, prefetch)), step.target)
 
 

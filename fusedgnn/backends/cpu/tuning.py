@@ -36,7 +36,8 @@ class Tuned:
 def tune(function: Callable[[], Any], budget: float = 30.0, *, reorder: bool = True) -> list[Tuned]:
     """Call `function` once, and tune each CPU kernel that it runs, gradients included, on its real operands.
 
-    Winners are stored for this machine, and serve every graph of about the same size and degree. Results keep their bits.
+    Winners are stored for this machine, and serve every graph of about the same size and degree.
+    Results keep their bits.
 
     Args:
         budget: About how many seconds to search for, shared among the kernels by the time that they take.

@@ -25,7 +25,8 @@ def path() -> Path:
 def key_of(step: Step, kind: GraphKind, threads: int) -> str:
     types = ",".join(str(b.dtype).removeprefix("torch.") for b in (*step.inputs, *step.outputs))
     extents, graph = "x".join(map(str, step.extents)), ",".join(map(str, kind))
-    return f"{step.program.digest} {step.side} {types} extents={extents} {step.target.name} threads={threads} graph={graph}"
+    kernel = f"{step.program.digest} {step.side} {types} extents={extents}"
+    return f"{kernel} {step.target.name} threads={threads} graph={graph}"
 
 
 @lru_cache(maxsize=4096)

@@ -1,0 +1,72 @@
+"""The layers' dense products, in float32, where torch's BLAS leaves the processor half idle.
+
+On AMD processors MKL does not use AVX-512, and this kernel is twice as fast. Elsewhere torch's own is used.
+"""
+
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from fusedgnn.backends import memory
+from fusedgnn.codegen import matmul_source
+from fusedgnn.native import Kernel, Target, Unavailable, current_target, ffi, load_kernel, machine, usable_threads
+
+_FEWEST_ROWS = 256
+_LEAST_WORK = 1 << 22  # multiplications; less does not repay the call
+_MOST_WEIGHTS = 1 << 18  # beyond that the weights leave L2, and a general BLAS blocks better
+
+
+@cache
+def _kernel(target: Target) -> Kernel | None:
+    try:
+        return load_kernel(matmul_source(), target)
+    except Unavailable:
+        return None
+
+
+@cache
+def _beats_blas(target: Target) -> bool:
+    return "AMD" in machine().cpu and torch.backends.mkl.is_available() and target.name == "avx512"
+
+
+def suits(x: Tensor, weight: Tensor) -> bool:
+    """Whether `x @ weight.T` and its gradients should run here. Both are plain matrices of one type."""
+    rows, weights = x.shape[0], weight.numel()
+    if x.dtype is not torch.float32 or rows < _FEWEST_ROWS or rows * weights < _LEAST_WORK or weights > _MOST_WEIGHTS:
+        return False
+    target = current_target()
+    return _beats_blas(target) and _kernel(target) is not None
+
+
+def product(x: Tensor, weight: Tensor, bias: Tensor | None = None, into: Tensor | None = None) -> Tensor:
+    """`x @ weight.T + bias`, added to the contiguous `into` if there is one."""
+    x, weight, bias = _rows(x), weight.resolve_neg(), None if bias is None else _rows(bias)
+    out = memory.empty((len(x), len(weight)), x.dtype) if into is None else into
+    strides = (len(weight), x.stride(0), 1, weight.stride(1), weight.stride(0))
+    _call((out, x, weight, bias), (*strides, len(x), *weight.shape, into is not None, False))
+    return out
+
+
+def transposed_product(first: Tensor, second: Tensor) -> Tensor:
+    """`first.T @ second`, a sum over the nodes."""
+    first, second = _rows(first), _rows(second)
+    out = memory.empty((first.shape[1], second.shape[1]), first.dtype)
+    strides = (out.shape[1], 1, first.stride(0), second.stride(0), 1)
+    _call((out, first, second, None), (*strides, *out.shape, len(first), False, True))
+    return out
+
+
+def _rows(tensor: Tensor) -> Tensor:
+    tensor = tensor.resolve_neg()
+    return tensor if tensor.stride(-1) == 1 else memory.dense(tensor)
+
+
+def _call(tensors: tuple[Tensor | None, ...], strides_and_extents: tuple[int, ...]) -> None:
+    c, kernel = ffi(), _kernel(current_target())
+    assert kernel is not None
+    pointers = c.new("uintptr_t[]", [0 if tensor is None else tensor.data_ptr() for tensor in tensors])
+    numbers = c.new("int64_t[]", strides_and_extents)
+    threads = usable_threads(torch.get_num_threads())
+    if kernel.function(c.new("fg_call *", (c.NULL, c.cast("void **", pointers), numbers, numbers + 5, threads))):
+        raise MemoryError("not enough memory for a dense product's scratch space")
