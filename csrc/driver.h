@@ -154,8 +154,10 @@ static void add_partials(const fg_job *job)
 }
 
 /* Returns 0, or 1 if memory ran out. */
-int FG_KERNEL(const fg_call *call)
+int FG_KERNEL(const fg_call *given)
 {
+    fg_call rounded = *given, *call = &rounded;
+    rounded.block = (given->block + FG_GROUP - 1) / FG_GROUP * FG_GROUP;
     const fg_layout *layout = call->layout;
     const int64_t segments = layout->hub_segments[layout->num_hubs];
     int failed = 0;

@@ -10,6 +10,8 @@
 #define FG_NEST static __attribute__((noinline)) void
 #define FG_MAYBE_UNUSED __attribute__((unused))
 
+enum { FG_GROUP = 4 }; /* scalar sums take this many edges at once, so blocks hold whole groups */
+
 /* Values per item in each area of scratch memory. */
 typedef struct {
     int64_t rows, carry, kept, block;

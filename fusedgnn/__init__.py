@@ -24,7 +24,7 @@ _HOMES = {
     "accelerate": "nn",
     "restore": "nn",
 }
-_PACKAGES = ("data", "nn", "sampling")
+_PACKAGES = ("algorithms", "data", "nn", "sampling")
 
 __all__ = sorted(_HOMES)
 

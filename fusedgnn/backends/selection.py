@@ -20,6 +20,7 @@ _BUILT_IN: dict[str, Backend] = {"cpu": CpuBackend(), "reference": ReferenceBack
 # Compiled graphs can hold only plain values, so a back end travels as its key.
 _by_key: weakref.WeakValueDictionary[str, Backend] = weakref.WeakValueDictionary(_BUILT_IN)
 _instances = count()
+_CPU = torch.device("cpu")
 
 
 class _Chosen(threading.local):
@@ -56,6 +57,8 @@ def _plugin(name: str) -> Callable[..., Backend]:
 
 def current_key(device: torch.device) -> str:
     """The chosen back end; with none, the device decides."""
+    if not _chosen.key and device == _CPU:
+        return "cpu"
     if _chosen.key == "cpu" and device.type != "cpu":
         raise ValueError(f"the cpu back end needs tensors on the CPU, not on {device}")
     return _chosen.key or ("cpu" if device.type == "cpu" else "reference")

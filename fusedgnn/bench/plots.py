@@ -1,4 +1,4 @@
-"""A report as a figure. Only `--plot` imports this module."""
+"""Reports and graphs as figures. Only `--plot` imports this module."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,6 +17,7 @@ try:
 except ImportError:
     raise ImportError("--plot needs matplotlib: pip install 'fusedgnn[plot]'") from None
 
+_POINTS_PER_LINE = 30_000
 _SMALL = {"va": "center", "fontsize": 7}
 
 
@@ -46,8 +47,7 @@ def save(report: dict[str, Any], path: Path) -> None:
         figure.axes[0].set_ylim(len(rows) - 0.5, -0.5)
         figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=6, frameon=False)
     figure.suptitle(heading(report), fontsize=10)
-    with native.write_atomically(path) as file:
-        figure.savefig(file, format=format_of(path), dpi=130)
+    _write(figure, path)
 
 
 def _dots(axes: Any, rows: Sequence[Row], names: Sequence[str], key: str, scale: float, title: str) -> None:
@@ -104,3 +104,23 @@ def _roofline(axes: Any, rows: Sequence[Row], limits: Sequence[dict[str, float]]
     _plain_ticks(axes.yaxis)
     axes.grid(which="both", alpha=0.2)
     axes.legend(fontsize=8, loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+
+
+def draw_graph(points: np.ndarray, edges: np.ndarray, path: Path) -> None:
+    """Edges as lines between the nodes' points, thinner the more there are."""
+    figure = Figure((8, 8))
+    axes = figure.add_axes((0.02, 0.02, 0.96, 0.96), aspect="equal")
+    axes.set_axis_off()
+    pairs = np.unique(np.sort(edges, axis=0), axis=1)
+    # One line with gaps is drawn far faster than many.
+    line = np.concatenate([points[pairs.T], np.full((pairs.shape[1], 1, 2), np.nan)], axis=1).reshape(-1, 2)
+    for start in range(0, len(line), _POINTS_PER_LINE):
+        width = min(1.0, 50 / pairs.shape[1] ** 0.5)
+        axes.plot(*line[start : start + _POINTS_PER_LINE].T, color="#1f4e79", linewidth=width)
+    axes.plot(*points.T, ".", color="#c0392b", markersize=min(6, 100 / max(len(points), 1) ** 0.5), markeredgewidth=0)
+    _write(figure, path)
+
+
+def _write(figure: Figure, path: Path) -> None:
+    with native.write_atomically(path) as file:
+        figure.savefig(file, format=format_of(path), dpi=130)

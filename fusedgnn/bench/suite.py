@@ -23,7 +23,7 @@ PEERS = (*TORCH_PATHS, "pyg", "pyg-csr", "torch-sparse", "scipy")
 _ROOFLINE_OPS = ("spmm", "sddmm", "sigmoid", "attention")
 
 
-def _check_names(option: str, given: Iterable[str], known: Collection[str]) -> None:
+def check_names(option: str, given: Iterable[str], known: Collection[str]) -> None:
     for name in given:
         if name not in known:
             raise ValueError(f"{option}: {name!r} is not one of {', '.join(known)}")
@@ -39,10 +39,10 @@ def specs(
     edge_dim: int | None = None,
 ) -> list[Spec]:
     """The cases to run on each graph."""
-    _check_names("--reduce", [reduce], REDUCERS)
+    check_names("--reduce", [reduce], REDUCERS)
     if command == "layers":
         suitable = [name for name, model in layers.MODELS.items() if model.attends or not edge_dim]
-        _check_names("--models with --edge-dim" if edge_dim else "--models", models or (), suitable)
+        check_names("--models with --edge-dim" if edge_dim else "--models", models or (), suitable)
         pairs = product(models or suitable, widths)
         found = [Spec(command, width, True, model=model, edge_dim=edge_dim) for model, width in pairs]
     else:
@@ -58,7 +58,7 @@ def tune_cases(
     data: str, ops: Sequence[str], widths: Sequence[int], backward: bool, budget: float, reorder: bool
 ) -> list[Tuned]:
     """Tune the kernels of some operations and of some models' training steps."""
-    _check_names("--ops", ops, [*OPERATIONS, *layers.MODELS])
+    check_names("--ops", ops, [*OPERATIONS, *layers.MODELS])
     groups = [specs(op, widths, backward) if op in OPERATIONS else specs("layers", widths, models=[op]) for op in ops]
     cases, work = [spec for group in groups for spec in group], Workload.load(data)
     steps = (fresh.build_case(spec, work).rivals[OURS].prepare() for spec in cases)
@@ -74,7 +74,7 @@ def run(
     plot_file: Path | None = None,
 ) -> dict[str, Any]:
     """Run every case on every graph. The JSON file is written after each, so an interruption loses little."""
-    _check_names("--peers", method.peers or (), PEERS)
+    check_names("--peers", method.peers or (), PEERS)
     if method.memory and sys.platform != "linux":
         raise ValueError("--memory needs Linux, which can reset a process's peak")
     for path in (json_file, plot_file):

@@ -9,7 +9,11 @@ import typer
 
 from fusedgnn import __version__
 from fusedgnn.cli.bench import bench
+from fusedgnn.cli.bfs import bfs
+from fusedgnn.cli.embed import embed
 from fusedgnn.cli.info import info
+from fusedgnn.cli.layout import layout
+from fusedgnn.cli.pagerank import pagerank
 from fusedgnn.cli.train import train
 from fusedgnn.cli.tune import tune
 
@@ -19,9 +23,8 @@ _INTERRUPTED = 130
 
 # Plain help text: Rich's takes longer to import than all the rest.
 app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
-app.command()(train)
-app.command()(tune)
-app.command()(info)
+for _command in (train, embed, layout, bfs, pagerank, tune, info):
+    app.command()(_command)
 app.add_typer(bench, name="bench")
 
 

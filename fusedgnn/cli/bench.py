@@ -109,5 +109,35 @@ def _register(name: str, summary: str, options: set[str], defaults: dict[str, An
     bench.command(name, help=summary)(command)
 
 
+@bench.command("bfs")
+def _bfs(
+    data: Annotated[
+        list[str] | None, typer.Argument(help="Files, folders or names. Default: a Kronecker graph.")
+    ] = None,
+    scale: Annotated[int, Option(min=1, help="The Kronecker graph has 2^scale nodes, and 16 edges for each.")] = 20,
+    roots: Annotated[int, Option(min=1)] = 64,
+    peers: Annotated[
+        str, Option(help="none, or some of these; networkit if it is installed.")
+    ] = "top-down,scipy,networkit",
+    seed: Annotated[int, Option(min=0, help="Of the graph and the roots.")] = 0,
+    json_file: Annotated[Path | None, Option("--json", help="Write the results here.")] = None,
+) -> None:
+    """Breadth-first search, by the method of Graph500."""
+    import json
+
+    from fusedgnn.bench import graph500, report, suite
+    from fusedgnn.bench.workload import Workload
+    from fusedgnn.native import write_atomically
+
+    rivals = () if peers == "none" else names(peers) or ()
+    suite.check_names("--peers", rivals, graph500.PEERS)
+    graphs = data or [f"graph500:scale={scale},seed={seed}"]
+    rows = [graph500.measure(Workload.load(graph), roots, rivals, seed) for graph in graphs]
+    if json_file:
+        with write_atomically(json_file, "w") as file:
+            json.dump({"version": report.VERSION, "command": "bfs", "cases": rows}, file, indent=1)
+    print(graph500.markdown(rows))
+
+
 for _name, _description in _COMMANDS.items():
     _register(_name, *_description)

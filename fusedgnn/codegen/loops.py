@@ -1,6 +1,6 @@
 """C for one loop nest."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from fusedgnn.codegen.code import Code, Term, Text, fill, plus, product
@@ -54,7 +54,7 @@ class NestWriter:
             yield
 
     @contextmanager
-    def _edges(self) -> Iterator[None]:
+    def _edges(self, grouped: Sequence[tuple[Expr, Slot, Text]] = ()) -> Iterator[None]:
         """The current row's edges that lie in the block; in a nest over rows, just the row."""
         row = self.values.place.row
         assert row is not None
@@ -63,10 +63,25 @@ class NestWriter:
             return
         start = self.code.let("const int64_t", "start", fill("larger(offsets[{}], begin)", row))
         stop = self.code.let("const int64_t", "stop", fill("smaller(offsets[{} + 1], end)", row))
+        if grouped:
+            start = self._add_in_groups(grouped, start, stop)
         with self.code.loop("e", start, stop) as edge:
             self.values.place = Place(row, edge)
             yield
         self.values.place = Place(row)
+
+    def _add_in_groups(self, accumulators: Sequence[tuple[Expr, Slot, Text]], start: Text, stop: Text) -> Text:
+        """A lone scalar sum waits on each addition, so four terms are added first. Gives the first edge left over."""
+        values, row = self.values, self.values.place.row
+        rest = self.code.let("const int64_t", "rest", fill("{1} - ({1} - {0}) % FG_GROUP", start, stop))
+        with self.code.loop("e", start, rest, 4) as edge:
+            for value, slot, name in accumulators:
+                terms = []
+                for step in range(4):
+                    values.place = Place(row, plus(edge, step))
+                    terms.append(values.of(value.args[0], slot))
+                self.code.line("{} += ({} + {}) + ({} + {});".format(name, *terms))
+        return rest
 
     def _map(self) -> None:
         code, values, outputs = self.code, self.values, self.plan.program.outputs
@@ -79,7 +94,8 @@ class NestWriter:
                     with code.block("if (resume)"):
                         for value, slot, name in accumulators:
                             code.line(f"{name} = {values.load(values.scratch(value, Area.CARRY), value.axes, slot)};")
-                with self._edges():
+                scalar_sums = not (self.nest.axes or inside) and all(value.attr == "sum" for value in self.reductions)
+                with self._edges(accumulators if scalar_sums else ()):
                     for value, slot, name in accumulators:
                         code.line(f"{name} = {values.step(value, name, slot)};")
                     for value in self.nest.values:

@@ -1,11 +1,11 @@
-"""The kernels that ship in a wheel: float32, any width, with first gradients."""
+"""The kernels that ship in a wheel: for any width; float32 with first gradients, and the algorithms' steps."""
 
 from collections.abc import Iterator
 
 from fusedgnn.codegen.kernel import kernel_source, matmul_source
 from fusedgnn.codegen.variant import Variant
 from fusedgnn.native import Target
-from fusedgnn.program import derive
+from fusedgnn.program import algorithms, derive
 from fusedgnn.program.catalogue import common_uses
 from fusedgnn.program.form import Program
 from fusedgnn.program.passes import split
@@ -22,9 +22,10 @@ def _programs() -> Iterator[Program]:
 
 
 def prebuilt_sources(target: Target) -> list[str]:
-    passes = dict.fromkeys((each.program, each.side) for program in _programs() for each in split(program))
+    programs = [*((program, 32) for program in _programs()), *algorithms.prebuilt()]
+    passes = dict.fromkeys((each.program, each.side, bits) for program, bits in programs for each in split(program))
     sources = [matmul_source()]
-    for program, side in passes:
+    for program, side, bits in passes:
         storage = tuple("int64_t" if v.op == "integer" else "real" for v in (*program.operands, *program.outputs))
-        sources.append(kernel_source(program, side, Variant(target, 32, storage)))
+        sources.append(kernel_source(program, side, Variant(target, bits, storage)))
     return list(dict.fromkeys(sources))

@@ -128,7 +128,9 @@ class Values:
         base = self.code.let(f"{ctype} *", f"buffer{buffer}", Text(f"call->buffers[{buffer}]"))
         if domain is Domain.PARAM:
             return base
-        stride = self.code.let("const int64_t", "stride", Text(f"call->strides[{buffer}]"))
+        stride = size((*self.plan.program.operands, *self.plan.program.outputs)[buffer].axes, self.extents)
+        if not self.variant.contiguous:
+            stride = self.code.let("const int64_t", "stride", Text(f"call->strides[{buffer}]"))
         return self.code.let(f"{ctype} *", "at", fill("{} + {} * {}", base, index or self._index(domain), stride))
 
     def _item(self, operand: Expr, index: Term | None = None) -> Text:

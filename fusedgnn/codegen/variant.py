@@ -15,6 +15,7 @@ class Variant:
     tile: int = DEFAULT_TILE  # the most vectors of a row that are held in registers
     extents: tuple[int, ...] | None = None  # of the axes; None makes a kernel for any
     prefetch: bool = True
+    contiguous: bool = False  # every buffer's items lie end to end, so no stride is read
 
     @property
     def lanes(self) -> int:

@@ -45,7 +45,7 @@ def read(path: Path) -> Data:
         source, target = np.concatenate([source, target[mirrored]]), np.concatenate([target, source[mirrored]])
         weight = None if weight is None else np.concatenate([weight, sign * weight[mirrored]])
     shape = None if rows == columns else (rows, columns)
-    return assembly.graph(source, target, max(rows, columns), edge_weight=weight, matrix_shape=shape)
+    return assembly.graph(source, target, max(rows, columns), edge_weight=weight, matrix_shape=shape, first_id=1)
 
 
 def _parse_banner(path: Path, number: int, line: str) -> tuple[str, str, int]:

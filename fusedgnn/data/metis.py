@@ -54,6 +54,7 @@ def read(path: Path) -> Data:
         source,
         target,
         nodes,
+        first_id=1,
         edge_weight=entries[:, 1].astype(np.float32) if has_edge_weights else None,
         node_size=node_values[:, 0] if has_size else None,
         node_weight=node_values[:, int(has_size) :] if has_node_weights else None,

@@ -127,7 +127,7 @@ def _same(index: torch.Tensor, edges: np.ndarray) -> bool:
             return np.array_equal(index.numpy(), edges)
     ids, size, copy = ffi().cast("char *", index.data_ptr()), index.element_size(), pointer(edges)
     threads = usable_threads(torch.get_num_threads())
-    return all(same_ids(ids, size, count, copy, threads) for count in (min(edges.size, 64), edges.size))
+    return bool(same_ids(ids, size, min(edges.size, 64), copy, 1) and same_ids(ids, size, edges.size, copy, threads))
 
 
 def _validated_copy(index: torch.Tensor, num_sources: int, num_targets: int) -> np.ndarray:

@@ -5,18 +5,23 @@ from __future__ import annotations
 import copy
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch_geometric.nn import MessagePassing
+from torch_geometric.nn.aggr import MultiAggregation
 from torch_geometric.utils import is_sparse
 
 from fusedgnn.backends.log import record
 from fusedgnn.graph import Graph
 from fusedgnn.nn.layer import DRIVERS, interception, is_pygs
+from fusedgnn.nn.modules import reducers_of
+from fusedgnn.ops import spmm
+from fusedgnn.ops.run import FLOATS
 from fusedgnn.ops.traced import new_trace
-from fusedgnn.tracing.lazy import Lazy, Recording, Restart, real
+from fusedgnn.tracing.lazy import Lazy, Recording, Restart
 
 _ENDS = {"_j": "source", "_i": "target"}
 _REMEMBERED_CALLS = 64
@@ -95,18 +100,20 @@ class TracedDriver:
         names = layer._user_args if propagates else layer._edge_user_args
         given = MessagePassing._collect(_Collector(layer), names, edge_index, sizes, kwargs)
         graph = _graph_of(layer, given)
-        recording = Recording(new_trace(graph, type(layer).__name__, strict=True))
-        try:
-            result = recording.finish(_edge_stages(layer, propagates, _lazy_arguments(recording, graph, given)))
-        finally:
-            recording.close()
-        for name, value in vars(layer).items():  # such as the attention weights that a layer keeps
-            if type(value) is Lazy:
-                vars(layer)[name] = real(value)
+        reducer, x_j = _plain_reducer(layer) if propagates else None, given.get("x_j")
+        if reducer and _is_stock(layer, "message") and type(x_j) is _Gather and _is_matrix_of_floats(x_j.tensor):
+            result, stopped = spmm(graph, x_j.tensor, None, reducer), ""  # nothing to trace
+        else:
+            recording = Recording(new_trace(graph, type(layer).__name__, strict=True))
+            try:
+                result = recording.finish(_edge_stages(layer, propagates, reducer, _Arguments(layer, recording, given)))
+            finally:
+                recording.close()
+            stopped = recording.stopped
         if propagates:
             arguments = layer.inspector.collect_param_data("update", given)
             result = layer.update(result, **{name: _real_argument(name, v, given) for name, v in arguments.items()})
-        return result, recording.stopped
+        return result, stopped
 
 
 def _kind_of(value: Any) -> Any:
@@ -138,35 +145,57 @@ def _plain(index: Any) -> Tensor:
     return index if type(index) is Tensor else index.as_tensor()
 
 
-def _lazy_arguments(recording: Recording, graph: Graph, given: dict[str, Any]) -> dict[str, Any]:
-    ids = {side: _plain(given[f"edge_index{end}"]) for end, side in _ENDS.items()}
-    arguments = dict(given)
-    for name, value in given.items():
+def _is_stock(layer: Any, method: str) -> bool:
+    return method not in vars(layer) and getattr(type(layer), method) is getattr(MessagePassing, method)
+
+
+def _plain_reducer(layer: Any) -> str | None:
+    """A lone sum, mean, max or min. Tracing it gives the same program, but takes longer than a small kernel."""
+    reducers = reducers_of(layer.aggr_module) if _is_stock(layer, "aggregate") else ()
+    return reducers[0] if len(reducers) == 1 and not isinstance(layer.aggr_module, MultiAggregation) else None
+
+
+def _is_matrix_of_floats(tensor: Tensor) -> bool:
+    return tensor.dim() == 2 and tensor.dtype in FLOATS
+
+
+class _Arguments(NamedTuple):
+    """Makes each stage's arguments as it is called, so that a lazy tensor that outlives them was kept by the layer."""
+
+    layer: Any
+    recording: Recording
+    given: dict[str, Any]
+
+    def of(self, stage: str) -> dict[str, Any]:
+        wanted = self.layer.inspector.collect_param_data(stage, self.given)
+        return {name: self._lazy(name, value) for name, value in wanted.items()}
+
+    def _lazy(self, name: str, value: Any) -> Any:
+        recording, end = self.recording, "_j" if name.endswith("_j") else "_i"
         if type(value) is _Gather:
-            side = _ENDS[name[-2:]]
-            arguments[name] = recording.gathered(value.tensor, ids[side], side)
-        elif name in ("index", "edge_index_i", "edge_index_j"):
-            side = _ENDS.get(name[-2:], "target")
-            arguments[name] = recording.ids(ids[side], side)
-        elif name not in ("edge_index", "adj_t", "ptr") and _is_per_edge(value, graph):
-            arguments[name] = recording.per_edge(value)
-    return arguments | {"ptr": None}  # the ids say the same, and can be traced
+            return recording.gathered(value.tensor, _plain(self.given[f"edge_index{end}"]), _ENDS[end])
+        if name in ("index", "edge_index_i", "edge_index_j"):
+            return recording.ids(_plain(value), _ENDS[end])
+        if name == "ptr":  # the ids say the same, and can be traced
+            return None
+        plain = type(value) in (Tensor, torch.nn.Parameter) and value.is_cpu and value.layout is torch.strided
+        per_edge = plain and name != "edge_index" and value.shape[:1] == (recording.trace.counts["edge"],)
+        return recording.per_edge(value) if per_edge and not value.is_complex() else value
 
 
-def _is_per_edge(value: Any, graph: Graph) -> bool:
-    plain = type(value) in (Tensor, torch.nn.Parameter) and value.is_cpu and value.layout is torch.strided
-    return plain and not value.is_complex() and value.dim() > 0 and len(value) == graph.num_edges
+def _edge_stages(layer: Any, propagates: bool, reducer: str | None, arguments: _Arguments) -> Any:
+    if not propagates:
+        return layer.edge_update(**arguments.of("edge_update"))
+    messages = layer.message(**arguments.of("message"))
+    if reducer and type(messages) is Lazy and layer.node_dim in (0, -1 - len(messages.cell.node.shape)):
+        reduced = arguments.recording.reduced(messages, reducer, partial(_stock_aggregate, layer, arguments.given))
+        if reduced is not None:
+            return reduced
+    return layer.aggregate(messages, **arguments.of("aggregate"))
 
 
-def _edge_stages(layer: Any, propagates: bool, arguments: dict[str, Any]) -> Any:
-    """Takes the only references to the arguments, so that a lazy tensor that outlives it was kept by the layer."""
-    select = layer.inspector.collect_param_data
-    try:
-        if not propagates:
-            return layer.edge_update(**select("edge_update", arguments))
-        return layer.aggregate(layer.message(**select("message", arguments)), **select("aggregate", arguments))
-    finally:
-        arguments.clear()
+def _stock_aggregate(layer: Any, given: dict[str, Any], messages: Tensor) -> Tensor:
+    return layer.aggregate(messages, **layer.inspector.collect_param_data("aggregate", given))
 
 
 def _real_argument(name: str, value: Any, given: dict[str, Any]) -> Any:

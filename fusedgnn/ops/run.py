@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fusedgnn.backends.protocol import accumulation_dtype
 from fusedgnn.backends.selection import by_key, current_key
 from fusedgnn.graph import Graph
 from fusedgnn.ops.autograd import Call, execute, execute_compiled
@@ -88,7 +89,9 @@ def run(
         assert all(extents[i] is None or extents[i] == known for i, known in enumerate(known_extents))
         extents = list(known_extents)
     common = common or torch.get_default_dtype()
-    operands = [_as_tensor(tensors[entry[0]], common, graph.device) for entry in described]
+    given = [tensors[entry[0]] for entry in described]
+    real = accumulation_dtype([common, *[each.dtype for each in given if not isinstance(each, Scalar)]])
+    operands = [_as_tensor(each, real, graph.device) for each in given]
 
     size, key = (graph.num_sources, graph.num_targets, graph._loops), current_key(graph.device)
     if torch.compiler.is_compiling():
@@ -98,10 +101,10 @@ def run(
     return execute(call, graph._index, operands)
 
 
-def _as_tensor(operand: torch.Tensor | Scalar, common: torch.dtype, device: torch.device) -> torch.Tensor:
+def _as_tensor(operand: torch.Tensor | Scalar, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     if not isinstance(operand, Scalar):
         return operand
-    return torch.full((), operand.value, dtype=torch.promote_types(common, torch.float32), device=device)
+    return torch.full((), operand.value, dtype=dtype, device=device)
 
 
 def check_graph(graph: Graph) -> None:

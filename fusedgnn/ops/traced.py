@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from fusedgnn.graph import Graph
+from fusedgnn.ops.named import spmm
 from fusedgnn.ops.run import Scalar, check_choice, check_graph, describe, run
 from fusedgnn.program.functions import REDUCERS
 from fusedgnn.tracing import linear, nodes
@@ -117,6 +118,8 @@ def new_trace(graph: Graph, name: str, strict: bool = False) -> Trace:
 
 def _evaluate(graph: Graph, name: str, outputs: Sequence[Node]) -> list[torch.Tensor]:
     """Concatenated outputs are computed in parts, by the same program."""
+    if len(outputs) == 1 and graph.weight is None and (product := _as_spmm(outputs[0])):
+        return [spmm(graph, *product)]
     dims = [_joined_dim(node) for node in outputs]
     groups = [[node] if dims[i] is None else linear.parts_along(node, dims[i]) for i, node in enumerate(outputs)]  # type: ignore[arg-type]
     parts = _run(graph, name, [part for group in groups for part in group])
@@ -125,6 +128,18 @@ def _evaluate(graph: Graph, name: str, outputs: Sequence[Node]) -> list[torch.Te
         mine, parts = parts[: len(group)], parts[len(group) :]
         results.append(mine[0] if len(mine) == 1 else torch.cat(mine, 1 + (dims[i] or 0)))
     return results
+
+
+def _as_spmm(node: Node) -> tuple[torch.Tensor, torch.Tensor | None, str] | None:
+    """The arguments of `spmm`, if the node is one. Most layers' messages are, and its kernels are prebuilt."""
+    if node.op != "aggregate" or node.attr not in REDUCERS or len(node.shape) != 1 or not node.floating:
+        return None
+    factors = node.args[0].args if node.args[0].op == "mul" else node.args
+    leaves = {leaf.domain: leaf for leaf in factors if leaf.op == "leaf" and leaf.dtype is node.dtype}
+    x, weight = leaves.get("source"), leaves.get("edge")
+    if x is None or x.shape != node.shape or len(factors) != 1 + (weight is not None and weight.shape in ((), (1,))):
+        return None
+    return x.data, None if weight is None else weight.data, node.attr
 
 
 def _joined_dim(node: Node) -> int | None:

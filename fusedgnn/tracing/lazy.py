@@ -11,14 +11,14 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from fusedgnn.tracing import indexing, nodes
 from fusedgnn.tracing.nodes import Node, Trace, TraceError
-from fusedgnn.tracing.proxy import apply, operation_name, overwritten
+from fusedgnn.tracing.proxy import apply, name_of, operation_name, overwritten
 from fusedgnn.tracing.shapes import VIEWS
 
 _METADATA = frozenset(
@@ -57,7 +57,7 @@ class Lazy(torch.Tensor):
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = function.__name__
+        name = name_of(function)
         if name == "__get__":
             name = function.__self__.__name__
         if name in _METADATA:
@@ -122,11 +122,23 @@ class Recording:
         self._log.append(_Call(torch.index_select, (tensor, 0, index), {}, [cell]))
         return self._lazy(cell)
 
+    def reduced(self, messages: Lazy, reducer: str, replay: Callable[[torch.Tensor], torch.Tensor]) -> Lazy | None:
+        """Each target's sum, mean, max or min, which `replay` gives for real messages. None if it cannot wait."""
+        node = messages.cell.node
+        if self.stopped or messages.recording is not self or node.domain == "row" or not node.floating:
+            return None
+        cell = Cell(nodes.aggregate(reducer, node))
+        self._log.append(_Call(replay, (messages.cell,), {}, [cell]))
+        return self._lazy(cell)
+
     def finish(self, result: Any) -> Any:
         """`result` with real tensors. Any other lazy tensor that the code kept gets its value now, too."""
         self._compute([cell for cell in self._cells if cell.real is None and cell.tensor() is not None])
+        kept = [tensor for cell in self._cells if (tensor := cell.tensor()) is not None and tensor is not result]
         self.close()
-        return real(result)
+        for tensor in kept:
+            _become_real(tensor)
+        return result.cell.real if isinstance(result, Lazy) else result
 
     def close(self) -> None:
         self._closed = True
@@ -184,7 +196,10 @@ class Recording:
                 return lazies[0]
             first.aliased = True
         several = isinstance(result, tuple)
-        cells = [Cell(node, node.data if node.op == "ids" else None) for node in (result if several else [result])]
+        # A view of a real tensor is real too.
+        real_domain = name in VIEWS and isinstance(first, Cell) and first.real is not None and first.node.domain
+        made = result if several else [result]
+        cells = [Cell(node, node.data if node.domain == real_domain else None) for node in made]
         for cell in cells:
             cell.aliased = name in VIEWS
         self._log.append(_Call(function, args, kwargs, cells))
@@ -241,7 +256,7 @@ class Recording:
         grad, autocast, dtype = self._modes
         log, self._log = self._log[::-1], []
         computed = {cell for cell in self._cells if cell.real is not None}
-        self._cells = []
+        self._cells = [cell for cell in self._cells if cell.tensor() is not None]
         with torch.set_grad_enabled(grad), torch.autocast("cpu", dtype, autocast):
             while log:  # popped, so that each tensor is freed when the code would have freed it
                 function, args, kwargs, cells = log.pop()
@@ -259,6 +274,10 @@ def _real_of(cell: Cell) -> torch.Tensor | None:
     return cell.real
 
 
-def real(value: Any) -> Any:
-    """`value` with the real tensors behind the lazy ones of a finished recording."""
-    return value.cell.real if isinstance(value, Lazy) else tree_map_only(Lazy, lambda lazy: lazy.cell.real, value)
+def _become_real(tensor: Lazy) -> None:
+    """Turn the very object into a plain tensor, wherever the code has put it."""
+    cell = tensor.cell
+    assert cell.real is not None
+    cell.tensor = lambda: None
+    with suppress(RuntimeError):  # something else refers to it weakly; it then passes every call on to the real one
+        torch.utils.swap_tensors(tensor, cell.real.view_as(cell.real))

@@ -18,6 +18,7 @@ from fusedgnn.tracing.nodes import (
     join,
     lift,
     reshape,
+    same_dim,
 )
 
 # A narrower input is cheap to multiply per edge, and a difference of nearby positions keeps its digits that way.
@@ -41,6 +42,8 @@ def concatenate(values: Sequence[Any], like: Node, dim: int) -> Node:
             raise TraceError(f"cat: {describe(like)} does not fit {describe(part)}")
         parts += list(part.args) if part.op == "cat" and part.attr == dim else [part]
     shape = (*like.shape[:dim], sum([part.shape[dim] for part in parts]), *like.shape[dim + 1 :])
+    if len(parts) == 1:
+        return parts[0]
     return Node(like.trace, "cat", tuple(parts), dim, shape, join(parts), common_dtype(parts))
 
 
@@ -58,16 +61,14 @@ def narrow(node: Node, dim: int, start: int, length: int) -> Node:
             if first < last:
                 parts.append(narrow(part, dim, first, last - first))
             start -= part.shape[dim]
-        return parts[0] if len(parts) == 1 else concatenate(parts, parts[0], dim)
+        return concatenate(parts, parts[0], dim)
     if node.op == "lookup":
         args: tuple[Node, ...] = (narrow(node.args[0], dim, start, length), node.args[1])
     elif node.op in FUNCTIONS or node.op in ("cast", "expand", "fold", "softmax", "aggregate", "gather", "cat"):
         back = len(node.shape) - dim
         spans = [len(arg.shape) >= back and arg.shape[-back] > 1 for arg in node.args]
         args = tuple([narrow(a, len(a.shape) - back, start, length) if s else a for a, s in zip(node.args, spans)])  # noqa: B905
-    elif node.op == "reshape" and [n for n in node.shape if n != 1] == [n for n in node.args[0].shape if n != 1]:
-        position = len([n for n in node.shape[:dim] if n != 1])
-        inner = [i for i, n in enumerate(node.args[0].shape) if n != 1][position]
+    elif node.op == "reshape" and (inner := same_dim(node.shape, dim, node.args[0].shape)) is not None:
         args = (narrow(node.args[0], inner, start, length),)
     else:
         raise TraceError(f"a slice of the result of {node.op}")

@@ -189,15 +189,18 @@ def common_dtype(nodes: Sequence[Node]) -> torch.dtype | None:
     return dtype
 
 
+def _rank(node: Node) -> int:
+    return -1 if node.domain == "param" else len(node.shape)
+
+
 def call(name: str, *values: Any) -> Node:
     """An element-wise function of `program.functions.FUNCTIONS`."""
     like = None
-    for value in values:
-        if isinstance(value, Node) and (
-            like is None or like.domain == "param" or (value.domain != "param" and len(value.shape) > len(like.shape))
-        ):
+    for value in values:  # tensors are lined up with the value of the highest rank
+        if isinstance(value, Node) and (like is None or _rank(value) > _rank(like)):
             like = value
-    assert like is not None
+    if like is None:
+        raise TraceError(f"{name} with only its last argument traced")
     args = tuple([lift(value, like) for value in values])
     dtype = torch.bool if name in COMPARISONS else common_dtype(args[1:] if name == "where" else args)
     if dtype is not None and not dtype.is_floating_point and name not in COMPARISONS and name != "where":
@@ -227,6 +230,14 @@ def item_dim(node: Node, dim: int, name: str, extra: int = 0) -> int:
     return _settled(dim % rank - 1)
 
 
+def same_dim(shape: Shape, dim: int, reshaped: Shape) -> int | None:
+    """Where a dimension of more than one element stands after a reshape, if it stays whole."""
+    for i, size in enumerate(reshaped):
+        if size == shape[dim] and math.prod(reshaped[:i]) == math.prod(shape[:dim]):
+            return i
+    return None
+
+
 def reshape(node: Node, shape: Sequence[int]) -> Node:
     shape = tuple([_settled(n) for n in shape])
     if math.prod(shape) != math.prod(node.shape):
@@ -235,6 +246,9 @@ def reshape(node: Node, shape: Sequence[int]) -> Node:
         return node
     if node.op == "leaf" and node.domain != "param":
         return node.trace.leaf(node.data.reshape(node.data.shape[0], *shape), node.domain)
+    if node.op == "cat" and (dim := same_dim(node.shape, node.attr, shape)) is not None:
+        parts = tuple([reshape(part, (*shape[:dim], part.shape[node.attr], *shape[dim + 1 :])) for part in node.args])
+        return Node(node.trace, "cat", parts, dim, shape, node.domain, node.dtype)
     return node.then("reshape", None, shape)
 
 

@@ -142,7 +142,7 @@ def _cosine_similarity(x1: Any, x2: Any, dim: int = 1, eps: float = 1e-8) -> Nod
 
 
 def _softmax(input: Node, dim: int, _stacklevel: int = 3, dtype: None = None) -> Node:
-    if dtype is not None or dim is None:
+    if dtype is not None or dim is None or not isinstance(_stacklevel, int):
         raise TraceError("softmax needs a dim and no dtype")
     weight = call("exp", input - call("detach", _folding("max")(input, dim, True)))
     return weight / _sum(weight, dim, True)
@@ -158,6 +158,23 @@ def _layer_norm(input: Node, normalized_shape: Any, weight: Any = None, bias: An
     return result if bias is None else result + bias
 
 
+def _batch_norm(
+    input: Node,
+    running_mean: Any,
+    running_var: Any,
+    weight: Any = None,
+    bias: Any = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Node:
+    if training or len(input.shape) != 1:
+        raise TraceError("batch_norm takes statistics over all edges, or has more than one feature dimension")
+    gain = (running_var + eps).rsqrt()
+    result = (input - running_mean) * (gain if weight is None else gain * weight)
+    return result if bias is None else result + bias
+
+
 def _dropout(input: Node, p: float = 0.5, training: bool = True) -> Node:
     if not 0 <= p <= 1:
         raise TraceError(f"dropout probability must be between 0 and 1, not {p}")
@@ -169,7 +186,10 @@ def _dropout(input: Node, p: float = 0.5, training: bool = True) -> Node:
 def _to(input: Node, *args: Any, **kwargs: Any) -> Node:
     for value in (*args, *kwargs.values()):
         if isinstance(value, (Node, torch.Tensor, torch.dtype)):
-            input = cast(input, value if isinstance(value, torch.dtype) else value.dtype or torch.get_default_dtype())
+            dtype = value if isinstance(value, torch.dtype) else value.dtype or torch.get_default_dtype()
+            if dtype.itemsize < 4 and dtype not in (input.dtype, torch.bool) and input.dtype is not torch.bool:
+                raise TraceError(f"rounding to {dtype}, since a kernel keeps full precision to the end")
+            input = cast(input, dtype)
         if isinstance(value, (str, torch.device, torch.Tensor)):
             device = value.device if isinstance(value, torch.Tensor) else torch.device(value)
             if device.type != input.trace.device.type:
@@ -233,6 +253,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "sign": lambda input: cast(call("lt", 0, input), input.dtype or torch.get_default_dtype()) - call("lt", input, 0),
     "isnan": lambda input: call("ne", input, input),
     "where": lambda condition, input, other: call("where", condition, input, other),
+    "where_self": lambda input, condition, other: call("where", condition, input, other),
     "masked_fill": lambda input, mask, value: call("where", mask, value, input),
     "lerp": lambda input, end, weight: call("add", input, call("sub", end, input) * weight),
     "clamp": _clamp,
@@ -261,6 +282,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "cosine_similarity": _cosine_similarity,
     "softmax": _softmax,
     "layer_norm": _layer_norm,
+    "batch_norm": _batch_norm,
     "dropout": _dropout,
     "linear": lambda input, weight, bias=None: linear.linear(input, weight, bias),
     "matmul": lambda input, other: linear.matmul(input, other),

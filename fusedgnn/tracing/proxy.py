@@ -29,8 +29,9 @@ def operation_name(name: str) -> tuple[str, bool]:
 
 
 @torch.compiler.assume_constant_result
-def _name_of(function: Callable[..., Any]) -> str:
-    return function.__name__
+def name_of(function: Callable[..., Any]) -> str:
+    """A method takes the arguments of the function of its name, but for `where`."""
+    return "where_self" if function is torch.Tensor.where else function.__name__
 
 
 def apply(name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
@@ -79,8 +80,11 @@ class Proxy:
     def dim(self) -> int:
         return self.ndim
 
-    def where(self, condition: Any, other: Any) -> Proxy:
-        return dispatch("where", (condition, self, other), {})
+    def __len__(self) -> int:
+        return self.node.items
+
+    def where(self, *args: Any, **kwargs: Any) -> Proxy:
+        return dispatch("where_self", (self, *args), kwargs)
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         if name.startswith("_") or not hasattr(torch.Tensor, name):
@@ -91,7 +95,7 @@ class Proxy:
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return dispatch(_name_of(function), args, kwargs or {})
+        return dispatch(name_of(function), args, kwargs or {})
 
     def _refuse(self, *args: Any, **kwargs: Any) -> Any:
         raise TraceError("a branch on a traced value, or its conversion to a Python or NumPy value, cannot be fused")

@@ -117,7 +117,7 @@ def test_pygs_softmax_runs_in_the_same_kernel(graph):
     with fg.explain() as log:
         torch.testing.assert_close(fused(**graph), stock(**graph))
     assert [entry.fused for entry in log] == [True]
-    assert type(fused.alpha) is Tensor
+    assert type(fused.alpha) is type(fused.seen[0]) is Tensor
     torch.testing.assert_close(fused.alpha, stock.alpha)
     kept = [torch.autograd.grad(layer.seen[0].square().sum(), graph["x"]) for layer in (fused, stock)]
     torch.testing.assert_close(*kept)
@@ -202,6 +202,8 @@ def without_gradient(layer, x_j, **_):
     ("function", "reason"),
     [
         (counting, ""),
+        (lambda layer, x_i, x_j, **_: x_j.where(x_i > 0, x_i) + layer.lin.bias.where(x_j > 0, x_i), ""),
+        (lambda layer, x_j, **_: layer.norm.eval()(x_j), ""),
         (lambda layer, x_j, **_: layer.norm(counting(layer, x_j)), "batch_norm"),
         (lambda layer, x_j, **_: x_j if x_j.sum() > 0 else -x_j, "sum over all"),
         (lambda layer, x_j, **_: x_j - x_j.mean(0), "dimension 0"),

@@ -154,7 +154,12 @@ def test_table_look_up(edge_index):
 
 def test_large_integers_stay_exact(edge_index):
     x, time = torch.randn(NODES, 5), 1_700_000_000 + torch.randint(9, (NODES, 1))
-    check(edge_index, lambda x_j, time_i, time_j: x_j * (time_i - time_j), x=x.requires_grad_(), time=time)
+    check(
+        edge_index,
+        lambda x_j, time_i, time_j: x_j * (time_i - time_j) * (time_j - 1_700_000_003),
+        x=x.requires_grad_(),
+        time=time,
+    )
 
 
 def test_softmax_over_edges_with_bipartite_operands():
@@ -252,6 +257,7 @@ def _changes_a_view(x_j):
         (lambda x_j: x_j / x_j.sum(), "sum over all dimensions"),
         (lambda x_j: x_j if x_j[:, 0] > 0 else -x_j, "branch"),
         (lambda x_j: x_j.view(-1, 12), "mixes edges"),
+        (lambda x_j: x_j.to(torch.bfloat16), "rounding to"),
         (lambda x_j: x_j[1:], "indexing along the edges"),
         (lambda x_j: F.batch_norm(x_j, None, None, training=True), "batch_norm"),
         (lambda x_j: x_j * torch.ones(5), "do not broadcast"),

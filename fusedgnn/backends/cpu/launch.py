@@ -96,7 +96,11 @@ class Launch:
     ) -> Kernel:
         step, c = self.step, ffi()
         if schedule.specialised:
-            kernel = kernel_of(step, schedule.tile, extents, schedule.prefetch > 0)
+            contiguous = extents == step.extents and all(
+                stride == buffer.size or buffer.value.domain is Domain.PARAM
+                for stride, buffer in zip(strides, step.inputs, strict=False)
+            )
+            kernel = kernel_of(step, schedule.tile, extents, schedule.prefetch > 0, contiguous)
         else:
             kernel = kernel_of(step, schedule.tile, None, True)
         work = (layout.num_edges + layout.num_rows) * (8 + (extents[-1] if extents else 0))

@@ -61,7 +61,8 @@ def default_schedule(step: Step, kind: GraphKind) -> Schedule:
     block = _power_of_two(caches.l2 / 4 / max(gathered, 1), 64, 512)
     in_flight = _BYTES_IN_FLIGHT * (2 if columns * gathered > 2 * caches.l3 else 1)
     prefetch = _power_of_two(in_flight / max(gathered, 1), 16, 64)
-    if gathered and columns * gathered < caches.l2 and not step.needs_edge_ids:
+    far_bytes = sum(buffer.bytes for buffer in step.inputs if buffer.value.domain is step.far_side)
+    if columns * far_bytes < caches.l2 and not step.needs_edge_ids:
         prefetch = 0
     stream = rows * sum(buffer.bytes for buffer in step.streamed) > caches.l3 / 4
     return Schedule(DEFAULT_TILE, specialised, block, prefetch, 0, stream)

@@ -91,9 +91,9 @@ class Step:
         wide = tuple(b for b in self.outputs if b.value.wide and b.value.domain in SIDES and b.dtype is self.real)
         return wide if all(b.item[-1] * self.real.itemsize % 64 == 0 for b in wide) else ()
 
-    def variant(self, tile: int, extents: tuple[int, ...] | None, prefetch: bool) -> Variant:
+    def variant(self, tile: int, extents: tuple[int, ...] | None, prefetch: bool, contiguous: bool = False) -> Variant:
         storage = tuple(_STORAGE.get(buffer.dtype, "real") for buffer in (*self.inputs, *self.outputs))
-        return Variant(self.target, 8 * self.real.itemsize, storage, tile, extents or None, prefetch)
+        return Variant(self.target, 8 * self.real.itemsize, storage, tile, extents or None, prefetch, contiguous)
 
 
 @lru_cache(maxsize=4096)
@@ -102,10 +102,13 @@ def source_of(program: Program, side: Domain, variant: Variant) -> str:
 
 
 @lru_cache(maxsize=4096)
-def kernel_of(step: Step, tile: int, extents: tuple[int, ...] | None, prefetch: bool) -> Kernel:
-    if extents:
+def kernel_of(
+    step: Step, tile: int, extents: tuple[int, ...] | None, prefetch: bool, contiguous: bool = False
+) -> Kernel:
+    if extents is not None:
         with suppress(Unavailable):  # a broken compiler still leaves the prebuilt kernel, with the same results
-            return load_kernel(source_of(step.program, step.side, step.variant(tile, extents, prefetch)), step.target)
+            variant = step.variant(tile, extents, prefetch, contiguous)
+            return load_kernel(source_of(step.program, step.side, variant), step.target)
         tile, extents, prefetch = DEFAULT_TILE, None, True
     return load_kernel(source_of(step.program, step.side, step.variant(tile, extents, prefetch)), step.target)
 

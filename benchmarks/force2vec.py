@@ -1,0 +1,55 @@
+"""Force2Vec: its F1 on Cora, and the time of an epoch against the same update in plain PyTorch."""
+
+import statistics
+
+import torch
+from common import located
+from torch import Tensor
+
+import fusedgnn as fg
+from fusedgnn.bench.runner import interleave
+from fusedgnn.training.embeddings import node_classification
+
+EPOCHS, DIM, BATCH, NEGATIVES, RATE = 100, 128, 256, 5, 0.02
+
+
+def in_torch(batches: list[tuple[Tensor, Tensor]], nodes: int) -> Tensor:
+    """Each batch's edges are ready, and every step that can works in place."""
+    random = torch.Generator().manual_seed(0)
+    z = 2 * torch.rand(nodes, DIM, generator=random) - 1
+    for _ in range(EPOCHS):
+        samples = torch.randint(nodes, (len(batches), NEGATIVES), generator=random)
+        for own, (sources, rows), ids in zip(z.split(BATCH), batches, samples, strict=True):
+            far = own[:, None] - z[ids]
+            q = torch.linalg.vecdot(far, far)[..., None]
+            step = far.mul_((2 / (q * (1 + q))).nan_to_num_(posinf=0)).clamp_(-5, 5).sum(1)
+            near = own.index_select(0, rows).sub_(z.index_select(0, sources))
+            step.index_add_(0, rows, near.mul_(-2 / (1 + torch.linalg.vecdot(near, near)[:, None])).clamp_(-5, 5))
+            own.add_(step, alpha=RATE)
+    return z
+
+
+def compare(name: str) -> None:
+    data = fg.load(located(name))
+    graph, (sources, targets) = fg.Graph.from_edge_index(data.edge_index, data.num_nodes), data.edge_index
+    inside = [targets // BATCH == batch for batch in range(-(-data.num_nodes // BATCH))]
+    batches = [(sources[mask], targets[mask] % BATCH) for mask in inside]
+    rivals = {
+        "fusedgnn": lambda: fg.algorithms.force2vec(graph, DIM, epochs=EPOCHS, seed=0),
+        "torch": lambda: in_torch(batches, data.num_nodes),
+    }
+    torch.testing.assert_close(rivals["fusedgnn"](), rivals["torch"](), rtol=0, atol=1e-3)
+    ours, theirs = (statistics.median(seconds) / EPOCHS * 1e3 for seconds in interleave(rivals, 3, 5).values())
+    print(f"| {name} | {ours:.2f} | {theirs:.1f} | {theirs / ours:.1f}x |")
+
+
+print("| data | fusedgnn ms per epoch | PyTorch ms | speed-up |\n|---|--:|--:|--:|")
+compare("cora")
+compare("pubmed")
+cora = fg.load(located("cora"))
+for kernel in ("student-t", "sigmoid"):
+    runs = (fg.algorithms.force2vec(fg.Graph.from_edge_index(cora.edge_index), kernel=kernel, seed=s) for s in range(3))
+    print(
+        f"\nMicro-F1 on Cora, {kernel}, seeds 0 to 2:",
+        *(f"{node_classification(z, cora.y)['micro_f1']:.3f}" for z in runs),
+    )

@@ -1,0 +1,41 @@
+"""`fusedgnn bfs`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from fusedgnn.cli.nodes import DataArgument, Nodes, Undirected, check_output, summary
+from fusedgnn.cli.output import JsonFlag, print_json, print_rows
+
+_LEVELS_SHOWN = 20
+
+
+def bfs(
+    data: DataArgument = "demo",
+    source: Annotated[str | None, Option(help="A node, by the file's own id. Default: the first.")] = None,
+    direction: Annotated[str, Option(help="auto, top-down or bottom-up.")] = "auto",
+    undirected: Undirected = False,
+    output: Annotated[Path | None, Option("--output", "-o", help="Write distances and parents here, as CSV.")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Search breadth first, along the edges' direction."""
+    from fusedgnn import algorithms
+
+    check_output("--output", output, data)
+    nodes = Nodes(data, undirected)
+    start = 0 if source is None else nodes.position("--source", source)
+    found = algorithms.bfs(nodes.graph, start, direction)
+    if output:
+        parents = (nodes.ids[parent] if parent >= 0 else "" for parent in found.parent.tolist())
+        nodes.write_csv(output, ["distance", "parent"], zip(found.distance.tolist(), parents, strict=True))
+    reached, levels = sum(level.nodes for level in found.trace), [level._asdict() for level in found.trace]
+    report = nodes.report(source=nodes.ids[start], reached=reached, depth=len(levels) - 1, levels=levels)
+    if as_json:
+        print_json(report)
+        return
+    shown = {
+        f"level {depth}": f"{level.nodes:,} nodes, {level.edges:,} edges, {level.direction}"
+        for depth, level in enumerate(found.trace[:_LEVELS_SHOWN])
+    }
+    print_rows(summary(report) | shown | ({"further levels": "see --json"} if len(levels) > _LEVELS_SHOWN else {}))
