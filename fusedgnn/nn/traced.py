@@ -96,9 +96,7 @@ class TracedDriver:
     def _run(self, edge_index: Any, size: Any, kwargs: dict[str, Any]) -> tuple[Any, str]:
         """The result, and what stopped fusion."""
         layer, propagates = self.layer, self.name == "propagate"
-        sizes = layer._check_input(edge_index, size if propagates else None)
-        names = layer._user_args if propagates else layer._edge_user_args
-        given = MessagePassing._collect(_Collector(layer), names, edge_index, sizes, kwargs)
+        given = _collected(layer, self.name, edge_index, size, kwargs)
         graph = _graph_of(layer, given)
         reducer, x_j = _plain_reducer(layer) if propagates else None, given.get("x_j")
         if reducer and _is_stock(layer, "message") and type(x_j) is _Gather and _is_matrix_of_floats(x_j.tensor):
@@ -114,6 +112,26 @@ class TracedDriver:
             arguments = layer.inspector.collect_param_data("update", given)
             result = layer.update(result, **{name: _real_argument(name, v, given) for name, v in arguments.items()})
         return result, stopped
+
+
+def _collected(layer: Any, driver: str, edge_index: Any, size: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The stages' arguments. The code that PyG generates for a class differs in places from its general one."""
+    generated = getattr(type(layer), driver) is not getattr(MessagePassing, driver)
+    names = layer._user_args if driver == "propagate" else layer._edge_user_args
+    if generated and layer.flow != "source_to_target":
+        pairs = [kwargs.get(name[:-2]) for name in names if name[-2:] in _ENDS]
+        if any(isinstance(pair, (tuple, list)) and pair[0] is not pair[-1] for pair in pairs):
+            raise _Unfit("flow is reversed on a pair of different tensors")
+    sizes = layer._check_input(edge_index, size if generated or driver == "propagate" else None)
+    given: dict[str, Any] = MessagePassing._collect(_Collector(layer), names, edge_index, sizes, kwargs)
+    if generated and given["edge_index"] is None:  # a matrix's values fill one argument only
+        wanted = [name for name in ("edge_weight", "edge_attr", "edge_type") if name in names]
+        for name in wanted:
+            if name != wanted[0] or (name == "edge_attr" and getattr(given[name], "ndim", 0) == 1):
+                given[name] = kwargs.get(name)
+        if isinstance(edge_index, Tensor) and edge_index.layout is torch.sparse_csr:
+            given["ptr"] = edge_index.crow_indices()
+    return given
 
 
 def _kind_of(value: Any) -> Any:
@@ -168,6 +186,8 @@ class _Arguments(NamedTuple):
 
     def of(self, stage: str) -> dict[str, Any]:
         wanted = self.layer.inspector.collect_param_data(stage, self.given)
+        if "ptr" in wanted and ("index" in wanted or "edge_index_i" in wanted):
+            wanted["ptr"] = None  # the ids say the same, and can be traced
         return {name: self._lazy(name, value) for name, value in wanted.items()}
 
     def _lazy(self, name: str, value: Any) -> Any:
@@ -176,8 +196,6 @@ class _Arguments(NamedTuple):
             return recording.gathered(value.tensor, _plain(self.given[f"edge_index{end}"]), _ENDS[end])
         if name in ("index", "edge_index_i", "edge_index_j"):
             return recording.ids(_plain(value), _ENDS[end])
-        if name == "ptr":  # the ids say the same, and can be traced
-            return None
         plain = type(value) in (Tensor, torch.nn.Parameter) and value.is_cpu and value.layout is torch.strided
         per_edge = plain and name != "edge_index" and value.shape[:1] == (recording.trace.counts["edge"],)
         return recording.per_edge(value) if per_edge and not value.is_complex() else value

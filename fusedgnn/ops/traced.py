@@ -50,7 +50,7 @@ def softmax(score: Any) -> Any:
     """Inside a function given to `propagate` or `fusedmm`: normalise `score` over each target's edges."""
     if not isinstance(score, Proxy):
         raise ValueError("softmax works on the traced values inside a message function; elsewhere use edge_softmax")
-    return Proxy(score.node.then("softmax", domain="edge"))
+    return Proxy(nodes.as_floating(score.node).then("softmax", domain="edge"))
 
 
 def reduced(message: Any, reducer: str, trace: Trace) -> Node:
@@ -118,16 +118,23 @@ def new_trace(graph: Graph, name: str, strict: bool = False) -> Trace:
 
 def _evaluate(graph: Graph, name: str, outputs: Sequence[Node]) -> list[torch.Tensor]:
     """Concatenated outputs are computed in parts, by the same program."""
+    if outputs and not outputs[0].trace.strict and outputs[0].trace.is_stale():
+        raise TraceError("a closed-over tensor is changed in place after it was used")
     if len(outputs) == 1 and graph.weight is None and (product := _as_spmm(outputs[0])):
         return [spmm(graph, *product)]
     dims = [_joined_dim(node) for node in outputs]
-    groups = [[node] if dims[i] is None else linear.parts_along(node, dims[i]) for i, node in enumerate(outputs)]  # type: ignore[arg-type]
+    groups = [[node] if dims[i] is None else _parts(node, dims[i] or 0) for i, node in enumerate(outputs)]
     parts = _run(graph, name, [part for group in groups for part in group])
     results = []
     for i, group in enumerate(groups):
         mine, parts = parts[: len(group)], parts[len(group) :]
         results.append(mine[0] if len(mine) == 1 else torch.cat(mine, 1 + (dims[i] or 0)))
     return results
+
+
+def _parts(node: Node, dim: int) -> list[Node]:
+    """A part that depends on one end alone must still have a row for each edge."""
+    return [nodes.expand(part, part.shape, node.domain) for part in linear.parts_along(node, dim)]
 
 
 def _as_spmm(node: Node) -> tuple[torch.Tensor, torch.Tensor | None, str] | None:

@@ -101,7 +101,7 @@ def _scatter(
     if (
         reduce not in _REDUCERS
         or not (from_zeros and (not include_self or reduce == "sum"))
-        or not (src.floating or reduce == "sum")
+        or not (src.floating or (reduce == "sum" and src.dtype in (torch.int32, torch.int64)))
     ):
         raise TraceError(f"a scatter with reduce={reduce} onto these starting values")
     return nodes.aggregate(_REDUCERS[reduce], src)

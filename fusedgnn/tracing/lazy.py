@@ -18,7 +18,7 @@ import torch
 
 from fusedgnn.tracing import indexing, nodes
 from fusedgnn.tracing.nodes import Node, Trace, TraceError
-from fusedgnn.tracing.proxy import apply, name_of, operation_name, overwritten
+from fusedgnn.tracing.proxy import CONVERSIONS, apply, converted, name_of, operation_name, overwritten
 from fusedgnn.tracing.shapes import VIEWS
 
 _METADATA = frozenset(
@@ -61,6 +61,8 @@ class Lazy(torch.Tensor):
         if name == "__get__":
             name = function.__self__.__name__
         if name in _METADATA:
+            if args and (real := args[0].cell.real) is not None:  # whose shape may since have changed in place
+                args = (real, *args[1:])
             with torch._C.DisableTorchFunctionSubclass():
                 return function(*args, **(kwargs or {}))
         found: list[Lazy] = []
@@ -107,18 +109,17 @@ class Recording:
         self._closed = False
         self._log: list[_Call] = []
         self._cells: list[Cell] = []
-        self._versions: list[tuple[torch.Tensor, int]] = []
         self._context, self._modes = _autograd_context(), _modes()
 
     def per_edge(self, tensor: torch.Tensor) -> Lazy:
-        return self._lazy(Cell(self.trace.leaf(self._watched(tensor), "edge"), tensor))
+        return self._lazy(Cell(self.trace.leaf(self.trace.watched(tensor), "edge"), tensor))
 
     def ids(self, index: torch.Tensor, side: str) -> Lazy:
         """The node at one end of each edge."""
         return self._lazy(Cell(indexing.node_ids(self.trace, index, side), index))
 
     def gathered(self, tensor: torch.Tensor, index: torch.Tensor, side: str) -> Lazy:
-        cell = Cell(self.trace.leaf(self._watched(tensor), side))
+        cell = Cell(self.trace.leaf(self.trace.watched(tensor), side))
         self._log.append(_Call(torch.index_select, (tensor, 0, index), {}, [cell]))
         return self._lazy(cell)
 
@@ -142,7 +143,8 @@ class Recording:
 
     def close(self) -> None:
         self._closed = True
-        self._log, self._cells, self._versions = [], [], []
+        self._log, self._cells = [], []
+        self.trace.release()
 
     def call(self, name: str, function: Any, args: Any, kwargs: dict[str, Any], lazies: list[Lazy]) -> Any:
         if not self._closed and _autograd_context() != self._context:
@@ -167,12 +169,12 @@ class Recording:
 
     def _is_traced(self, value: Any) -> bool:
         """Whether changing this tensor could change the value of a lazy one."""
-        if not isinstance(value, torch.Tensor) or value.is_inference():
-            return True
-        return any(torch._C._is_alias_of(value, tensor) for tensor, _ in self._versions)  # type: ignore[attr-defined]
+        return not isinstance(value, torch.Tensor) or value.is_inference() or self.trace.reads(value)
 
     def _defer(self, name: str, in_place: bool, function: Any, args: Any, kwargs: Any, lazies: list[Lazy]) -> Any:
         first = args[0] if args else None
+        if name in CONVERSIONS and isinstance(first, torch.Tensor):
+            return converted(first, [lazies[0].cell.node])
         if name in ("scatter_add", "index_add") and isinstance(first, torch.Tensor) and lazies[-1].cell.real is None:
             # Scatter onto zeros of our own, then add that to the code's tensor.
             rest, options = _mapped((args[1:], kwargs), Cell, lambda cell: cell.tensor())
@@ -184,7 +186,7 @@ class Recording:
         values, options = _mapped((args, kwargs), Cell, lambda cell: cell.node)
         options.pop("inplace", None)
         result: Any = indexing.apply(name, values, options) or apply(name, list(values), options)
-        if isinstance(result, Node) and result.op == "dropout" and result is not values[0]:
+        if isinstance(result, Node) and name == "dropout" and result is not values[0]:
             function, args, kwargs = self._replay_dropout, (first, result, in_place), {}
         if in_place:
             assert isinstance(first, Cell)
@@ -224,16 +226,10 @@ class Recording:
 
     def _captured(self, tensor: torch.Tensor) -> torch.Tensor:
         small = tensor.numel() <= _SNAPSHOT_VALUES and not isinstance(tensor, torch.nn.Parameter)
-        return tensor.clone() if small else self._watched(tensor)
-
-    def _watched(self, tensor: torch.Tensor) -> torch.Tensor:
-        """A tensor that will be read later than the code expects."""
-        if not tensor.is_inference():
-            self._versions.append((tensor, tensor._version))
-        return tensor
+        return tensor.clone() if small else self.trace.watched(tensor)
 
     def _check_unchanged(self) -> None:
-        if any(tensor._version != version for tensor, version in self._versions):
+        if self.trace.is_stale():
             raise Restart("a tensor is changed in place after it was read")
 
     def _compute(self, cells: list[Cell]) -> None:
@@ -247,7 +243,7 @@ class Recording:
         except TraceError as error:
             return self._stop(str(error))
         for cell, tensor in zip(cells, tensors, strict=True):
-            cell.real = self._watched(tensor)
+            cell.real = self.trace.watched(tensor)
             cell.node = self.trace.leaf(tensor, "row" if cell.node.domain == "row" else "edge")
 
     def _stop(self, reason: str) -> None:
@@ -255,7 +251,10 @@ class Recording:
         self.stopped = reason
         grad, autocast, dtype = self._modes
         log, self._log = self._log[::-1], []
-        computed = {cell for cell in self._cells if cell.real is not None}
+        # A value that was changed in place is replayed even if it is known: other calls may have read it before that.
+        changed = {call.args[0]: call.args[0].real for call in log if not call.results}
+        computed = {cell for cell in self._cells if cell.real is not None and cell not in changed}
+        changed = {cell: real for cell, real in changed.items() if real is not None}
         self._cells = [cell for cell in self._cells if cell.tensor() is not None]
         with torch.set_grad_enabled(grad), torch.autocast("cpu", dtype, autocast):
             while log:  # popped, so that each tensor is freed when the code would have freed it
@@ -264,6 +263,8 @@ class Recording:
                     result = function(*_mapped(args, Cell, _real_of), **_mapped(kwargs, Cell, _real_of))
                     for cell, tensor in zip(cells, result if isinstance(result, tuple) else [result], strict=False):
                         cell.real = cell.real if cell in computed else tensor
+        for cell, real in changed.items():
+            cell.real = real
 
 
 def _at_full_size(node: Node) -> Node:

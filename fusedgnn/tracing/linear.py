@@ -44,7 +44,9 @@ def concatenate(values: Sequence[Any], like: Node, dim: int) -> Node:
     shape = (*like.shape[:dim], sum([part.shape[dim] for part in parts]), *like.shape[dim + 1 :])
     if len(parts) == 1:
         return parts[0]
-    return Node(like.trace, "cat", tuple(parts), dim, shape, join(parts), common_dtype(parts))
+    dtype = common_dtype(parts)
+    parts = [part if dtype in (None, part.dtype) else cast(part, dtype) for part in parts]  # type: ignore[arg-type]
+    return Node(like.trace, "cat", tuple(parts), dim, shape, join(parts), dtype)
 
 
 def narrow(node: Node, dim: int, start: int, length: int) -> Node:
@@ -90,7 +92,7 @@ def seams(node: Node, back: int, seen: dict[int, bool]) -> list[int]:
     seen[node.number] = True
     if node.op == "cat" and node.attr == len(node.shape) - back:
         return [sum([part.shape[-back] for part in node.args[:i]]) for i in range(1, len(node.args))]
-    if node.op in FUNCTIONS or node.op in ("cast", "aggregate"):
+    if node.op in FUNCTIONS or node.op in ("cast", "expand", "softmax", "aggregate"):
         return [seam for arg in node.args for seam in seams(arg, back, seen)]
     return []
 
@@ -122,9 +124,13 @@ def linear(node: Node, weight: torch.Tensor, bias: torch.Tensor | None = None) -
     result = results[0]
     for other in results[1:]:
         result = result + other
-    result = result if bias is None else result + bias
-    device = node.trace.device.type
-    lowered = torch.is_autocast_enabled(device) and result.dtype is not torch.float64
+    return autocast(result if bias is None else result + bias)
+
+
+def autocast(result: Node) -> Node:
+    """A product in the type that torch would give it."""
+    device = result.trace.device.type
+    lowered = torch.is_autocast_enabled(device) and result.floating and result.dtype is not torch.float64
     return cast(result, torch.get_autocast_dtype(device)) if lowered else result
 
 
@@ -153,4 +159,4 @@ def matmul(first: Any, second: Any, hoist: bool = True) -> Node:
     if first.shape[-1] != right.shape[-2]:
         raise TraceError(f"matmul: items of shapes {list(first.shape)} and {list(right.shape)} do not fit")
     terms = call("mul", reshape(first, (*first.shape, 1)), right)
-    return fold("sum", terms, [len(terms.shape) - 2], keepdim=False)
+    return autocast(fold("sum", terms, [len(terms.shape) - 2], keepdim=False))

@@ -18,12 +18,14 @@ Shape = tuple[int, ...]
 
 # Any other number is an operand, so that changing it compiles nothing.
 _COMPILED_IN = (0.0, 1.0, -1.0, 2.0, 0.5, math.inf, -math.inf)
-_KEEP_INTEGERS = ("add", "sub", "mul", "max", "min", "neg", "abs", "square", "pow", "relu", "floor", "detach")
+_WIDE = (torch.int32, torch.int64)
+_WRAPPING = ("add", "sub", "mul", "neg", "square", "pow")
+_KEEP_INTEGERS = (*_WRAPPING, "max", "min", "abs", "relu", "floor", "detach")
 
 
 def _settled(size: int) -> int:
     """A tape holds plain numbers, so compiled code is specialised on the sizes of items."""
-    return int(guard_scalar(size))
+    return int(guard_scalar(size) if isinstance(size, (int, torch.SymInt)) else size)
 
 
 class TraceError(ValueError):
@@ -48,6 +50,23 @@ class Trace:
         self.strict = strict
         self.size = 0
         self.has_concatenation = False
+        self.differentiates = torch.is_grad_enabled()
+        self._versions: list[tuple[torch.Tensor, int]] = []
+
+    def watched(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A tensor that will be read later than the code expects."""
+        if not (torch.compiler.is_compiling() or tensor.is_inference()):
+            self._versions.append((tensor, tensor._version))
+        return tensor
+
+    def is_stale(self) -> bool:
+        return any(tensor._version != version for tensor, version in self._versions)
+
+    def reads(self, tensor: torch.Tensor) -> bool:
+        return any(torch._C._is_alias_of(tensor, other) for other, _ in self._versions)  # type: ignore[attr-defined]
+
+    def release(self) -> None:
+        self._versions = []
 
     def leaf(self, tensor: torch.Tensor, domain: str) -> Node:
         if tensor.layout is not torch.strided or tensor.is_complex():
@@ -145,6 +164,8 @@ def lift(value: Any, like: Node) -> Node:
         return trace.number(value)
     if not isinstance(value, torch.Tensor):
         raise TraceError(f"a {type(value).__name__} is used as a number or a tensor")
+    if not trace.strict:  # lazy tensors have watched it already
+        trace.watched(value)
     if value.dim() <= len(like.shape) or like.domain == "param":
         return trace.leaf(value, "param")
     if value.shape[0] == 1 and value.dim() == len(like.shape) + 1:
@@ -183,6 +204,9 @@ def common_dtype(nodes: Sequence[Node]) -> torch.dtype | None:
     if not floats and any(node.floating for node in nodes):
         return None
     dtypes = floats or [node.dtype for node in nodes if node.dtype is not None]
+    if not floats:  # a Python integer does not widen an integer tensor
+        tensors = [n.dtype for n in nodes if n.op not in ("const", "number") and n.dtype not in (None, torch.bool)]
+        dtypes = tensors or dtypes  # type: ignore[assignment]
     dtype = dtypes[0]
     for other in dtypes[1:]:
         dtype = dtype if other is dtype else torch.promote_types(dtype, other)
@@ -208,7 +232,17 @@ def call(name: str, *values: Any) -> Node:
             dtype = None
         elif dtype is torch.bool and name in ("add", "sub"):
             raise TraceError(f"{name} of two masks")
-    return Node(like.trace, name, args, None, broadcast(name, args), join(args), dtype)
+        elif dtype.itemsize < 4 and dtype is not torch.bool and name in _WRAPPING:
+            raise TraceError(f"{name} in {dtype}, which wraps around; convert it first")
+    domain = join(args)
+    if dtype is None and domain != "param":  # integers met a number, which settles the type
+        given = [arg.data.dtype for arg in args if arg.op == "leaf" and arg.dtype is None]
+        dtype = given[0] if given else torch.get_default_dtype()
+    return Node(like.trace, name, args, None, broadcast(name, args), domain, dtype)
+
+
+def as_floating(node: Node) -> Node:
+    return node if node.floating else cast(node, torch.get_default_dtype())
 
 
 def cast(node: Node, dtype: torch.dtype) -> Node:
@@ -263,18 +297,20 @@ def fold(kind: str, node: Node, dims: Sequence[int], keepdim: bool) -> Node:
     """Reduce over dimensions of the item."""
     shape = tuple([1 if i in dims else n for i, n in enumerate(node.shape)])
     folded = node.then("fold", (kind, tuple(sorted(dims))), shape)
-    if folded.dtype is torch.bool and kind in ("sum", "prod"):
+    if not folded.floating and kind in ("sum", "prod"):
         folded.dtype = torch.int64
     return folded if keepdim else reshape(folded, [n for i, n in enumerate(shape) if i not in dims])
 
 
 def aggregate(reducer: str, node: Node) -> Node:
     """A value per target, from the values of its edges."""
+    if not node.floating and reducer not in ("max", "min"):
+        node = as_floating(node) if reducer == "mean" else node if node.dtype in _WIDE else cast(node, torch.int64)
     return node.then("aggregate", reducer, domain="row")
 
 
 def dropout(node: Node, rate: float) -> Node:
-    trace = node.trace
+    trace, node = node.trace, as_floating(node)
     seed = trace.leaf(torch.randint(1 << 62, (), device=trace.device), "param")
     return Node(trace, "dropout", (node, seed, trace.number(float(rate))), None, node.shape, "edge", node.dtype)
 
@@ -282,7 +318,7 @@ def dropout(node: Node, rate: float) -> Node:
 def lookup(table: torch.Tensor, index: Node) -> Node:
     """`table[index]`, for an integer operand."""
     trace = index.trace
-    if index.op != "leaf" or index.dtype not in (torch.int32, torch.int64) or not isinstance(table, torch.Tensor):
+    if index.op != "leaf" or index.dtype not in _WIDE or not isinstance(table, torch.Tensor):
         raise TraceError("indexing needs a tensor and an integer operand")
     if index.domain != "edge" or index.shape or not table.is_floating_point():
         return trace.leaf(table[index.data], index.domain)

@@ -11,6 +11,11 @@ from fusedgnn.tracing import linear, nodes, shapes
 from fusedgnn.tracing.nodes import Node, TraceError, call, cast, item_dim
 
 
+def _typed_as(input: Any, result: Node) -> Node:
+    """For the operations whose other arguments take no part in type promotion."""
+    return result if input.dtype in (None, result.dtype) else cast(result, input.dtype)
+
+
 def _unary(name: str) -> Callable[..., Node]:
     return lambda input: call(name, input)
 
@@ -35,6 +40,7 @@ def _div(input: Any, other: Any, *, rounding_mode: str | None = None) -> Node:
 
 def _pow(input: Any, exponent: Any) -> Node:
     if isinstance(exponent, (int, float)):
+        input = nodes.as_floating(input) if isinstance(exponent, float) else input
         for value, name in ((2, "square"), (0.5, "sqrt"), (-0.5, "rsqrt"), (-1, "reciprocal")):
             if exponent == value:
                 return call(name, input)
@@ -77,7 +83,7 @@ def _gelu(input: Node, approximate: str = "none") -> Node:
 
 
 def _prelu(input: Node, weight: torch.Tensor) -> Node:
-    return call("leaky_relu", input, weight.reshape([-1] + [1] * (len(input.shape) - 1)))
+    return linear.autocast(call("leaky_relu", input, weight.reshape([-1] + [1] * (len(input.shape) - 1))))
 
 
 def _logaddexp(input: Any, other: Any) -> Node:
@@ -155,7 +161,7 @@ def _layer_norm(input: Node, normalized_shape: Any, weight: Any = None, bias: An
     centred = input - _mean(input, dims, True)
     result = centred * call("rsqrt", _mean(centred * centred, dims, True) + eps)
     result = result if weight is None else result * weight
-    return result if bias is None else result + bias
+    return _typed_as(input, result if bias is None else result + bias)
 
 
 def _batch_norm(
@@ -172,7 +178,7 @@ def _batch_norm(
         raise TraceError("batch_norm takes statistics over all edges, or has more than one feature dimension")
     gain = (running_var + eps).rsqrt()
     result = (input - running_mean) * (gain if weight is None else gain * weight)
-    return result if bias is None else result + bias
+    return _typed_as(input, result if bias is None else result + bias)
 
 
 def _dropout(input: Node, p: float = 0.5, training: bool = True) -> Node:
@@ -184,6 +190,8 @@ def _dropout(input: Node, p: float = 0.5, training: bool = True) -> Node:
 
 
 def _to(input: Node, *args: Any, **kwargs: Any) -> Node:
+    if kwargs.get("copy") or [flag for flag in args if isinstance(flag, bool)][1:] == [True]:
+        raise TraceError("to with copy=True; use clone")
     for value in (*args, *kwargs.values()):
         if isinstance(value, (Node, torch.Tensor, torch.dtype)):
             dtype = value if isinstance(value, torch.dtype) else value.dtype or torch.get_default_dtype()
@@ -254,7 +262,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "isnan": lambda input: call("ne", input, input),
     "where": lambda condition, input, other: call("where", condition, input, other),
     "where_self": lambda input, condition, other: call("where", condition, input, other),
-    "masked_fill": lambda input, mask, value: call("where", mask, value, input),
+    "masked_fill": lambda input, mask, value: _typed_as(input, call("where", mask, value, input)),
     "lerp": lambda input, end, weight: call("add", input, call("sub", end, input) * weight),
     "clamp": _clamp,
     "clamp_min": lambda input, min: _clamp(input, min),
@@ -277,7 +285,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "norm": _norm,
     "linalg_norm": _vector_norm,
     "linalg_vector_norm": _vector_norm,
-    "linalg_vecdot": lambda x, y, dim=-1: _sum(call("mul", x, y), dim),
+    "linalg_vecdot": lambda x, y, dim=-1: linear.autocast(_sum(call("mul", x, y), dim)),
     "normalize": _normalize,
     "cosine_similarity": _cosine_similarity,
     "softmax": _softmax,

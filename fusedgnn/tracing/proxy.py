@@ -12,10 +12,12 @@ from fusedgnn.tracing.operations import OPERATIONS
 from fusedgnn.tracing.shapes import VIEWS
 
 _BINARY = ("add", "sub", "mul", "truediv", "pow", "matmul")
+_IN_PLACE = ("add", "sub", "mul", "truediv", "div", "pow", "and", "or")
+CONVERSIONS = ("to", "type_as")
 _OPERATORS = (
     *_BINARY,
     *(f"r{name}" for name in _BINARY),
-    *(f"i{name}" for name in _BINARY),
+    *(f"i{name}" for name in _IN_PLACE),
     *("neg", "abs", "lt", "le", "gt", "ge", "eq", "ne", "and", "or", "invert", "getitem", "setitem", "mod", "floordiv"),
 )
 
@@ -24,7 +26,7 @@ def operation_name(name: str) -> tuple[str, bool]:
     """A function's or an operator's key in `OPERATIONS`, and whether it works in place."""
     if name.startswith("__"):
         name = name[2:-2]
-        return (name[1:], True) if name[1:] in (*_BINARY, "div", "and", "or") and name[0] == "i" else (name, False)
+        return (name[1:], True) if name[1:] in _IN_PLACE and name[0] == "i" else (name, False)
     return (name[:-1], True) if name.endswith("_") else (name, False)
 
 
@@ -102,6 +104,7 @@ class Proxy:
 
     __bool__ = __float__ = __int__ = __iter__ = __array__ = _refuse
     __hash__ = object.__hash__
+    __array_ufunc__ = None  # a NumPy number on the left then leaves the operation to this class
 
     def __repr__(self) -> str:
         return f"<traced tensor {describe(self.node)}>"
@@ -121,11 +124,22 @@ def unwrap(value: Any) -> Any:
     return value.node if isinstance(value, Proxy) else value
 
 
+def converted(tensor: torch.Tensor, values: list[Any]) -> torch.Tensor:
+    """`tensor.to(traced)` reads only the traced value's type and device."""
+    like = next(iter([value for value in values if isinstance(value, Node)]))
+    return tensor.to(like.trace.device, like.dtype or torch.get_default_dtype())
+
+
 def dispatch(function_name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     name, in_place = operation_name(function_name)
-    options = {key: unwrap(value) for key, value in kwargs.items() if key != "inplace"}
-    result = apply(name, [unwrap(arg) for arg in args], options)
     first = args[0] if args else None
+    options = {key: unwrap(value) for key, value in kwargs.items() if key != "inplace"}
+    values = [unwrap(arg) for arg in args]
+    if name in CONVERSIONS and isinstance(first, torch.Tensor):
+        return converted(first, [*values, *options.values()])
+    result = apply(name, values, options)
+    if torch.is_grad_enabled() != (result[0] if isinstance(result, tuple) else result).trace.differentiates:
+        raise TraceError(f"{name} under no_grad, in an autograd.Function or in a checkpoint; use detach()")
     if in_place or kwargs.get("inplace"):
         if not isinstance(first, Proxy) or first.aliased:
             raise TraceError(f"{name} in place, on a closed-over tensor or on a value that has views")

@@ -63,6 +63,8 @@ def _unsqueeze(input: Node, dim: int) -> Node:
 
 
 def _squeeze(input: Node, dim: int | None = None) -> Node:
+    if dim is None and input.trace.strict and input.items == 1:
+        raise TraceError("squeeze removes the dimension of a lone edge")
     at = None if dim is None else item_dim(input, dim, "squeeze")
     return nodes.reshape(input, [n for i, n in enumerate(input.shape) if n != 1 or at not in (None, i)])
 

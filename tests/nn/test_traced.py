@@ -12,7 +12,7 @@ import torch_geometric
 import torch_geometric.nn as pyg
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
-from torch_geometric.utils import softmax, to_torch_coo_tensor
+from torch_geometric.utils import segment, softmax, to_torch_coo_tensor
 
 import fusedgnn as fg
 from benchmarks.pyg_convolutions import CONVOLUTIONS, build, inputs, tensors_in
@@ -220,6 +220,78 @@ def test_awkward_messages_give_pygs_answer(graph, function, reason):
     found = compare(Custom(function), {**graph, "weight": torch.rand(EDGES, dtype=torch.float64)})
     assert reason in found
     assert bool(found) == bool(reason)
+
+
+def reshaped_in_place(layer, x_j, **_):
+    x_j.unsqueeze_(1)
+    return x_j.sum(1) * x_j.dim()
+
+
+def read_before_a_change(layer, x_j, index, size_i, **_):
+    total = x_j.new_zeros(size_i, WIDTH).index_add(0, index, x_j)
+    before = total * 2
+    total.relu_()
+    layer.seen = [total.cumsum(1)]  # computes `total` alone
+    return x_j.sort()[0] + before[index]
+
+
+@pytest.mark.parametrize("edges", [EDGES, 1])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda layer, x_j, **_: x_j * layer.lin.bias.to(x_j) * layer.count.type_as(x_j),
+        lambda layer, x_j, **_: x_j * x_j.squeeze().dim(),
+        reshaped_in_place,
+        read_before_a_change,
+    ],
+)
+def test_conversions_and_changes_in_place(graph, function, edges):
+    with fg.backend("reference"):
+        compare(Custom(function), {**graph, "edge_index": graph["edge_index"][:, :edges]}, calls=1)
+
+
+def test_edge_update_may_concatenate_both_ends(graph):
+    class Pairs(pyg.MessagePassing):
+        def forward(self, x, edge_index):
+            return self.edge_updater(edge_index, x=x)
+
+        def edge_update(self, x_i, x_j):
+            return torch.cat([x_i, x_j], 1)
+
+    assert not compare(Pairs(), graph)
+
+
+def test_an_aggregation_that_needs_ptr_gets_it(graph):
+    class Segments(Custom):
+        def aggregate(self, inputs, ptr):
+            return segment(inputs, ptr)
+
+    edge_index = torch_geometric.EdgeIndex(graph["edge_index"], sparse_size=(NODES, NODES)).sort_by("col")[0]
+    with fg.backend("reference"):
+        compare(Segments(plain), {**graph, "edge_index": edge_index.fill_cache_()})
+
+
+@pytest.mark.parametrize("name", ["FAConv", "GMMConv", "PointTransformerConv"])
+def test_reversed_flow_with_pairs_of_features(graph, name):
+    stock = build(name, WIDTH).double()
+    stock.flow = "target_to_source"
+    with fg.backend("reference"):
+        compare(stock, inputs(name, **graph), calls=1)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda layer, x_i, x_j, **_: torch.bmm(x_i.view(-1, 4, 6), x_j.view(-1, 6, 4)).flatten(1),
+        lambda layer, x_j, **_: layer.norm(layer.lin(x_j)),
+        lambda layer, x_j, **_: F.prelu(x_j, layer.lin.bias),
+    ],
+)
+def test_autocast_gives_pygs_types(graph, function):
+    stock, x = Custom(function, "max").float().eval(), graph["x"].float()
+    with fg.backend("reference"), torch.autocast("cpu"):
+        outs = [layer(x, graph["edge_index"]) for layer in (fg.accelerate(copy.deepcopy(stock)), stock)]
+    torch.testing.assert_close(*outs, rtol=0.05, atol=0.1)
 
 
 def test_dropout_is_fused_and_seeded(graph):

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -243,6 +244,55 @@ def test_compiles_as_one_graph(edge_index):
         assert_same(lambda: compiled(x, index), lambda: oracle(x, index), [x, gain, lin.weight])  # noqa: B023
 
 
+def _or_in_place(x_j, k):
+    mask = same = x_j > 0
+    mask |= k > 1
+    return x_j * same
+
+
+GAIN = torch.linspace(1, 2, 6, dtype=torch.float64)
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        lambda x_i, x_j, k: torch.cat([x_i, x_j], 1),
+        lambda x_j, k: torch.cat([x_j, x_j * x_j], 1),
+        lambda x_j, k: torch.cat([x_j, k], 1)[:, -1:],
+        lambda x_j, k: x_j * GAIN.to(x_j) * GAIN.type_as(k),
+        lambda x_j, k: np.float64(2.5) * x_j.view(-1, np.int64(2), 3),
+        lambda x_j, k: x_j * (k * 0.5),
+        lambda x_j, k: (k > 1) * GAIN[2],
+        lambda x_j, k: k**2.0,
+        lambda x_j, k: k * 3,
+        lambda x_j, k: k.sum(1),
+        lambda x_j, k: (x_j > 0).masked_fill(k > 1, 0),
+        lambda x_j, k: F.layer_norm(x_j, [6], GAIN.float()),
+        _or_in_place,
+    ],
+)
+def test_shapes_and_types_are_torchs(edge_index, message):
+    data = {"x": torch.randn(NODES, 6).bfloat16(), "k": torch.randint(4, (EDGES, 1), dtype=torch.int32)}
+    with fg.backend("reference"):
+        out = fg.propagate(fg.Graph.from_edge_index(edge_index, NODES), message, "none", **data)
+    torch.testing.assert_close(out, gathered(edge_index, message, "none", **data), rtol=0.02, atol=0.02)
+
+
+def test_masks_and_integers_are_reduced_as_numbers(edge_index):
+    graph, k = fg.Graph.from_edge_index(edge_index, NODES), torch.randint(4, (EDGES,))
+    with fg.backend("reference"):
+        outs = fg.propagate(graph, lambda k: (k > 1, k, fg.softmax(k)), ["sum", "mean", "none"], k=k)
+    count, mean = scatter((k > 1).long(), edge_index[1], 0, NODES), scatter(k.float(), edge_index[1], 0, NODES, "mean")
+    torch.testing.assert_close(outs, (count, mean, pyg_softmax(k.float(), edge_index[1])))
+
+
+def _changes_a_closed_over_tensor(x_j):
+    gain = torch.ones(WIDTH)
+    out = x_j * gain
+    gain += 1
+    return out
+
+
 def _changes_a_view(x_j):
     x_j.view(-1, 2, 12).mul_(2)
     return x_j
@@ -266,6 +316,10 @@ def _changes_a_view(x_j):
         (lambda x_j, y_i: x_j, "needs y="),
         (lambda: None, "no argument for x"),
         (_changes_a_view, "mul in place"),
+        (_changes_a_closed_over_tensor, "changed in place"),
+        (lambda x_j: torch.no_grad()(torch.sigmoid)(x_j), "no_grad"),
+        (lambda x_j: x_j.to(x_j.dtype, copy=True), "copy"),
+        (lambda x_j: (x_j > 0).to(torch.uint8) - 1, "wraps around"),
     ],
 )
 def test_what_cannot_be_traced_is_named(edge_index, message, named):
