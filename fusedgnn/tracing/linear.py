@@ -45,7 +45,7 @@ def concatenate(values: Sequence[Any], like: Node, dim: int) -> Node:
     if len(parts) == 1:
         return parts[0]
     dtype = common_dtype(parts)
-    parts = [part if dtype in (None, part.dtype) else cast(part, dtype) for part in parts]  # type: ignore[arg-type]
+    parts = [part if dtype in (None, part.dtype) else cast(part, dtype) for part in parts]
     return Node(like.trace, "cat", tuple(parts), dim, shape, join(parts), dtype)
 
 

@@ -206,7 +206,7 @@ def common_dtype(nodes: Sequence[Node]) -> torch.dtype | None:
     dtypes = floats or [node.dtype for node in nodes if node.dtype is not None]
     if not floats:  # a Python integer does not widen an integer tensor
         tensors = [n.dtype for n in nodes if n.op not in ("const", "number") and n.dtype not in (None, torch.bool)]
-        dtypes = tensors or dtypes  # type: ignore[assignment]
+        dtypes = tensors or dtypes
     dtype = dtypes[0]
     for other in dtypes[1:]:
         dtype = dtype if other is dtype else torch.promote_types(dtype, other)
