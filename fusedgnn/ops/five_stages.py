@@ -66,7 +66,9 @@ def fusedmm(
 
     if rows is not None:
         rows = checked_rows(rows, graph)
-        if (subset := select_rows(graph, rows)) is not None:
+        subset = select_rows(graph, rows)
+        # With as many edges in another order, a per-edge tensor that a stage closes over would seem to fit.
+        if subset is not None and subset[0].num_edges != graph.num_edges:
             graph, edges = subset
             x, weight, rows = x[rows], None if weight is None else weight[edges], None
     if named:

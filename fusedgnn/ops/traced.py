@@ -187,7 +187,7 @@ def _run(graph: Graph, name: str, outputs: Sequence[Node]) -> list[torch.Tensor]
         tensors[key] = _bound(recorded[position], item, order, program[2][i][3], dtype)
     results = []
     for i, result in enumerate(run(program, graph, tensors, dtype, extents)):
-        if orders[i] != tuple(range(len(orders[i]))):
+        if list(orders[i]) != sorted(orders[i]):
             result = result.permute(0, *[1 + axis for axis in orders[i]])
         if result.shape[1:] != outputs[i].shape:
             result = result.reshape(result.shape[0], *outputs[i].shape)
@@ -214,8 +214,8 @@ def _bound(node: Node, item: tuple[int, ...], order: tuple[int, ...], integer: b
     if not (integer or tensor.is_floating_point()):
         tensor = tensor.to(torch.promote_types(dtype, _exact_type(tensor)))
     items = tuple(tensor.shape[: node.domain != "param"])
-    if node.shape != item:
+    if list(node.shape) != list(item):
         tensor = tensor.reshape((*items, *item))
-    if order != tuple(range(len(order))):
+    if list(order) != sorted(order):
         tensor = tensor.permute(*range(len(items)), *[len(items) + axis for axis in order])
     return tensor

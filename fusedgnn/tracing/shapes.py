@@ -124,6 +124,7 @@ def _chunk(input: Node, chunks: int, dim: int = 0) -> tuple[Node, ...]:
 
 def _getitem(input: Any, key: Any) -> Node:
     if not isinstance(input, Node):
+        key = key[0] if isinstance(key, tuple) and len(key) == 1 else key  # as older torch passes it on
         if not isinstance(key, Node) or key.op != "leaf" or key.floating or key.dtype is torch.bool:
             raise TraceError("indexing a tensor other than by one integer operand")
         return nodes.lookup(

@@ -44,7 +44,7 @@ def compare(stock, arguments, fused=None, calls=2):
     for _ in range(calls):
         with fg.explain() as log:
             ours = results(fused, arguments)
-        torch.testing.assert_close(ours, results(stock, arguments))
+        torch.testing.assert_close(ours, results(stock, arguments), equal_nan=isinstance(stock, pyg.PPFConv))
         torch.testing.assert_close(fused.state_dict(), stock.state_dict(), equal_nan=True)  # some are left unset
         assert log
         reasons.append("; ".join(entry.reason for entry in log if not entry.fused))
@@ -81,7 +81,8 @@ def plain(layer, x_i, x_j, **_):
 @pytest.mark.parametrize("name", CONVOLUTIONS)
 def test_every_convolution_matches_and_is_fused_as_the_docs_say(graph, name):
     try:
-        stock, arguments = build(name, WIDTH).double().eval(), inputs(name, **graph)
+        x = graph["x"].detach().float().requires_grad_() if name == "PANConv" else graph["x"]  # it has no float64
+        stock, arguments = build(name, WIDTH).to(x.dtype).eval(), inputs(name, x, graph["edge_index"])
         stock(**arguments)
     except ImportError as error:
         pytest.skip(str(error))

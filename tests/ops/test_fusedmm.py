@@ -105,6 +105,11 @@ def test_a_subset_of_rows(case, rows):
     check(case, ("mul", "sum", "sigmoid", "mul", "sum"), rows=rows)
 
 
+def test_rows_keep_closed_over_edge_data_aligned(case):
+    weight = case[3]
+    check(case, ("sub", None, lambda t: t * weight[:, None], "copy", "sum"), rows=list(reversed(range(TARGETS))))
+
+
 def test_compiles_with_a_function_stage(case):
     edge_index, x, y, weight = case
     graph = fg.Graph.from_edge_index(edge_index, size=(SOURCES, TARGETS))
