@@ -3,6 +3,7 @@ import json
 import signal
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -102,7 +103,8 @@ def test_errors_are_one_line(edges, capsys, arguments, named):
 
 def test_ctrl_c_stops_an_embedding_and_writes_nothing(tmp_path):
     command = [sys.executable, "-m", "fusedgnn", "embed", "--epochs", "3000", "--dim", "16", "-o", tmp_path / "out.npy"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    listen = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job starts with it ignored
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=listen) as process:
         assert any("force2vec 10%" in line for line in process.stderr)
         process.send_signal(signal.SIGINT)
         assert process.stderr.read().splitlines()[-1] == "fusedgnn: interrupted"
