@@ -67,17 +67,20 @@ class Structure:
         """The edges grouped by "target" or by "source". Edge ids take two thirds of its memory, so are optional."""
         layout = self._derived.get(side)
         if layout is None or (edge_ids and not layout.knows_edge_ids):
-            rows, columns = self.edges[::-1] if side == "target" else self.edges
-            twin = self._derived.get("source" if side == "target" else "target")
-            layout = Layout.group(rows, columns, self.count(side), self.num_loops, edge_ids, twin)
-            self._derived[side] = layout
+            layout = self._derived[side] = self._group(side, edge_ids)
         return layout
+
+    def _group(self, side: str, edge_ids: bool) -> Layout:
+        rows, columns = self.edges[::-1] if side == "target" else self.edges
+        twin = self._derived.get("source" if side == "target" else "target")
+        return Layout.group(rows, columns, self.count(side), self.num_loops, edge_ids, twin)
 
     def endpoints(self, device: torch.device) -> Endpoints:
         """The edges as int64 tensors, for plain torch."""
-        return self.derived(("endpoints", device), lambda: self._endpoints(device))
+        return self.derived(("endpoints", device), lambda: self.list_edges(device))
 
-    def _endpoints(self, device: torch.device) -> Endpoints:
+    def list_edges(self, device: torch.device) -> Endpoints:
+        """`endpoints`, made anew and not kept."""
         edges = torch.from_numpy(self.edges).to(device, torch.int64)
         if not self.loops:
             return Endpoints(edges[0], edges[1], None)
