@@ -29,6 +29,7 @@ class Entry:
 
 class _Open(threading.local):
     logs: tuple[list[Entry], ...] = ()
+    label = ""
 
 
 _open = _Open()
@@ -46,7 +47,17 @@ def explain() -> Iterator[list[Entry]]:
         _open.logs = outer
 
 
+@contextmanager
+def relabelled(backend: str) -> Iterator[None]:
+    """Credit this thread's fused operations to a back end that has another do its arithmetic."""
+    outer, _open.label = _open.label, _open.label or backend
+    try:
+        yield
+    finally:
+        _open.label = outer
+
+
 def record(op: str, backend: str, reason: str = "", target: str | None = None, tier: str | None = None) -> None:
     """Note an operation. It counts as fused unless there is a reason."""
     for log in _open.logs:
-        log.append(Entry(op, backend, not reason, reason, target, tier))
+        log.append(Entry(op, backend if reason else _open.label or backend, not reason, reason, target, tier))

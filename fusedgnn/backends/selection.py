@@ -3,7 +3,7 @@
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from importlib.metadata import entry_points
 from itertools import count
 from typing import Any
@@ -37,13 +37,21 @@ def backend(name: str, **options: Any) -> Iterator[Backend]:
     if name in _BUILT_IN:
         if options:
             raise ValueError(f"the {name} back end takes no options, but got {', '.join(options)}")
-        key, instance = name, _BUILT_IN[name]
+        instance = _BUILT_IN[name]
     else:
-        key, instance = f"{name}#{next(_instances)}", _plugin(name)(**options)
-        _by_key[key] = instance
+        instance = _by_key[f"{name}#{next(_instances)}"] = _plugin(name)(**options)
+    with chosen(instance):
+        yield instance
+
+
+@contextmanager
+def chosen(instance: Backend) -> Iterator[None]:
+    """Choose a back end that exists already. One that is a context manager is entered too."""
+    key = next(key for key, known in list(_by_key.items()) if known is instance)
     outer, _chosen.key = _chosen.key, key
     try:
-        yield instance
+        with instance if isinstance(instance, AbstractContextManager) else nullcontext():
+            yield
     finally:
         _chosen.key = outer
 
