@@ -1,0 +1,6 @@
+"""Training and inference under a memory budget."""
+
+from fusedgnn.streaming.offloading import offload
+from fusedgnn.streaming.sizes import BudgetError, parse_size
+
+__all__ = ["BudgetError", "offload", "parse_size"]

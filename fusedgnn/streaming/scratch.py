@@ -1,0 +1,92 @@
+"""Files without a name, on a real disk. The system removes them however the process ends."""
+
+import errno
+import os
+import re
+import tempfile
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from fusedgnn.native.files import cache_folder
+
+Folder = str | os.PathLike[str] | None
+
+_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def _is_memory(folder: Path) -> bool:
+    try:
+        mounts, device = Path("/proc/self/mountinfo").read_bytes(), folder.stat().st_dev
+    except OSError:
+        return False
+    pattern = rf"^\d+ \d+ {os.major(device)}:{os.minor(device)} .* - (tmpfs|ramfs|devtmpfs) "
+    return re.search(pattern.encode(), mounts, re.MULTILINE) is not None
+
+
+def disk_folder(chosen: Folder) -> Path:
+    """`chosen`, or else the first of the usual temporary folders that is not itself held in memory."""
+    if chosen is not None:
+        folder = Path(chosen).expanduser().absolute()
+        if not folder.is_dir():
+            raise ValueError(f"the folder for spill files, {folder}, is not a folder")
+        if _is_memory(folder):
+            raise ValueError(f"the folder for spill files, {folder}, is held in memory (tmpfs); choose one on a disk")
+        return folder
+    for folder in (Path(tempfile.gettempdir()), Path("/var/tmp"), cache_folder()):
+        with suppress(OSError):
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if os.access(folder, os.W_OK | os.X_OK) and not _is_memory(folder):
+                return folder
+    raise ValueError("no temporary folder is on a writable disk; set TMPDIR to one, or pass it as `folder`")
+
+
+@contextmanager
+def naming_a_full_disk(folder: Path, advice: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _FULL or str(error.strerror).startswith("the disk"):
+            raise
+        raise OSError(error.errno, f"the disk of {folder} is full ({error.strerror}): {advice}") from None
+
+
+def bytes_of(tensor: Tensor) -> memoryview:
+    """The memory of a contiguous tensor."""
+    flat = tensor.as_strided((tensor.numel(),), (1,))
+    return flat.view(torch.uint8).numpy().data
+
+
+class ScratchFile:
+    """Threads may read and write different parts at once."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        with self._guard(), tempfile.TemporaryFile(buffering=0, prefix="fusedgnn-", dir=folder) as file:
+            self.descriptor = os.dup(file.fileno())
+        weakref.finalize(self, os.close, self.descriptor).atexit = False
+
+    @contextmanager
+    def _guard(self) -> Iterator[None]:
+        with naming_a_full_disk(self.folder, "free some space, or put spill files elsewhere with TMPDIR or `folder`"):
+            yield
+
+    def write(self, offset: int, tensor: Tensor) -> None:
+        rest = bytes_of(tensor.contiguous())
+        with self._guard():
+            while rest:
+                count = os.pwrite(self.descriptor, rest, offset)
+                rest, offset = rest[count:], offset + count
+
+    def read(self, offset: int, into: Tensor) -> Tensor:
+        rest = bytes_of(into)
+        while rest:
+            count = os.preadv(self.descriptor, [rest], offset)
+            if not count:
+                raise OSError(f"a spill file in {self.folder} is shorter than what was written to it")
+            rest, offset = rest[count:], offset + count
+        return into

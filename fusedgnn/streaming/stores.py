@@ -1,0 +1,132 @@
+"""Where saved activations wait: on disk for the CPU, in pinned host memory for a GPU."""
+
+from __future__ import annotations
+
+import errno
+import mmap
+import os
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from fusedgnn.backends.memory import HUGE_PAGE
+from fusedgnn.streaming import pages
+from fusedgnn.streaming.scratch import ScratchFile
+
+_ALIGNMENT = 64  # torch's own, on which the rounding of some products depends
+
+
+class Transfer(Protocol):
+    """A copy that runs beside the computation."""
+
+    def done(self) -> bool: ...
+
+    def result(self) -> Any:
+        """Wait for it."""
+
+
+class Store(Protocol):
+    def write(self, chunks: list[Tensor]) -> Transfer:
+        """Take over a list of byte tensors. The result is a receipt, and their room is free again once that is gone."""
+
+    def read(self, receipt: Any) -> Transfer:
+        """The result is the list of byte tensors."""
+
+
+class _Extent:
+    """The part of the file that holds one stage."""
+
+    def __init__(self, sizes: list[int]) -> None:
+        self.sizes = sizes
+        *self.offsets, self.length = accumulate((size + -size % _ALIGNMENT for size in sizes), initial=0)
+        self.start = 0
+
+
+class _Mapping(mmap.mmap):
+    extent: _Extent  # which must not be rewritten while a tensor looks at it
+
+
+class DiskStore:
+    """One file, whose parts are used again: overwriting cached pages costs far less than getting new ones.
+
+    Reading maps the file, so it copies nothing.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.file = ScratchFile(folder)
+        self._extents: weakref.WeakSet[_Extent] = weakref.WeakSet()
+        self._worker = ThreadPoolExecutor(1, "fusedgnn-spill")
+
+    def write(self, chunks: list[Tensor]) -> Transfer:
+        return self._worker.submit(self._write, chunks)
+
+    def read(self, receipt: _Extent) -> Transfer:
+        return self._worker.submit(self._read, receipt)
+
+    def _write(self, chunks: list[Tensor]) -> _Extent:
+        try:
+            extent = self._first_gap([len(chunk) for chunk in chunks])
+            for offset, chunk in zip(extent.offsets, chunks, strict=True):
+                self.file.write(extent.start + offset, chunk)
+            return extent
+        finally:
+            chunks.clear()
+
+    def _first_gap(self, sizes: list[int]) -> _Extent:
+        extent = _Extent(sizes)
+        unit = HUGE_PAGE if extent.length >= 2 * HUGE_PAGE else mmap.ALLOCATIONGRANULARITY
+        for start, stop in sorted((other.start, other.start + other.length) for other in self._extents):
+            if extent.start + extent.length <= start:
+                break
+            extent.start = stop + -stop % unit
+        self._extents.add(extent)
+        return extent
+
+    def _read(self, extent: _Extent) -> list[Tensor]:
+        mapping = _Mapping(self.file.descriptor, extent.length, access=mmap.ACCESS_COPY, offset=extent.start)
+        mapping.extent = extent
+        chunks = [
+            torch.frombuffer(mapping, dtype=torch.uint8, count=size, offset=offset)
+            for offset, size in zip(extent.offsets, extent.sizes, strict=True)
+        ]
+        start = chunks[0].data_ptr()
+        if pages.advise(start, start + extent.length, pages.POPULATE) == errno.EFAULT:  # a later touch would be fatal
+            raise OSError(errno.EIO, f"{os.strerror(errno.EIO)} in a spill file in {self.file.folder}")
+        return chunks
+
+
+class PinnedStore:
+    """Copies on a side stream. Its `Transfer` holds both ends until the event has passed."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stream = torch.cuda.Stream(device)
+
+    def write(self, chunks: list[Tensor]) -> Transfer:
+        return _Copy(self._stream, chunks, [torch.empty_like(c, device="cpu", pin_memory=True) for c in chunks])
+
+    def read(self, receipt: list[Tensor]) -> Transfer:
+        return _Copy(self._stream, receipt, [torch.empty_like(chunk, device=self._device) for chunk in receipt])
+
+
+class _Copy:
+    def __init__(self, stream: torch.cuda.Stream, sources: list[Tensor], copies: list[Tensor]) -> None:
+        stream.wait_stream(torch.cuda.current_stream(stream.device))
+        with torch.cuda.stream(stream):
+            for source, copy in zip(sources, copies, strict=True):
+                copy.copy_(source, non_blocking=True)
+                (source if source.is_cuda else copy).record_stream(stream)  # in case this object is dropped early
+        self._event, self._sources, self._copies = stream.record_event(), sources, copies
+
+    def done(self) -> bool:
+        return self._event.query()
+
+    def result(self) -> list[Tensor]:
+        self._event.synchronize()
+        self._sources = []
+        return self._copies
