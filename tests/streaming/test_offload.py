@@ -69,7 +69,7 @@ def open_files(folder, process="self"):
 def test_the_training_models_keep_their_gradients(name, traffic):
     graph = Data(x=torch.randn(ROWS, WIDTH), edge_index=torch.randint(ROWS, (2, 2000)))
     heads = 2 if name in ("gat", "gatv2", "transformer") else None
-    settings = Settings(model=name, layers=4, hidden=WIDTH, heads=heads, attention_dropout=0.2, norm="batch")
+    settings = Settings(model=name, layers=4, hidden=WIDTH, heads=heads, attention_dropout=heads and 0.2, norm="batch")
     model = NodeEncoder(fg.nn, settings, graph, 4)
     with fg.explain() as log:
         assert_same_gradients(model, lambda: model(graph).square().sum().backward())
