@@ -1,0 +1,154 @@
+"""One rank's part of a graph."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import NamedTuple, NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fusedgnn.distributed import ranks
+from fusedgnn.distributed.exchange import Directory, Exchange
+from fusedgnn.graph import Graph
+from fusedgnn.graph.excerpt import Excerpt
+from fusedgnn.graph.structure import Structure, plain_tensors
+
+
+class Pieces(NamedTuple):
+    """A part's edges, split by whether their target needs anything from another rank."""
+
+    interior: Excerpt  # between the rank's own rows, of which the boundary's are left without edges
+    boundary: Excerpt  # from `near` and then the halo, to `rows`
+    rows: Tensor
+    near: Tensor
+
+
+class ShardStructure(Structure):
+    """Square over the rank's own nodes, as layers must see it. Sources from the halo are numbered after those."""
+
+    def __init__(self, edges: np.ndarray, count: int, exchange: Exchange, loops: bool = False) -> None:
+        super().__init__(edges, count, count, loops)
+        self.exchange = exchange
+
+    def with_loops(self) -> Structure:
+        if self.loops:
+            return self
+        return self.derived("loops", lambda: ShardStructure(self.edges, self.num_targets, self.exchange, loops=True))
+
+    @cached_property
+    @plain_tensors()
+    def pieces(self) -> Pieces:
+        source, target, ids = super().list_edges(torch.device("cpu"))
+        ids = torch.arange(len(source)) if ids is None else ids
+        count, device = self.num_targets, self.exchange.sent_rows.device
+
+        def excerpt(sources: Tensor, targets: Tensor, size: tuple[int, int], kept: Tensor) -> Excerpt:
+            return Excerpt(torch.stack([sources, targets]).int().numpy(), *size, ids[kept].numpy(), self.num_edges)
+
+        on_boundary = torch.zeros(count, dtype=torch.bool).index_fill_(0, target[source >= count], True)
+        outer, inner = on_boundary[target], ~on_boundary[target]
+        rows, outer_targets = target[outer].unique(return_inverse=True)
+        columns, outer_sources = source[outer].unique(return_inverse=True)
+        return Pieces(
+            excerpt(source[inner], target[inner], (count, count), inner),
+            excerpt(outer_sources, outer_targets, (len(columns), len(rows)), outer),
+            rows.to(device),
+            columns[columns < count].to(device),
+        )
+
+    def layout(self, side: str, edge_ids: bool = False) -> NoReturn:
+        _refuse_unjoined()
+
+    def list_edges(self, device: torch.device) -> NoReturn:
+        _refuse_unjoined()
+
+
+def _refuse_unjoined() -> NoReturn:
+    raise ValueError(
+        "a ShardGraph serves only layers and graph operations, inside `with fusedgnn.distributed.join():`; "
+        "choose any back end before that block"
+    )
+
+
+class ShardGraph(Graph):
+    """This rank's nodes and the edges that end at them. Pass it to a layer or an operation in place of the graph.
+
+    Node data, in and out, has one row for each of `node_ids`, and edge data one for each column of `edge_index`.
+    All ranks must make theirs together, and then use it for the same operations in the same order.
+
+    Args:
+        node_ids: The nodes that this rank owns. Together, the ranks own each id from 0 up exactly once.
+        edge_index: Every edge whose target this rank owns, by the ids of the whole graph. Its device is the graph's.
+    """
+
+    def __init__(self, node_ids: Tensor, edge_index: Tensor) -> None:
+        ranks.on_each(lambda: _check_shapes(node_ids, edge_index))
+        self._directory = directory = Directory(node_ids.cpu().long())
+        count, first = len(node_ids), directory.first
+        ranks.on_each(lambda: _check_targets(edge_index, directory.slots(edge_index)[1] - first, count))
+        edges = directory.slots(edge_index) - first
+        remote = (edges[0] < 0) | (edges[0] >= count)
+        halo, places = edges[0, remote].unique(return_inverse=True)
+        edges[0, remote] = count + places
+        self._exchange = Exchange(directory, halo + first, edge_index.device)
+        structure = ShardStructure(edges.int().numpy(), count, self._exchange)
+        index = torch.from_numpy(structure.edges).to(edge_index.device)
+        super().__init__(index, (count, count), structure, edge_index.device)
+
+    @property
+    def volumes(self) -> list[int]:
+        """How many rows this rank sends to each rank in one exchange: its row of `Partition.volumes`."""
+        return list(self._exchange.sent)
+
+    @property
+    def edge_index(self) -> NoReturn:
+        raise ValueError(
+            "a ShardGraph has no edge_index, since some of its sources are on other ranks. PyG's own path, "
+            "cached=True and returned attention weights need one; fusedgnn.explain() shows why a layer is not fused"
+        )
+
+    def lookup(self, x: Tensor, node_ids: Tensor) -> Tensor:
+        """The rows of `x` for any nodes of the whole graph, differentiably. Each rank may ask for others."""
+        rows, places = self._fetch(x, node_ids)
+        return rows.index_select(0, places.flatten()).view(*places.shape, *rows.shape[1:])
+
+    def _fetch(self, x: Tensor, node_ids: Tensor) -> tuple[Tensor, Tensor]:
+        """The distinct rows, and the place of each node among them."""
+        self._check_rows(x)
+        slots, places = self._directory.slots(node_ids).unique(return_inverse=True)
+        return Exchange(self._directory, slots, x.device).fetch(x), places.to(x.device)
+
+    def gather(self, x: Tensor) -> Tensor:
+        """All ranks' rows of `x`, in the order of the whole graph, on every rank. It has no gradient."""
+        self._check_rows(x)
+        rows = ranks.gather(x)
+        return torch.empty_like(rows).index_copy_(0, self._directory.node_of_slot.to(x.device), rows)
+
+    def _check_rows(self, x: Tensor) -> None:
+        if x.shape[:1] != (self.num_targets,):
+            raise ValueError(f"x has shape {list(x.shape)}, but this rank owns {self.num_targets} nodes")
+
+    def _with_loops(self) -> Graph:
+        return Graph(self._index, (self.num_sources, self.num_targets), self._built().with_loops(), self.device, True)
+
+    def __reduce__(self) -> NoReturn:
+        raise ValueError("a ShardGraph belongs to its running rank, and cannot be copied or saved")
+
+    def __repr__(self) -> str:
+        return f"ShardGraph(nodes={self.num_targets}, halo={self._exchange.num_received}, edges={self.num_edges})"
+
+
+def _check_shapes(node_ids: Tensor, edge_index: Tensor) -> None:
+    for name, ids, leading in (("node_ids", node_ids, ()), ("edge_index", edge_index, (2,))):
+        is_ids = isinstance(ids, Tensor) and ids.dtype in (torch.int32, torch.int64) and ids.layout == torch.strided
+        if not is_ids or ids.dim() == 0 or ids.shape[:-1] != leading:
+            raise ValueError(
+                f"{name} must be an int32 or int64 tensor of shape {'[2, edges]' if leading else '[nodes]'}"
+            )
+
+
+def _check_targets(edge_index: Tensor, rows: Tensor, count: int) -> None:
+    for edge in ((rows < 0) | (rows >= count)).nonzero()[:1, 0].tolist():
+        raise ValueError(f"edge {edge_index[:, edge].tolist()} ends at a node that rank {ranks.rank()} does not own")
