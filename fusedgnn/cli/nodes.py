@@ -1,6 +1,7 @@
 """What the commands that give a result for each node share: ids, progress and output files."""
 
 import csv
+import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -9,7 +10,9 @@ from typing import Annotated, Any
 
 import typer
 
-DataArgument = Annotated[str, typer.Argument(help="A file, a folder, or a name such as cora.")]
+DataArgument = Annotated[
+    str, typer.Argument(help="A file, a folder, or a name such as cora. Options follow a colon: edges.csv:header=True.")
+]
 Undirected = Annotated[bool, typer.Option("--undirected", help="Add the reverse of each one-way edge.")]
 Seed = Annotated[int, typer.Option(min=0, help="The same seed gives the same result.")]
 REPORT_VERSION = 1
@@ -60,9 +63,12 @@ class Nodes:
 
 def check_output(option: str, path: Path | None, data: str) -> None:
     """Before the work starts, so that none is lost."""
+    from fusedgnn.data.options import split_path
+
     if path is not None and path.is_dir():
         raise ValueError(f"{option}: {path} is a folder, not a file")
-    if path is not None and path.exists() and Path(data).exists() and path.samefile(data):
+    source = Path(os.path.expanduser(split_path(data)[0]))
+    if path is not None and path.exists() and os.path.exists(source) and path.samefile(source):
         raise ValueError(f"{option}: {path} is the input")
 
 

@@ -3,27 +3,26 @@
 The first rows decide. Where they allow two readings, the error names the option that settles it.
 """
 
-import csv
 import re
-from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from fusedgnn.data.edge_options import Options
-from fusedgnn.data.files import at, excerpt, is_comment, numbered_lines
+from fusedgnn.data.files import at, excerpt
+from fusedgnn.data.options import Options
+from fusedgnn.data.rows import (
+    MAX_TITLE_ROWS,
+    SAMPLE_ROWS,
+    choose_delimiter,
+    commented_header,
+    content_lines,
+    find_columns,
+    is_number,
+    normal_title,
+    split,
+    usual_width,
+)
 
-WHITESPACE = " "
-_DELIMITERS = ("\t", ";", ",", "|", WHITESPACE)
-_SAMPLE_ROWS = 200
-_MAX_TITLE_ROWS = 20
-_SPACED_FIELD = re.compile(r'"((?:[^"]|"")*)"(?!\S)|(\S+)')
-# Loose on purpose: this tells numbers, however they are spelled, from words.
-_NUMBER = re.compile(r"[-+\u2212]?(?:[.,]?[0-9][0-9.,'\u2019 \xa0\u202f]*(?:e[-+]?[0-9]+)?|nan|inf|infinity)", re.I)
-_SPACED_DECIMAL_COMMA = re.compile(r"[^\s,]+\s+[^\s,]+(?:\s+(?:[^\s,]+|[-+]?[0-9.]*,[0-9][0-9.eE+-]*))*")
-# Only after numbers: in a name, "#" is an ordinary character.
-_NUMBERS_THEN_COMMENT = re.compile(r"(\s*[-+]?[0-9][-+0-9.eE,;|\s]*[0-9])\s+#(?:\s|$)")
 _ROLES = {
     "source": re.compile(r"(?:source|src|from|start|origin)(?:node|vertex)?(?:id|name|index)?|u|(?:node|id)[1a]"),
     "target": re.compile(r"(?:target|dst|dest|destination|to|end)(?:node|vertex)?(?:id|name|index)?|v|(?:node|id)[2b]"),
@@ -44,46 +43,17 @@ class Layout:
     sample: list[list[str]]
 
 
-def is_number(field: str) -> bool:
-    return _NUMBER.fullmatch(field) is not None
-
-
-def split(line: str, delimiter: str) -> list[str]:
-    """The line's fields, unquoted and trimmed, without the empty ones that spreadsheets leave at the end."""
-    if '"' not in line:
-        fields = line.split(None if delimiter == WHITESPACE else delimiter)
-    elif delimiter == WHITESPACE:
-        fields = [bare or quoted.replace('""', '"') for quoted, bare in _SPACED_FIELD.findall(line)]
-    else:
-        try:
-            fields = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-        except csv.Error:  # A field beyond the module's size limit; the caller finds the row too short.
-            fields = [line]
-    fields = [field.strip() for field in fields]
-    while fields and not fields[-1]:
-        fields.pop()
-    return fields
-
-
-def content_lines(path: Path, options: Options, skip: int) -> Iterator[tuple[int, str]]:
-    marks, blank = options.comment_marks, '\t ;,|"\x1a' + (options.delimiter or "")
-    for number, line in numbered_lines(path, skip, options.encoding):
-        if line.strip(blank).strip() and not is_comment(line, marks):
-            commented = "#" in line and "#" in marks and _NUMBERS_THEN_COMMENT.match(line)
-            yield number, commented[1] if commented else line
-
-
 def detect(path: Path, options: Options) -> Layout | None:
     """None for a file without rows."""
-    numbered = list(islice(content_lines(path, options, options.skip_rows), _SAMPLE_ROWS))
+    numbered = list(islice(content_lines(path, options, options.skip_rows), SAMPLE_ROWS))
     if not numbered:
         return None
     numbers, lines = [number for number, _ in numbered], [line for _, line in numbered]
     # Titles and the header sit on top, so the rows below them speak for the table.
-    body = slice(min(len(lines) // 2, _MAX_TITLE_ROWS), None)
-    delimiter = options.delimiter or _choose_delimiter(lines[body])
+    body = slice(min(len(lines) // 2, MAX_TITLE_ROWS), None)
+    delimiter = options.delimiter or choose_delimiter(lines[body])
     rows = [split(line, delimiter) for line in lines]
-    width = _usual_width(rows[body])
+    width = usual_width(rows[body])
     if width < 2:
         raise ValueError(
             f"{at(path, numbers[body][0])}: expected a source and a target, found {excerpt(lines[body][0])}; "
@@ -95,7 +65,14 @@ def detect(path: Path, options: Options) -> Layout | None:
     start, has_header, in_doubt = _find_start(rows, width, numeric, options)
     header = rows[start - 1] if has_header else None
     if header is None and options.header is None:
-        header = _commented_header(path, options, numbers[0], delimiter, width)
+        header = commented_header(
+            path,
+            options,
+            numbers[0],
+            delimiter,
+            width,
+            lambda titles: {"source", "target"} <= set(_roles(titles)) or _has_wanted_titles(titles, options),
+        )
     width = max(width, len(header or ()))
     numeric += [False] * (width - len(numeric))
     columns = _choose_columns(header, numeric, rows[start:], options, at(path, numbers[max(start - 1, 0)]))
@@ -103,34 +80,11 @@ def detect(path: Path, options: Options) -> Layout | None:
     return Layout(delimiter, width, columns, skip, has_header, in_doubt, rows[start:])
 
 
-def _usual_width(rows: list[list[str]]) -> int:
-    counts = Counter(map(len, rows))
-    return max(counts, key=lambda width: (width >= 2, counts[width], width))
-
-
-def _choose_delimiter(lines: list[str]) -> str:
-    """The one that cuts most lines into equally many fields; among equals, the one that yields numbers."""
-
-    def merit(delimiter: str) -> tuple[int, int]:
-        rows = [split(line, delimiter) for line in lines]
-        width = _usual_width(rows)
-        if width < 2 or (delimiter == "," and all(_SPACED_DECIMAL_COMMA.fullmatch(line.strip()) for line in lines)):
-            return 0, 0
-        even = [row for row in rows if len(row) == width]
-        plain = [row for row in even if all(is_number(field) and " " not in field for field in row)]
-        return len(even), sum(not (row[0] + row[1]).count(",") for row in plain)
-
-    return max(_DELIMITERS, key=merit)
-
-
-def _normal(title: str) -> str:
-    return re.sub(r"[\W_]", "", title.lower())
-
-
 def _roles(header: list[str]) -> dict[str, int]:
     """The columns whose titles say what they hold. A role that two titles claim stays open."""
     claims = {
-        role: [i for i, title in enumerate(header) if words.fullmatch(_normal(title))] for role, words in _ROLES.items()
+        role: [i for i, title in enumerate(header) if words.fullmatch(normal_title(title))]
+        for role, words in _ROLES.items()
     }
     return {role: columns[0] for role, columns in claims.items() if len(columns) == 1}
 
@@ -139,7 +93,7 @@ def _find_start(rows: list[list[str]], width: int, numeric: list[bool], options:
     """The index of the first edge's row, whether the row above is a header, and whether the first row might be one."""
     if options.header is not None:
         return int(options.header), options.header, False
-    for i, row in enumerate(rows[:_MAX_TITLE_ROWS]):
+    for i, row in enumerate(rows[:MAX_TITLE_ROWS]):
         if _has_wanted_titles(row, options):
             return i + 1, True, False
     ends = (options.columns or (0, 1))[:2]
@@ -150,17 +104,17 @@ def _find_start(rows: list[list[str]], width: int, numeric: list[bool], options:
             return is_number(row[0]) or (len(row) == width and any(map(is_number, row)))
         return len(row) == width and all(is_number(field) for field, rule in zip(row, numeric, strict=True) if rule)
 
-    for i, row in enumerate(rows[:_MAX_TITLE_ROWS]):
+    for i, row in enumerate(rows[:MAX_TITLE_ROWS]):
         roles = _roles(row)
         if {"source", "target"} <= set(roles) and not any(map(is_number, row)):
-            weak = {_normal(row[roles[end]]) for end in ("source", "target")} & _WEAK_TITLES
+            weak = {normal_title(row[roles[end]]) for end in ("source", "target")} & _WEAK_TITLES
             if not weak or any(numeric):
                 return i + 1, True, False
         if all(map(is_number, row)) or (any(numeric) and not numbered_nodes and may_be_edge(row)):
             break
     if not any(numeric):
         return 0, False, True
-    start = next((i for i, row in enumerate(rows[:_MAX_TITLE_ROWS]) if may_be_edge(row)), 0)
+    start = next((i for i, row in enumerate(rows[:MAX_TITLE_ROWS]) if may_be_edge(row)), 0)
     above = rows[start - 1] if start else []
     has_header = len(above) == width and not any(map(is_number, above))
     # Among names, a short first row may be a damaged edge rather than a title.
@@ -172,18 +126,6 @@ def _has_wanted_titles(row: list[str], options: Options) -> bool:
     return bool(wanted) and wanted <= set(row)
 
 
-def _commented_header(path: Path, options: Options, first_row: int, delimiter: str, width: int) -> list[str] | None:
-    """Column titles in a comment, as SNAP and `np.savetxt` write them."""
-    header = None
-    for _, line in islice(numbered_lines(path, options.skip_rows, options.encoding), first_row - 1 - options.skip_rows):
-        titles = split(line.strip().lstrip("".join(options.comment_marks)), delimiter)
-        if len(titles) == width and (
-            {"source", "target"} <= set(_roles(titles)) or _has_wanted_titles(titles, options)
-        ):
-            header = titles
-    return header
-
-
 def _choose_columns(
     header: list[str] | None, numeric: list[bool], rows: list[list[str]], options: Options, where: str
 ) -> tuple[int, ...]:
@@ -193,15 +135,7 @@ def _choose_columns(
     if header and len(header) < width and by_title:
         raise ValueError(f"{where}: has {len(header)} titles for {width} columns; pass columns= by position from 0")
     if options.columns is not None:
-        for column in options.columns:
-            if isinstance(column, str) and (header or []).count(column) != 1:
-                raise ValueError(f"{where}: columns= names {column!r}, but the header is {header or 'absent'}")
-            if isinstance(column, int) and column >= width:
-                raise ValueError(f"{where}: columns= names position {column}, but there are {width}, counted from 0")
-        chosen = tuple((header or []).index(name) if isinstance(name, str) else name for name in options.columns)
-        if len(set(chosen)) < len(chosen):
-            raise ValueError(f"{where}: columns= names one column twice")
-        return chosen
+        return tuple(find_columns("columns", options.columns, header, width, where))
 
     roles = _roles(header or [])
     # Untitled columns are a data frame's row numbers, or the empty margin of a sheet.

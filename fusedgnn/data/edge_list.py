@@ -13,13 +13,13 @@ import numpy as np
 from torch_geometric.data import Data
 
 from fusedgnn.data import assembly, limits, spelling
-from fusedgnn.data.edge_layout import WHITESPACE, Layout, content_lines, detect, split
-from fusedgnn.data.edge_options import Options
+from fusedgnn.data.edge_layout import Layout, detect
 from fusedgnn.data.files import at, excerpt, is_comment, numbered_lines
+from fusedgnn.data.options import Options
+from fusedgnn.data.rows import WHITESPACE, check_quotes, content_lines, split
 from fusedgnn.data.tables import Table, UnreadableRowError, read_table
 
 _SNAP_COUNTS = re.compile(r"#\s*Nodes:\s*[0-9]+\s+Edges:\s*([0-9]{1,30})")
-_PERHAPS_THOUSANDS = re.compile(r"[-+]?[0-9]+|[-+]?[1-9][0-9]{0,2}\.[0-9]{3}")
 
 
 class _Edges(NamedTuple):
@@ -50,20 +50,13 @@ def read(path: Path, options: Options) -> Data:
     return assembly.graph(source, target, nodes, edge_weight=weight, node_id=node_id)
 
 
-def _point_is_usual(layout: Layout) -> bool:
-    """Semicolons are the mark of countries that write 1.234 for a thousand and more."""
-    return layout.delimiter != ";"
-
-
 def _read_plain_numbers(path: Path, layout: Layout, options: Options) -> _Edges | None:
     if options.ids == "names" or layout.first_row_in_doubt:
         return None
     weighted = len(layout.columns) == 3
-    if weighted and options.decimal != ".":
-        texts = [row[layout.columns[2]] for row in layout.sample if len(row) == layout.width]
-        in_doubt = not _point_is_usual(layout) and all(map(_PERHAPS_THOUSANDS.fullmatch, texts))
-        if options.decimal == "," or in_doubt:
-            return None
+    weights = (row[column] for row in layout.sample if len(row) == layout.width for column in layout.columns[2:])
+    if weighted and not spelling.has_decimal_point(weights, options.decimal, layout.delimiter):
+        return None
     kinds = dict(zip(layout.columns, ("i8", "i8", "f8"), strict=False))
     try:
         table = read_table(
@@ -113,10 +106,9 @@ def _read_any_text(path: Path, layout: Layout, options: Options) -> _Edges:
     values = None
     if weight:
         column = np.array(weights)
-        usual = _point_is_usual(layout)
-        values = spelling.parse_weights(list(weight_codes), options.decimal, usual, locator(weight_codes, column))[
-            column
-        ]
+        locate, fix = locator(weight_codes, column), "to leave the column out, pass columns=(source, target)"
+        values = spelling.parse_numbers(list(weight_codes), options.decimal, layout.delimiter, locate, "weight", fix)
+        values = values[column]
         table.refuse(np.isinf(values), "the weight is too large")
         values = table.float32(values)
 
@@ -133,8 +125,7 @@ def _check_row(
     line: str, fields: list[str], layout: Layout, options: Options, path: Path, number: int, is_first: bool
 ) -> None:
     where = at(path, number)
-    if line.count('"') % 2 and re.search(rf'(?:^|{re.escape(layout.delimiter)})\s*"', line):
-        raise ValueError(f"{where}: a quotation mark is not closed in {excerpt(line)}")
+    check_quotes(line, layout.delimiter, where)
     # Between spaces a missing field shifts the others; between other delimiters an unused one may be empty.
     least = layout.width if layout.delimiter == WHITESPACE else max(layout.columns) + 1
     if least <= len(fields) <= layout.width and all(fields[column] for column in layout.columns):

@@ -98,6 +98,12 @@ def read_bytes(path: Path) -> bytes:
     return b"".join(byte_blocks(path))
 
 
+def refuse_archive(path: Path) -> None:
+    start = next(byte_blocks(path), b"")
+    if start.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")) or start[257:262] == b"ustar":
+        raise ValueError(f"{path}: is an archive or a workbook; unpack it, or save the sheet as CSV")
+
+
 def _detect_encoding(start: bytes) -> str:
     for mark, encoding in _BYTE_ORDER_MARKS.items():
         if start.startswith(mark):

@@ -4,12 +4,13 @@ import os
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from torch_geometric.data import Data
 
-from fusedgnn.data import downloads, edge_list, generators, matrix_market, metis, npz, ogb, planetoid, tu
-from fusedgnn.data.edge_options import Options
-from fusedgnn.data.files import byte_blocks, numbered_lines, plain_name
+from fusedgnn.data import downloads, edge_list, generators, matrix_market, metis, node_data, npz, ogb, planetoid, tu
+from fusedgnn.data.files import numbered_lines, plain_name, refuse_archive
+from fusedgnn.data.options import Options, parse, showing_where_options_go, split_path
 
 _FILE_FORMATS = ("edge-list", "matrix-market", "metis", "npz")
 _SUFFIXES = {
@@ -23,6 +24,8 @@ _NO_OPTIONS = Options()
 def load(
     path_or_name: str | os.PathLike[str],
     *,
+    features: str | os.PathLike[str] | None = None,
+    labels: str | os.PathLike[str] | None = None,
     format: str | None = None,
     split: str | None = None,
     delimiter: str | None = None,
@@ -40,10 +43,14 @@ def load(
     """Read a graph from a file or folder, download a public one by name, or generate one.
 
     An existing path wins over a name. A file's entry (i, j) is the edge i -> j. A collection of graphs comes back
-    as a `Batch`. An option left at None is worked out from the file, or else asked for by the error.
+    as a `Batch`. An option left at None is worked out from the file, or else asked for by the error. Options can also
+    follow a path, which is how commands take them: "edges.csv:header=True,columns=from,to".
 
     Args:
         path_or_name: A file, a folder, a name such as "cora", or a generator such as "rmat:scale=16,seed=1".
+        features: A CSV or .npy file with a row for each node, which becomes `x`. Rows are matched by node id. The
+            file's own options follow its path: "features.csv:missing=mean".
+        labels: The same for `y`: classes, numbers, or several yes-or-no columns. Nodes left out are unlabelled.
         format: For a file, "edge-list", "matrix-market", "metis" or "npz".
         split: For an OGB folder, the folder under split/ to use.
         delimiter: The character between fields; " " is any run of spaces and tabs. This and all later options are
@@ -64,14 +71,40 @@ def load(
         ValueError: The input is missing, malformed or ambiguous. The message names the file and line.
         OSError: A download failed.
     """
-    if not isinstance(path_or_name, str | os.PathLike):
-        raise ValueError(f"path_or_name must be a string or a path, not {type(path_or_name).__name__}")
-    if format not in (None, *_FILE_FORMATS):
-        raise ValueError(f"format must be one of {', '.join(_FILE_FORMATS)}, not {format!r}")
     options = Options(
         delimiter, header, skip_rows, comments, columns, decimal, encoding, ids, first_id, num_nodes, undirected
     )
-    text = os.fspath(path_or_name)
+    text = _as_text("path_or_name", path_or_name)
+    tables = {
+        name: _as_text(name, path) for name, path in (("features", features), ("labels", labels)) if path is not None
+    }
+    path, settings = split_path(text)
+    given: dict[str, Any] = {
+        name: value for name, value in (("format", format), ("split", split)) if value is not None
+    } | options.given()
+    for name, value in parse(settings, ("format", "split", *vars(options)), path).items():
+        if given.setdefault(name, value) != value:
+            raise ValueError(f"{path}: {name}= is given twice")
+    format, split = given.pop("format", None), given.pop("split", None)
+    if format not in (None, *_FILE_FORMATS):
+        raise ValueError(f"format must be one of {', '.join(_FILE_FORMATS)}, not {format!r}")
+    options = Options(**given)
+    with showing_where_options_go(text):
+        data = _load_graph(path, format, split, options)
+    if tables:
+        is_edge_list = os.path.isfile(file := Path(os.path.expanduser(path))) and not _is_part(file, format, options)
+        is_edge_list = is_edge_list and (format or _detect_format(file, options)) == "edge-list"
+        node_data.attach(data, tables, can_grow=is_edge_list and options.first_id is options.num_nodes is None)
+    return data
+
+
+def _as_text(argument: str, path: object) -> str:
+    if not isinstance(path, str | os.PathLike):
+        raise ValueError(f"{argument} must be a string or a path, not {type(path).__name__}")
+    return os.fsdecode(path)
+
+
+def _load_graph(text: str, format: str | None, split: str | None, options: Options) -> Data:
     if os.path.exists(path := os.path.expanduser(text)):
         return _read_path(Path(path), format, split, options)
 
@@ -81,6 +114,8 @@ def load(
     if name in generators.GENERATORS:
         _refuse_unused(text, "a generator", options, format=format, split=split)
         return generators.generate(name, settings)
+    if name in ogb.DATA_SETS and settings.startswith("split=") and split is None:
+        colon, split = "", parse(settings, ("split",), name)["split"]
     if name is None or colon:
         raise ValueError(f"{text!r} is neither a file, a folder nor a known name. Names: {', '.join(known.values())}")
     _refuse_unused(text, "a named data set", options, format=format, split=None if name in ogb.DATA_SETS else split)
@@ -97,10 +132,13 @@ def _refuse_unused(where: object, kind: str, options: Options = _NO_OPTIONS, **o
         raise ValueError(f"{where}: {given[0]}= does not apply to {kind}")
 
 
+def _is_part(path: Path, format: str | None, options: Options) -> bool:
+    """One file of a Planetoid or TU data set stands for it all, unless the caller asks for that file."""
+    return format is None and not options.given() and bool(planetoid.data_set_of(path) or tu.data_set_of(path))
+
+
 def _read_path(path: Path, format: str | None, split: str | None, options: Options, name: str | None = None) -> Data:
-    # One file of a Planetoid or TU data set stands for it all, unless the caller asks for that file.
-    is_part = format is None and not options.given() and (planetoid.data_set_of(path) or tu.data_set_of(path))
-    if path.is_dir() or is_part:
+    if path.is_dir() or _is_part(path, format, options):
         _refuse_unused(path, "a folder", options, format=format)
         data = _read_folder(path, split, name)
     else:
@@ -142,10 +180,8 @@ def _read_file(path: Path, format: str | None, options: Options) -> Data:
 
 def _detect_format(path: Path, options: Options) -> str:
     by_suffix = _SUFFIXES.get(Path(plain_name(path)).suffix.lower())
-    start = next(byte_blocks(path), b"")
     if by_suffix == "npz":
         return by_suffix
-    if start.startswith(b"PK\3\4") or start[257:262] == b"ustar":
-        raise ValueError(f"{path}: is an archive or a workbook; unpack it, or save the sheet as CSV")
+    refuse_archive(path)
     first_line = next((line for _, line in numbered_lines(path, encoding=options.encoding) if line.strip()), "")
     return "matrix-market" if matrix_market.BANNER.match(first_line) else by_suffix or "edge-list"

@@ -47,19 +47,21 @@ def _read_arrays(path: Path) -> dict[str, np.ndarray]:
         with zipfile.ZipFile(io.BytesIO(content)) as archive:
             members = [member for member in archive.infolist() if member.filename.removesuffix(".npy") in _MEMBERS]
             limits.check_expansion(sum(member.file_size for member in members), path.stat().st_size, "its content")
-            return {member.filename.removesuffix(".npy"): _parse_npy(archive.read(member)) for member in members}
+            return {member.filename.removesuffix(".npy"): parse_npy(archive.read(member)) for member in members}
     except ARCHIVE_ERRORS as error:
         raise ValueError(f"{path}: is truncated, damaged or not an .npz file of numbers: {error}") from error
 
 
-def _parse_npy(content: bytes) -> np.ndarray:
+def parse_npy(content: bytes, kinds: str = "biuf") -> np.ndarray:
     """Unlike `np.load`, this allocates nothing on the header's word."""
     stream = io.BytesIO(content)
     old = np.lib.format.read_magic(stream) == (1, 0)
     read_header = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
     shape, column_major, dtype = read_header(stream)
-    if dtype.kind not in "biuf":
+    if dtype.kind not in kinds:
         raise ValueError(f"an array holds {dtype}")
+    if min(shape, default=0) < 0:
+        raise ValueError(f"an array has the shape {shape}")
     values = np.frombuffer(content, dtype, math.prod(shape), stream.tell())
     return values.reshape(shape, order="F" if column_major else "C").copy()
 

@@ -69,7 +69,8 @@ def _parse(lines: list[str], dtype: np.dtype, delimiter: str | None) -> np.ndarr
             rows = np.loadtxt(lines, dtype, comments=None, delimiter=delimiter, quotechar='"', ndmin=ndmin)
     except (ValueError, OverflowError, Warning):
         return None
-    return rows if len(rows) == len(lines) else None
+    # An open quotation mark swallows the lines after it, and on the last line NumPy overlooks it.
+    return rows if len(rows) == len(lines) and lines[-1].count('"') % 2 == 0 else None
 
 
 def _first_unreadable(lines: list[str], dtype: np.dtype, delimiter: str | None) -> int:
