@@ -1,8 +1,10 @@
 """`fusedgnn train`."""
 
+import os
+import signal
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, nullcontext, redirect_stdout, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -15,12 +17,14 @@ if TYPE_CHECKING:
     from fusedgnn.training.loop import Progress
 
 _LISTS: dict[str, Callable[[str], object]] = {"aggr": str.strip, "fanout": int, "split": float}
-_NOT_FOR_TRAINING = ("data", "threads", "as_json")
+_NOT_FOR_TRAINING = ("data", "feature_file", "label_file", "backend_option", "timeout", "threads", "as_json")
 
 
 def train(
     context: typer.Context,
-    data: Annotated[str, typer.Argument(help="A file, a folder, or a name such as cora.")] = "demo",
+    data: Annotated[str, typer.Argument(help="A file, a folder, a folder of shards, or a name such as cora.")] = "demo",
+    feature_file: Annotated[str | None, Option(help="Node features: CSV or .npy, matched by node id.")] = None,
+    label_file: Annotated[str | None, Option(help="Node labels: CSV or .npy, matched by node id.")] = None,
     model: Annotated[str | None, Option(help="gcn (default), sage, graphconv, gin, gat, gatv2 or transformer.")] = None,
     task: Annotated[str | None, Option(help="node, graph or link. Default: what the data's labels suit.")] = None,
     hidden: Annotated[int | None, Option(help="Width of the hidden layers, all heads together. Default: 64.")] = None,
@@ -43,7 +47,17 @@ def train(
     directed: Annotated[bool | None, Option("--directed", help="Do not add the reverse of one-way edges.")] = None,
     seed: Annotated[int | None, Option(help="Seed of the first run. Default: 0.")] = None,
     runs: Annotated[int | None, Option(help="Train from this many consecutive seeds and report the mean.")] = None,
-    backend: Annotated[str | None, Option(help="cpu or reference. Default: the fastest that works.")] = None,
+    device: Annotated[str, Option(help="cpu, cuda or cuda:N.")] = "cpu",
+    backend: Annotated[
+        str | None, Option(help="cpu, cuda, hybrid, reference; simulated: piuma, ipu. Default: the device's own.")
+    ] = None,
+    backend_option: Annotated[
+        list[str] | None, Option(metavar="NAME=VALUE", help="A parameter of the back end, as cores=32. Repeatable.")
+    ] = None,
+    memory_budget: Annotated[
+        str | None, Option(metavar="SIZE", help="Keep at most this much of the activations in memory, as 512M or 2GiB.")
+    ] = None,
+    timeout: Annotated[float, Option(help="On shards: the seconds that a rank waits for another.")] = 300.0,
     stock: Annotated[bool, Option("--stock", help="Build the same model from PyG's own layers.")] = False,
     threads: Annotated[int | None, Option(min=1, help="Default: torch's choice.")] = None,
     checkpoint: Annotated[Path | None, Option(help="Keep the state of the training in this file.")] = None,
@@ -52,21 +66,59 @@ def train(
 ) -> None:
     """Train a graph neural network and report its test score at the best validation epoch."""
     options = {name: _parse(name, value) for name, value in context.params.items() if name not in _NOT_FOR_TRAINING}
+    options["backend_options"] = dict(map(_parse_setting, backend_option or ()))
+    files = {name: path for name, path in (("features", feature_file), ("labels", label_file)) if path is not None}
     with redirect_stdout(sys.stderr):  # whatever a library prints must not end up in the report
         import torch
 
-        import fusedgnn
         from fusedgnn import training
 
         if threads:
             torch.set_num_threads(threads)
-        graph = fusedgnn.load(data)
-        with _progress_bar() as advance:
-            report = training.train(graph, on_epoch=advance, **options)
-    if as_json:
+        with _opened(data, files, device, timeout) as (graph, is_first):
+            if checkpoint and int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)):  # torchrun repeats the command
+                options["resume"] = resume or checkpoint.exists()
+            with _progress_bar() if is_first else nullcontext() as advance:
+                report = training.train(graph, on_epoch=advance, **options)
+    if is_first and as_json:
         print_json(report)
-    else:
+    elif is_first:
         print_rows(_summary(report))
+        if report["simulated"]:
+            print(f"\nOne training epoch, simulated:\n{report['simulated']['text']}")
+
+
+@contextmanager
+def _opened(name: str, files: dict[str, str], device: str, timeout: float) -> Iterator[tuple[Any, bool]]:
+    """The data or this rank's shard, and whether this process is the one that reports."""
+    import fusedgnn
+    from fusedgnn.distributed import backend, join, load_shard, shards
+
+    backend.own_device(device)  # before the wait for the data
+    is_rank = "TORCHELASTIC_RUN_ID" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1
+    if not (is_rank or shards.holds_shards(name)):
+        yield fusedgnn.load(name, **files), True
+        return
+    if files:
+        raise ValueError("shards hold their own features and labels: give those files to `fusedgnn partition`")
+    # torchrun ends the survivors of a dead rank with SIGTERM, which must leave rank 0 the time for its checkpoint.
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with join(device, timeout=timeout):
+            shard = load_shard(name)
+            yield shard, shard.part == 0
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def _parse_setting(text: str) -> tuple[str, Any]:
+    name, _, value = (part.strip() for part in text.partition("="))
+    if not name or not value:
+        raise typer.BadParameter(f"{text!r} is not of the form NAME=VALUE", param_hint="--backend-option")
+    for kind in (int, float):
+        with suppress(ValueError):
+            return name, kind(value)
+    return name, {"true": True, "false": False}.get(value.lower(), value)
 
 
 def _parse(name: str, value: Any) -> Any:
@@ -122,12 +174,14 @@ def _summary(report: dict[str, Any]) -> dict[str, str]:
     kernels = ", ".join(report[name] for name in ("backend", "target", "tier") if report[name])
     reasons = sorted({str(operation["reason"]) for operation in report["operations"] if not operation["fused"]})
     fusion = "all fused" if report["fused"] else f"not fused ({'; '.join(reasons) or 'PyG layers'})"
+    threads = f"{report['threads']}" + (f" on each of {report['ranks']} ranks" if report["ranks"] > 1 else "")
+    simulating = " (of the simulation itself)" if report["simulated"] else ""
     return {
         "data": "{name}: {nodes:,} nodes, {edges:,} edges".format(**report["data"]),
         "split": "{train:,} / {valid:,} / {test:,}, from the {source}".format(**report["split"]),
         "model": "{model}, {task} task, {layers} layers, {hidden} wide".format(**report["settings"]),
         "ran on": f"{kernels}; {fusion}",
-        "time": f"{report['seconds_per_epoch'] * 1000:,.1f} ms per epoch, threads: {report['threads']}",
+        "time": f"{report['seconds_per_epoch'] * 1000:,.1f} ms per epoch{simulating}, threads: {threads}",
         "best epoch": ", ".join(f"{run['best_epoch']} of {run['epochs']}" for run in report["runs"]),
         "validation": _scores(report["valid"]),
         "test": _scores(report["test"], report["test_std"]),

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 
@@ -15,11 +15,9 @@ from fusedgnn.distributed.overlap import run_overlapped
 from fusedgnn.graph.cache import own_index
 from fusedgnn.ops.autograd import Call, execute
 
-TIMEOUT = 300.0
-
 
 @contextmanager
-def join(device: str | torch.device = "cpu", *, timeout: float = TIMEOUT) -> Iterator[torch.device]:
+def join(device: str | torch.device = "cpu", *, timeout: float = 300.0) -> Iterator[torch.device]:
     """Make this process a rank for the block, and yield its device.
 
     The process group is the one that torchrun describes: gloo, with NCCL for CUDA tensors. One that exists already
@@ -32,9 +30,13 @@ def join(device: str | torch.device = "cpu", *, timeout: float = TIMEOUT) -> Ite
     if not 0 < timeout < math.inf:
         raise ValueError(f"timeout must be a number of seconds above 0, not {timeout}")
     device = own_device(device)
-    with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
-        with ranks.group(device, timeout), _exchanging(selection.current_key(device)):
-            yield device
+    with current(device), ranks.group(device, timeout), _exchanging(selection.current_key(device)):
+        yield device
+
+
+def current(device: torch.device) -> AbstractContextManager[object]:
+    """Makes a GPU the current one, which NCCL, Triton and the random generator go by."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
 def own_device(name: str | torch.device) -> torch.device:

@@ -150,5 +150,7 @@ def _check_shapes(node_ids: Tensor, edge_index: Tensor) -> None:
 
 
 def _check_targets(edge_index: Tensor, rows: Tensor, count: int) -> None:
-    for edge in ((rows < 0) | (rows >= count)).nonzero()[:1, 0].tolist():
-        raise ValueError(f"edge {edge_index[:, edge].tolist()} ends at a node that rank {ranks.rank()} does not own")
+    foreign = (rows < 0) | (rows >= count)
+    if foreign.any():
+        edge = edge_index[:, int(foreign.nonzero()[0])].tolist()
+        raise ValueError(f"edge {edge} ends at a node that rank {ranks.rank()} does not own")

@@ -1,14 +1,11 @@
 """The checkpoint file: tensors and plain values only, so that it loads with `weights_only=True`."""
 
-import zlib
-from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch_geometric.data import Data
 
 from fusedgnn.native import write_atomically
 from fusedgnn.training.metrics import Scores
@@ -17,7 +14,6 @@ from fusedgnn.training.settings import Settings, flag, spell
 FORMAT = "fusedgnn-checkpoint"
 VERSION = 1
 _FREE_ON_RESUME = ("epochs", "runs", "patience")
-_DATA_KEYS = ("edge_index", "edge_weight", "edge_attr", "x", "y", "batch", "train_mask", "val_mask", "test_mask")
 
 
 @dataclass(frozen=True)
@@ -49,7 +45,7 @@ class Checkpoint:
     def load(cls, path: Path) -> "Checkpoint":
         with path.open("rb") as file:
             try:
-                stored = torch.load(file, weights_only=True)
+                stored = torch.load(file, map_location="cpu", weights_only=True)
             except Exception as error:  # torch raises many types, by where the damage is
                 raise ValueError(f"{path} is not a fusedgnn checkpoint, or is damaged") from error
         if not isinstance(stored, dict) or stored.get("format") != FORMAT:
@@ -74,19 +70,3 @@ class Checkpoint:
             if getattr(settings, name) < count:
                 raise ValueError(f"{flag(name)} is {getattr(settings, name)}, but the checkpoint already holds {count}")
         return Checkpoint(self.data_name, self.data_checksum, settings, self.runs)
-
-
-def checksum(data: Data) -> int:
-    """Tells one data set from another, wherever its files lie and whatever they are called."""
-    total = data.num_nodes
-    for tensor in _tensors({key: getattr(data, key, None) for key in (*_DATA_KEYS, "link_split")}):
-        total = zlib.crc32(tensor.to_dense().contiguous().flatten().view(torch.uint8).numpy().data, total)
-    return total
-
-
-def _tensors(value: object) -> Iterator[Tensor]:
-    if isinstance(value, Mapping):
-        for key in sorted(value):
-            yield from _tensors(value[key])
-    elif isinstance(value, Tensor) and value.numel():
-        yield value

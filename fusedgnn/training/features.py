@@ -7,36 +7,38 @@ from torch import Tensor
 from torch_geometric.data import Data
 from torch_geometric.utils import scatter
 
+from fusedgnn.training.placement import Placement
 from fusedgnn.training.settings import ATTENTION_MODELS, Settings
 
 _MOSTLY_ZERO_DENSITY = 0.2
 _RANDOM_WIDTH = 128
 
 
-def prepare(data: Data, settings: Settings, fit_nodes: Tensor | None = None) -> Data:
+def prepare(data: Data, settings: Settings, place: Placement, fit_nodes: Tensor | None = None) -> Data:
     """The model's input. It has only the edge data that the model reads, and no `x` where embeddings are learned.
 
     Columns are scaled by their statistics over `fit_nodes`, or over all nodes. Random features follow torch's seed.
     """
     graph = Data(edge_index=data.edge_index.long(), num_nodes=data.num_nodes)
     if data.edge_weight is not None and settings.model in ("gcn", "graphconv"):
-        graph.edge_weight = _finite(data.edge_weight.flatten().float(), "edge_weight")
+        graph.edge_weight = _finite(data.edge_weight.flatten().float(), place.named("edge_weight"))
         if settings.model == "gcn" and (graph.edge_weight < 0).any():
             raise ValueError("GCN cannot normalise negative edge weights: choose another --model, such as graphconv")
     if data.edge_attr is not None:
-        graph.edge_attr = _as_matrix(data, "edge_attr")
+        graph.edge_attr = _as_matrix(data, "edge_attr", place)
     if not settings.directed:
         _add_reverse_edges(graph)
+    graph = place.own_edges(graph)
 
     kind = _default_kind(data, settings.task) if settings.features == "auto" else settings.features
     if kind == "data":
         if data.x is None:
             raise ValueError("--features data needs node features, and the data has none")
-        graph.x = _normalise(_as_matrix(data, "x"), settings.normalize, fit_nodes)
+        graph.x = _normalise(_as_matrix(data, "x", place), settings.normalize, place, fit_nodes)
     elif kind == "structure":
-        graph.x = _structural_features(graph)
+        graph.x = _structural_features(graph, place)
     elif kind == "random":
-        graph.x = torch.randn(graph.num_nodes, _RANDOM_WIDTH)
+        graph.x = place.random_rows(graph.num_nodes, _RANDOM_WIDTH)
     elif settings.task == "graph":
         raise ValueError("--features learned cannot serve graph tasks: the nodes of held-out graphs are never trained")
     if settings.model not in ATTENTION_MODELS:
@@ -58,7 +60,7 @@ def is_mostly_zero(x: Tensor) -> bool:
 
 
 def _default_kind(data: Data, task: str) -> str:
-    if data.x is not None and data.x.numel():
+    if data.x is not None and data.x.shape[1:].numel():
         return "data"
     if task == "link":
         return "learned"
@@ -71,34 +73,39 @@ def _finite(values: Tensor, name: str) -> Tensor:
     return values
 
 
-def _as_matrix(data: Data, name: str) -> Tensor:
+def _as_matrix(data: Data, name: str, place: Placement) -> Tensor:
     """Float32 rows. In OGB's molecules each column is a category, such as the element, and is one-hot encoded."""
     values = data[name].to_dense()
-    values = _finite((values.flatten(1) if values.dim() > 1 else values[:, None]).float().contiguous(), name)
+    values = _finite(
+        (values.flatten(1) if values.dim() > 1 else values[:, None]).float().contiguous(), place.named(name)
+    )
     if not data_name(data).startswith("ogbg-mol") or values.numel() == 0:
         return values
     codes = [column.unique(return_inverse=True)[1] for column in values.T]
     return torch.cat([F.one_hot(column).float() for column in codes], dim=1)
 
 
-def _normalise(x: Tensor, how: str, fit_nodes: Tensor | None) -> Tensor:
+def _normalise(x: Tensor, how: str, place: Placement, fit_nodes: Tensor | None) -> Tensor:
     if how == "auto":
-        how = "rows" if is_mostly_zero(x) and x.min() >= 0 else "columns"  # the first is a bag of words
+        has_negatives = x.numel() > 0 and bool(x.min() < 0)
+        nonzero, size, signed = place.total(torch.tensor([int(x.count_nonzero()), x.numel(), has_negatives])).tolist()
+        is_bag_of_words = nonzero <= _MOSTLY_ZERO_DENSITY * size and not signed
+        how = "rows" if is_bag_of_words else "columns"
     if how == "rows":
         return F.normalize(x, p=1, dim=1)
     if how == "columns":
-        spread, mean = torch.std_mean(x if fit_nodes is None else x[fit_nodes], dim=0, correction=0)
+        spread, mean = place.spread_and_mean(x if fit_nodes is None else x[fit_nodes])
         return (x - mean) / spread.where(spread > 0, 1.0)
     return x
 
 
-def _structural_features(graph: Data) -> Tensor:
+def _structural_features(graph: Data, place: Placement) -> Tensor:
     """A node's degree, one-hot on a logarithmic scale, and the mean of its incoming edges' features."""
-    targets = graph.edge_index[1]
-    degree = torch.bincount(targets, minlength=graph.num_nodes)
-    columns = [F.one_hot((4 * torch.log2(degree + 1.0)).long().unique(return_inverse=True)[1]).float()]
+    count, targets = len(place.own(torch.arange(graph.num_nodes))[0]), place.own(graph.edge_index[1])[1]
+    levels = (4 * torch.log2(torch.bincount(targets, minlength=count) + 1.0)).long()
+    columns = [(levels[:, None] == place.gather(levels.unique()).unique()).float()]
     if graph.edge_attr is not None:
-        columns.append(scatter(graph.edge_attr, targets, dim_size=graph.num_nodes, reduce="mean"))
+        columns.append(scatter(graph.edge_attr, targets, dim_size=count, reduce="mean"))
     return torch.cat(columns, dim=1)
 
 

@@ -37,13 +37,14 @@ class Labels:
             self.present = ~self.values.isnan().all(1)
             self.num_outputs = y.shape[1]
 
-    def loss(self, output: Tensor, items: Tensor) -> Tensor:
-        truth = self.values[items]
+    def loss(self, output: Tensor, items: Tensor, batch: Tensor | None = None) -> Tensor:
+        """The mean over the items, or their share of the mean over a larger `batch`."""
+        truth, batch = self.values[items].to(output.device), items if batch is None else batch
         if self.kind == "classes":
-            return F.cross_entropy(output, truth)
-        known = ~truth.isnan()
+            return F.cross_entropy(output, truth, reduction="sum") / len(batch)
+        known, count = ~truth.isnan(), int((~self.values[batch].isnan()).sum())
         criterion = F.binary_cross_entropy_with_logits if self.kind == "binary" else F.mse_loss
-        return criterion(output[known], truth[known])
+        return criterion(output[known], truth[known], reduction="sum") / count
 
     def score(self, output: Tensor, items: Tensor) -> Scores:
         truth = self.values[items].reshape(len(items), -1)

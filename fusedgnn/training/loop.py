@@ -1,23 +1,29 @@
 """Runs and epochs: optimises, keeps the model of the best validation epoch, writes checkpoints and reports."""
 
+import math
 import os
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
+from torch.utils._pytree import tree_map_only
 from torch_geometric.data import Data
 
-from fusedgnn.training.checkpoint import Checkpoint, RunState, checksum
-from fusedgnn.training.execution import Execution
+from fusedgnn.distributed import Shard, join
+from fusedgnn.distributed.backend import current, own_device
+from fusedgnn.training.checkpoint import Checkpoint, RunState
+from fusedgnn.training.execution import Execution, kept_randomness, reseed
 from fusedgnn.training.features import data_name
 from fusedgnn.training.metrics import Scores, merit
+from fusedgnn.training.placement import Placement, T
 from fusedgnn.training.settings import Settings, resolve
+from fusedgnn.training.sharded import ShardPlacement
 from fusedgnn.training.tasks import Task, infer_task, make_task
 
 REPORT_VERSION = 1
@@ -37,10 +43,13 @@ class Progress:
 
 
 def train(
-    data: Data,
+    data: Data | Shard,
     *,
     stock: bool = False,
     backend: str | None = None,
+    backend_options: Mapping[str, Any] | None = None,
+    device: str | torch.device = "cpu",
+    memory_budget: int | str | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
     resume: bool = False,
     on_epoch: Callable[[Progress], None] | None = None,
@@ -49,52 +58,70 @@ def train(
     """Trains on `data` and returns the report that `fusedgnn train --json` prints.
 
     `options` are that command's, spelled with underscores; None means the default. Neither `data` nor the state of
-    torch's random generator is changed.
+    torch's random generator is changed. To train across ranks, each passes its `Shard` and the same options.
     """
-    _check_graph(data)
+    execution = Execution(stock, backend, backend_options or {}, memory_budget)
     path = None if checkpoint is None else Path(checkpoint)
-    book = _open_checkpoint(data, path, resume, {name: value for name, value in options.items() if value is not None})
-    settings, execution = book.settings, Execution(stock, backend)
-    results = []
-    last_saved, unsaved = time.monotonic(), False
-    with torch.random.fork_rng(devices=[]), torch.enable_grad(), execution.selected():
-        try:
-            for index in range(settings.runs):
-                run = _Run(data, settings, settings.seed + index, execution)
-                if index < len(book.runs):
-                    run.restore(book.runs[index])
-                for valid in run.epochs(keep_latest=path is not None):
-                    book.runs[index : index + 1], unsaved = [run.state], True
-                    if path and time.monotonic() - last_saved >= _SECONDS_BETWEEN_CHECKPOINTS:
-                        book.save(path)
-                        last_saved, unsaved = time.monotonic(), False
-                    if on_epoch:
-                        on_epoch(Progress(settings, index + 1, len(run.state.losses), run.state.losses[-1], valid))
-                results.append(run.result())
-        finally:  # an interrupted run keeps every epoch that it finished
-            if path and unsaved:
-                book.save(path)
-    return _report(data, settings, run.task, results) | execution.report()
+    options = {name: value for name, value in options.items() if value is not None}
+    with execution.selected(), _placed(data, own_device(device), execution) as place:
+        book = place.once(lambda: _open_checkpoint(place, path, resume, options))
+        place.check(book.settings)
+        with kept_randomness(place.device), torch.enable_grad():
+            report = _train_runs(place, book, execution, path if place.is_first else None, on_epoch)
+    return report | execution.report()
+
+
+@contextmanager
+def _placed(data: Data | Shard, device: torch.device, execution: Execution) -> Iterator[Placement]:
+    if isinstance(data, Shard):
+        execution.check_across_ranks()
+        with join(device):
+            yield ShardPlacement(data, device)
+    else:
+        with current(device):
+            yield Placement(data, device)
+
+
+def _train_runs(
+    place: Placement,
+    book: Checkpoint,
+    execution: Execution,
+    path: Path | None,
+    on_epoch: Callable[[Progress], None] | None,
+) -> dict[str, Any]:
+    settings, results = book.settings, []
+    last_saved, unsaved = -math.inf, False  # the first epoch is saved, so that even an early kill leaves a file
+    try:
+        for index in range(settings.runs):
+            run = _Run(place, settings, settings.seed + index, execution)
+            if index < len(book.runs):
+                run.restore(book.runs[index])
+            for valid in run.epochs(keep_latest=path is not None):
+                book.runs[index : index + 1], unsaved = [run.state], True
+                if path and time.monotonic() - last_saved >= _SECONDS_BETWEEN_CHECKPOINTS:
+                    book.save(path)
+                    last_saved, unsaved = time.monotonic(), False
+                if on_epoch:
+                    on_epoch(Progress(settings, index + 1, len(run.state.losses), run.state.losses[-1], valid))
+            results.append(run.result())
+    finally:  # an interrupted run keeps every epoch that it finished
+        if path and unsaved:
+            book.save(path)
+    return _report(place, settings, run.task, results)
 
 
 class _Run:
     """Training from one seed."""
 
-    def __init__(self, data: Data, settings: Settings, seed: int, execution: Execution) -> None:
-        self.settings, self.seed, self.execution = settings, seed, execution
-        self._reseed(_SET_UP)
-        self.task = make_task(data, settings, execution.layers)
+    def __init__(self, place: Placement, settings: Settings, seed: int, execution: Execution) -> None:
+        self.place, self.settings, self.seed, self.execution = place, settings, seed, execution
+        reseed(place.device, seed, _SET_UP)
+        self.task = make_task(place, settings, execution.layers)
         self.model = self.task.model
         self.optimizer = torch.optim.Adam(
             self.model.parameters(), lr=settings.lr, weight_decay=settings.weight_decay, fused=True
         )
         self.state = RunState()
-
-    def _reseed(self, *stage: int) -> None:
-        """A stage's random numbers depend on nothing that ran before it, so resuming cannot change them."""
-        torch.default_generator.manual_seed(
-            int(np.random.SeedSequence(self.seed, spawn_key=stage).generate_state(1)[0])
-        )
 
     def restore(self, state: RunState) -> None:
         try:
@@ -109,16 +136,17 @@ class _Run:
         while not self._is_finished():
             epoch, start = len(self.state.losses) + 1, time.perf_counter()
             with self.execution.recorded():
-                loss = self._optimise(epoch)
+                with self.execution.costed():
+                    loss = self._optimise(epoch)
                 seconds = time.perf_counter() - start
                 valid = self._score("valid")
             state = replace(self.state, losses=[*self.state.losses, loss], seconds=[*self.state.seconds, seconds])
             if epoch == 1 or merit(valid) > merit(state.best_scores):
                 state = replace(
-                    state, best_epoch=epoch, best_scores=valid, best_model=deepcopy(self.model.state_dict())
+                    state, best_epoch=epoch, best_scores=valid, best_model=_host_copy(self.model.state_dict())
                 )
             if keep_latest:
-                model, optimizer = deepcopy((self.model.state_dict(), self.optimizer.state_dict()))
+                model, optimizer = _host_copy((self.model.state_dict(), self.optimizer.state_dict()))
                 state = replace(state, model=model, optimizer=optimizer)
             self.state = state
             yield valid
@@ -128,21 +156,31 @@ class _Run:
         return done >= self.settings.epochs or (patience is not None and done - self.state.best_epoch >= patience)
 
     def _optimise(self, epoch: int) -> float:
-        self._reseed(_TRAINING, epoch)
+        reseed(self.place.device, self.seed, _TRAINING, epoch)
         self.model.train()
         total, count = 0.0, 0
-        for loss, size in self.task.losses():
-            if not loss.isfinite():
-                raise ValueError(f"training diverged in epoch {epoch}: lower --lr or add --norm layer")
+        for share, size in self._budgeted(self.task.losses()):
             self.optimizer.zero_grad()
-            loss.backward()
+            share.backward()
+            loss = self.place.whole_loss(self.model, share)
+            if not math.isfinite(loss):
+                raise ValueError(f"training diverged in epoch {epoch}: lower --lr or add --norm layer")
             self.optimizer.step()
-            total, count = total + loss.item() * size, count + size
+            total, count = total + loss * size, count + size
         return total / count
+
+    def _budgeted(self, steps: Iterator[T]) -> Iterator[T]:
+        """Each step's forward pass runs as it is taken from the iterator."""
+        while True:
+            with self.execution.budgeted(self.model):
+                step = next(steps, None)
+            if step is None:
+                return
+            yield step
 
     @torch.no_grad()
     def _score(self, part: str) -> Scores:
-        self._reseed(_SCORING)  # every epoch is judged on the same sampled neighbourhoods
+        reseed(self.place.device, self.seed, _SCORING)  # every epoch is judged on the same sampled neighbourhoods
         self.model.eval()
         return self.task.score(part)
 
@@ -163,32 +201,24 @@ class _Run:
         }
 
 
-def _check_graph(data: Data) -> None:
-    edges = data.edge_index
-    if edges is None or edges.dim() != 2 or len(edges) != 2 or edges.is_floating_point():
-        raise ValueError("the data needs an edge_index of whole numbers, of shape [2, edges]")
-    if not data.num_nodes:
-        raise ValueError("the graph has no nodes")
-    if edges.numel() and (edges.min() < 0 or edges.max() >= data.num_nodes):
-        edge = int(((edges < 0) | (edges >= data.num_nodes)).any(0).nonzero()[0])
-        raise IndexError(f"edge {edge}, {edges[:, edge].tolist()}, names a node outside 0 to {data.num_nodes - 1}")
-    for name, count in (("x", data.num_nodes), ("edge_weight", edges.shape[1]), ("edge_attr", edges.shape[1])):
-        if name in data and len(data[name]) != count:
-            raise ValueError(f"{name} has {len(data[name])} rows, not {count}")
+def _host_copy(state: T) -> T:
+    """In host memory, so that a checkpoint opens on any machine."""
+    return tree_map_only(torch.Tensor, torch.Tensor.cpu, deepcopy(state))
 
 
-def _open_checkpoint(data: Data, path: Path | None, resume: bool, options: dict[str, Any]) -> Checkpoint:
+def _open_checkpoint(place: Placement, path: Path | None, resume: bool, options: dict[str, Any]) -> Checkpoint:
     """The runs so far: those in the file when resuming, else none."""
+    data = place.data
     if resume:
         if path is None:
             raise ValueError("--resume needs the --checkpoint to resume from")
         saved = Checkpoint.load(path)
-        if saved.data_checksum != checksum(data):
+        if saved.data_checksum != place.checksum():
             raise ValueError(f"{path} was trained on other data ({saved.data_name}) than this ({data_name(data)})")
         book = saved.continued(resolve(asdict(saved.settings) | options))
     else:
         settings = resolve({"task": infer_task(data)} | options)
-        book = Checkpoint(data_name(data), checksum(data) if path else 0, settings, [])
+        book = Checkpoint(data_name(data), place.checksum() if path else 0, settings, [])
     if path is not None:  # find out now, not after the training, that the result cannot be kept
         if not resume and path.exists():
             raise ValueError(f"{path} exists: pass --resume to continue from it, or choose another --checkpoint")
@@ -198,13 +228,13 @@ def _open_checkpoint(data: Data, path: Path | None, resume: bool, options: dict[
     return book
 
 
-def _report(data: Data, settings: Settings, task: Task, runs: list[dict[str, Any]]) -> dict[str, Any]:
+def _report(place: Placement, settings: Settings, task: Task, runs: list[dict[str, Any]]) -> dict[str, Any]:
     def over_runs(summarise: Callable[[list[float]], float], part: str) -> Scores:
         return {metric: summarise([run[part][metric] for run in runs]) for metric in runs[0][part]}
 
     return {
         "version": REPORT_VERSION,
-        "data": {"name": data_name(data), "nodes": data.num_nodes, "edges": data.edge_index.shape[1]},
+        "data": {"name": data_name(place.data), "nodes": place.data.num_nodes, "edges": place.num_edges},
         "split": {"source": "data" if task.own_split else "seed"} | {part: len(i) for part, i in task.parts.items()},
         "settings": asdict(settings),
         "parameters": sum(parameter.numel() for parameter in task.model.parameters()),
@@ -213,4 +243,6 @@ def _report(data: Data, settings: Settings, task: Task, runs: list[dict[str, Any
         "test_std": over_runs(statistics.stdev, "test") if len(runs) > 1 else None,
         "seconds_per_epoch": statistics.fmean(run["seconds_per_epoch"] for run in runs),
         "runs": runs,
+        "device": place.device.type,
+        "ranks": place.ranks,
     }

@@ -13,6 +13,7 @@ from fusedgnn.training.features import data_name, edge_data_of, prepare
 from fusedgnn.training.labels import Labels
 from fusedgnn.training.metrics import Scores, auc, find_ogb_evaluator, hits
 from fusedgnn.training.models import GraphPredictor, LinkPredictor, NodeEncoder
+from fusedgnn.training.placement import Placement
 from fusedgnn.training.settings import Settings
 from fusedgnn.training.splits import PARTS, PairSet, has_masks, masked_split, random_split
 
@@ -29,7 +30,7 @@ class Task(Protocol):
     def model(self) -> nn.Module: ...
 
     def losses(self) -> Iterator[tuple[Tensor, int]]:
-        """The mean loss of each training batch, and the batch's size."""
+        """This process's share of the mean loss of each training batch, and the batch's size."""
 
     def score(self, part: str) -> Scores: ...
 
@@ -40,9 +41,9 @@ def infer_task(data: Data) -> str:
     return "link" if "link_split" in data or data.y is None else "node"
 
 
-def make_task(data: Data, settings: Settings, layers: ModuleType) -> Task:
+def make_task(place: Placement, settings: Settings, layers: ModuleType) -> Task:
     tasks: dict[str, Callable[..., Task]] = {"node": NodeTask, "graph": GraphTask, "link": LinkTask}
-    return tasks[settings.task](data, settings, layers)
+    return tasks[settings.task](place, settings, layers)
 
 
 def _finite(output: Tensor) -> Tensor:
@@ -54,9 +55,9 @@ def _finite(output: Tensor) -> Tensor:
 class _LabelledTask:
     """What node and graph tasks share; they differ in how they compute the outputs for a part."""
 
-    def __init__(self, data: Data, settings: Settings, count: int, shares: tuple[float, ...]) -> None:
-        what = f"{settings.task}s"
-        self.settings = settings
+    def __init__(self, place: Placement, settings: Settings, count: int, shares: tuple[float, ...]) -> None:
+        data, what = place.data, f"{settings.task}s"
+        self.place, self.settings = place, settings
         self.own_split = settings.split is None and has_masks(data)
         evaluator = find_ogb_evaluator(data_name(data), settings.task) if self.own_split else None
         self.labels = Labels(data.y, count, what, evaluator)
@@ -67,27 +68,32 @@ class _LabelledTask:
             classes = self.labels.values[items] if self.labels.kind == "classes" else None
             self.parts = random_split(items, settings.split or shares, f"labelled {what}", classes)
 
-    def _outputs(self, part: str) -> Iterator[tuple[Tensor, Tensor]]:
-        """For each batch of the part: the model's outputs, and the items that they belong to."""
+    def _outputs(self, part: str) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """For each batch of the part: this process's outputs, the items that they belong to, and all of the batch's."""
         raise NotImplementedError
 
     def losses(self) -> Iterator[tuple[Tensor, int]]:
-        for output, items in self._outputs("train"):
-            yield self.labels.loss(output, items), len(items)
+        for output, items, batch in self._outputs("train"):
+            yield self.labels.loss(output, items, batch), len(batch)
 
     def score(self, part: str) -> Scores:
-        output, items = map(torch.cat, zip(*self._outputs(part), strict=True))
+        outputs, own, _ = zip(*self._outputs(part), strict=True)
+        output, items = (self.place.gather(torch.cat(each)).cpu() for each in (outputs, own))
         # On a small part, many epochs have the same accuracy; the loss tells them apart.
-        return self.labels.score(_finite(output), items) | {"loss": float(self.labels.loss(output, items))}
+        return self.place.once(
+            lambda: self.labels.score(_finite(output), items) | {"loss": float(self.labels.loss(output, items))}
+        )
 
 
 class NodeTask(_LabelledTask):
     """Predicts node labels, on the whole graph or on sampled neighbourhoods."""
 
-    def __init__(self, data: Data, settings: Settings, layers: ModuleType) -> None:
-        super().__init__(data, settings, data.num_nodes, (60, 20, 20))
-        self.graph = prepare(data, settings)
-        self.model = NodeEncoder(layers, settings, self.graph, self.labels.num_outputs)
+    def __init__(self, place: Placement, settings: Settings, layers: ModuleType) -> None:
+        super().__init__(place, settings, place.data.num_nodes, (60, 20, 20))
+        graph = prepare(place.data, settings, place)
+        self.model = place.model(NodeEncoder(layers, settings, graph, self.labels.num_outputs))
+        self.graph = graph if settings.fanout else place.model_input(graph)  # sampling reads host memory
+        self._own = {part: place.own(nodes) for part, nodes in self.parts.items()}
         self._loaders: dict[str, Any] = {}
         if settings.fanout:
             from fusedgnn.sampling import NeighborLoader
@@ -102,12 +108,15 @@ class NodeTask(_LabelledTask):
                     shuffle=part == "train",
                 )
 
-    def _outputs(self, part: str) -> Iterator[tuple[Tensor, Tensor]]:
+    def _outputs(self, part: str) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         if not self._loaders:
-            yield self.model(self.graph).index_select(0, self.parts[part]), self.parts[part]
+            nodes, rows = self._own[part]
+            output = self.place.encode(self.model, self.graph).index_select(0, rows.to(self.place.device))
+            yield output, nodes, self.parts[part]
             return
         for batch in self._loaders[part]:
-            yield self.model(batch)[: batch.batch_size], batch.n_id[: batch.batch_size]
+            nodes = batch.n_id[: batch.batch_size]
+            yield self.model(self.place.model_input(batch))[: len(nodes)], nodes, nodes
 
 
 class _Segments:
@@ -129,20 +138,21 @@ class _Segments:
 class GraphTask(_LabelledTask):
     """Predicts one label for each graph of a collection."""
 
-    def __init__(self, data: Data, settings: Settings, layers: ModuleType) -> None:
+    def __init__(self, place: Placement, settings: Settings, layers: ModuleType) -> None:
+        data = place.data
         if data.batch is None:
             raise ValueError(f"--task graph needs a collection of graphs, and {data_name(data)} is a single graph")
         count = getattr(data, "num_graphs", None) or int(data.batch.max()) + 1
-        super().__init__(data, settings, count, (80, 10, 10))
+        super().__init__(place, settings, count, (80, 10, 10))
         owners = data.batch[data.edge_index]
         if not torch.equal(owners[0], owners[1]):
             raise ValueError(f"edge {int((owners[0] != owners[1]).nonzero()[0])} joins two graphs of the collection")
         self._nodes = _Segments(data.batch, count)
         training_nodes, _ = self._nodes.select(self.parts["train"])
-        self.graphs = prepare(data, settings, training_nodes)
+        self.graphs = prepare(data, settings, place, training_nodes)
         self._edges = _Segments(data.batch[self.graphs.edge_index[0]], count)
         self._place_in_batch = torch.empty(data.num_nodes, dtype=torch.long)
-        self.model = GraphPredictor(layers, settings, self.graphs, self.labels.num_outputs)
+        self.model = place.model(GraphPredictor(layers, settings, self.graphs, self.labels.num_outputs))
 
     def collate(self, items: Tensor) -> Data:
         """The chosen graphs as one. A few gathers, where PyG's collation loops over the graphs in Python."""
@@ -153,9 +163,9 @@ class GraphTask(_LabelledTask):
         edge_data = {name: values[edges] for name, values in edge_data_of(self.graphs).items()}
         return Data(x=self.graphs.x[nodes], edge_index=edge_index, batch=owners, num_graphs=len(items), **edge_data)
 
-    def _outputs(self, part: str) -> Iterator[tuple[Tensor, Tensor]]:
+    def _outputs(self, part: str) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         for items in _batches(self.parts[part], self.settings, shuffle=part == "train"):
-            yield self.model(self.collate(items)), items
+            yield self.model(self.place.model_input(self.collate(items))), items, items
 
 
 class LinkTask:
@@ -165,24 +175,26 @@ class LinkTask:
     for training.
     """
 
-    def __init__(self, data: Data, settings: Settings, layers: ModuleType) -> None:
+    def __init__(self, place: Placement, settings: Settings, layers: ModuleType) -> None:
+        data = place.data
         if data.batch is not None:
             raise ValueError(f"--task link needs a single graph, and {data_name(data)} is a collection")
-        self.settings = settings
+        self.place, self.settings = place, settings
         self.own_split = settings.split is None and "link_split" in data
         self._evaluator = find_ogb_evaluator(data_name(data), "link") if self.own_split else None
         if self.own_split:
             self.parts = {part: _given_pairs(data, part, "edge") for part in PARTS}
             self.negatives = {part: _given_pairs(data, part, "edge_neg") for part in PARTS[1:]}
         else:
-            self._draw_split(PairSet(data.edge_index.T.long(), data.num_nodes))
+            self._draw_split(PairSet(place.all_edges().T.long(), data.num_nodes))
         self._known = PairSet(self.parts["train"], data.num_nodes)
         if self._known.num_absent == 0:
             raise ValueError("link prediction needs pairs of nodes without an edge, and the graph is complete")
         edges = self._known.pairs().T
         visible = Data(x=data.x, edge_index=torch.cat([edges, edges.flip(0)], dim=1), num_nodes=data.num_nodes)
-        self.graph = prepare(visible, settings)
-        self.model = LinkPredictor(layers, settings, self.graph)
+        graph = prepare(visible, settings, place)
+        self.model = place.model(LinkPredictor(layers, settings, graph))
+        self.graph = place.model_input(graph)
 
     def _draw_split(self, edges: PairSet) -> None:
         self.parts = random_split(edges.pairs(), self.settings.split or (80, 10, 10), "edges")
@@ -194,21 +206,27 @@ class LinkTask:
     def losses(self) -> Iterator[tuple[Tensor, int]]:
         for positive in _batches(self.parts["train"], self.settings, shuffle=True):
             count = len(positive)
-            pairs = torch.cat([positive, self._known.draw_absent(count)])
-            scores = self.model.score(self.model.encoder(self.graph), pairs)
-            yield F.binary_cross_entropy_with_logits(scores, (torch.arange(2 * count) < count).float()), count
+            pairs = self.place.share(torch.cat([positive, self._known.draw_absent(count)]))
+            truth = self.place.share(torch.arange(2 * count) < count)
+            nodes = self.place.encode(self.model.encoder, self.graph)
+            scores = self.model.score(*self.place.vectors(self.graph, nodes, pairs))
+            yield F.binary_cross_entropy_with_logits(scores, truth.to(scores), reduction="sum") / (2 * count), count
 
     def score(self, part: str) -> Scores:
-        nodes = self.model.encoder(self.graph)
+        nodes = self.place.encode(self.model.encoder, self.graph)
         positive, negative = (self._score_pairs(nodes, pairs[part]) for pairs in (self.parts, self.negatives))
+        return self.place.once(lambda: self._judge(positive, negative))
+
+    def _judge(self, positive: Tensor, negative: Tensor) -> Scores:
         if self._evaluator:
             official = self._evaluator(y_pred_pos=positive, y_pred_neg=negative)
             return official | {"auc": official.get("auc", auc(positive, negative))}
         return {"hits@20": hits(positive, negative, 20), "auc": auc(positive, negative)}
 
     def _score_pairs(self, nodes: Tensor, pairs: Tensor) -> Tensor:
-        chunks = pairs.reshape(-1, 2).split(_PAIRS_SCORED_AT_ONCE)
-        return _finite(torch.cat([self.model.score(nodes, chunk) for chunk in chunks])).view(pairs.shape[:-1])
+        table, rows = self.place.vectors(self.graph, nodes, self.place.share(pairs.reshape(-1, 2)))
+        scores = torch.cat([self.model.score(table, chunk) for chunk in rows.split(_PAIRS_SCORED_AT_ONCE)])
+        return _finite(self.place.gather(scores).cpu()).view(pairs.shape[:-1])
 
 
 def _batches(items: Tensor, settings: Settings, *, shuffle: bool) -> tuple[Tensor, ...]:

@@ -12,6 +12,7 @@ from fusedgnn.training import metrics, splits
 from fusedgnn.training.features import prepare
 from fusedgnn.training.labels import Labels
 from fusedgnn.training.models import NonzeroDropout
+from fusedgnn.training.placement import Placement
 from fusedgnn.training.settings import resolve
 from fusedgnn.training.tasks import make_task
 
@@ -48,7 +49,7 @@ def test_pairs_of_a_billion_nodes_keep_their_numbers():
 
 
 def test_held_out_links_stay_out_of_the_graph(communities):
-    task = make_task(communities, resolve({"task": "link"}), torch_geometric.nn)
+    task = make_task(Placement(communities), resolve({"task": "link"}), torch_geometric.nn)
     groups = [unordered(pairs) for pairs in (*task.parts.values(), *task.negatives.values())]
     assert all(first.isdisjoint(second) for first, second in combinations(groups, 2))
     assert set().union(*groups[:3]) == unordered(communities.edge_index.T)
@@ -57,7 +58,7 @@ def test_held_out_links_stay_out_of_the_graph(communities):
 
 
 def test_graphs_are_batched_as_pyg_batches_them(shapes):
-    task = make_task(shapes, resolve({"task": "graph", "model": "gat"}), torch_geometric.nn)
+    task = make_task(Placement(shapes), resolve({"task": "graph", "model": "gat"}), torch_geometric.nn)
     ours, theirs = task.collate(torch.tensor([7, 0, 22])), Batch.from_data_list(shapes[[7, 0, 22]])
     assert all(torch.equal(ours[key], theirs[key]) for key in ("edge_index", "edge_attr", "batch"))
     assert torch.equal(ours.x, torch.cat([task.graphs.x[shapes.batch == index] for index in (7, 0, 22)]))
@@ -65,10 +66,10 @@ def test_graphs_are_batched_as_pyg_batches_them(shapes):
 
 def test_one_way_edges_gain_a_reverse_with_their_weight():
     data = Data(edge_index=torch.tensor([[0, 1, 1, 2], [1, 0, 2, 2]]), edge_weight=torch.arange(4.0), num_nodes=3)
-    graph = prepare(data, resolve({"task": "node"}))
+    graph = prepare(data, resolve({"task": "node"}), Placement(data))
     assert graph.edge_index.tolist() == [[0, 1, 1, 2, 2], [1, 0, 2, 2, 1]]
     assert graph.edge_weight.tolist() == [0, 1, 2, 3, 2]
-    assert prepare(data, resolve({"task": "node", "directed": True})).num_edges == 4
+    assert prepare(data, resolve({"task": "node", "directed": True}), Placement(data)).num_edges == 4
 
 
 @pytest.mark.parametrize(
@@ -82,7 +83,7 @@ def test_one_way_edges_gain_a_reverse_with_their_weight():
 )
 def test_feature_scaling(x, name, expected):
     data = Data(x=torch.tensor(x), name=name, edge_index=torch.empty(2, 0, dtype=torch.long))
-    assert prepare(data, resolve({"task": "node"})).x.tolist() == expected
+    assert prepare(data, resolve({"task": "node"}), Placement(data)).x.tolist() == expected
 
 
 def test_nonzero_dropout_is_dropout():
