@@ -52,12 +52,17 @@ def flops_of(operations: Iterable[Operation]) -> int:
 
 
 class Sweep(NamedTuple):
-    """One walk over a row's edges; everything is per edge. Narrow values stay on the chip between sweeps."""
+    """One walk over a row's edges; counts are per edge. Narrow values may be kept for later sweeps."""
 
     gathers: tuple[Access, ...]  # from the edge's far node, or from a table
     reads: tuple[Access, ...]  # of the edge's own data
     writes: tuple[Access, ...]  # to the edge's own data, or added to a table
     operations: tuple[Operation, ...]
+    kept_reads: tuple[Access, ...]  # of what earlier sweeps kept
+    kept_writes: tuple[Access, ...]
+    # Per row:
+    row_values: tuple[Access, ...]  # the row's operands and earlier reductions that the edges use
+    reduced: tuple[Access, ...]  # its accumulators
 
 
 class Work(NamedTuple):
@@ -73,12 +78,12 @@ class Work(NamedTuple):
     kept: tuple[Access, ...]  # per edge, from one sweep for a later one
 
     def traffic(self, rows: int, edges: int, offset_bytes: int = 8, index_bytes: int = 4) -> Traffic:
-        """Equations 1 to 4 of the bandwidth model for this pass. Every sweep reads the edges' indices again."""
+        """Equations 1 to 4 of the bandwidth model for this pass. Kept values and reductions stay on the chip."""
         read = rows * bytes_of(self.row_reads) + bytes_of(self.parameters)
         written = rows * bytes_of(self.row_writes) + bytes_of(self.totals)
         flops = rows * flops_of(self.row_operations)
         for sweep in self.sweeps:
-            read += edges * (index_bytes + bytes_of(sweep.gathers + sweep.reads))
+            read += edges * (index_bytes * bool(sweep.gathers) + bytes_of(sweep.gathers + sweep.reads))
             written += edges * bytes_of(sweep.writes)
             flops += edges * flops_of(sweep.operations)
         return Traffic(read + ((rows + 1) * offset_bytes if self.sweeps else 0), written, flops)
@@ -142,6 +147,12 @@ def _work(side: Domain, program: Program, extents: tuple[int, ...], itemsizes: t
             access(program.outputs[i], output_sizes[i]) for i in indices if program.outputs[i].domain in domains
         )
 
+    def in_order(values: Iterable[Expr]) -> list[Expr]:
+        return sorted(values, key=program.nodes.index)
+
+    def held(values: Iterable[Expr]) -> tuple[Access, ...]:
+        return tuple(access(value, max(4, *output_sizes)) for value in in_order(values))
+
     def operations(values: Iterable[Expr]) -> tuple[Operation, ...]:
         found = []
         for value in values:
@@ -156,7 +167,8 @@ def _work(side: Domain, program: Program, extents: tuple[int, ...], itemsizes: t
     for nests in plan.sweeps:
         computed = {value for nest in nests for value in nest.values}
         outputs = [index for nest in nests for index in nest.outputs]
-        touched = {part for nest in nests for part in plan.reads(nest) if part not in plan.stored}
+        used = {part for nest in nests for part in plan.reads(nest)}
+        touched, earlier = used - plan.stored, (used & plan.stored) - computed
         # The plan hides the product inside a dot product, and the index of a table's row.
         touched.update(value.args[0] for value in computed if value.op == "fold" and value.args[0].op == "mul")
         touched.update([value.args[1] for value in touched if value.op in ("lookup", "scatter")])
@@ -167,6 +179,10 @@ def _work(side: Domain, program: Program, extents: tuple[int, ...], itemsizes: t
                 reads(values, Domain.EDGE),
                 writes(outputs, Domain.EDGE, Domain.TABLE),
                 operations(values),
+                held(value for value in earlier if plan.per_edge(value)),
+                held(computed.intersection(plan.areas[Area.KEPT])),
+                reads(in_order(used), side) + held(value for value in earlier if value.domain is side),
+                held(value for value in computed if value.op == "reduce"),
             )
         )
     every_output = range(len(program.outputs))
@@ -182,5 +198,5 @@ def _work(side: Domain, program: Program, extents: tuple[int, ...], itemsizes: t
         operations(per_row),
         reads(program.nodes, *shared),
         writes(every_output, *shared),
-        tuple(access(value, max(4, *output_sizes)) for value in plan.areas[Area.KEPT]),
+        held(plan.areas[Area.KEPT]),
     )
