@@ -20,7 +20,7 @@ from fusedgnn.streaming import offload
 from fusedgnn.streaming.stores import DiskStore
 
 LAYERS, WIDTH, CLASSES, ROUNDS = 8, 128, 16, 9
-ACTIVATIONS = float(os.environ.get("ACTIVATIONS", 4))  # the budget, in tensors of [nodes, WIDTH]
+ACTIVATIONS = 3  # the budget, in tensors of [nodes, WIDTH]
 RIVALS = ("in memory", "offloaded", "offloaded, evicted")
 
 
@@ -73,7 +73,7 @@ def print_peak(rival):
 
 
 def main():
-    peaks = {rival: int(subprocess.check_output([sys.executable, __file__, rival])) for rival in RIVALS}
+    peaks = {rival: int(subprocess.check_output([sys.executable, __file__, "--peak", rival])) for rival in RIVALS}
     step, budget = prepare()
     expected = step(RIVALS[0])
     for rival in RIVALS:
@@ -95,4 +95,4 @@ def main():
 
 
 if __name__ == "__main__":
-    print_peak(sys.argv[1]) if sys.argv[1:] else main()
+    print_peak(sys.argv[2]) if sys.argv[1:2] == ["--peak"] else main()

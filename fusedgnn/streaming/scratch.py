@@ -1,6 +1,7 @@
 """Files without a name, on a real disk. The system removes them however the process ends."""
 
 import errno
+import mmap
 import os
 import re
 import tempfile
@@ -61,6 +62,10 @@ def bytes_of(tensor: Tensor) -> memoryview:
     return flat.view(torch.uint8).numpy().data
 
 
+class _Mapping(mmap.mmap):
+    owner: object
+
+
 class ScratchFile:
     """Threads may read and write different parts at once."""
 
@@ -82,11 +87,11 @@ class ScratchFile:
                 count = os.pwrite(self.descriptor, rest, offset)
                 rest, offset = rest[count:], offset + count
 
-    def read(self, offset: int, into: Tensor) -> Tensor:
-        rest = bytes_of(into)
-        while rest:
-            count = os.preadv(self.descriptor, [rest], offset)
-            if not count:
-                raise OSError(f"a spill file in {self.folder} is shorter than what was written to it")
-            rest, offset = rest[count:], offset + count
-        return into
+    def map(self, offset: int, size: int, owner: object = None) -> Tensor:
+        """Bytes of the file, without a copy. They are resident, and `owner` lives, until the tensor is gone."""
+        if not size:
+            return torch.empty(0, dtype=torch.uint8)
+        lead = offset % mmap.ALLOCATIONGRANULARITY
+        mapping = _Mapping(self.descriptor, lead + size, access=mmap.ACCESS_COPY, offset=offset - lead)
+        mapping.owner = owner
+        return torch.frombuffer(mapping, dtype=torch.uint8, offset=lead)

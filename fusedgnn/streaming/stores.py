@@ -47,10 +47,6 @@ class _Extent:
         self.start = 0
 
 
-class _Mapping(mmap.mmap):
-    extent: _Extent  # which must not be rewritten while a tensor looks at it
-
-
 class DiskStore:
     """One file, whose parts are used again: overwriting cached pages costs far less than getting new ones.
 
@@ -88,16 +84,12 @@ class DiskStore:
         return extent
 
     def _read(self, extent: _Extent) -> list[Tensor]:
-        mapping = _Mapping(self.file.descriptor, extent.length, access=mmap.ACCESS_COPY, offset=extent.start)
-        mapping.extent = extent
-        chunks = [
-            torch.frombuffer(mapping, dtype=torch.uint8, count=size, offset=offset)
-            for offset, size in zip(extent.offsets, extent.sizes, strict=True)
-        ]
-        start = chunks[0].data_ptr()
-        if pages.advise(start, start + extent.length, pages.POPULATE) == errno.EFAULT:  # a later touch would be fatal
+        whole = self.file.map(extent.start, extent.offsets[-1] + extent.sizes[-1], owner=extent)
+        start = whole.data_ptr()
+        if pages.advise(start, start + len(whole), pages.POPULATE) == errno.EFAULT:  # a later touch would be fatal
             raise OSError(errno.EIO, f"{os.strerror(errno.EIO)} in a spill file in {self.file.folder}")
-        return chunks
+        places = zip(extent.offsets, extent.sizes, strict=True)
+        return [torch.from_numpy(whole.numpy()[offset : offset + size]) for offset, size in places]  # a storage each
 
 
 class PinnedStore:

@@ -1,0 +1,127 @@
+"""Run a recording: which values go to disk, in blocks of how many rows, and in what order."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+
+from torch import Tensor
+
+from fusedgnn.streaming import pages
+from fusedgnn.streaming.reductions import Reduction
+from fusedgnn.streaming.sizes import BudgetError, format_size
+from fusedgnn.streaming.tables import GivenRows, StoredRows
+from fusedgnn.streaming.tiles import EDGE_BYTES, MOST_BLOCKS, Tiles
+from fusedgnn.streaming.values import Given, RowWise, Value
+
+#: For what does not shrink with the blocks: torch's code as it is first run, kernels, and the buffers of BLAS.
+RESERVE = 40 << 20
+# Shares of the rest. What they leave is for the gaps between freed blocks.
+_ROWS_SHARE = 0.6
+_EDGES_SHARE = 0.2
+_LARGEST_BLOCK = 32 << 20  # bytes of a row-wise step; more only leaves the cache
+
+
+class Plan:
+    """A step computes one stored value. Row-wise values that only it needs are computed on the way, and not stored."""
+
+    def __init__(self, result: Value, nodes: int, budget: int, held: int, folder: Path) -> None:
+        """`held` is the part of the budget that the result takes."""
+        self._nodes, self._folder = nodes, folder
+        self._steps = _steps(result)
+        self._reductions = [value for value in self._steps if isinstance(value, Reduction)]
+        self._stored: dict[Value, StoredRows] = {}
+        self._tiles: dict[int, Tiles] = {}
+
+        tile_row = max((value.block_row_bytes for value in self._reductions), default=1)
+        least = max(tile_row * math.ceil(nodes / MOST_BLOCKS), *map(self._row_bytes, self._steps))
+        needed = RESERVE + held + math.ceil(least / _ROWS_SHARE) + 1
+        if budget < needed:
+            advice = f"of which the result takes {format_size(held)} unless `out` names a file"
+            raise BudgetError(budget, needed, advice if held else "for this model and number of nodes")
+        self._room = budget - RESERVE - held
+        self._block = max(int(_ROWS_SHARE * self._room) // tile_row, 1)
+
+    def blocks(self) -> Iterator[tuple[int, Tensor]]:
+        """The result's blocks, each with its first row."""
+        *earlier, result = self._steps
+        last_use = {used: value for value in self._steps for used in self._needs(value)}
+        for value in earlier:
+            stored = StoredRows(self._folder, value.item, value.dtype)
+            for start, block in self._compute(value):
+                stored.write(start, block)
+                del block
+            self._stored = {used: rows for used, rows in self._stored.items() if last_use[used] is not value}
+            self._stored[value] = stored
+        yield from self._compute(result)
+
+    def _needs(self, value: Value) -> set[Value]:
+        return {used for member in self._steps[value] for used in member.inputs}
+
+    def _row_bytes(self, value: Value) -> int:
+        """Of a row-wise step. Each call may make one temporary beside its result."""
+        return 2 * sum(each.row_bytes for each in self._needs(value) | {value}) + 1
+
+    def _edges_at_once(self, edge_bytes: int) -> int:
+        return max(int(_EDGES_SHARE * self._room) // edge_bytes, 16)
+
+    def _read(self, value: Value, start: int, stop: int) -> Tensor:
+        return self._stored[value].read(start, stop)
+
+    def _compute(self, value: Value) -> Iterator[tuple[int, Tensor]]:
+        pages.trim_heap()
+        return self._reduce(value) if isinstance(value, Reduction) else self._row_wise(value)
+
+    def _reduce(self, value: Reduction) -> Iterator[tuple[int, Tensor]]:
+        key = id(value.index)
+        if key not in self._tiles:
+            at_once = self._edges_at_once(EDGE_BYTES // 2)
+            self._tiles[key] = Tiles(value.index, self._nodes, self._block, at_once, self._folder)
+        at_once = self._edges_at_once(value.edge_bytes)
+        for start in range(0, self._nodes, self._block):
+            pages.trim_heap()
+            yield start, value.block(start, self._block, self._nodes, self._tiles[key], at_once, self._read)
+
+    def _row_wise(self, value: Value) -> Iterator[tuple[int, Tensor]]:
+        rows = max(min(int(_ROWS_SHARE * self._room), _LARGEST_BLOCK) // self._row_bytes(value), 1)
+        members = self._steps[value]
+        tables = {
+            used: self._stored.get(used) or GivenRows(used.tensor)  # type: ignore[attr-defined]
+            for used in self._needs(value) | {value}
+            if used in self._stored or isinstance(used, Given)
+        }
+        for start in range(0, self._nodes, rows):
+            stop = min(start + rows, self._nodes)
+            blocks = {used: table.read(start, stop) for used, table in tables.items()}
+            for member in members:
+                if isinstance(member, RowWise):
+                    block = member.compute([blocks[used] for used in member.inputs])
+                    blocks[member] = block.reshape(stop - start, *member.item)  # squeeze() takes a lone row too
+            yield start, blocks[value]
+            del blocks
+
+
+def _steps(result: Value) -> dict[Value, list[Value]]:
+    """Each stored value, with the values that its step computes. Both are in an order in which they can run."""
+    readers: dict[Value, set[Value]] = {result: set()}
+    pending = [result]
+    while pending:
+        value = pending.pop()
+        for used in value.inputs:
+            if used not in readers:
+                pending.append(used)
+            readers.setdefault(used, set()).add(value)
+    order = sorted(readers, key=lambda value: value.serial)
+    step_of: dict[Value, Value] = {}
+    for value in reversed(order):
+        steps = {step_of[reader] for reader in readers[value]}
+        if value is result or any(isinstance(each, Reduction) for each in (value, *steps)):
+            step_of[value] = value
+        elif not isinstance(value, Given):  # which any step can read where it is
+            step_of[value] = steps.pop() if len(steps) == 1 else value
+    members: dict[Value, list[Value]] = {value: [] for value in order if step_of.get(value) is value}
+    for value in order:
+        if value in step_of:
+            members[step_of[value]].append(value)
+    return members

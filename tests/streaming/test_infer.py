@@ -1,0 +1,260 @@
+import copy
+import errno
+import os
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch_geometric import nn as pyg
+from torch_geometric.data import Data
+
+import fusedgnn as fg
+from fusedgnn.streaming import BudgetError, infer, plan
+from fusedgnn.training.models import NodeEncoder
+from fusedgnn.training.settings import Settings
+
+NODES, WIDTH, EDGES = 61, 6, 500
+BUDGET = 12_000  # some blocks of nodes, and several pieces to a tile
+
+
+@pytest.fixture(autouse=True)
+def no_reserve(monkeypatch):
+    monkeypatch.setattr(plan, "RESERVE", 0)
+
+
+@pytest.fixture
+def graph():
+    """With a hub, repeated edges, repeated loops and a node without edges."""
+    torch.manual_seed(0)
+    edges = torch.randint(NODES - 1, (2, EDGES))
+    edges[1, :150], edges[:, -6:] = 7, torch.tensor([3, 3, 3, 7, 59, 20])
+    return torch.randn(NODES, WIDTH), edges
+
+
+class Net(nn.Module):
+    def __init__(self, forward, **modules):
+        super().__init__()
+        self.run, self.parts = forward, nn.ModuleDict(modules)
+
+    def forward(self, x, edge_index):
+        return self.run(x, edge_index, **self.parts)
+
+
+def assert_exact(model, x, edges, budget=BUDGET, **arguments):
+    """Against stock PyG in float64."""
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.add_(torch.randn_like(parameter) / 4)
+        oracle = fg.restore(copy.deepcopy(model)).double().eval()
+        wide = x.double() if x.is_floating_point() else x
+        expected = oracle(wide, edges, **{name: each.double() for name, each in arguments.items()})
+    result = infer(model, x, edges, budget, **arguments)
+    torch.testing.assert_close(result, expected.to(result.dtype), rtol=1e-4, atol=2e-5)
+
+
+WEIGHT, FEATURES = {"edge_weight": (EDGES,)}, {"edge_attr": (EDGES, 3)}
+LAYERS = [
+    ("GCNConv", {}, {}),
+    ("GCNConv", {"improved": True}, {}),
+    ("GCNConv", {"improved": True, "bias": False}, WEIGHT),
+    ("GCNConv", {"add_self_loops": False}, WEIGHT),
+    ("GCNConv", {"normalize": False, "aggr": "max"}, WEIGHT),
+    ("SAGEConv", {}, {}),
+    ("SAGEConv", {"aggr": ["min", "mean", "max"], "project": True, "normalize": True}, {}),
+    ("SAGEConv", {"aggr": "sum", "root_weight": False}, {}),
+    ("GraphConv", {"aggr": "mean"}, WEIGHT),
+    ("GATConv", {"heads": 2, "residual": True, "dropout": 0.5}, {}),
+    ("GATConv", {"heads": 2, "concat": False, "add_self_loops": False}, {}),
+    ("GATConv", {"heads": 2, "edge_dim": 3}, FEATURES),
+    ("GATConv", {"heads": 2, "edge_dim": 3, "fill_value": 0.5}, FEATURES),
+    ("GATv2Conv", {"heads": 2, "share_weights": True}, {}),
+    ("GATv2Conv", {"heads": 2, "edge_dim": 3, "fill_value": "max"}, FEATURES),
+    ("TransformerConv", {"heads": 2, "beta": True}, {}),
+    ("TransformerConv", {"heads": 2, "edge_dim": 3, "concat": False}, FEATURES),
+]
+
+
+@pytest.mark.parametrize(("name", "options", "shapes"), LAYERS, ids=str)
+@pytest.mark.parametrize("home", [fg.nn, pyg], ids=["fused", "stock"])
+def test_layers(home, name, options, shapes, graph):
+    arguments = {key: torch.rand(shape) for key, shape in shapes.items()}
+    with fg.explain() as log:
+        assert_exact(getattr(home, name)(WIDTH, 4, **options), *graph, **arguments)
+    assert len(log) > 10
+    assert all(entry.fused for entry in log)
+
+
+def test_scores_far_apart(graph):
+    x, edges = graph
+    assert_exact(pyg.TransformerConv(WIDTH, 4, heads=2).double(), x.double() * 100, edges)
+
+
+@pytest.mark.parametrize("name", ["GCN", "GraphSAGE", "GIN", "GAT"])
+@pytest.mark.parametrize(("norm", "jk"), [("batch_norm", "cat"), (None, "max")])
+def test_pygs_models(name, norm, jk, graph):
+    model = fg.accelerate(getattr(pyg, name)(WIDTH, 4, 3, 2, dropout=0.5, norm=norm, jk=jk))
+    model(*graph)  # moves the norms' statistics
+    assert_exact(model, *graph)
+    assert all(module.training and "forward" not in vars(module) for module in model.modules())
+
+
+@pytest.mark.parametrize("learned", [False, True])
+def test_a_model_that_takes_a_data(learned, graph):
+    x, edges = graph
+    data = Data(x=None if learned else x, edge_index=edges, edge_weight=torch.rand(EDGES), num_nodes=NODES)
+    model = NodeEncoder(fg.nn, Settings(model="gcn", layers=3, hidden=8, norm="layer"), data, 3).eval()
+    torch.testing.assert_close(infer(model, None, data, BUDGET), model(data))
+
+
+def residuals(x, edges, conv, norm, act):
+    first = x = x.clone()
+    for _ in range(3):
+        hidden = F.relu(norm(conv(x, edges)), inplace=True)
+        hidden += 0.1 * first
+        x = act(F.dropout(hidden, 0.5, training=conv.training)) + x
+    return x.log_softmax(dim=-1)
+
+
+def same_tensor_twice(x, edges, conv, **_):
+    alias = hidden = conv(x, edges)
+    before = hidden * 2
+    hidden.tanh_()
+    return torch.cat([alias, before, x], 1)
+
+
+def shapes(x, edges, conv, **_):
+    left, right = conv(x, edges).view(-1, 2, 3).transpose(1, 2).reshape(x.size(0), -1).chunk(2, dim=1)
+    per_node = torch.arange(NODES).type_as(x)[:, None]
+    top = torch.stack([left, right], -1).max(-1).values[:, [2, 0]]
+    return (1 - top / x.norm(dim=1, keepdim=True) + per_node @ x.new_ones(1, 2))[..., :1].squeeze()
+
+
+def two_graphs(x, edges, conv, **_):
+    return conv(x, edges) - conv(x=x, edge_index=edges.flip(0)[:, :100])
+
+
+@pytest.mark.parametrize("forward", [residuals, same_tensor_twice, shapes, two_graphs])
+def test_ordinary_forwards(forward, graph):
+    assert_exact(Net(forward, conv=fg.nn.GCNConv(WIDTH, WIDTH), norm=nn.LayerNorm(WIDTH), act=nn.PReLU()), *graph)
+
+
+def test_integer_features(graph):
+    model = Net(lambda x, e, table, conv: conv(table(x), e), table=nn.Embedding(5, 4), conv=pyg.SAGEConv(4, 2))
+    assert_exact(model, torch.randint(5, (NODES,)), graph[1])
+
+
+def test_a_cached_layer_keeps_its_first_graph(graph):
+    x, edges = graph
+    layer = fg.nn.GCNConv(WIDTH, 3, cached=True)
+    torch.testing.assert_close(layer(x, edges), infer(layer, x, edges[:, :9], BUDGET))
+
+
+@pytest.mark.parametrize("nodes", [0, 1, 5])
+@pytest.mark.parametrize("name", ["GCNConv", "GATConv"])
+def test_no_edges(name, nodes, tmp_path):
+    layer, x, edges = getattr(fg.nn, name)(WIDTH, 3), torch.randn(nodes, WIDTH), torch.empty(2, 0, dtype=torch.long)
+    torch.testing.assert_close(infer(layer, x, edges, BUDGET, out=tmp_path / "out.npy"), layer(x, edges))
+
+
+def through_a_view(x, *_, **__):
+    hidden = x * 2
+    hidden[:, :2].relu_()
+    return hidden
+
+
+def changed_constant(x, *_, **__):
+    scale = torch.ones(WIDTH)
+    out = x * scale
+    scale += 1
+    return out
+
+
+REFUSED = [
+    ("`mean`.*across the nodes", lambda x, e, m: x - x.mean(0), nn.Identity()),
+    ("`softmax`", lambda x, e, m: x.softmax(-2), nn.Identity()),
+    ("`cat`", lambda x, e, m: torch.cat([x, x]), nn.Identity()),
+    ("`__getitem__`", lambda x, e, m: x[e[0]], nn.Identity()),
+    ("`view`", lambda x, e, m: x.view(-1, 3), nn.Identity()),
+    ("`T`", lambda x, e, m: x @ x.T, nn.Identity()),
+    ("`matmul`", lambda x, e, m: torch.eye(NODES) @ x, nn.Identity()),
+    ("broadcasts the nodes", lambda x, e, m: x[:, :1] * x[:, 0], nn.Identity()),
+    ("`numpy`", lambda x, e, m: x.numpy(), nn.Identity()),
+    ("`where`", lambda x, e, m: torch.where(x[:, 0] > -9)[0], nn.Identity()),
+    ("`dropout`.*random", lambda x, e, m: F.dropout(x), nn.Identity()),
+    ("held whole", lambda x, e, m: torch.zeros(NODES, WIDTH).add_(x), nn.Identity()),
+    ("through a view", through_a_view, nn.Identity()),
+    ("in place after using it", changed_constant, nn.Identity()),
+    ("returns a tuple", lambda x, e, m: (x, x), nn.Identity()),
+    ("`batch_norm`.*statistics", lambda x, e, m: m(x), nn.BatchNorm1d(WIDTH, track_running_stats=False)),
+    ("`mean`", lambda x, e, m: m(x), pyg.LayerNorm(WIDTH)),
+    ("block by block", lambda x, e, m: m(x), pyg.GraphNorm(WIDTH)),
+    ("block by block", lambda x, e, m: pyg.global_mean_pool(x, None), nn.Identity()),
+    ("APPNP `parts.m`", lambda x, e, m: m(x, e), pyg.APPNP(2, 0.1)),
+    ("SAGEConv `parts.m`.*aggregator", lambda x, e, m: m(x, e), pyg.SAGEConv(WIDTH, 2, aggr="median")),
+    ("flow", lambda x, e, m: m(x, e), pyg.GCNConv(WIDTH, 2, flow="target_to_source")),
+    ("attention weights", lambda x, e, m: m(x, e, return_attention_weights=True)[0], pyg.GATConv(WIDTH, 2)),
+]
+
+
+@pytest.mark.parametrize(("message", "forward", "module"), REFUSED, ids=[case[0] for case in REFUSED])
+def test_what_cannot_be_exact_is_refused_by_name(message, forward, module, graph):
+    with pytest.raises(ValueError, match=message):
+        infer(Net(forward, m=module), *graph, BUDGET)
+    assert "forward" not in vars(module)
+
+
+def test_forms_of_input_and_output(graph, tmp_path):
+    x, edges = graph
+    layer, out = fg.nn.SAGEConv(WIDTH, 8), tmp_path / "results" / "out.npy"
+    expected = layer(x, edges).detach()
+    for name, array in {"x": x, "columns": np.asfortranarray(x), "zeros": x * 0, "edges": edges.int()}.items():
+        np.save(tmp_path / name, np.asarray(array))
+    private = np.load(tmp_path / "zeros.npy", mmap_mode="c")
+    private[:] = x.numpy()  # changes that are in no file must survive the release of pages
+    for features in (str(tmp_path / "x.npy"), tmp_path / "columns.npy", private, x.numpy()):
+        for edges_as in (tmp_path / "edges.npy", fg.Graph.from_edge_index(edges, NODES), Data(edge_index=edges)):
+            with torch.inference_mode():
+                torch.testing.assert_close(infer(layer, features, edges_as, "30KB", out=out), expected)
+    torch.testing.assert_close(torch.from_numpy(np.load(out)), expected)
+
+
+def test_bad_input(graph, tmp_path):
+    x, edges = graph
+    layer = fg.nn.GCNConv(WIDTH, 3)
+    np.save(tmp_path / "short.npy", x.numpy())
+    os.truncate(tmp_path / "short.npy", 300)
+    with pytest.raises(IndexError, match="but x has 9 rows"):
+        infer(layer, x[:9], edges, BUDGET)
+    for message, arguments, options in [
+        ("not a whole .npy", (tmp_path / "short.npy", edges), {}),
+        ("x must be a tensor", (None, edges), {}),
+        ("must have shape", (x, edges.T), {}),
+        ("but the graph has", (x, fg.Graph.from_edge_index(edges, NODES + 1)), {}),
+        ("edge_weight has shape", graph, {"edge_weight": torch.ones(3)}),
+        ("out must be", graph, {"out": tmp_path / "out.csv"}),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            infer(layer, *arguments, BUDGET, **options)
+
+
+def test_a_small_budget_names_one_that_works(graph):
+    layer = fg.nn.GCNConv(WIDTH, 3)
+    with pytest.raises(BudgetError, match=r"at least .* unless `out` names a file") as caught:
+        infer(layer, *graph, 100)
+    assert_exact(layer, *graph, caught.value.needed)
+    with pytest.raises(BudgetError):
+        infer(layer, *graph, caught.value.needed - 1)
+
+
+def test_a_full_disk_is_named_and_leaves_the_old_result(graph, tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    out = tmp_path / "out.npy"
+    out.write_text("old")
+    monkeypatch.setattr(os, "pwrite", full)
+    with pytest.raises(OSError, match=r"the disk of .* is full.*TMPDIR"):
+        infer(fg.nn.GCNConv(WIDTH, 3), *graph, BUDGET, out=out)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
