@@ -33,3 +33,6 @@ class Footprint:
         """The footprint of an SpMM with `width` columns."""
         check_counts(1, width=width, element_bytes=element_bytes)
         return cls(4 + element_bytes, 2 * width * element_bytes, width * element_bytes)
+
+
+SPMV = Footprint()

@@ -1,15 +1,29 @@
-"""`partition`: cut level by level."""
+"""`partition`: cut level by level, and then see to the memory limit."""
+
+from __future__ import annotations
+
+from dataclasses import replace
 
 import numpy as np
 
-from fusedgnn.algorithms.arguments import square_structure
+from fusedgnn.algorithms import gosh
+from fusedgnn.algorithms.arguments import check_counts, check_positive, square_structure
 from fusedgnn.graph import Graph
-from fusedgnn.graph.coarsening import undirected
-from fusedgnn.partition.footprint import Footprint
-from fusedgnn.partition.plan import Partition
-from fusedgnn.partition.topology import Parts, as_topology
+from fusedgnn.partition import cutters
+from fusedgnn.partition.balanced import balance_volumes
+from fusedgnn.partition.footprint import SPMV, Footprint
+from fusedgnn.partition.pieces import Piece, capped
+from fusedgnn.partition.plan import Partition, edge_ends
+from fusedgnn.partition.refinement import COLD, Problem
+from fusedgnn.partition.topology import Parts, Topology, as_topology
 
-METHODS = ("block", "metis", "balanced")
+METHODS = ("block", "metis", "scotch", "embedding", "balanced")
+
+_OUTER_TRIES = 4  # METIS runs on an outer level, whose few cuts decide the traffic on the slow links
+_OUTER_IMBALANCE = 1 / 4  # of the whole allowance; the levels below need the rest
+_WIDER = 4
+_EMBEDDING_WIDTH = 32
+_EMBEDDING_EPOCHS = 300
 
 
 def partition(
@@ -19,24 +33,128 @@ def partition(
     *,
     balance: str = "nodes",
     memory_limit: int | None = None,
-    footprint: Footprint = Footprint(),  # noqa: B008
+    footprint: Footprint = SPMV,
+    imbalance: float = 0.05,
+    effort: float = 1.0,
     seed: int = 0,
 ) -> Partition:
-    """Assign each node of `g` to a part. `memory_limit` is in bytes per part, as `footprint` counts them."""
-    structure, topology = square_structure(g), as_topology(parts)
-    nodes, count = structure.num_targets, topology.num_parts
-    if method not in METHODS:
-        raise ValueError(f"method must be one of {', '.join(METHODS)}, not {method!r}")
-    weights = np.ones(nodes, np.int64) if balance == "nodes" else np.diff(structure.layout("target").offsets) + 1
-    if method == "block" or nodes < 2 * count:
-        assignment = (np.cumsum(weights) - weights) * count // max(weights.sum(), 1)
-    else:
-        import pymetis
+    """Assign each node of a graph to a part. Parts may stay empty when nodes are few.
 
-        layout = undirected(structure).layout("target")
-        adjacency = pymetis.CSRAdjacency(layout.offsets, layout.neighbours[: layout.num_edges].astype(np.int64))
-        assignment = np.asarray(pymetis.part_graph(count, adjacency, vweights=weights).vertex_part)
-    result = Partition.from_assignment(g, assignment, topology)
-    if memory_limit is not None and (most := int(result.memory(footprint).max())) > memory_limit:
-        raise ValueError(f"a part needs {most} bytes, over the memory limit of {memory_limit}")
+    Args:
+        g: A graph with one set of nodes. It may be directed. Its weights are ignored.
+        parts: A number, a shape such as `(4, 1472)`, or a `Topology`.
+        method: `block`, `metis`, `scotch`, `embedding` or `balanced`, for each level that names none itself.
+        balance: Give each part equally many `nodes`, or equally many incoming `edges`.
+        memory_limit: The bytes that a part may need, halo included. Balance gives way to it.
+        footprint: How those bytes are counted.
+        imbalance: How far `balanced` lets a part's nodes or edges stray from the mean, up or down, as a share.
+        effort: Scales the time that `balanced` spends on refinement.
+        seed: The same seed gives the same result.
+
+    Raises:
+        ValueError: An argument is wrong, or no partition within `memory_limit` was found.
+        ImportError: The method needs the `partition` extra.
+    """
+    structure, topology = square_structure(g), as_topology(parts)
+    methods = [method if own is None else own for own in topology.methods]
+    for name in (method, *methods):
+        if not isinstance(name, str) or name not in METHODS:
+            raise ValueError(f"method must be one of {', '.join(METHODS)}, not {name!r}")
+    if balance not in ("nodes", "edges"):
+        raise ValueError(f"balance must be nodes or edges, not {balance!r}")
+    if not isinstance(footprint, Footprint):
+        raise ValueError(f"footprint must be a Footprint, not {footprint!r}")
+    check_counts(0, seed=seed)
+    check_positive(imbalance=imbalance, effort=effort)
+    if imbalance >= 1:
+        raise ValueError(f"imbalance is a share below 1, such as 0.05, not {imbalance}")
+
+    edges = np.bincount(edge_ends(g)[1], minlength=structure.num_targets)
+    own_bytes = footprint.per_node + footprint.per_edge * edges
+    if memory_limit is not None:
+        check_counts(0, memory_limit=memory_limit)
+        _check_possible(own_bytes, topology.num_parts, int(memory_limit))
+    weights = edges if balance == "edges" and edges.any() else np.ones_like(edges)
+    topology = Topology(topology.shape, topology.costs, methods)
+    count, seed = topology.num_parts, int(seed) % 2**63
+    problem = Problem(g, _branching(topology), capped(weights, count), imbalance, count, effort, footprint)
+
+    result = Partition.from_assignment(g, _cut(problem, seed), topology)
+    if memory_limit is not None and int(result.memory(footprint).max()) > memory_limit:
+        fitted = _fit(replace(problem, memory_limit=int(memory_limit)), result, own_bytes, seed)
+        result = Partition.from_assignment(g, fitted.assignment, topology)
     return result
+
+
+def _branching(topology: Topology) -> Topology:
+    """Without the levels that have one branch, and so nothing to decide."""
+    levels = list(zip(topology.shape, topology.costs, topology.methods, strict=True))
+    return Topology(*zip(*([level for level in levels if level[0] > 1] or [(1, 1.0, "block")]), strict=True))
+
+
+def _cut(problem: Problem, seed: int) -> np.ndarray:
+    """Each level cuts the pieces that the level above it made."""
+    topology, weights = problem.topology, problem.weights
+    if not len(weights) or set(topology.methods) == {"block"}:
+        return cutters.block(weights, topology.num_parts)
+    for method in topology.methods:
+        cutters.library(str(method))  # before any work is done
+    whole = Piece.whole(problem.graph._built(), weights)
+    if set(topology.methods) == {"scotch"}:
+        return cutters.scotch(whole, topology, seed)
+    vectors = _vectors(problem.graph, seed) if "embedding" in topology.methods else np.empty((0, 0))
+
+    assignment, count, group = np.zeros(len(weights), np.int64), 1, 1
+    for depth, (branches, method) in enumerate(zip(topology.shape, topology.methods, strict=True), 1):
+        innermost = depth == len(topology.shape)
+        finer = assignment * branches
+        for _, members, piece in whole.split(assignment, count):
+            if method == "block":
+                finer[members] += cutters.block(piece.weights, branches)
+            elif method == "embedding":
+                finer[members] += cutters.by_vectors(vectors[piece.nodes], piece.weights, branches)
+            elif method == "scotch":
+                finer[members] += cutters.scotch(piece, Topology(branches), seed)
+            else:
+                tries = _OUTER_TRIES if method == "balanced" and not innermost else 1
+                finer[members] += cutters.metis(piece, branches, seed, tries=tries)
+        # What another method decided for an outer level stays as it is.
+        assignment, count, group = finer, count * branches, group * branches if method == "balanced" else 1
+        if method == "balanced":
+            so_far = Topology(topology.shape[:depth], topology.costs[:depth])
+            imbalance = problem.imbalance and problem.imbalance * (1 if innermost else _OUTER_IMBALANCE)
+            level = replace(problem, topology=so_far, imbalance=imbalance, group=group)
+            assignment = balance_volumes(level, whole, assignment, innermost, seed)
+    return assignment
+
+
+def _vectors(graph: Graph, seed: int) -> np.ndarray:
+    """Of unit length, since GOSH makes similar nodes point the same way."""
+    vectors = gosh(graph, _EMBEDDING_WIDTH, epochs=_EMBEDDING_EPOCHS, seed=seed).cpu().numpy()
+    return vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), np.finfo(np.float32).tiny)
+
+
+def _check_possible(own_bytes: np.ndarray, parts: int, limit: int) -> None:
+    impossible = f"a memory limit of {limit:,} bytes per part is impossible"
+    if (largest := int(own_bytes.max(initial=0))) > limit:
+        raise ValueError(f"{impossible}: node {own_bytes.argmax()} and its edges alone need {largest:,} bytes")
+    if (total := int(own_bytes.sum())) > parts * limit:
+        needed = f"{total:,} bytes before any halo, so at least {-(-total // limit):,} parts, not {parts:,}"
+        raise ValueError(f"{impossible}: the graph needs {needed}")
+
+
+def _fit(problem: Problem, start: Partition, own_bytes: np.ndarray, seed: int) -> Partition:
+    """Move nodes until each part fits: within the balance, then within a looser one, then balancing bytes instead."""
+    needs = [int(start.memory(problem.footprint).max())]
+    for imbalance in (problem.imbalance, problem.imbalance and _WIDER * problem.imbalance, None):
+        assignment = start.assignment.numpy()
+        if imbalance is None:
+            assignment = _cut(replace(problem, weights=capped(own_bytes, start.num_parts), memory_limit=None), seed)
+        fitted = replace(problem, imbalance=imbalance).refined(assignment, COLD, 1, seed)
+        needs.append(int(fitted.memory(problem.footprint).max()))
+        if needs[-1] <= int(problem.memory_limit or 0):
+            return fitted
+    raise ValueError(
+        f"found no partition into {start.num_parts:,} parts within the memory limit of {problem.memory_limit:,} bytes: "
+        f"with its halo, the largest part of the best needs {min(needs):,}. Use more parts or a higher limit"
+    )

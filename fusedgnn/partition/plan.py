@@ -14,11 +14,10 @@ from torch import Tensor
 from fusedgnn.algorithms.arguments import square_structure
 from fusedgnn.graph import Graph
 from fusedgnn.partition import storage
-from fusedgnn.partition.footprint import Footprint
+from fusedgnn.partition.footprint import SPMV, Footprint
 from fusedgnn.partition.topology import Parts, Topology, as_topology
 
 _MOST_DENSE_PARTS = 8192
-_SPMV = Footprint()
 
 
 class Halo(NamedTuple):
@@ -97,7 +96,7 @@ class Partition:
         structure, topology = square_structure(g), as_topology(parts)
         nodes, count = structure.num_targets, topology.num_parts
         part_of = _checked_assignment(assignment, nodes, count)
-        sources, targets = g.edge_index.cpu().numpy() if structure.loops else structure.edges
+        sources, targets = edge_ends(g)
 
         narrow = part_of.astype(np.int32)
         receivers = narrow[targets]
@@ -190,7 +189,7 @@ class Partition:
         """`traffic`, weighted by the topology's costs."""
         return sum(entries * cost for entries, cost in zip(self.traffic, self.topology.costs, strict=True))
 
-    def memory(self, footprint: Footprint = _SPMV) -> Tensor:
+    def memory(self, footprint: Footprint = SPMV) -> Tensor:
         """The bytes that each part needs for its edges, nodes and halo; by default for a float32 SpMV."""
         own = footprint.per_edge * self.edge_counts + footprint.per_node * self.node_counts
         return own + footprint.per_halo * self.received
@@ -246,6 +245,12 @@ class Groups:
 
     def members(self, label: int) -> np.ndarray:
         return self._order[self._offsets[label] : self._offsets[label + 1]]
+
+
+def edge_ends(g: Graph) -> np.ndarray:
+    """Sources and targets, without a copy where that is possible."""
+    structure = g._built()
+    return g.edge_index.cpu().numpy() if structure.loops else structure.edges
 
 
 def _tensor(array: np.ndarray) -> Tensor:

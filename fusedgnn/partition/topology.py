@@ -12,6 +12,7 @@ from fusedgnn.algorithms.arguments import check_counts, check_positive
 
 MAX_PARTS = 2**24
 _COST_RATIO = 10.0
+_MOST_RELATIVE_COST = 1e4  # beyond it, a cost would outweigh the bounds on load and memory
 
 
 @dataclass(frozen=True, init=False)
@@ -62,6 +63,11 @@ class Topology:
     def spans(self) -> tuple[int, ...]:
         """For each level, the parts under one of its branches."""
         return tuple(math.prod(self.shape[level + 1 :]) for level in range(len(self.shape)))
+
+    @property
+    def relative_costs(self) -> tuple[float, ...]:
+        """The costs as the methods use them: multiples of the lowest, up to 10,000."""
+        return tuple(min(cost / min(self.costs), _MOST_RELATIVE_COST) for cost in self.costs)
 
     def level(self, senders: np.ndarray, receivers: np.ndarray) -> np.ndarray:
         """The outermost level at which each pair of parts differs; the number of levels where they are the same."""

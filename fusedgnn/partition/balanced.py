@@ -1,0 +1,78 @@
+"""The `balanced` method: anneal METIS's partition, or a re-weighted one where that promises more.
+
+Moves of single nodes even out a mesh. Where a dense core does most of the talking, they cannot: the core must be shared
+among more parts, and each of those filled up with a whole quiet region. `_spread` builds such starts.
+"""
+
+import numpy as np
+
+from fusedgnn.partition.cutters import metis
+from fusedgnn.partition.pieces import Piece
+from fusedgnn.partition.plan import Partition
+from fusedgnn.partition.refinement import COLD, HOT, Problem
+
+_TRIAL = 1 / 8  # of the work
+_MOST_COST = 1.08  # relative to METIS's
+_TRIAL_COST = 1.04  # what the full run can be expected to win back
+_SKEWED = 1.35  # largest volume over the mean
+_SPREADS = ((1.2, 1.25), (1.1, 2.0))  # above this multiple of the mean volume, a part's nodes weigh more, by this power
+_WEIGHT_STEPS = 64
+_NEGLIGIBLE = 0.05  # of a part's load
+
+
+def balance_volumes(problem: Problem, whole: Piece, start: np.ndarray, innermost: bool, seed: int) -> np.ndarray:
+    """Improve on `start`. An outer level is judged by its traffic, since its links are the slow ones."""
+    first = Partition.from_assignment(problem.graph, start, problem.topology)
+    allowed = max(_MOST_COST * first.cost, 1)
+
+    def rank(candidate: Partition, margin: float = 1) -> tuple[bool, float, float]:
+        largest = int(candidate.part_volumes.max())
+        quality = largest * candidate.cost**0.25 if innermost else candidate.cost * largest**0.25
+        return not problem.is_balanced(candidate.assignment.numpy()), max(candidate.cost / allowed, margin), quality
+
+    trial, temperature = problem.refined(start, HOT, _TRIAL, seed), HOT
+    if trial.cost > _TRIAL_COST * first.cost:
+        trial, temperature = problem.refined(start, COLD, _TRIAL, seed), COLD
+    trials = [trial]
+    volumes = trial.part_volumes.numpy()
+    if innermost and volumes.max() > _SKEWED * volumes.mean():
+        for threshold, power in _SPREADS:
+            spread = _spread(whole, trial, threshold, power, seed)
+            trials.append(problem.refined(spread, temperature, _TRIAL, seed))
+            if trials[-1].cost > allowed:
+                break
+
+    finished = []
+    for promising in sorted(trials, key=lambda candidate: rank(candidate, _TRIAL_COST)):
+        finished.append(problem.refined(promising.assignment.numpy(), temperature, 1, seed + 1))
+        if promising is trial or finished[-1].cost <= allowed:
+            break
+    untouched = [first] if problem.is_balanced(start) else []
+    return min([*finished, *trials, *untouched], key=rank).assignment.numpy()
+
+
+def _spread(whole: Piece, partition: Partition, threshold: float, power: float, seed: int) -> np.ndarray:
+    """Cut each group of sibling parts anew, so that its busy regions go into smaller pieces."""
+    siblings = partition.topology.shape[-1]
+    assignment = partition.assignment.numpy().copy()
+    volumes = partition.part_volumes.numpy().reshape(-1, siblings)
+    heat = np.maximum(volumes / (threshold * np.maximum(volumes.mean(1, keepdims=True), 1)), 1) ** power
+    for group, members, piece in whole.split(assignment // siblings, len(volumes)):
+        # The extra weight asks for this many more parts, which the quietest ones give up.
+        extra = min(round(heat[group].sum() - siblings), siblings // 2)
+        quiet = np.zeros(siblings, np.int32)
+        quiet[np.argsort(volumes[group], kind="stable")[:extra]] = 1
+        old = assignment[members] % siblings
+        sides = list(piece.split(quiet[old], 2))
+        if len(sides) < 2:
+            continue
+        (_, busy, busy_piece), (_, filler, filler_piece) = sides
+        factors = np.rint(_WEIGHT_STEPS * heat[group, old[busy]]).astype(np.int64)
+        cores = metis(busy_piece._replace(weights=busy_piece.weights * factors), siblings, seed)
+        share = piece.weights.sum() / siblings
+        room = share - np.bincount(cores, busy_piece.weights, siblings)
+        takers = np.flatnonzero(room > _NEGLIGIBLE * share)
+        if len(takers):
+            fills = takers[metis(filler_piece, len(takers), seed, shares=room[takers])]
+            assignment[members[busy]], assignment[members[filler]] = group * siblings + cores, group * siblings + fills
+    return assignment

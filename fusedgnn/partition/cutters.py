@@ -1,0 +1,129 @@
+"""The methods that cut a piece without regard to the balance of communication. Each returns a part per node."""
+
+import ctypes
+import os
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from fusedgnn.partition.pieces import Piece
+from fusedgnn.partition.topology import Topology
+
+_ONE_AT_A_TIME = threading.Lock()  # both libraries keep their random state in a global
+_SCOTCH_THREADS = "SCOTCH_PTHREAD_NUMBER"
+_ROOMY_SHARE = 32  # METIS has not been seen to run out of nodes when a part holds this many of the heaviest
+_TWO_MEANS_ROUNDS = 4
+
+
+def library(method: str) -> Any:
+    """The module that `method` needs, if any."""
+    name = {"metis": "pymetis", "balanced": "pymetis", "scotch": "scotchpy"}.get(method)
+    try:
+        return name and import_module(name)
+    except ImportError as error:
+        where = " (on Linux x86-64 only)" * (method == "scotch")
+        raise ImportError(f"method {method} needs {name}{where}: pip install 'fusedgnn[partition]'") from error
+
+
+def block(weights: np.ndarray, parts: int) -> np.ndarray:
+    """Runs of consecutive nodes with equal weight. A node goes where its middle falls."""
+    weights = weights if weights.any() else np.ones_like(weights)
+    middles = (np.cumsum(weights) - weights / 2) * parts / max(weights.sum(), 1)
+    return np.minimum(middles.astype(np.int64), parts - 1)
+
+
+def metis(piece: Piece, parts: int, seed: int, *, tries: int = 1, shares: np.ndarray | None = None) -> np.ndarray:
+    """METIS with its default options; seed 0 is its default seed. `shares` are the parts' relative sizes."""
+    if _needs_no_search(piece, parts):
+        return block(piece.weights, parts)
+    pymetis = library("metis")
+    offsets, neighbours, weights = piece.arrays()
+    options = pymetis.Options(ncuts=tries, **({"seed": seed % 2**31} if seed else {}))
+    sizes = None if shares is None else (shares / shares.sum()).tolist()
+    crowded = shares is not None or _ROOMY_SHARE * parts * int(weights.max()) > weights.sum()
+    with _ONE_AT_A_TIME, _without_c_output() if crowded else nullcontext():
+        graph = pymetis.CSRAdjacency(offsets, neighbours)
+        _, assignment = pymetis.part_graph(parts, graph, vweights=weights, tpwgts=sizes, options=options)
+    return np.asarray(assignment, np.int64)
+
+
+def scotch(piece: Piece, topology: Topology, seed: int) -> np.ndarray:
+    """SCOTCH's mapping onto the tree, with its default strategy. Each level must have several branches."""
+    if _needs_no_search(piece, topology.num_parts):
+        return block(piece.weights, topology.num_parts)
+    scotchpy = library("scotch")
+    offsets, neighbours, weights = piece.arrays()
+    assignment = np.zeros(len(weights), np.int64)
+    with _ONE_AT_A_TIME, _one_scotch_thread():
+        scotchpy.common.random_seed(seed % 2**31 + 1)
+        scotchpy.common.random_reset()
+        graph, tree = scotchpy.Graph(), scotchpy.Arch()
+        graph.build(verttab=offsets, edgetab=neighbours, velotab=weights)
+        tree.tleaf(np.array(topology.shape, np.int64), _link_costs(topology.relative_costs))
+        graph.map(tree, scotchpy.Strat(), assignment)
+    return assignment
+
+
+def by_vectors(vectors: np.ndarray, weights: np.ndarray, parts: int) -> np.ndarray:
+    """Sort the nodes along the direction that separates their vectors best, cut in two, and go on in each half."""
+    if parts == 1 or len(weights) <= parts:
+        return block(weights, parts)
+    centred = vectors - vectors.mean(0)
+    direction = np.linalg.eigh(centred.T @ centred)[1][:, -1]
+    left = parts // 2
+    for _ in range(_TWO_MEANS_ROUNDS):
+        order = np.argsort(centred @ direction, kind="stable")
+        first, second = np.split(order, [np.searchsorted(block(weights[order], parts), left)])
+        direction = centred[second].sum(0)  # points from the first half's mean to the second's
+    del centred
+    assignment = np.empty(len(weights), np.int64)
+    assignment[first] = by_vectors(vectors[first], weights[first], left)
+    assignment[second] = left + by_vectors(vectors[second], weights[second], parts - left)
+    return assignment
+
+
+def _needs_no_search(piece: Piece, parts: int) -> bool:
+    return parts == 1 or len(piece.nodes) <= parts or not piece.adjacency.nnz
+
+
+def _link_costs(costs: Sequence[float]) -> np.ndarray:
+    """SCOTCH adds up the links from the level where two leaves differ downwards, and wants positive integers."""
+    return np.maximum(np.rint(-np.diff(costs, append=0)), 1).astype(np.int64)
+
+
+@contextmanager
+def _one_scotch_thread() -> Iterator[None]:
+    """With more, its results do not repeat."""
+    before = os.environ.get(_SCOTCH_THREADS)
+    os.environ[_SCOTCH_THREADS] = "1"
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[_SCOTCH_THREADS]
+        else:
+            os.environ[_SCOTCH_THREADS] = before
+
+
+@contextmanager
+def _without_c_output() -> Iterator[None]:
+    """METIS complains of each empty part on standard output, which may be carrying a report."""
+    if sys.platform == "win32" or sys.__stdout__ is None:
+        yield
+        return
+    flush = ctypes.CDLL(None).fflush
+    flush(None)
+    saved = os.dup(1)
+    try:
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), 1)
+        yield
+    finally:
+        flush(None)
+        os.dup2(saved, 1)
+        os.close(saved)
