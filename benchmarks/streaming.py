@@ -19,7 +19,7 @@ from fusedgnn.bench import memory
 from fusedgnn.streaming import offload
 from fusedgnn.streaming.stores import DiskStore
 
-LAYERS, WIDTH, CLASSES, ROUNDS = 8, 128, 16, 9
+LAYERS, WIDTH, CLASSES, ROUNDS = 8, 128, 16, 7
 ACTIVATIONS = 3  # the budget, in tensors of [nodes, WIDTH]
 RIVALS = ("in memory", "offloaded", "offloaded, evicted")
 
@@ -81,6 +81,7 @@ def main():
     wall, cpu = {rival: [] for rival in RIVALS}, {rival: [] for rival in RIVALS}
     for _ in range(ROUNDS):
         for rival in RIVALS:
+            step(rival)  # so that none pays for the state in which another left the memory
             start = time.perf_counter(), time.process_time()
             step(rival)
             wall[rival].append(time.perf_counter() - start[0])

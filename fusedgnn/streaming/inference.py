@@ -103,7 +103,7 @@ def _record(model: Module, x: Any, graph: Any, arguments: dict[str, Any]) -> tup
         x = as_tensor("x", x)
         recording = Recording(len(x))
         x = recording.rows("x", x)
-    inputs = (x, graph)
+    inputs: tuple[Any, ...] = (x, graph)
     if data is not None and _takes_one_argument(model):
         data = copy.copy(data)
         data.x, inputs = x, (data,)

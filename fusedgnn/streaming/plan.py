@@ -16,7 +16,7 @@ from fusedgnn.streaming.tiles import EDGE_BYTES, MOST_BLOCKS, Tiles
 from fusedgnn.streaming.values import Given, RowWise, Value
 
 #: For what does not shrink with the blocks: torch's code as it is first run, kernels, and the buffers of BLAS.
-RESERVE = 40 << 20
+RESERVE = 24 << 20
 # Shares of the rest. What they leave is for the gaps between freed blocks.
 _ROWS_SHARE = 0.6
 _EDGES_SHARE = 0.2

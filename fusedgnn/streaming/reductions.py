@@ -22,6 +22,7 @@ Loops = Literal["keep", "drop", "renew", "only"]  # "renew" leaves one per node,
 Read = Callable[[Value, int, int], Tensor]
 
 _NEUTRAL = {"max": -math.inf, "min": math.inf}
+_SHARES = 4  # of a block's targets, of which a partial result covers at most one
 _UNFUSED_COPIES = 8  # of a message, where plain torch stands in for a kernel
 
 
@@ -45,7 +46,7 @@ class Reduction(Value):
         zero = np.zeros(1, np.int64)
         trial = Edges(zero, zero, zero).where(np.array([index.shape[1] > 0]))
         with explain() as log:
-            parts = self.partial(trial, *([value.zeros(1) for value in side] for side in (sources, targets)), 1)
+            parts = self.partial(trial, [each.zeros(1) for each in sources], [each.zeros(1) for each in targets], 1)
         super().__init__(parts[0], [*sources, *targets])
         self.edge_bytes = EDGE_BYTES + self.edge_data_bytes()
         if not all(entry.fused for entry in log):
@@ -75,7 +76,7 @@ class Reduction(Value):
         """For each row of a block: the inputs, the running result, a partial one, and the copies that merging makes."""
         result = math.prod(self.item) * accumulation_dtype([self.dtype]).itemsize
         sources, targets = (sum(value.row_bytes for value in side) for side in (self.sources, self.targets))
-        return sources + 2 * targets + 3 * result + 48
+        return sources + targets + result + (targets + 2 * result) // _SHARES + 48
 
     def block(self, first: int, size: int, nodes: int, tiles: Tiles, at_once: int, read: Read) -> Tensor:
         """The rows of the block that starts at node `first`."""
@@ -84,7 +85,7 @@ class Reduction(Value):
         targets = [read(value, first, first + rows) for value in self.targets]
         for start in [first] if self.loops == "only" else range(0, nodes, size):
             sources: list[Tensor] = []
-            for edges in self._pieces(tiles, first, start, rows, at_once):
+            for edges in self._pieces(tiles, first, start, size, rows, at_once):
                 sources = sources or [read(value, start, min(start + size, nodes)) for value in self.sources]
                 counts = np.bincount(edges.target, minlength=rows)
                 degrees += counts
@@ -101,15 +102,20 @@ class Reduction(Value):
             state[0].masked_fill_(degree == 0, 0)
         return state[0].to(self.dtype)
 
-    def _pieces(self, tiles: Tiles, first: int, start: int, rows: int, at_once: int) -> Iterator[Edges]:
+    def _pieces(self, tiles: Tiles, first: int, start: int, size: int, rows: int, at_once: int) -> Iterator[Edges]:
+        share = -(-size // _SHARES)
         for edges in tiles.edges(first, start, at_once):
             if start == first and self.loops != "keep":
                 edges = edges.where((edges.source == edges.target) == (self.loops == "only"))
-            if len(edges.ids):
+            if len(edges.ids) > share:
+                share_of = edges.target // share
+                yield from (edges.where(share_of == i) for i in np.flatnonzero(np.bincount(share_of)))
+            elif len(edges.ids):
                 yield edges
         if start == first and self.loops == "renew":
-            for node in range(0, rows, at_once):
-                nodes = np.arange(node, min(node + at_once, rows))
+            step = min(at_once, share)
+            for node in range(0, rows, step):
+                nodes = np.arange(node, min(node + step, rows))
                 yield Edges(nodes, nodes, np.full_like(nodes, -1))
 
 

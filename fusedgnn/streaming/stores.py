@@ -19,6 +19,7 @@ from fusedgnn.streaming import pages
 from fusedgnn.streaming.scratch import ScratchFile
 
 _ALIGNMENT = 64  # torch's own, on which the rounding of some products depends
+_TRIM_EVERY = 4 << 20  # bytes moved
 
 
 class Transfer(Protocol):
@@ -57,6 +58,7 @@ class DiskStore:
         self.file = ScratchFile(folder)
         self._extents: weakref.WeakSet[_Extent] = weakref.WeakSet()
         self._worker = ThreadPoolExecutor(1, "fusedgnn-spill")
+        self._untrimmed = 0
 
     def write(self, chunks: list[Tensor]) -> Transfer:
         return self._worker.submit(self._write, chunks)
@@ -65,13 +67,18 @@ class DiskStore:
         return self._worker.submit(self._read, receipt)
 
     def _write(self, chunks: list[Tensor]) -> _Extent:
-        try:
-            extent = self._first_gap([len(chunk) for chunk in chunks])
-            for offset, chunk in zip(extent.offsets, chunks, strict=True):
-                self.file.write(extent.start + offset, chunk)
-            return extent
-        finally:
-            chunks.clear()
+        extent = self._first_gap([len(chunk) for chunk in chunks])
+        for offset in extent.offsets:
+            self.file.write(extent.start + offset, chunks.pop(0))
+        self._trim_after(extent.length)
+        return extent
+
+    def _trim_after(self, moved: int) -> None:
+        """The allocator keeps what is freed and seldom fits a new tensor into it, so spilling would save nothing."""
+        self._untrimmed += moved
+        if self._untrimmed >= _TRIM_EVERY:
+            self._untrimmed = 0
+            pages.trim_heap()
 
     def _first_gap(self, sizes: list[int]) -> _Extent:
         extent = _Extent(sizes)
@@ -84,6 +91,7 @@ class DiskStore:
         return extent
 
     def _read(self, extent: _Extent) -> list[Tensor]:
+        self._trim_after(extent.length)
         whole = self.file.map(extent.start, extent.offsets[-1] + extent.sizes[-1], owner=extent)
         start = whole.data_ptr()
         if pages.advise(start, start + len(whole), pages.POPULATE) == errno.EFAULT:  # a later touch would be fatal

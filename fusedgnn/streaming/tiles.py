@@ -25,7 +25,8 @@ class Edges(NamedTuple):
     ids: np.ndarray
 
     def where(self, mask: np.ndarray) -> "Edges":
-        return Edges(*(column[mask] for column in self))
+        kept = np.flatnonzero(mask)
+        return Edges(*(column.take(kept) for column in self))
 
 
 class Tiles:
