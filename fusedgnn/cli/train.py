@@ -92,9 +92,9 @@ def train(
 def _opened(name: str, files: dict[str, str], device: str, timeout: float) -> Iterator[tuple[Any, bool]]:
     """The data or this rank's shard, and whether this process is the one that reports."""
     import fusedgnn
-    from fusedgnn.distributed import backend, join, load_shard, shards
+    from fusedgnn.distributed import backend, load_shard, ranks, shards
 
-    backend.own_device(device)  # before the wait for the data
+    own = backend.own_device(device)  # before the wait for the data
     is_rank = "TORCHELASTIC_RUN_ID" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1
     if not (is_rank or shards.holds_shards(name)):
         yield fusedgnn.load(name, **files), True
@@ -104,7 +104,7 @@ def _opened(name: str, files: dict[str, str], device: str, timeout: float) -> It
     # torchrun ends the survivors of a dead rank with SIGTERM, which must leave rank 0 the time for its checkpoint.
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        with join(device, timeout=timeout):
+        with backend.current(own), ranks.group(own, timeout):
             shard = load_shard(name)
             yield shard, shard.part == 0
     finally:

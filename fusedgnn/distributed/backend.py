@@ -1,6 +1,5 @@
 """`join`: start the ranks, and send their graph operations through the halo exchange."""
 
-import math
 import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -27,8 +26,6 @@ def join(device: str | torch.device = "cpu", *, timeout: float = 300.0) -> Itera
         device: "cpu" or "cuda". Without an index, a rank takes the GPU that its LOCAL_RANK names.
         timeout: The seconds that a rank waits for another before it raises `RankError`.
     """
-    if not 0 < timeout < math.inf:
-        raise ValueError(f"timeout must be a number of seconds above 0, not {timeout}")
     device = own_device(device)
     with current(device), ranks.group(device, timeout), _exchanging(selection.current_key(device)):
         yield device

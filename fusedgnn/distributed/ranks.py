@@ -1,5 +1,6 @@
 """The process group and its collectives. Without a group there is one rank, and nothing is sent."""
 
+import math
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -43,6 +44,8 @@ def _communicating() -> Iterator[None]:
 @contextmanager
 def group(device: torch.device, timeout: float) -> Iterator[None]:
     """The group that exists already, or for this block the one that torchrun's variables describe."""
+    if not 0 < timeout < math.inf:
+        raise ValueError(f"timeout must be a number of seconds above 0, not {timeout}")
     if _has_group() or int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield
         return

@@ -79,7 +79,7 @@ def _placed(data: Data | Shard, device: torch.device, execution: Execution) -> I
             yield ShardPlacement(data, device)
     else:
         with current(device):
-            yield Placement(data, device)
+            yield Placement(data, device, execution.budget)
 
 
 def _train_runs(

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch_geometric.data import Data
 
+import fusedgnn
 from fusedgnn.distributed.whole import check_graph, checksum
 from fusedgnn.training.settings import Settings
 
@@ -26,9 +27,9 @@ class Placement:
     ranks = 1
     is_first = True
 
-    def __init__(self, data: Data, device: torch.device = CPU) -> None:
+    def __init__(self, data: Data, device: torch.device = CPU, budget: int | None = None) -> None:
         check_graph(data)
-        self.data, self.device = data, device
+        self.data, self.device, self._budget = data, device, budget
         self.num_edges: int = data.edge_index.shape[1]
 
     def checksum(self) -> int:
@@ -83,7 +84,9 @@ class Placement:
         return model.to(self.device)
 
     def encode(self, encoder: nn.Module, graph: Data) -> Tensor:
-        """The encoder's output for this process's nodes."""
+        """The encoder's output for this process's nodes. Under a memory budget, the CPU scores in blocks."""
+        if self._budget is not None and self.device == CPU and not encoder.training:
+            return fusedgnn.streaming.infer(encoder, None, graph, self._budget)
         return encoder(graph)
 
     def vectors(self, graph: Data, nodes: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,0 +1,57 @@
+"""Two one-thread ranks against one one-thread process, on mdual with random features. The target is 1.5x."""
+
+import os
+import statistics
+import tempfile
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from common import located
+
+import fusedgnn as fg
+from fusedgnn.training import train
+
+ROUNDS = 3
+CASES = {
+    "GCN, nodes": {"epochs": 4},
+    "GCN, nodes, no dropout": {"epochs": 8, "dropout": 0.0},
+    "SAGE, nodes, no dropout": {"epochs": 6, "dropout": 0.0, "model": "sage"},
+    "GAT, nodes, no dropout": {"epochs": 6, "dropout": 0.0, "model": "gat"},
+    "GCN, links": {"epochs": 1, "task": "link", "batch_size": 1 << 18},
+}
+
+
+def mesh():
+    """mdual has no labels, so the node task gets eight random classes."""
+    data = fg.load(located("meshes/mdual.graph"))
+    data.y = torch.randint(8, (data.num_nodes,), generator=torch.Generator().manual_seed(0))
+    return data
+
+
+def compare(rank, folder):
+    """The rivals take turns. Rank 0 also plays the single process, while rank 1 sleeps."""
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", store=dist.FileStore(str(folder / "store"), 2), rank=rank, world_size=2)
+    shard, whole = fg.distributed.load_shard(folder), mesh() if rank == 0 else None
+    for name, options in CASES.items():
+        one, two = [], []
+        for _ in range(ROUNDS):
+            if rank == 0:
+                one.append(train(whole, features="random", **options)["seconds_per_epoch"])
+            dist.barrier()
+            two.append(train(shard, features="random", **options)["seconds_per_epoch"])
+        if rank == 0:
+            one, two = statistics.median(one), statistics.median(two)
+            print(f"| {name} | {one * 1000:,.0f} | {two * 1000:,.0f} | {one / two:.2f}x |", flush=True)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    data = mesh()
+    partition = fg.partition.partition(fg.Graph.from_edge_index(data.edge_index, data.num_nodes), 2, method="metis")
+    print("| mdual | One process, ms per epoch | Two ranks, ms per epoch | Speed-up |\n|---|---|---|---|", flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        fg.distributed.write_shards(data, partition, folder)
+        torch.multiprocessing.spawn(compare, args=(Path(folder),), nprocs=2)

@@ -1,0 +1,46 @@
+"""Files written by earlier releases must keep opening. Never write these anew: add a new version beside them."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from torch_geometric.data import Data
+
+from fusedgnn.distributed import load_shard
+from fusedgnn.training import train
+from tests.distributed.launcher import on_ranks
+
+HERE = Path(__file__).parent
+
+
+@pytest.fixture
+def rings():
+    nodes = torch.arange(12)
+    x, edge_index = torch.stack([nodes % 2, nodes % 3], 1).float(), torch.stack([nodes, (nodes + 2) % 12])
+    return Data(x=x, y=nodes % 2, edge_index=edge_index, edge_weight=1 + nodes / 4, num_nodes=12, name="rings")
+
+
+def test_a_version_1_checkpoint_resumes(rings, tmp_path):
+    path = shutil.copy(HERE / "checkpoint-1.pt", tmp_path)
+    losses = train(rings, checkpoint=path, resume=True, epochs=4)["runs"][0]["losses"]
+    assert losses[:2] == [0.5622520446777344, 0.5492919087409973]
+    assert losses == pytest.approx(train(rings, hidden=2, dropout=0.0, epochs=4)["runs"][0]["losses"], abs=1e-5)
+
+
+def open_shard(rank):
+    return load_shard(HERE / "shards-1")
+
+
+def test_version_1_shards_open(rings):
+    for part, shard in enumerate(on_ranks(2, open_shard)):
+        nodes = torch.arange(6) + 6 * part
+        edges = ((nodes - 2) % 12).sort().values
+        assert (shard.name, shard.part, shard.num_parts, shard.num_nodes, shard.num_edges) == ("rings", part, 2, 12, 12)
+        assert shard.checksum == torch.load(HERE / "checkpoint-1.pt", weights_only=True)["data_checksum"]
+        assert torch.equal(shard.data.n_id, nodes)
+        assert torch.equal(shard.data.x, rings.x[nodes])
+        assert torch.equal(shard.data.y, rings.y[nodes])
+        assert torch.equal(shard.data.edge_index, rings.edge_index[:, edges])
+        assert torch.equal(shard.data.edge_weight, rings.edge_weight[edges])
+        assert torch.equal(shard.outgoing.edge_index, rings.edge_index[:, nodes[4:]])
