@@ -131,6 +131,33 @@ static void bottom_up(search *s, int threads)
     for (int64_t word = 0; word < words; word++) s->visited[word] |= s->fresh[word];
 }
 
+static void expand(search *s, int goes_up, int64_t work, int threads)
+{
+    if (goes_up) bottom_up(s, work > PARALLEL_WORK ? threads : 1);
+    else if (work > PARALLEL_WORK) top_down(s, threads);
+    else top_down_alone(s);
+}
+
+void fg_bfs_visit(const int64_t *nodes, int64_t count, int64_t *parent, uint64_t *visited)
+{
+    search s = {.visited = visited};
+    for (int64_t i = 0; i < count; i++) {
+        parent[nodes[i]] = nodes[i];
+        mark_visited(&s, (int32_t)nodes[i]);
+    }
+}
+
+int64_t fg_bfs_level(fg_adjacency out, fg_adjacency in, int64_t num_nodes, int64_t count, int goes_up, int64_t work,
+                     int threads, int64_t *distance, int64_t *parent, uint64_t *visited, int32_t *queue)
+{
+    const int64_t words = num_nodes / 64 + 1;
+    search s = {.out = out, .in = in, .num_nodes = num_nodes, .distance = distance, .parent = parent,
+                .visited = visited, .fresh = visited + words, .queue = queue, .tail = count, .end = count};
+    visited[words - 1] |= ~0ULL << (num_nodes & 63);
+    expand(&s, goes_up, work, threads);
+    return s.end;
+}
+
 int64_t fg_bfs(fg_adjacency out, fg_adjacency in, int64_t num_nodes, int64_t source, int direction, int threads,
                int64_t *distance, int64_t *parent, int64_t *trace)
 {
@@ -158,9 +185,7 @@ int64_t fg_bfs(fg_adjacency out, fg_adjacency in, int64_t num_nodes, int64_t sou
         const int goes_up = direction == FG_EITHER_DIRECTION ? up < down : direction == FG_BOTTOM_UP;
         trace[0] = s.tail - s.head, trace[1] = edges, trace[2] = goes_up ? FG_BOTTOM_UP : FG_TOP_DOWN;
         s.end = s.tail, s.next_edges = 0;
-        if (goes_up) bottom_up(&s, up > PARALLEL_WORK ? threads : 1);
-        else if (down > PARALLEL_WORK) top_down(&s, threads);
-        else top_down_alone(&s);
+        expand(&s, goes_up, goes_up ? up : down, threads);
         s.head = s.tail, s.tail = s.end, edges = s.next_edges;
     }
     free(s.visited), free(s.queue);

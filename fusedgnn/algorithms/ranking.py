@@ -82,7 +82,8 @@ def _by_degree(structure: Structure) -> tuple[Structure, Tensor, Tensor]:
     old_ids = np.lexsort((np.bincount(structure.edges[1], minlength=nodes), np.arange(nodes) // _NEARBY))
     new_ids = np.empty(nodes, np.int32)
     new_ids[old_ids] = np.arange(nodes)
-    return Structure(new_ids.take(structure.edges), nodes, nodes), torch.from_numpy(old_ids), torch.from_numpy(new_ids)
+    old, new = (torch.from_numpy(ids).to(structure.device) for ids in (old_ids, new_ids))
+    return Structure(new_ids.take(structure.edges), nodes, nodes).on(structure.device, structure.zero_copy), old, new
 
 
 def _amounts(name: str, values: Any, count: int, graph: Graph) -> Tensor:

@@ -9,14 +9,12 @@ import numpy as np
 import torch
 
 from fusedgnn.algorithms.arguments import square_structure
-from fusedgnn.backends import memory
+from fusedgnn.backends.cpu.search import whole_search
 from fusedgnn.backends.log import record
+from fusedgnn.backends.search import DIRECTIONS, search
+from fusedgnn.backends.selection import by_key, current_key
 from fusedgnn.graph import Graph
-from fusedgnn.graph.layout import pointer
-from fusedgnn.native import ffi, runtime, usable_threads
 from fusedgnn.ops.run import check_choice
-
-DIRECTIONS = ("top-down", "bottom-up", "auto")  # in the order of csrc/runtime/bfs.h
 
 
 class Level(NamedTuple):
@@ -31,12 +29,13 @@ class Level(NamedTuple):
 class Search:
     """For each node, its `distance` from the source and its `parent` on a shortest path; both -1 if it is unreached.
 
-    The source is its own parent.
+    The source is its own parent. `trace` describes each level, and `backends` names what expanded it.
     """
 
     distance: torch.Tensor
     parent: torch.Tensor
     _trace: np.ndarray = field(repr=False)
+    backends: list[str] = field(repr=False, default_factory=list)
 
     @cached_property
     def trace(self) -> list[Level]:
@@ -44,7 +43,7 @@ class Search:
 
 
 def bfs(graph: Graph, source: int, direction: str = "auto") -> Search:
-    """Search along the edges' direction. The result does not depend on the number of threads.
+    """Search along the edges' direction. The result does not depend on the number of threads or on the device.
 
     Args:
         direction: "top-down" expands each level's edges. "bottom-up" has each unreached node look for a reached
@@ -59,13 +58,12 @@ def bfs(graph: Graph, source: int, direction: str = "auto") -> Search:
     if not 0 <= source < nodes:
         raise IndexError(f"source is {source}, but the graph has {nodes} nodes")
 
-    layouts = [structure.layout(side) for side in ("source", "source" if direction == "top-down" else "target")]
-    edges = [(pointer(layout.offsets), pointer(layout.neighbours)) for layout in layouts]
-    results, trace = [memory.empty((nodes,), torch.int64) for _ in range(2)], np.empty((nodes, 3), np.int64)
-    addresses = [ffi().cast("int64_t *", result.data_ptr()) for result in results]
-    threads = usable_threads(torch.get_num_threads())
-    levels = runtime().fg_bfs(*edges, nodes, source, DIRECTIONS.index(direction), threads, *addresses, pointer(trace))
-    if levels < 0:
-        raise MemoryError("not enough memory for the search")
-    record("bfs", "cpu")
-    return Search(results[0].to(graph.device), results[1].to(graph.device), trace[:levels].copy())
+    backend = by_key(current_key(graph.device))
+    if backend.name == "cpu" or not hasattr(backend, "searcher"):
+        distance, parent, trace = whole_search(structure, source, direction)
+        record("bfs", "cpu")
+        return Search(distance.to(graph.device), parent.to(graph.device), trace, ["cpu"] * len(trace))
+    searcher = backend.searcher(structure)
+    distance, parent, trace = search(searcher, structure, source, direction)
+    record("bfs", backend.name)
+    return Search(distance, parent, trace, getattr(searcher, "backends", [backend.name] * len(trace)))

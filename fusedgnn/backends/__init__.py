@@ -1,7 +1,7 @@
 """Back ends run programs on graphs."""
 
-from fusedgnn.backends.cpu.tuning import tune
 from fusedgnn.backends.log import explain
 from fusedgnn.backends.selection import backend
+from fusedgnn.backends.tuning import tune
 
 __all__ = ["backend", "explain", "tune"]

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+import torch
+
 
 @dataclass(frozen=True)
 class Entry:
@@ -15,8 +17,8 @@ class Entry:
         backend: What ran it: a back end's name, or "pyg" for a layer that took PyG's own path.
         fused: Whether it ran as generated kernels.
         reason: Why it did not; else empty.
-        target: The kernels' instruction set.
-        tier: "prebuilt" or "jit".
+        target: The kernels' instruction set, or the GPU's architecture.
+        tier: "prebuilt", "jit", or "library" for cuSPARSE.
     """
 
     op: str
@@ -42,7 +44,19 @@ def explain() -> Iterator[list[Entry]]:
     outer = _open.logs
     _open.logs = (*outer, log)
     try:
-        yield log
+        # A GPU's backward pass would run on another thread.
+        with torch.autograd.set_multithreading_enabled(False):
+            yield log
+    finally:
+        _open.logs = outer
+
+
+@contextmanager
+def withheld() -> Iterator[list[Entry]]:
+    """Collect entries, and keep them from the logs that are open."""
+    outer, _open.logs = _open.logs, ([],)
+    try:
+        yield _open.logs[0]
     finally:
         _open.logs = outer
 

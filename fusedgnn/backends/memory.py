@@ -19,4 +19,6 @@ def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
 
 def dense(tensor: torch.Tensor) -> torch.Tensor:
     """`tensor.contiguous()`, outside autograd."""
+    if not tensor.is_cpu:
+        return tensor.detach().contiguous()
     return tensor if tensor.is_contiguous() else empty(tensor.shape, tensor.dtype).copy_(tensor.detach())

@@ -24,6 +24,12 @@ class Job(NamedTuple):
 
 
 class Backend(Protocol):
+    """Runs programs where the job's structure is. On some of a graph's rows, that structure is an `Excerpt`.
+
+    It may also have `device`, where a hybrid should put its tensors (else the CPU); `searcher(structure)`, which
+    gives a `Searcher` for breadth-first search; and `report().seconds`, if its time is simulated.
+    """
+
     name: str
     #: Whether torch can differentiate `run` itself. If not, it is also given the derived programs.
     differentiable: bool

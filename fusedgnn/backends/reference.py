@@ -3,7 +3,9 @@
 It stores every per-edge value, so it needs as much memory as gather and scatter do.
 """
 
+import warnings
 from collections.abc import Callable
+from functools import cache
 from string import ascii_letters
 
 import torch
@@ -28,8 +30,10 @@ class ReferenceBackend:
     differentiable = True
 
     def run(self, job: Job, operands: Tensors) -> list[torch.Tensor]:
-        on_cpu = all(operand is None or operand.is_cpu for operand in operands)
-        return interpret(job, operands, "the reference back end was chosen" if on_cpu else "no kernels for this device")
+        has_kernels = job.structure.device.type in ("cpu", "cuda")
+        return interpret(
+            job, operands, "the reference back end was chosen" if has_kernels else "no kernels for this device"
+        )
 
 
 def interpret(job: Job, operands: Tensors, reason: str) -> list[torch.Tensor]:
@@ -37,6 +41,17 @@ def interpret(job: Job, operands: Tensors, reason: str) -> list[torch.Tensor]:
     interpreter = _Interpreter(job, operands)
     with torch.autocast(interpreter.device.type, enabled=False):
         return interpreter.outputs()
+
+
+def fall_back(job: Job, operands: Tensors, reason: Exception) -> list[torch.Tensor]:
+    """For a back end that cannot have its kernels."""
+    _warn_once(str(reason))
+    return interpret(job, operands, str(reason))
+
+
+@cache
+def _warn_once(reason: str) -> None:
+    warnings.warn(f"fusedgnn is using its slower reference back end: {reason}", RuntimeWarning, stacklevel=2)
 
 
 def _mix(x: torch.Tensor) -> torch.Tensor:
@@ -59,7 +74,7 @@ class _Interpreter:
         self.job = job
         self.extents = dict(zip(job.program.axes, job.extents, strict=True))
         self.given = {name: t for name, t in zip(job.program.operands, operands, strict=True) if t is not None}
-        self.device = next((tensor.device for tensor in self.given.values()), torch.device("cpu"))
+        self.device = job.structure.device
         self.dtype = accumulation_dtype([*job.dtypes, *(tensor.dtype for tensor in self.given.values())])
         self.ends = job.structure.endpoints(self.device)
         self.values: dict[Expr, torch.Tensor] = {}

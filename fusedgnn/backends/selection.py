@@ -5,18 +5,21 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from importlib.metadata import entry_points
+from inspect import signature
 from itertools import count
 from typing import Any
 
 import torch
 
 from fusedgnn.backends.cpu import CpuBackend
+from fusedgnn.backends.cuda import CudaBackend
+from fusedgnn.backends.hybrid import HybridBackend
 from fusedgnn.backends.protocol import Backend
 from fusedgnn.backends.reference import ReferenceBackend
 
 ENTRY_POINTS = "fusedgnn.backends"
 
-_BUILT_IN: dict[str, Backend] = {"cpu": CpuBackend(), "reference": ReferenceBackend()}
+_BUILT_IN: dict[str, Backend] = {"cpu": CpuBackend(), "cuda": CudaBackend(), "reference": ReferenceBackend()}
 # Compiled graphs can hold only plain values, so a back end travels as its key.
 _by_key: weakref.WeakValueDictionary[str, Backend] = weakref.WeakValueDictionary(_BUILT_IN)
 _instances = count()
@@ -34,12 +37,7 @@ _chosen = _Chosen()
 @contextmanager
 def backend(name: str, **options: Any) -> Iterator[Backend]:
     """Run this thread's graph operations on the named back end. Their gradients use it too, wherever they are taken."""
-    if name in _BUILT_IN:
-        if options:
-            raise ValueError(f"the {name} back end takes no options, but got {', '.join(options)}")
-        instance = _BUILT_IN[name]
-    else:
-        instance = _by_key[f"{name}#{next(_instances)}"] = _plugin(name)(**options)
+    instance = _instance(name, options)
     with chosen(instance):
         yield instance
 
@@ -56,10 +54,35 @@ def chosen(instance: Backend) -> Iterator[None]:
         _chosen.key = outer
 
 
+def _instance(name: str, options: dict[str, Any]) -> Backend:
+    if name in _BUILT_IN and not options:
+        return _BUILT_IN[name]
+    if name in _BUILT_IN and name not in _FACTORIES:
+        raise ValueError(f"the {name} back end takes no options, but got {', '.join(options)}")
+    if name in _FACTORIES and not options.keys() <= (known := signature(_FACTORIES[name]).parameters.keys()):
+        raise ValueError(f"the {name} back end takes the options {', '.join(known)}, but got {', '.join(options)}")
+    instance = _by_key[f"{name}#{next(_instances)}"] = (_FACTORIES.get(name) or _plugin(name))(**options)
+    return instance
+
+
+def _hybrid(
+    host: str | Backend = "cpu",
+    accelerator: str | Backend = "cuda",
+    share: float | None = None,
+    zero_copy: bool = False,
+) -> Backend:
+    host, accelerator = (_instance(each, {}) if isinstance(each, str) else each for each in (host, accelerator))
+    return HybridBackend(host, accelerator, share, zero_copy)
+
+
+_FACTORIES: dict[str, Callable[..., Backend]] = {"cuda": CudaBackend, "hybrid": _hybrid}
+
+
 def _plugin(name: str) -> Callable[..., Backend]:
     plugins = entry_points(group=ENTRY_POINTS)
     if name not in plugins.names:
-        raise ValueError(f"unknown back end {name!r}; choose from {', '.join(sorted({*_BUILT_IN, *plugins.names}))}")
+        names = sorted({*_BUILT_IN, *_FACTORIES, *plugins.names})
+        raise ValueError(f"unknown back end {name!r}; choose from {', '.join(names)}")
     return plugins[name].load()
 
 
@@ -69,7 +92,7 @@ def current_key(device: torch.device) -> str:
         return "cpu"
     if _chosen.key == "cpu" and device.type != "cpu":
         raise ValueError(f"the cpu back end needs tensors on the CPU, not on {device}")
-    return _chosen.key or ("cpu" if device.type == "cpu" else "reference")
+    return _chosen.key or (device.type if device.type in ("cpu", "cuda") else "reference")
 
 
 def by_key(key: str) -> Backend:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from fusedgnn import native
-from fusedgnn.backends.cpu.tuning import Tuned, tune
+from fusedgnn.backends.tuning import Tuned, tune
 from fusedgnn.bench import fresh, layers, memory, report, roofline
 from fusedgnn.bench.case import HEADS, OURS, TORCH_PATHS, Spec
 from fusedgnn.bench.operations import OPERATIONS

@@ -25,7 +25,7 @@ def tune(
 ) -> None:
     """Find the fastest schedules for graphs like this one on this machine, and store them."""
     sizes = numbers("--widths", widths)
-    from fusedgnn.backends.cpu import winners
+    from fusedgnn.backends.cpu.launch import WINNERS as winners
     from fusedgnn.bench.suite import tune_cases
 
     results = tune_cases(data, names(ops) or (), sizes, backward, budget, reorder)

@@ -2,6 +2,9 @@
 
 Neither a tensor's address nor its version tells that it is unchanged: addresses are reused, and writes through
 NumPy or `.data` leave the version alone. So every hit is compared, edge by edge, with the structure's own copy.
+
+On a GPU that comparison would make the host wait. There a tensor that is still alive, at the same address and version,
+is taken to be unchanged.
 """
 
 import threading
@@ -27,6 +30,7 @@ MAX_EDGES = 1 << 26  # in all; the newest graph stays whatever its size
 class _Entry:
     structure: Structure
     tensor: weakref.ref[torch.Tensor]
+    stamp: object = None  # of a tensor on a device
 
 
 _entries: list[_Entry] = []  # newest first
@@ -44,7 +48,7 @@ def own_index(structure: Structure) -> torch.Tensor:
     """The structure's edges as a tensor. `structure_of` knows it by its address, since nothing else can write it."""
 
     def build() -> torch.Tensor:
-        index = torch.from_numpy(structure.edges)
+        index = structure.stored if isinstance(structure.stored, torch.Tensor) else torch.from_numpy(structure.stored)
         if not structure.loops:
             _owners[index.data_ptr()] = structure
         return index
@@ -57,17 +61,18 @@ def structure_of(edge_index: torch.Tensor, num_sources: int, num_targets: int) -
     shape = (index.shape[1], num_sources, num_targets)
 
     def fits(structure: Structure) -> bool:
-        return (structure.num_edges, structure.num_sources, structure.num_targets) == shape
+        return _fits(structure, shape, index)
 
     owner = _owners.get(index.data_ptr())
-    if owner is not None and fits(owner):
+    if owner is not None and (owner.num_edges, owner.num_sources, owner.num_targets) == shape:
         return owner
-    with _lock:
-        candidates = [entry.structure for entry in _entries if fits(entry.structure)]
-    found = next((structure for structure in candidates if _same(index, structure.edges)), None)
-    found = found or Structure(_validated_copy(index, num_sources, num_targets), num_sources, num_targets)
-    _remember(_Entry(found, weakref.ref(edge_index)))
-    return found
+    return _find(
+        edge_index,
+        _stamp(index),
+        fits,
+        lambda structure: _same(index, structure.stored),
+        lambda: Structure(_validated_copy(index, num_sources, num_targets), num_sources, num_targets),
+    )
 
 
 def structure_of_rows(
@@ -75,17 +80,44 @@ def structure_of_rows(
 ) -> Structure:
     """The same for a CSR matrix. Comparing its two arrays costs far less than expanding them into edges again."""
     shape, columns = (len(columns), matrix.size(1), matrix.size(0)), _readable(columns)
+
+    def same(structure: Structure) -> bool:
+        known = structure._derived.get("given offsets")
+        return known is not None and torch.equal(known, offsets) and _same(columns, structure.stored[0])
+
+    found = _find(matrix, _stamp(offsets, columns), lambda structure: _fits(structure, shape, columns), same, build)
+    found.derived("given offsets", lambda: _readable(offsets).clone())
+    return found
+
+
+def on_host(tensor: torch.Tensor) -> bool:
+    return tensor.is_cpu
+
+
+def _fits(structure: Structure, shape: tuple[int, int, int], ids: torch.Tensor) -> bool:
+    same_place = structure.device == ids.device and on_host(ids) == isinstance(structure.stored, np.ndarray)
+    return same_place and (structure.num_edges, structure.num_sources, structure.num_targets) == shape
+
+
+def _stamp(*tensors: torch.Tensor) -> object:
+    """What changes when torch writes to tensors on a device. None where their content must be compared."""
+    if on_host(tensors[0]) or any(tensor.is_inference() for tensor in tensors):
+        return None
+    return [(tensor.data_ptr(), tensor.stride(), tensor._version) for tensor in tensors]
+
+
+def _find(
+    holder: Any,
+    stamp: object,
+    fits: Callable[[Structure], bool],
+    same: Callable[[Structure], bool],
+    build: Callable[[], Structure],
+) -> Structure:
     with _lock:
-        candidates = [entry.structure for entry in _entries]
-    for found in candidates:
-        known = found._derived.get("given offsets")
-        fits = (found.num_edges, found.num_sources, found.num_targets) == shape
-        if fits and known is not None and torch.equal(known, offsets.cpu()) and _same(columns, found.edges[0]):
-            break
-    else:
-        found = build()
-        found.derived("given offsets", lambda: _readable(offsets).clone())
-    _remember(_Entry(found, weakref.ref(matrix)))
+        candidates = [entry for entry in _entries if fits(entry.structure)]
+    found = next((e.structure for e in candidates if stamp and e.stamp == stamp and e.tensor() is holder), None)
+    found = found or next((entry.structure for entry in candidates if same(entry.structure)), None) or build()
+    _remember(_Entry(found, weakref.ref(holder), stamp))
     return found
 
 
@@ -98,7 +130,11 @@ def _remember(newest: _Entry) -> None:
     with _lock:
         kept, edges, orphans = [newest], newest.structure.num_edges, 0
         for entry in _entries:
-            if entry.structure is not newest.structure:
+            if entry.structure is newest.structure:
+                # Equal tensors on a device, such as the two directions of an edge type, each keep their stamp.
+                if entry.stamp and entry.tensor() is not None and entry.tensor() is not newest.tensor():
+                    kept.append(entry)
+            else:
                 orphan = entry.tensor() is None
                 orphans += orphan
                 if not (orphan and orphans > MAX_ORPHANS) and edges + entry.structure.num_edges <= MAX_EDGES:
@@ -108,18 +144,21 @@ def _remember(newest: _Entry) -> None:
 
 
 def _readable(index: torch.Tensor) -> torch.Tensor:
-    """The same ids in contiguous host memory."""
+    """The same ids as a plain tensor, which on the host is contiguous."""
     while torch._C._functorch.is_functorch_wrapped_tensor(index):
         if torch._C._functorch.is_batchedtensor(index):
             raise ValueError("edge_index cannot be batched by vmap: join the graphs into one instead")
         index = torch._C._functorch.get_unwrapped(index)
-    if index.is_cpu and index.is_contiguous():
+    if index.is_contiguous() or not on_host(index):
         return index
     with plain_tensors():
-        return index.cpu().contiguous()
+        return index.contiguous()
 
 
-def _same(index: torch.Tensor, edges: np.ndarray) -> bool:
+def _same(index: torch.Tensor, edges: np.ndarray | torch.Tensor) -> bool:
+    if isinstance(edges, torch.Tensor):
+        with plain_tensors():
+            return bool((index == edges).all())
     try:
         same_ids = runtime().fg_same_ids
     except Unavailable:
@@ -130,8 +169,9 @@ def _same(index: torch.Tensor, edges: np.ndarray) -> bool:
     return bool(same_ids(ids, size, min(edges.size, 64), copy, 1) and same_ids(ids, size, edges.size, copy, threads))
 
 
-def _validated_copy(index: torch.Tensor, num_sources: int, num_targets: int) -> np.ndarray:
-    edges = np.empty(index.shape, np.int32)
+def _validated_copy(index: torch.Tensor, num_sources: int, num_targets: int) -> np.ndarray | torch.Tensor:
+    with plain_tensors():
+        edges = np.empty(index.shape, np.int32) if on_host(index) else index.new_empty(index.shape, dtype=torch.int32)
     for row, (role, limit) in enumerate((("source", num_sources), ("target", num_targets))):
         bad = _copy_row(index, row, limit, edges[row])
         if bad >= 0:
@@ -143,8 +183,13 @@ def _validated_copy(index: torch.Tensor, num_sources: int, num_targets: int) -> 
     return edges
 
 
-def _copy_row(index: torch.Tensor, row: int, limit: int, copy: np.ndarray) -> int:
+def _copy_row(index: torch.Tensor, row: int, limit: int, copy: np.ndarray | torch.Tensor) -> int:
     """Copy one row of ids, and return the position of the first one out of range, or -1."""
+    if isinstance(copy, torch.Tensor):
+        with plain_tensors():
+            copy.copy_(index[row])
+            wrong = ((index[row] < 0) | (index[row] >= limit)).nonzero()
+        return int(wrong[0]) if len(wrong) else -1
     try:
         copy_ids = runtime().fg_copy_ids
     except Unavailable:

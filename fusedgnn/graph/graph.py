@@ -85,7 +85,19 @@ class Graph:
     @classmethod
     def _of(cls, structure: Structure, device: torch.device, weight: torch.Tensor | None = None) -> Graph:
         size = (structure.num_sources, structure.num_targets)
+        structure = structure if structure.device == device else structure.on(device)
         return cls(own_index(structure), size, structure, device, structure.loops, weight)
+
+    def to(self, device: torch.device | str, non_blocking: bool = False, *, zero_copy: bool = False) -> Graph:
+        """The graph for tensors on another device.
+
+        Args:
+            non_blocking: Applies to `weight`, as in `Tensor.to`.
+            zero_copy: Leave the edges in pinned host memory, from where a GPU reads them as it needs them.
+        """
+        device = torch.empty(0, device=device).device  # with its index
+        weight = None if self.weight is None else self.weight.to(device, non_blocking=non_blocking)
+        return Graph._of(self._built().on(device, zero_copy), device, weight)
 
     @property
     def num_edges(self) -> int:

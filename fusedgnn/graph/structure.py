@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -12,6 +13,7 @@ import torch
 from fusedgnn.graph.layout import Layout
 
 T = TypeVar("T")
+HOST = torch.device("cpu")
 
 
 @contextmanager
@@ -32,10 +34,16 @@ class Structure:
 
     With `loops`, the given self-loops are left out and each node i that both sides have gets a new one, whose id is
     i plus the number of given edges. Ids stay put, so shapes do not depend on how many loops there were.
+
+    The edges are an array on the host or a tensor on a device. `device` is where programs on them run.
     """
 
-    def __init__(self, edges: np.ndarray, num_sources: int, num_targets: int, loops: bool = False) -> None:
-        self.edges = edges
+    def __init__(
+        self, edges: np.ndarray | torch.Tensor, num_sources: int, num_targets: int, loops: bool = False
+    ) -> None:
+        self.stored = edges
+        self.device = edges.device if isinstance(edges, torch.Tensor) else HOST
+        self.zero_copy = False  # whether the device reads the layouts from pinned host memory
         self.num_sources = num_sources
         self.num_targets = num_targets
         self.loops = loops
@@ -45,6 +53,27 @@ class Structure:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Structure, (self.edges, self.num_sources, self.num_targets, self.loops)
+
+    @cached_property
+    def edges(self) -> np.ndarray:
+        """The edges on the host."""
+        return self.stored.cpu().numpy() if isinstance(self.stored, torch.Tensor) else self.stored
+
+    def on(self, device: torch.device, zero_copy: bool = False) -> Structure:
+        """The same edges for another device."""
+        if (device, zero_copy) == (self.device, self.zero_copy):
+            return self
+
+        def move() -> Structure:
+            moved = object.__new__(type(self))
+            vars(moved).update(vars(self))
+            on_host = zero_copy or device == HOST
+            moved.stored = self.edges.copy() if on_host else torch.as_tensor(self.stored, device=device)
+            moved.device, moved.zero_copy, moved._derived = device, zero_copy, {}
+            vars(moved).pop("edges", None)
+            return moved
+
+        return self.derived(("on", device, zero_copy), move)
 
     def derived(self, key: Hashable, build: Callable[[], T]) -> T:
         if key not in self._derived:
@@ -61,7 +90,13 @@ class Structure:
     def with_loops(self) -> Structure:
         if self.loops:
             return self
-        return self.derived("loops", lambda: Structure(self.edges, self.num_sources, self.num_targets, loops=True))
+
+        def add_loops() -> Structure:
+            looped = Structure(self.stored, self.num_sources, self.num_targets, loops=True)
+            looped.device, looped.zero_copy = self.device, self.zero_copy
+            return looped
+
+        return self.derived("loops", add_loops)
 
     def layout(self, side: str, edge_ids: bool = False) -> Layout:
         """The edges grouped by "target" or by "source". Edge ids take two thirds of its memory, so are optional."""
@@ -81,7 +116,7 @@ class Structure:
 
     def list_edges(self, device: torch.device) -> Endpoints:
         """`endpoints`, made anew and not kept."""
-        edges = torch.from_numpy(self.edges).to(device, torch.int64)
+        edges = torch.as_tensor(self.stored, dtype=torch.int64, device=device)
         if not self.loops:
             return Endpoints(edges[0], edges[1], None)
         present = torch.cat([edges[0] != edges[1], edges.new_ones(self.num_loops, dtype=torch.bool)])

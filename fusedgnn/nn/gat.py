@@ -49,7 +49,7 @@ class _Additive(AttentionLayer):
             return features.new_full((count, features.shape[1]), 1.0 if fill is None else fill)
         # PyG combines the edges of each node in the index's second row, whatever the flow.
         program = signature(layers.loop_features, _FILLS[fill], self.flow != "source_to_target")
-        counts = (graph._index[0] != graph._index[1]).to(torch.promote_types(features.dtype, torch.float32))
+        counts = (graph._index[0] != graph._index[1]).to(graph.device, torch.promote_types(features.dtype, torch.float32))
         return run(program, graph, {"edge_attr": features, "counts": counts}, features.dtype)[0][:count]
 
     def _attend(
@@ -87,7 +87,7 @@ class _Additive(AttentionLayer):
             edges = edges.coalesce()
         if self.add_self_loops:
             index, count = graph._index, min(graph.num_sources, graph.num_targets)
-            kept = torch.cat([index[0] != index[1], torch.ones(count, dtype=torch.bool)])
+            kept = torch.cat([index[0] != index[1], index.new_ones(count, dtype=torch.bool)]).to(graph.device)
             weights = weights[kept]
             if is_matrix(edges):
                 sources, targets = graph._with_loops().edge_index[:, kept]

@@ -76,7 +76,7 @@ class GCNConv(FusedLayer, pyg.GCNConv):
         if weight is None:
             if not (self.improved and is_matrix(edges)):
                 return None
-            weight = torch.ones(graph.num_edges, dtype=dtype)
+            weight = torch.ones(graph.num_edges, dtype=dtype, device=graph.device)
         loops = weight.new_full((graph.num_targets + 1,), 2.0 if self.improved else 1.0)
         if not isinstance(edges, SparseTensor):
             ids, nodes = _existing_loops(graph)
@@ -92,7 +92,7 @@ def _existing_loops(graph: Graph) -> tuple[Tensor | slice, Tensor]:
 
     def find() -> tuple[Tensor, Tensor]:
         ids = (index[0] == index[1]).nonzero()[:, 0]
-        return ids, index[0, ids].long()
+        return ids.to(graph.device), index[0, ids].to(graph.device, torch.int64)
 
     return graph._built().derived("existing loops", find)
 

@@ -27,6 +27,10 @@ def is_pygs(name: str, method: Any) -> bool:
     return name in DRIVERS and (home == MessagePassing.__module__ or home.endswith(f"_{name}"))
 
 
+def has_kernels(tensor: Tensor) -> bool:
+    return tensor.is_cpu or tensor.is_cuda
+
+
 def interception(layer: Any) -> str:
     """What watches or changes the messages, and so needs PyG's path; empty if nothing does."""
     if layer._explain:
@@ -87,8 +91,8 @@ class FusedLayer(MessagePassing):
             return "the aggregator is not a plain sum, mean, max or min, or a list of those"
         if torch.jit.is_tracing():
             return "torch.jit.trace cannot record kernels"
-        if not isinstance(x_src, Tensor) or not x_src.is_cpu:
-            return "the features are not a tensor on the CPU"
+        if not isinstance(x_src, Tensor) or not has_kernels(x_src):
+            return "the features are not a tensor on the CPU or a CUDA device"
         if x_src.dtype not in FLOATS or (self._aggregates_input and x_src.layout != torch.strided):
             return "the features are not dense floating-point numbers"
         if x_src.dim() < 2 or self.node_dim not in (-2, x_src.dim() - 2) or (x_dst is not None and x_dst.dim() < 2):

@@ -54,7 +54,7 @@ def through(network: Module, x: Tensor) -> Tensor:
 
 def commutes(module: Linear, reducers: tuple[str, ...], x: Tensor, weight: Tensor | None) -> bool:
     """Whether aggregating `x` before or after the Linear gives the same values in the same type."""
-    same_type = (weight is None or weight.dtype == x.dtype) and not torch.is_autocast_enabled("cpu")
+    same_type = (weight is None or weight.dtype == x.dtype) and not torch.is_autocast_enabled(x.device.type)
     return reducers in LINEAR_REDUCERS and same_type and x.layout == torch.strided and is_plain(module)
 
 

@@ -16,7 +16,7 @@ from torch_geometric.utils import is_sparse
 
 from fusedgnn.backends.log import record
 from fusedgnn.graph import Graph
-from fusedgnn.nn.layer import DRIVERS, interception, is_pygs
+from fusedgnn.nn.layer import DRIVERS, has_kernels, interception, is_pygs
 from fusedgnn.nn.modules import reducers_of
 from fusedgnn.ops import spmm
 from fusedgnn.ops.run import FLOATS
@@ -143,8 +143,8 @@ def _kind_of(value: Any) -> Any:
 def _graph_of(layer: Any, given: dict[str, Any]) -> Graph:
     sources, targets = given["edge_index_j"], given["edge_index_i"]
     gathered = [value.tensor for value in given.values() if type(value) is _Gather]
-    if not sources.is_cpu or not all(tensor.is_cpu and tensor.layout is torch.strided for tensor in gathered):
-        raise _Unfit("the graph or the features are not dense tensors on the CPU")
+    if not has_kernels(sources) or not all(_is_dense_beside(tensor, sources) for tensor in gathered):
+        raise _Unfit("the graph or the features are not dense tensors on the CPU or on one CUDA device")
     if any(type(tensor) not in (Tensor, torch.nn.Parameter) for tensor in gathered):
         raise _Unfit("the features are of a subclass of Tensor")
     if any(layer.node_dim not in (0, -tensor.dim()) for tensor in gathered):
@@ -157,6 +157,10 @@ def _graph_of(layer: Any, given: dict[str, Any]) -> Graph:
         return Graph.from_edge_index(edge_index, size=(given["size_j"], given["size_i"]))
     except (IndexError, ValueError) as error:  # PyG raises its own, or may never read the ids in question
         raise _Unfit(error) from None
+
+
+def _is_dense_beside(tensor: Tensor, ids: Tensor) -> bool:
+    return tensor.layout is torch.strided and tensor.device == ids.device
 
 
 def _plain(index: Any) -> Tensor:
@@ -196,7 +200,7 @@ class _Arguments(NamedTuple):
             return recording.gathered(value.tensor, _plain(self.given[f"edge_index{end}"]), _ENDS[end])
         if name in ("index", "edge_index_i", "edge_index_j"):
             return recording.ids(_plain(value), _ENDS[end])
-        plain = type(value) in (Tensor, torch.nn.Parameter) and value.is_cpu and value.layout is torch.strided
+        plain = type(value) in (Tensor, torch.nn.Parameter) and _is_dense_beside(value, self.given["edge_index_i"])
         per_edge = plain and name != "edge_index" and value.shape[:1] == (recording.trace.counts["edge"],)
         return recording.per_edge(value) if per_edge and not value.is_complex() else value
 

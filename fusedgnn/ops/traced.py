@@ -201,6 +201,9 @@ def _exact_type(integers: torch.Tensor) -> torch.dtype:
         return torch.float32
     if torch.compiler.is_compiling():
         return torch.float64
+    if not integers.is_cpu:  # where the host would have to wait for the largest
+        torch._assert_async((integers.long().abs() <= 2**53).all(), "arithmetic on integers beyond 2^53")
+        return torch.float64
     largest = max(abs(int(bound)) for bound in integers.aminmax())
     if largest > 2**53:
         raise TraceError("arithmetic on integers beyond 2^53")

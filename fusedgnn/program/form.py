@@ -8,7 +8,10 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
 from fusedgnn import __version__
-from fusedgnn.program.expr import Axes, Axis, Domain, Expr, node, walk
+from fusedgnn.program.expr import COMPARISONS, IDENTITIES, Axes, Axis, Domain, Expr, node, walk
+
+# What has one right answer in floating point, on every device and in every kernel.
+_EXACT = COMPARISONS | IDENTITIES | {"operand", "const", "degree", "add", "sub", "mul", "neg", "abs", "where"}
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,12 @@ class Program:
         """For each operand, whether an output depends on it. The others may be given as None."""
         used = set(self.nodes)
         return tuple(operand in used for operand in self.operands)
+
+    @cached_property
+    def compares_rounded_values(self) -> bool:
+        """Whether it tests recomputed sums or functions for equality, as the gradient of a max does."""
+        tests = [value for value in self.nodes if value.op == "eq" and value.args[1].op != "const"]
+        return any(value.op not in _EXACT and value.attr not in ("max", "min") for value in walk(tests))
 
     @cached_property
     def text(self) -> str:

@@ -96,8 +96,8 @@ def _autograd_context() -> tuple[Any, ...]:
     return torch._C._is_fwd_grad_enabled(), torch._C._autograd._top_saved_tensors_default_hooks(True)
 
 
-def _modes() -> tuple[Any, ...]:
-    return torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")
+def _modes(device: str) -> tuple[Any, ...]:
+    return torch.is_grad_enabled(), torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)
 
 
 class Recording:
@@ -109,7 +109,7 @@ class Recording:
         self._closed = False
         self._log: list[_Call] = []
         self._cells: list[Cell] = []
-        self._context, self._modes = _autograd_context(), _modes()
+        self._context, self._modes = _autograd_context(), _modes(trace.device.type)
 
     def per_edge(self, tensor: torch.Tensor) -> Lazy:
         return self._lazy(Cell(self.trace.leaf(self.trace.watched(tensor), "edge"), tensor))
@@ -153,7 +153,7 @@ class Recording:
         in_place = in_place or bool(kwargs.get("inplace")) or operation == "setitem" or kwargs.get("out") is not None
         if not (self.stopped or self._closed):
             try:
-                if _modes() != self._modes or any(lazy.recording is not self for lazy in lazies):
+                if _modes(self.trace.device.type) != self._modes or any(lazy.recording is not self for lazy in lazies):
                     raise TraceError(f"{operation} under another gradient or autocast mode")
                 return self._defer(operation, in_place, function, args, kwargs, lazies)
             except TraceError as error:
@@ -256,7 +256,7 @@ class Recording:
         computed = {cell for cell in self._cells if cell.real is not None and cell not in changed}
         changed = {cell: real for cell, real in changed.items() if real is not None}
         self._cells = [cell for cell in self._cells if cell.tensor() is not None]
-        with torch.set_grad_enabled(grad), torch.autocast("cpu", dtype, autocast):
+        with torch.set_grad_enabled(grad), torch.autocast(self.trace.device.type, dtype, autocast):
             while log:  # popped, so that each tensor is freed when the code would have freed it
                 function, args, kwargs, cells = log.pop()
                 if not computed.issuperset(cells or [args[0]]):

@@ -7,11 +7,13 @@ import pytest
 import torch
 
 import fusedgnn as fg
-from fusedgnn.backends.cpu import tuning, winners
-from fusedgnn.backends.cpu.backend import observing
+from fusedgnn.backends import tuning
 from fusedgnn.backends.cpu.launch import Launch
+from fusedgnn.backends.tuning import observing
 from fusedgnn.cli import main
 from fusedgnn.graph import order
+
+winners = Launch.winners
 
 
 @pytest.fixture(autouse=True)

@@ -1,36 +1,16 @@
 """Run a program as a sequence of passes."""
 
-import threading
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import cache
-
 import torch
 
 from fusedgnn.backends.cpu.launch import Launch
+from fusedgnn.backends.cpu.search import CpuSearcher
 from fusedgnn.backends.cpu.steps import steps_for
 from fusedgnn.backends.log import record
 from fusedgnn.backends.protocol import Job, Tensors
-from fusedgnn.backends.reference import interpret
+from fusedgnn.backends.reference import fall_back, interpret
+from fusedgnn.backends.tuning import show
+from fusedgnn.graph.structure import Structure
 from fusedgnn.native import Unavailable, current_target
-
-
-class _Observer(threading.local):
-    notify: Callable[[str, Launch], object] | None = None
-
-
-_observer = _Observer()
-
-
-@contextmanager
-def observing(notify: Callable[[str, Launch], object]) -> Iterator[None]:
-    """Show this thread's launches, with the name of their program, to the tuner."""
-    outer, _observer.notify = _observer.notify, notify
-    try:
-        yield
-    finally:
-        _observer.notify = outer
 
 
 class CpuBackend:
@@ -47,19 +27,15 @@ class CpuBackend:
             tier = "prebuilt"
             for step in steps:
                 launch = Launch(step, job.structure, [slots[slot] for slot in step.reads])
-                if _observer.notify:
-                    _observer.notify(job.program.name, launch)
+                show(job.program.name, launch)
                 outputs, kernel = launch.run(launch.schedule())
                 slots.update(zip(step.writes, outputs, strict=True))
                 tier = kernel.tier if tier == "prebuilt" else tier
         except Unavailable as error:
-            _warn_once(str(error))
-            return interpret(job, operands, str(error))
+            return fall_back(job, operands, error)
         record(job.program.name, self.name, "", target.name, tier)
         results = [slots[len(operands) + i] for i in range(len(job.dtypes))]
         return [out if out.dtype is dtype else out.to(dtype) for out, dtype in zip(results, job.dtypes, strict=True)]  # type: ignore[union-attr,misc]
 
-
-@cache
-def _warn_once(reason: str) -> None:
-    warnings.warn(f"fusedgnn is using its slower reference back end: {reason}", RuntimeWarning, stacklevel=2)
+    def searcher(self, structure: Structure) -> CpuSearcher:
+        return CpuSearcher(structure)

@@ -1,23 +1,33 @@
 """Hand one pass's tensors to its kernel."""
 
-from functools import cache
+from collections.abc import Iterator
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
 import torch
 
 from fusedgnn.backends import memory
-from fusedgnn.backends.cpu import winners
-from fusedgnn.backends.cpu.schedule import GraphKind, Schedule
-from fusedgnn.backends.cpu.steps import Buffer, Step, kernel_of
+from fusedgnn.backends.buffers import Buffer, check_index, readable, snapshots
+from fusedgnn.backends.cpu.schedule import Schedule, default_schedule
+from fusedgnn.backends.cpu.steps import Step, kernel_of
+from fusedgnn.backends.winners import GraphKind, Winners, key_of
 from fusedgnn.graph.layout import Layout
 from fusedgnn.graph.order import ordered_layout
 from fusedgnn.graph.structure import Structure
-from fusedgnn.native import Kernel, ffi, runtime, usable_threads
+from fusedgnn.native import Kernel, ffi, find_compiler, machine, runtime, usable_threads
 from fusedgnn.program.expr import Domain
 
 _CACHE_LINE = 64
 _PARALLEL_WORK = 1 << 16  # values; less is done before a second thread wakes
+
+WINNERS = Winners(lambda: repr(machine()), Schedule)
+
+
+@lru_cache(maxsize=4096)
+def _key(step: Step, kind: GraphKind, threads: int) -> str:
+    setting = f"{step.target.name} threads={threads}"
+    return key_of(step.program, step.side, (*step.inputs, *step.outputs), step.extents, setting, kind)
 
 
 @cache
@@ -27,29 +37,55 @@ def _single_row() -> Layout:
 
 
 class Launch:
+    winners = WINNERS
+
     def __init__(self, step: Step, structure: Structure, inputs: list[Any]) -> None:
         self.step = step
         self.structure = structure
-        self.inputs = list(map(_readable, inputs, step.inputs))
+        self.inputs = list(map(readable, inputs, step.inputs))
         self.layout = _single_row() if step.side is Domain.PARAM else structure.layout(step.side, step.needs_edge_ids)
         self.kind = GraphKind.of(self.layout.num_rows, structure.count(step.far_side), self.layout.num_edges)
         self.threads = usable_threads(torch.get_num_threads())
         for table, index in step.lookups:
-            _check_index(self.inputs[index], len(self.inputs[table]))
+            check_index(self.inputs[index], len(self.inputs[table]))
 
     def key(self) -> str:
-        return winners.key_of(self.step, self.kind, self.threads)
+        return _key(self.step, self.kind, self.threads)
 
     def snapshot(self) -> "Launch":
-        """This launch, safe from what the caller does to its tensors later."""
-        copies = [
-            t.detach().clone() if buffer.value.op == "integer" else t.detach()
-            for t, buffer in zip(self.inputs, self.step.inputs, strict=True)
-        ]
-        return Launch(self.step, self.structure, copies)
+        return Launch(self.step, self.structure, snapshots(self.inputs, self.step.inputs))
+
+    def default_schedule(self) -> Schedule:
+        return default_schedule(self.step, self.kind)
 
     def schedule(self) -> Schedule:
-        return winners.schedule_for(self.step, self.kind, self.threads)
+        """The stored winner, else the cost model's choice."""
+        winner = WINNERS.stored and WINNERS.stored.get(self.key())
+        return winner if winner and (not winner.needs_compiler or find_compiler()) else self.default_schedule()
+
+    def changes(self, reorder: bool) -> Iterator[dict[str, Any]]:
+        step, structure = self.step, self.structure
+        gathered = structure.count(step.far_side) * sum(step.inputs[i].bytes for i in step.gathered)
+        if reorder and step.may_reorder and structure.num_sources == structure.num_targets and gathered > machine().l2:
+            yield {"ordered": True}
+        if step.gathered:
+            width = step.extents[-1]
+            panels = [n for n in (16, 32, 64, 128) if n < width] if step.splits_into_panels else []
+            yield from ({"panel": panel} for panel in (0, width, *panels))
+        yield from ({"prefetch": edges} for edges in (0, 8, 16, 32, 64))
+        if step.streamed:
+            yield from ({"stream": flag} for flag in (False, True))
+        if find_compiler() and step.extents:
+            yield from ({"specialised": True, "tile": tile} for tile in (8, 4, 16))
+        yield from ({"block": edges} for edges in (32, 64, 128, 256, 1024))
+
+    def agrees(self, first: torch.Tensor, second: torch.Tensor) -> bool:
+        return torch.equal(first, second) or bool(((first == second) | (first.isnan() & second.isnan())).all())
+
+    def trial(self, schedule: Schedule) -> list[torch.Tensor]:
+        if schedule.ordered:
+            ordered_layout(self.structure, self.step.side, self.step.needs_edge_ids, now=True)
+        return self.run(schedule)[0]
 
     def run(self, schedule: Schedule) -> tuple[list[torch.Tensor], Kernel]:
         step, layout = self.step, self.layout
@@ -115,27 +151,6 @@ class Launch:
         if kernel.function(call):
             raise MemoryError("not enough memory for a kernel's scratch space")
         return kernel
-
-
-def _readable(tensor: torch.Tensor, buffer: Buffer) -> torch.Tensor:
-    """The tensor with each item contiguous, in the type that the kernel reads. Items may lie any distance apart."""
-    if tensor.dtype is not buffer.dtype:
-        return tensor.to(buffer.dtype, memory_format=torch.contiguous_format)
-    if tensor.is_neg() or tensor._is_zerotensor():  # lazy forms, whose memory does not hold their values
-        return tensor.clone(memory_format=torch.contiguous_format)
-    if tensor.is_contiguous():
-        return tensor
-    has_items = buffer.value.domain is not Domain.PARAM
-    if has_items and tensor[0].is_contiguous():
-        return tensor
-    # The gradient of a sum repeats one value: one item is enough.
-    return tensor[:1].contiguous().expand_as(tensor) if has_items and tensor.stride(0) == 0 else memory.dense(tensor)
-
-
-def _check_index(index: torch.Tensor, rows: int) -> None:
-    for value in map(int, index.aminmax() if len(index) else ()):
-        if not 0 <= value < rows:
-            raise IndexError(f"an edge looks up row {value} of a table that has {rows} rows")
 
 
 def _aligned_rows(like: torch.Tensor, size: int) -> torch.Tensor:

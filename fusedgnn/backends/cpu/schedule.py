@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
 
 from fusedgnn.backends.cpu.steps import Step
+from fusedgnn.backends.winners import GraphKind, check_limits
 from fusedgnn.codegen import DEFAULT_TILE
 from fusedgnn.native import find_compiler, machine
 
@@ -26,27 +26,11 @@ class Schedule:
     ordered: bool = False  # visit rows community by community
 
     def __post_init__(self) -> None:
-        # Stored schedules come from a file, and kernels trust these.
-        for name, (least, most) in _LIMITS.items():
-            value = getattr(self, name)
-            if not isinstance(value, int) or not least <= value <= most:
-                raise ValueError(f"{name} must be an integer from {least} to {most}, not {value!r}")
+        check_limits(self, _LIMITS)
 
     @property
     def needs_compiler(self) -> bool:
         return self.specialised or self.tile != DEFAULT_TILE
-
-
-class GraphKind(NamedTuple):
-    """A graph, roughly: powers of two, rounded up."""
-
-    log_rows: int
-    log_columns: int
-    log_degree: int
-
-    @classmethod
-    def of(cls, rows: int, columns: int, edges: int) -> GraphKind:
-        return cls(rows.bit_length(), columns.bit_length(), (edges // max(rows, 1)).bit_length())
 
 
 @lru_cache(maxsize=4096)

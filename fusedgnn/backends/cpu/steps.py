@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
 import torch
 
+from fusedgnn.backends.buffers import Buffer, lookups
 from fusedgnn.backends.protocol import Job, accumulation_dtype
 from fusedgnn.codegen import DEFAULT_TILE, Variant, kernel_source
 from fusedgnn.native import Kernel, Target, Unavailable, load_kernel
@@ -17,23 +17,6 @@ from fusedgnn.program.form import Program
 from fusedgnn.program.passes import split
 
 _STORAGE = {torch.bfloat16: "bf16", torch.float16: "f16", torch.int64: "int64_t"}
-
-
-@dataclass(frozen=True)
-class Buffer:
-    """An operand or an output."""
-
-    value: Expr
-    dtype: torch.dtype
-    item: tuple[int, ...]
-
-    @cached_property
-    def size(self) -> int:
-        return math.prod(self.item)
-
-    @cached_property
-    def bytes(self) -> int:
-        return self.size * self.dtype.itemsize
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,11 +56,7 @@ class Step:
 
     @cached_property
     def lookups(self) -> tuple[tuple[int, int], ...]:
-        """The positions of each table and of the operand that indexes it."""
-        position = self.program.operands.index
-        tables = {"lookup": 0, "scatter": 2}
-        users = [value for value in self.program.nodes if value.op in tables]
-        return tuple({(position(user.args[tables[user.op]]), position(user.args[1])) for user in users})
+        return lookups(self.program)
 
     @cached_property
     def splits_into_panels(self) -> bool:
@@ -125,11 +104,7 @@ def _steps(
     extent_of = dict(zip(program.axes, extents, strict=True))
 
     def buffer(value: Expr, slot: int) -> Buffer:
-        dtype = dtypes[slot] if slot < len(dtypes) else real
-        # Half types are read and written as they are, except in sums over all rows and beside float64.
-        native = real is torch.float32 and dtype in _STORAGE and value.op not in ("total", "scatter")
-        stored = dtype if dtype and (native or value.op == "integer") else real
-        return Buffer(value, stored, tuple(extent_of[axis] for axis in value.axes))
+        return Buffer.of(value, dtypes[slot] if slot < len(dtypes) else real, real, extent_of)
 
     return tuple(
         Step(

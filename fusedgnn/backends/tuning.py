@@ -1,24 +1,69 @@
 """Search for the fastest schedules, in the manner of ATLAS: generate, verify, time, and keep the winner."""
 
 import statistics
+import threading
 import time
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
-from fusedgnn.backends.cpu import winners
-from fusedgnn.backends.cpu.backend import observing
-from fusedgnn.backends.cpu.launch import Launch
-from fusedgnn.backends.cpu.schedule import Schedule, default_schedule
-from fusedgnn.graph.order import ordered_layout
-from fusedgnn.native import find_compiler, machine
+from fusedgnn.backends.winners import Winners
 
 _CLEAR_GAIN = 0.97  # a candidate must take less than this share of the time; anything closer is noise
 _HOPELESS = 1.15
 _SHORTEST_TIMING = 0.004  # seconds; quicker kernels are repeated
 _FINAL_ROUNDS = 5
+
+Schedule = Any  # a frozen dataclass of the back end's
+
+
+class Launch(Protocol):
+    """A kernel with its operands."""
+
+    step: Any  # has `extents`
+    winners: Winners
+
+    def key(self) -> str: ...
+
+    def snapshot(self) -> "Launch":
+        """This launch, safe from what the caller does to its tensors later."""
+
+    def default_schedule(self) -> Schedule: ...
+
+    def changes(self, reorder: bool) -> Iterator[dict[str, Any]]:
+        """Fields to try in a schedule, the weightiest first."""
+
+    def trial(self, schedule: Schedule) -> list[torch.Tensor]:
+        """Run to the end."""
+
+    def agrees(self, first: torch.Tensor, second: torch.Tensor) -> bool:
+        """Whether two schedules gave the same result."""
+
+
+class _Observer(threading.local):
+    notify: Callable[[str, Launch], object] | None = None
+
+
+_observer = _Observer()
+
+
+@contextmanager
+def observing(notify: Callable[[str, Launch], object]) -> Iterator[None]:
+    """Be shown this thread's launches, with the name of their program."""
+    outer, _observer.notify = _observer.notify, notify
+    try:
+        with torch.autograd.set_multithreading_enabled(False):  # or a GPU's backward pass would run elsewhere
+            yield
+    finally:
+        _observer.notify = outer
+
+
+def show(op: str, launch: Launch) -> None:
+    if _observer.notify:
+        _observer.notify(op, launch)
 
 
 @dataclass(frozen=True)
@@ -34,10 +79,10 @@ class Tuned:
 
 
 def tune(function: Callable[[], Any], budget: float = 30.0, *, reorder: bool = True) -> list[Tuned]:
-    """Call `function` once, and tune each CPU kernel that it runs, gradients included, on its real operands.
+    """Call `function` once, and tune each kernel that it runs, gradients included, on its real operands.
 
     Winners are stored for this machine, and serve every graph of about the same size and degree.
-    Results keep their bits.
+    On the CPU, results keep their bits; on a GPU, a row may be summed in another order.
 
     Args:
         budget: About how many seconds to search for, shared among the kernels by the time that they take.
@@ -51,21 +96,23 @@ def tune(function: Callable[[], Any], budget: float = 30.0, *, reorder: bool = T
     with observing(lambda op, launch: launches.setdefault(launch.key(), (op, launch.snapshot()))):
         function()
     deadline = time.perf_counter() + budget
-    costs = {key: _seconds(launch, default_schedule(launch.step, launch.kind)) for key, (_, launch) in launches.items()}
+    for _, launch in launches.values():
+        launch.trial(launch.default_schedule())  # which may have to be compiled
+    costs = {key: _seconds(launch, launch.default_schedule()) for key, (_, launch) in launches.items()}
     found = {}
     for key in sorted(costs, key=costs.__getitem__):  # what the quick ones leave over goes to the slow ones
         share = costs[key] / sum(cost for other, cost in costs.items() if other not in found)
         now = time.perf_counter()
         found[key] = _search(*launches[key], now + (deadline - now) * share, reorder)
-    if found:
-        winners.store({key: tuned.schedule for key, tuned in found.items()})
+    for winners in {launch.winners for _, launch in launches.values()}:
+        winners.add({key: tuned.schedule for key, tuned in found.items() if launches[key][1].winners is winners})
     return [found[key] for key in launches]
 
 
 def _seconds(launch: Launch, schedule: Schedule) -> float:
     start, runs = time.perf_counter(), 0
     while not runs or time.perf_counter() - start < _SHORTEST_TIMING:
-        launch.run(schedule)
+        launch.trial(schedule)
         runs += 1
     return (time.perf_counter() - start) / runs
 
@@ -82,21 +129,19 @@ def _race(launch: Launch, holder: Schedule, challenger: Schedule, rounds: int) -
 
 def _search(op: str, launch: Launch, deadline: float, reorder: bool) -> Tuned:
     """Vary one choice at a time, the weightiest first, until nothing gains or time is up."""
-    best = default = default_schedule(launch.step, launch.kind)
-    expected, _ = launch.run(default)
+    best = default = launch.default_schedule()
+    expected = launch.trial(default)
     deadline -= 2 * _FINAL_ROUNDS * _seconds(launch, default)
     tried = {default}
     improved = True
     while improved:
         improved = False
-        for change in _changes(launch, reorder):
+        for change in launch.changes(reorder):
             candidate = replace(best, **change)
             if candidate in tried or (time.perf_counter() > deadline and len(tried) > 1):
                 continue
             tried.add(candidate)
-            if candidate.ordered:
-                ordered_layout(launch.structure, launch.step.side, launch.step.needs_edge_ids, now=True)
-            if not all(map(_same_bits, launch.run(candidate)[0], expected)):
+            if not all(map(launch.agrees, launch.trial(candidate), expected)):
                 raise RuntimeError(f"{op} gives another result with {candidate}; please report this as a bug")
             held, challenged = _race(launch, best, candidate, rounds=3)
             if challenged < held * _CLEAR_GAIN:
@@ -106,24 +151,3 @@ def _search(op: str, launch: Launch, deadline: float, reorder: bool) -> Tuned:
     if best == default or after > before * _CLEAR_GAIN:
         best, after = default, before
     return Tuned(op, launch.step.extents, best, before, after, len(tried))
-
-
-def _changes(launch: Launch, reorder: bool) -> Iterator[dict[str, Any]]:
-    step, structure = launch.step, launch.structure
-    gathered = structure.count(step.far_side) * sum(step.inputs[i].bytes for i in step.gathered)
-    if reorder and step.may_reorder and structure.num_sources == structure.num_targets and gathered > machine().l2:
-        yield {"ordered": True}
-    if step.gathered:
-        width = step.extents[-1]
-        panels = [n for n in (16, 32, 64, 128) if n < width] if step.splits_into_panels else []
-        yield from ({"panel": panel} for panel in (0, width, *panels))
-    yield from ({"prefetch": edges} for edges in (0, 8, 16, 32, 64))
-    if step.streamed:
-        yield from ({"stream": flag} for flag in (False, True))
-    if find_compiler() and step.extents:
-        yield from ({"specialised": True, "tile": tile} for tile in (8, 4, 16))
-    yield from ({"block": edges} for edges in (32, 64, 128, 256, 1024))
-
-
-def _same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
-    return torch.equal(first, second) or bool(((first == second) | (first.isnan() & second.isnan())).all())

@@ -1,0 +1,5 @@
+"""Programs as Triton kernels."""
+
+from fusedgnn.backends.cuda.backend import CudaBackend
+
+__all__ = ["CudaBackend"]

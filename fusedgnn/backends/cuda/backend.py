@@ -1,0 +1,67 @@
+"""Run a program as a sequence of Triton kernels."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+
+from fusedgnn.backends.cuda import runtime
+from fusedgnn.backends.cuda.launch import Launch
+from fusedgnn.backends.cuda.search import VIRTUAL_WARPS, CudaSearcher
+from fusedgnn.backends.cuda.steps import steps_for
+from fusedgnn.backends.log import record
+from fusedgnn.backends.protocol import Job, Tensors
+from fusedgnn.backends.reference import fall_back, interpret
+from fusedgnn.backends.tuning import show
+from fusedgnn.graph.structure import Structure
+from fusedgnn.native import Unavailable
+
+
+class CudaBackend:
+    name = "cuda"
+    differentiable = False
+
+    def __init__(self, virtual_warp: int | None = None) -> None:
+        """`virtual_warp` is how many threads share a node's edges in a search; by default it follows the degrees."""
+        if virtual_warp is not None and virtual_warp not in VIRTUAL_WARPS:
+            raise ValueError(f"virtual_warp must be one of {', '.join(map(str, VIRTUAL_WARPS))}, not {virtual_warp!r}")
+        self.virtual_warp = virtual_warp
+
+    @property
+    def device(self) -> torch.device:
+        return runtime.default_device()
+
+    def run(self, job: Job, operands: Tensors) -> list[torch.Tensor]:
+        _check_device(job.structure)
+        if 0 in job.extents:
+            return interpret(job, operands, "a feature dimension is empty")
+        dtypes = (*(None if operand is None else operand.dtype for operand in operands), *job.dtypes)
+        if runtime.interpreting():  # it truncates to bfloat16, where a GPU rounds
+            dtypes = tuple(torch.float32 if dtype is torch.bfloat16 else dtype for dtype in dtypes)
+        try:
+            runtime.triton()
+            steps = steps_for(job.program, job.extents, dtypes)
+        except Unavailable as error:
+            return fall_back(job, operands, error)
+        slots: dict[Hashable, Any] = {None: None, **dict(enumerate(operands))}
+        tiers = set()
+        for step in steps:
+            launch = Launch(step, job.structure, *([slots[slot] for slot in each] for each in (step.reads, step.table)))
+            show(job.program.name, launch)
+            outputs, tier = launch.run(launch.schedule())
+            slots.update(zip(step.writes, outputs, strict=True))
+            tiers.add(tier)
+        record(job.program.name, self.name, "", runtime.target_name(job.structure.device), min(tiers))
+        return [slots[len(operands) + i].to(dtype) for i, dtype in enumerate(job.dtypes)]
+
+    def searcher(self, structure: Structure) -> CudaSearcher:
+        _check_device(structure)
+        return CudaSearcher(structure, self.virtual_warp)
+
+
+def _check_device(structure: Structure) -> None:
+    if structure.device.type != "cuda" and not runtime.interpreting():
+        raise ValueError(
+            f'the cuda back end needs tensors on a GPU, not on {structure.device}: move them with .to("cuda"), '
+            "or set TRITON_INTERPRET=1 before Python starts to run its kernels on the CPU, slowly"
+        )

@@ -1,0 +1,51 @@
+"""How a stage is run on a GPU. A choice here may change the order of a row's sum, but never a message."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+from fusedgnn.backends.cuda.steps import Step
+from fusedgnn.backends.winners import GraphKind, check_limits
+from fusedgnn.codegen.gpu.tiling import padded
+
+_LIMITS = {"rows": (1, 1024), "edges": (1, 256), "warps": (1, 16), "segment": (1, 1 << 20)}
+_WARP = 32
+_LOAD = 16  # bytes that a thread reads at once
+_REGISTER_BYTES = 4 * 96  # of a thread, for values; addresses and masks take about as much again
+_INTERPRETED_VALUES = 1 << 16
+_LIBRARY_EDGES, _LIBRARY_WIDTH = 16, 16  # the first as a power of two
+
+
+@dataclass(frozen=True)
+class Schedule:
+    rows: int = 1  # that a thread block takes together
+    edges: int = 4  # of each row, in one step
+    warps: int = 1  # in a thread block; one needs no shared memory to sum across a row
+    segment: int = 128  # edges; a longer row is shared among blocks
+    library: bool = False  # give a plain sum to cuSPARSE
+
+    def __post_init__(self) -> None:
+        check_limits(self, _LIMITS)
+        if any(size != padded(size) for size in (self.rows, self.edges, self.warps)):
+            raise ValueError(f"rows, edges and warps must be powers of two, unlike those of {self}")
+
+
+@lru_cache(maxsize=4096)
+def default_schedule(step: Step, kind: GraphKind) -> Schedule:
+    """The cost model: as many rows as fill a warp, and as many edges in flight as its registers hold."""
+    item = step.tiling.item * step.real.itemsize
+    rows = min(max(_WARP * _LOAD // item, 1), _WARP)
+    widest = max(len(value.axes) for value in step.stage.program.nodes)
+    live = 2 + sum(len(b.value.axes) == widest for b in (*step.inputs, *step.outputs))
+    room = _WARP * _REGISTER_BYTES // (rows * item * live)
+    edges = min(padded(room + 1) // 2, 8, 1 << kind.log_degree)
+    large = kind.log_rows + kind.log_degree > _LIBRARY_EDGES and step.outputs[0].size >= _LIBRARY_WIDTH
+    return Schedule(rows, max(edges, 1), library=large and step.plain_sum is not None)
+
+
+def interpreter_schedule(step: Step, kind: GraphKind) -> Schedule:
+    """The interpreter's time goes by the number of operations, until their arrays are large."""
+    room = max(_INTERPRETED_VALUES // step.tiling.item, 1)
+    edges = min(4 << kind.log_degree, 64, room)
+    return Schedule(min(max(1 << kind.log_rows, 16), 1024, room // edges), edges, segment=256)
