@@ -10,6 +10,8 @@ from torch_geometric.data import Batch, Data
 
 from fusedgnn.data import limits
 
+_CHUNK = 2**18
+
 
 def tensor(array: np.ndarray) -> torch.Tensor:
     return torch.from_numpy(np.require(array, requirements=["C", "W"]))
@@ -38,11 +40,21 @@ def distinct(keys: np.ndarray) -> np.ndarray:
     return keys[first]
 
 
+def positions(sorted_keys: np.ndarray, keys: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+    """As `np.searchsorted` for a vector, which misses the cache at every step unless its keys come in order."""
+    out = np.empty(len(keys), np.int64) if out is None else out
+    for start in range(0, len(keys), _CHUNK):
+        chunk = keys[start : start + _CHUNK]
+        order = np.argsort(chunk)
+        out[start : start + _CHUNK][order] = np.searchsorted(sorted_keys, chunk[order])
+    return out
+
+
 def contains(sorted_keys: np.ndarray, keys: np.ndarray) -> np.ndarray:
     """Which of `keys` are among `sorted_keys`."""
     if len(sorted_keys) == 0:
         return np.zeros(len(keys), dtype=bool)
-    return sorted_keys[np.searchsorted(sorted_keys, keys).clip(max=len(sorted_keys) - 1)] == keys
+    return sorted_keys.take(positions(sorted_keys, keys), mode="clip") == keys
 
 
 def targets(matrix: np.ndarray) -> np.ndarray:

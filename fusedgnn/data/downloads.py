@@ -1,12 +1,15 @@
 """Public data sets by name. Each is fetched into a temporary folder, read, and only then renamed into the cache."""
 
+import errno
 import http.client
 import os
 import shutil
 import tempfile
+import time
 import urllib.request
 import zipfile
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import NamedTuple
 
@@ -18,6 +21,10 @@ from fusedgnn.native import cache_folder, write_atomically
 
 TIMEOUT_SECONDS = 30.0
 _LAYOUT_VERSION = "v1"
+_SCRATCH_PREFIX = ".partial-"
+_ABANDONED_SECONDS = 24 * 3600
+_BLOCK_BYTES = 2**16
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class Source(NamedTuple):
@@ -51,7 +58,8 @@ def fetch(name: str, read: Callable[[Path], Data]) -> Data:
     folder = cache_folder() / "datasets" / name
     if not folder.is_dir():
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder.parent) as scratch:
+        _remove_abandoned(folder.parent)
+        with tempfile.TemporaryDirectory(prefix=_SCRATCH_PREFIX, dir=folder.parent) as scratch:
             staged = Path(scratch, name)
             _download_all(SOURCES[name], staged / _LAYOUT_VERSION)
             # Reading comes first, so that a proxy's error page never stays in the cache.
@@ -69,6 +77,20 @@ def fetch(name: str, read: Callable[[Path], Data]) -> Data:
         return read(_content(folder))
     except ValueError as error:
         raise ValueError(f"{error} (delete {folder} to download it again)") from error
+
+
+def _remove_abandoned(folder: Path) -> None:
+    """A killed process cannot clean up. One that is still at work has written lately."""
+    for scratch in folder.glob(f"{_SCRATCH_PREFIX}*"):
+        with suppress(OSError):
+            if time.time() - max(path.lstat().st_mtime for path in (scratch, *scratch.rglob("*"))) > _ABANDONED_SECONDS:
+                shutil.rmtree(scratch)
+
+
+def _refuse_if_disk_is_full(error: Exception, address: str) -> None:
+    if isinstance(error, OSError) and error.errno in _NO_ROOM:
+        fix = "make room, or set FUSEDGNN_CACHE to another folder"
+        raise OSError(error.errno, f"cannot store {address} in {cache_folder()}: {error.strerror}; {fix}") from error
 
 
 def _content(folder: Path) -> Path:
@@ -94,10 +116,14 @@ def _download_all(source: Source, folder: Path) -> None:
 def _download(address: str, path: Path) -> None:
     try:
         with urllib.request.urlopen(address, timeout=TIMEOUT_SECONDS) as response, write_atomically(path) as file:
-            shutil.copyfileobj(response, file)
+            while block := response.read(_BLOCK_BYTES):
+                if file.tell() + len(block) + (response.length or 0) > limits.MAX_DOWNLOAD_BYTES:
+                    raise ConnectionError(f"it is larger than the limit of {limits.MAX_DOWNLOAD_BYTES:,} bytes")
+                file.write(block)
             if response.length:
                 raise ConnectionError(f"the connection closed {response.length:,} bytes early")
     except (OSError, http.client.HTTPException) as error:
+        _refuse_if_disk_is_full(error, address)
         raise OSError(f"cannot download {address}: {error}; pass the path of a copy, or set FUSEDGNN_MIRROR") from error
 
 
@@ -105,11 +131,12 @@ def _unpack(path: Path, address: str) -> None:
     try:
         with zipfile.ZipFile(path) as archive:
             members = archive.infolist()
-            limits.check_expansion(sum(member.file_size for member in members), path.stat().st_size, "it")
+            limits.check_archive(members, path.stat().st_size, "it")
             for member in members:
                 places = (PurePosixPath(member.filename), PureWindowsPath(member.filename))
                 if any(place.anchor or ".." in place.parts for place in places):
                     raise ValueError(f"{member.filename!r} would be written outside its folder")
             archive.extractall(path.parent)  # Links come out as plain files.
     except ARCHIVE_ERRORS as error:
+        _refuse_if_disk_is_full(error, address)
         raise ValueError(f"cannot unpack {address}: {error}") from error

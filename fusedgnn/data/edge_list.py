@@ -43,8 +43,7 @@ def read(path: Path, options: Options) -> Data:
     ends, nodes, node_id = _number_nodes(edges, options)
     source, target, weight = ends[:, 0], ends[:, 1], edges.weight
     if options.undirected:
-        listed = assembly.distinct(source * nodes + target)
-        lacking = ~assembly.contains(listed, target * nodes + source)
+        lacking = ~assembly.contains(np.sort(source * nodes + target), target * nodes + source)
         source, target = np.concatenate([source, target[lacking]]), np.concatenate([target, source[lacking]])
         weight = None if weight is None else np.concatenate([weight, weight[lacking]])
     return assembly.graph(source, target, nodes, edge_weight=weight, node_id=node_id)
@@ -76,7 +75,7 @@ def _read_plain_numbers(path: Path, layout: Layout, options: Options) -> _Edges 
     source, target, *weight = (table.rows[str(column)] for column in layout.columns)
     if weighted and not np.isfinite(weight[0]).all():
         return None
-    table = Table(path, np.stack([source, target], axis=1), table.line_numbers)
+    table = Table(path, np.stack([source, target]).T, table.line_numbers)
     return _Edges(table, None, table.float32(weight[0]) if weighted else None)
 
 
@@ -132,6 +131,8 @@ def _check_row(
         return
     roles = "a source, a target and a weight" if len(layout.columns) == 3 else "a source and a target"
     fix = f"; if this line is not an edge, pass skip_rows={number}" if is_first and not layout.has_header else ""
+    if not fix and len(fields) <= layout.width and all(any(fields[end : end + 1]) for end in layout.columns[:2]):
+        fix = "; to leave the weights out, pass columns=(source, target)" * (len(layout.columns) == 3)
     raise ValueError(f"{where}: expected {layout.width} fields with {roles}, found {excerpt(line)}{fix}")
 
 
@@ -146,7 +147,7 @@ def _check_names_are_clear(table: Table, codes: dict[str, int], layout: Layout, 
         return
     marked_names = any(name.startswith(options.comment_marks) for name in codes)
     for number, line in numbered_lines(table.path, options.skip_rows, options.encoding):
-        if is_comment(line, options.comment_marks):
+        if ("#" in line or "%" in line) and is_comment(line):
             fields = split(line, layout.delimiter)
             fits = len(fields) == layout.width and fields[0][1:2].strip()
             if fits and (marked_names or any(fields[column] in codes for column in layout.columns[:2])):
@@ -181,7 +182,7 @@ def _check_announced_count(path: Path, options: Options, found: int, preamble: i
 
 
 def _number_nodes(edges: _Edges, options: Options) -> tuple[np.ndarray, int, np.ndarray | list[Any] | None]:
-    """The edges' ends as 0 to n - 1, n, and each node's id in the file where that differs."""
+    """The edges' ends as 0 to n - 1, n, and each node's id in the file where that differs. Overwrites the rows."""
     table, ends = edges.table, edges.table.rows
     if options.first_id is not None or options.num_nodes is not None:
         if edges.names is not None:
@@ -191,17 +192,24 @@ def _number_nodes(edges: _Edges, options: Options) -> tuple[np.ndarray, int, np.
         room = limits.MAX_NODES if options.num_nodes is None else int(options.num_nodes)
         table.check_range(ends, first, first + room - 1, "with this first_id and num_nodes, the id")
         nodes = int(ends.max()) + 1 - first if options.num_nodes is None else room
+        if options.num_nodes is None:
+            limits.check_nodes_are_backed(nodes, len(ends), table.path, f"; if that is right, pass num_nodes={nodes}")
         limits.check_memory(8 * nodes * bool(first), table.path)
         return ends - first, nodes, np.arange(first, first + nodes) if first else None
     if edges.names is not None:
         return ends, len(edges.names), [str(name) for name in edges.names]
 
     low, high = int(ends.min()), int(ends.max())
-    if high - low < 2 * ends.size:  # Dense ids need no sort.
-        used = assembly.mask(ends - low, high - low + 1)
+    if high - low < ends.size:  # Dense ids need no sort.
+        ends -= low
+        used = assembly.mask(ends, high - low + 1)
         ids = np.flatnonzero(used) + low
-        if low == 0 and len(ids) == high + 1:
-            return ends, len(ids), None
-        return (np.cumsum(used) - 1)[ends - low], len(ids), ids
-    ids, positions = np.unique(ends, return_inverse=True)
-    return positions.reshape(ends.shape), len(ids), ids
+        if not used.all():
+            position = np.cumsum(used) - 1
+            for column in ends.T:
+                column[:] = position[column]
+        return ends, len(ids), None if low == 0 and used.all() else ids
+    ids = assembly.distinct(np.concatenate([assembly.distinct(column) for column in ends.T]))
+    for column in ends.T:
+        assembly.positions(ids, column, out=column)
+    return ends, len(ids), ids

@@ -88,6 +88,8 @@ def byte_blocks(path: Path, look_ahead: bool = True) -> Iterator[bytes]:
                     for _ in byte_blocks(path, look_ahead=False):
                         pass
                 yield block
+    except MemoryError:  # An xz header chooses the size of its dictionary.
+        raise ValueError(f"{path}: needs more memory to decompress than there is") from None
     except EOFError:
         raise ValueError(f"{path}: the compressed file is truncated") from None
     except (OSError, zlib.error, lzma.LZMAError) as error:

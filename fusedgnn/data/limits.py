@@ -1,9 +1,18 @@
 """Bounds on what an input may claim. They lie well above real use and are checked before memory is taken."""
 
 import os
+import sys
+import zipfile
+from contextlib import suppress
+from pathlib import Path
 
 MAX_NODES = 2**31 - 1
+# A node that no edge mentions costs memory but no bytes of input.
+FREE_NODES = 2**24
+MAX_NODES_PER_EDGE = 16
 MAX_LINE_LENGTH = 2**26
+MAX_COLUMNS = 2**20
+MAX_DOWNLOAD_BYTES = 2**35
 # Edge lists shrink about 4 times under gzip, and the sparsest feature tables about 150 times.
 FREE_EXPANSION_BYTES = 2**28
 MAX_EXPANSION_RATIO = 250
@@ -14,6 +23,15 @@ def check_nodes(count: int, where: object) -> None:
         raise ValueError(f"{where}: {count:,} nodes is outside the supported range, 0 to {MAX_NODES:,}")
 
 
+def check_nodes_are_backed(nodes: int, edges: int, where: object, fix: str = "") -> None:
+    check_nodes(nodes, where)
+    if nodes > FREE_NODES + MAX_NODES_PER_EDGE * edges:
+        raise ValueError(
+            f"{where}: {nodes:,} nodes with {edges:,} edges is beyond the limit of {FREE_NODES:,} nodes "
+            f"plus {MAX_NODES_PER_EDGE} per edge{fix}"
+        )
+
+
 def check_expansion(expanded: int, compressed: int, where: object) -> None:
     if expanded > FREE_EXPANSION_BYTES + MAX_EXPANSION_RATIO * compressed:
         raise ValueError(
@@ -21,11 +39,28 @@ def check_expansion(expanded: int, compressed: int, where: object) -> None:
         )
 
 
+def check_archive(members: list[zipfile.ZipInfo], size: int, where: object) -> None:
+    """Sizes are the archive's own claims. `zipfile` holds it to them only for these methods, and in bounded reads."""
+    if any(member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for member in members):
+        raise ValueError(f"{where}: is compressed by another method than deflate")
+    check_expansion(sum(member.file_size for member in members), size, where)
+
+
 def check_memory(needed: int, where: object) -> None:
-    """Refuse work that a few bytes of input ask for and that could never fit this machine."""
-    try:
-        installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    except (AttributeError, ValueError, OSError):  # Windows has no sysconf.
-        return
-    if needed > installed > 0:
-        raise ValueError(f"{where}: needs about {needed >> 30:,} GiB of memory; this machine has {installed >> 30} GiB")
+    """Refuse work that a few bytes of input ask for and that could never fit this process."""
+    if needed > (room := _usable_memory()):
+        raise ValueError(
+            f"{where}: needs about {needed >> 20:,} MiB of memory, and {room / 2**20:,.0f} MiB is all there is"
+        )
+
+
+def _usable_memory() -> float:
+    """The least of the machine's memory, the container's and `ulimit -v`."""
+    if sys.platform == "win32":
+        return float("inf")
+    import resource
+
+    bounds = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), resource.getrlimit(resource.RLIMIT_AS)[0]]
+    with suppress(OSError, ValueError):  # The file says "max" where there is no bound.
+        bounds.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return min((bound for bound in bounds if bound > 0), default=float("inf"))

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -64,7 +65,8 @@ def load(
         ids: "integers" compares ids as numbers, "names" as text.
         first_id: Makes node k the one with id first_id + k, so that unused ids are isolated nodes. By default only
             the ids in use become nodes, in ascending order.
-        num_nodes: The number of nodes, with ids counted from first_id, or else from 0.
+        num_nodes: The number of nodes, with ids counted from first_id, or else from 0. For Matrix Market, it confirms
+            a size far beyond the number of entries.
         undirected: Add the reverse of each edge whose reverse the file does not list.
 
     Raises:
@@ -174,8 +176,11 @@ def _read_file(path: Path, format: str | None, options: Options) -> Data:
     format = format or _detect_format(path, options)
     if format == "edge-list":
         return edge_list.read(path, options)
+    if format == "matrix-market":
+        _refuse_unused(path, f"the format {format}", replace(options, num_nodes=None))
+        return matrix_market.read(path, options.num_nodes)
     _refuse_unused(path, f"the format {format}", options)
-    return {"matrix-market": matrix_market.read, "metis": metis.read, "npz": npz.read}[format](path)
+    return {"metis": metis.read, "npz": npz.read}[format](path)
 
 
 def _detect_format(path: Path, options: Options) -> str:

@@ -22,7 +22,8 @@ _MIRROR_SIGNS = {"general": 0, "symmetric": 1, "hermitian": 1, "skew-symmetric":
 _Entries = tuple[np.ndarray, np.ndarray, np.ndarray | None]
 
 
-def read(path: Path) -> Data:
+def read(path: Path, num_nodes: int | None = None) -> Data:
+    """`num_nodes` vouches for a size that the entries alone do not make credible."""
     lines = ((number, line.strip()) for number, line in numbered_lines(path) if line.strip())
     layout, field, sign = _parse_banner(path, *next(lines, (1, "")))
     number, line = next((item for item in lines if not is_comment(item[1])), (0, ""))
@@ -40,12 +41,18 @@ def read(path: Path) -> Data:
         source, target, weight = _read_coordinates(path, number, rows, columns, count[0], field != "pattern")
     else:
         source, target, weight = _read_array(path, number, rows, columns, sign)
+    nodes = max(rows, columns)
+    if num_nodes is None:
+        fix = f"; if that is right, pass num_nodes={nodes}"
+        limits.check_nodes_are_backed(nodes, len(source), at(path, number), fix)
+    elif num_nodes != nodes:
+        raise ValueError(f"{at(path, number)}: gives {nodes:,} nodes, but num_nodes= is {num_nodes:,}")
     if sign:
         mirrored = source != target
         source, target = np.concatenate([source, target[mirrored]]), np.concatenate([target, source[mirrored]])
         weight = None if weight is None else np.concatenate([weight, sign * weight[mirrored]])
     shape = None if rows == columns else (rows, columns)
-    return assembly.graph(source, target, max(rows, columns), edge_weight=weight, matrix_shape=shape, first_id=1)
+    return assembly.graph(source, target, nodes, edge_weight=weight, matrix_shape=shape, first_id=1)
 
 
 def _parse_banner(path: Path, number: int, line: str) -> tuple[str, str, int]:

@@ -1,6 +1,7 @@
 """METIS graph files: a header "nodes edges [fmt [ncon]]", then one line of neighbours per node."""
 
 import re
+from array import array
 from pathlib import Path
 
 import numpy as np
@@ -26,7 +27,7 @@ def read(path: Path) -> Data:
             "for a plain list of edges pass format='edge-list'"
         )
     nodes, edges = int(header[1]), int(header[2])
-    limits.check_nodes(nodes, at(path, number))
+    limits.check_nodes_are_backed(nodes, edges, at(path, number))
     has_size, has_node_weights, has_edge_weights = (flag == "1" for flag in (header[3] or "").zfill(3))
     leading = has_size + has_node_weights * (int(header[4] or 0) or 1)
     stride = 1 + has_edge_weights
@@ -34,11 +35,11 @@ def read(path: Path) -> Data:
     table, values = _read_lines(path, number, nodes)
     degree, odd = np.divmod(table.rows - leading, stride)
     table.refuse((degree < 0) | (odd > 0), "a weight that the header announces is missing")
-    is_leading = np.zeros(len(values), dtype=bool)
-    is_leading[(np.cumsum(table.rows) - table.rows)[:, None] + np.arange(leading)] = True
-    node_values = values[is_leading].reshape(nodes, leading).astype(np.float32)
-    entries = values[~is_leading].reshape(-1, stride)
-    source, target = np.repeat(np.arange(nodes), degree), entries[:, 0] - 1
+    leading_at = (np.cumsum(table.rows) - table.rows)[:, None] + np.arange(leading)
+    node_values = values[leading_at].astype(np.float32)
+    values = (np.delete(values, leading_at.ravel()) if leading else values).reshape(-1, stride)
+    source, target = np.repeat(np.arange(nodes), degree), values[:, 0]
+    target -= 1
 
     outside = (target < 0) | (target >= nodes)
     if outside.any():
@@ -55,7 +56,7 @@ def read(path: Path) -> Data:
         target,
         nodes,
         first_id=1,
-        edge_weight=entries[:, 1].astype(np.float32) if has_edge_weights else None,
+        edge_weight=values[:, 1].astype(np.float32) if has_edge_weights else None,
         node_size=node_values[:, 0] if has_size else None,
         node_weight=node_values[:, int(has_size) :] if has_node_weights else None,
     )
@@ -63,8 +64,7 @@ def read(path: Path) -> Data:
 
 def _read_lines(path: Path, skip: int, nodes: int) -> tuple[Table, np.ndarray]:
     """How many numbers each node's line holds, and all those numbers. A blank line is a node without neighbours."""
-    lengths: list[int] = []
-    numbers: list[int] = []
+    lengths, numbers = array("q"), array("q")
     blocks = [np.empty(0, np.int64)]
     for first, lines in line_blocks(path, skip):
         kept = {n: line for n, line in enumerate(lines, first) if not is_comment(line)}
@@ -74,10 +74,12 @@ def _read_lines(path: Path, skip: int, nodes: int) -> tuple[Table, np.ndarray]:
             blocks.append(np.fromstring(text if clean else " ".join(_checked(path, kept)), np.int64, sep=" "))
             if blocks[-1].max() >= _MAX_COUNT:  # NumPy saturates where a number overflows.
                 _checked(path, kept)
-        lengths += [len(line.split()) for line in kept.values()]
-        numbers += kept
+        lengths.extend([len(line.split()) for line in kept.values()])
+        numbers.extend(kept)
         while len(lengths) > nodes and lengths[-1] == 0:
             del lengths[-1], numbers[-1]
+        if len(lengths) > nodes:
+            break
     table = Table(path, np.array(lengths, np.int64), [numbers])
     table.check_length(nodes, "nodes' lines (a blank line counts as one)")
     return table, np.concatenate(blocks)
@@ -95,7 +97,9 @@ def _checked(path: Path, lines: dict[int, str]) -> list[str]:
 
 def _check_symmetry(table: Table, source: np.ndarray, target: np.ndarray) -> None:
     nodes = len(table.rows)
-    listed, reverse = np.sort(source * nodes + target), np.sort(target * nodes + source)
+    listed, reverse = source * nodes + target, target * nodes + source
+    listed.sort()
+    reverse.sort()
     differs = listed != reverse
     if differs.any():
         first = differs.argmax()

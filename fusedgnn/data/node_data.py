@@ -1,7 +1,6 @@
 """Giving a graph the features and labels in a user's files, matched by node id."""
 
 import os
-import re
 import unicodedata
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -12,13 +11,13 @@ from torch_geometric.data import Batch, Data
 
 from fusedgnn.data import assembly, limits, node_table, node_values, spelling
 from fusedgnn.data.files import excerpt
-from fusedgnn.data.node_table import NodeTable
+from fusedgnn.data.node_table import LABEL_TITLE, NodeTable
 from fusedgnn.data.options import NodeOptions, parse, showing_where_options_go, split_path
-from fusedgnn.data.rows import normal_title
+from fusedgnn.data.rows import is_number, normal_title
 
-_LABEL_TITLE = re.compile(r"(?:node)?(?:labels?|class|classes|category|target|y)")
 _OTHERS_OPTIONS = {"features": ("kind", "unlabelled"), "labels": ("missing",)}
 _BY_ROW = "pass first_id= with the first row's id, or order='ascending' for rows in the order of the ids"
+_OTHER_IDS = f"if another column holds the ids, pass id_column=; if none does, {_BY_ROW}"
 
 
 @dataclass(frozen=True)
@@ -103,7 +102,7 @@ def _choose_columns(
     if options.columns is not None:
         return columns
     columns = [column for column in columns if column not in taken]
-    titled = [column for column in columns if header and _LABEL_TITLE.fullmatch(normal_title(header[column]))]
+    titled = [column for column in columns if header and LABEL_TITLE.fullmatch(normal_title(header[column]))]
     if header and "x" in map(normal_title, header):  # Then "y" is a coordinate.
         titled = [column for column in titled if normal_title(header[column]) != "y"]
     if role == "labels":
@@ -125,7 +124,11 @@ def _parse_ids(table: NodeTable, ids: _Ids) -> np.ndarray:
         if value is None or abs(value) >= 2**63:
             raise ValueError(
                 f"{table.where(row)}: {excerpt(texts[row])} is not a whole number like the graph's ids; "
-                f"if another column holds the ids, pass id_column=; if none does, {_BY_ROW}"
+                + (
+                    _OTHER_IDS
+                    if 2 * integers.count(None) >= len(texts) or is_number(texts[row])
+                    else "correct or delete the line"
+                )
             )
     return np.array(integers, np.int64)
 
@@ -135,6 +138,11 @@ def _ids_by_row(table: NodeTable, options: NodeOptions, ids: _Ids) -> np.ndarray
     if options.first_id is not None:
         if ids.are_names:
             raise ValueError(f"{path}: first_id= needs a graph with integer ids; pass order='ascending'")
+        lines = table.cells.line_numbers
+        if lines and count < nodes and lines[-1][-1] - lines[0][0] >= count:
+            raise ValueError(
+                f"{path}: has blank or comment lines between rows without ids; write NA for a missing value"
+            )
         return np.arange(count) + options.first_id
     if nodes and not ids.are_names and options.order is None:
         low, high = int(ids.values[0]), int(ids.values[-1])
@@ -172,13 +180,17 @@ def _nodes_of(file: _File, ids: _Ids, can_grow: bool) -> np.ndarray:
         fix = "pass unknown='add' to keep such nodes as isolated ones, or " if can_grow else "pass "
         fix += "unknown='drop' to leave such rows out"
         if len(unknown) == len(nodes):
-            fix = f"if another column holds the ids, pass id_column=; if none does, {_BY_ROW}"
+            fix = _OTHER_IDS
         elif table.ids is None and table.texts is not None and table.header is None:
             fix += ", or header=True if the first row holds titles"
         for step in () if ids.are_names else (1, -1):
             if np.array_equal(assembly.distinct(file.ids) + step, ids.values):
                 problem += f": its ids count from {ids.values[0]} and this file's from {ids.values[0] - step}"
-                fix = "if the rows are in the order of the ids, pass order='ascending',ignore=0" if table.ids else fix
+                fix = (
+                    f"if the rows are in the order of the ids, pass order='ascending',ignore={table.id_column}"
+                    if table.ids
+                    else f"pass first_id={ids.values[0]}"
+                )
         raise ValueError(f"{table.where(unknown[0])}: {problem}; {fix}")
     return nodes
 
@@ -213,7 +225,11 @@ def _set_features(data: Data, file: _File, ids: _Ids, nodes: np.ndarray) -> None
             problem = f"{file.table.where(rows[0])}: the column {excerpt(file.table.title(int(column)))} has no value"
         raise ValueError(
             f"{problem} ({np.count_nonzero(gaps.any(axis=1)):,} of {len(x):,} nodes lack features); "
-            "pass missing='zeros' or missing='mean'"
+            + (
+                "pass ignore= to leave it out"
+                if len(rows) and gaps[:, column].all()
+                else "pass missing='zeros' or missing='mean'"
+            )
         )
     if gaps.any():
         x[gaps] = 0

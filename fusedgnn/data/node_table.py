@@ -20,6 +20,7 @@ _ID_TITLES = (
     re.compile(r"node|vertex"),
     re.compile(r"(?:node|vertex)?(?:name|index)"),
 )
+LABEL_TITLE = re.compile(r"(?:node)?(?:labels?|class|classes|category|target|y)")
 _TEXT_OPTIONS = ("delimiter", "header", "skip_rows", "comments", "decimal", "encoding")
 
 IsId = Callable[[str], bool]
@@ -32,6 +33,7 @@ class NodeTable:
     cells: Table  # Its rows are [count, columns]: numbers, or positions in `texts`.
     texts: list[str] | None
     ids: list[str] | None  # None where a row's position says which node it is for.
+    id_column: int | None
     columns: list[int]
     header: list[str] | None
     delimiter: str
@@ -64,11 +66,12 @@ def read(path: Path, options: NodeOptions, is_id: IsId, choose: Choose, *, as_te
     refuse_archive(path)
     layout = _detect(path, options, is_id)
     id_column = None if options.is_by_row else _id_column(layout.header, layout.sample, layout.width, options, path)
+    others = [i for i in range(layout.width) if i != id_column]
     # Untitled columns are a data frame's row numbers, or the empty margin of a sheet.
     filled = {
         i for row in ([layout.header] if layout.header else layout.sample) for i, field in enumerate(row) if field
     }
-    usable = sorted(filled - {id_column}) or [i for i in range(layout.width) if i != id_column]
+    usable = [i for i in others if i in filled] or others
     columns = _value_columns(layout.header, layout.width, usable, options, choose, path)
     table = None if as_text else _read_plain_numbers(path, layout, id_column, columns, options)
     return table or _read_any_text(path, layout, id_column, columns, options)
@@ -97,7 +100,7 @@ def _read_array(path: Path, options: NodeOptions, choose: Choose) -> NodeTable:
     if values.dtype.kind == "U":
         distinct, codes = np.unique(values, return_inverse=True)
         texts, values = distinct.tolist(), codes.reshape(values.shape)
-    return NodeTable(Table(path, values, []), texts, ids, columns, None, ",")
+    return NodeTable(Table(path, values, []), texts, ids, id_column, columns, None, ",")
 
 
 def _titled_id(row: list[str], options: NodeOptions) -> int | None:
@@ -117,9 +120,9 @@ def _id_column(
 ) -> int | None:
     if options.id_column is not None:
         return rows.find_columns("id_column", [options.id_column], header, width, path)[0]
-    if width == 1:
-        return None
     titled = _titled_id(header or [], options)
+    if width == 1:
+        return titled
     return _margin(sample) if titled is None else titled
 
 
@@ -187,14 +190,25 @@ def _find_start(sample: list[list[str]], body: slice, width: int, options: NodeO
     def is_node(row: list[str]) -> bool:
         return not has_titles(row) if by_row else is_id("".join(row[first : first + 1]))
 
+    if (
+        by_row
+        and len(top[0]) == width
+        and any(LABEL_TITLE.fullmatch(rows.normal_title(title)) and len(title) > 1 for title in top[0])
+    ):
+        return 1
     wanted = {column for column in options.columns or () if isinstance(column, str)}
     for i, row in enumerate(top):
         if (wanted and wanted <= set(row)) or (isinstance(options.id_column, str) and options.id_column in row):
             return i + 1
-        if is_node(row) and not (i == 0 and has_titles(row) and _titled_id(row, options) is not None):
-            break
-        if _titled_id(row, options) is not None and len(row) >= width:
+        # A node may well be called "name".
+        if (
+            _titled_id(row, options) is not None
+            and len(row) >= width
+            and (by_row or has_titles(row) or not is_node(row))
+        ):
             return i + 1
+        if is_node(row):
+            break
     # A name that the graph lacks is still a node's where the rest of its row is like the rows below.
     for i, row in enumerate(top):
         full = len(row) >= width and "".join(row[first : first + 1])
@@ -230,7 +244,9 @@ def _read_plain_numbers(
     commented = 0 not in kinds and any(is_comment(text, options.comment_marks) for text in table.rows["0"])
     if commented or np.isinf(values).any() or any(not text or '"' in text for text in ids or ()):
         return None
-    return NodeTable(Table(path, values, table.line_numbers), None, ids, columns, layout.header, layout.delimiter)
+    return NodeTable(
+        Table(path, values, table.line_numbers), None, ids, id_column, columns, layout.header, layout.delimiter
+    )
 
 
 def _read_any_text(
@@ -259,4 +275,6 @@ def _read_any_text(
         cells.extend([codes.setdefault(fields[column], len(codes)) for column in columns])
         numbers.append(number)
     table = Table(path, np.frombuffer(cells, np.int64).reshape(-1, len(columns)), [numbers])
-    return NodeTable(table, list(codes), None if id_column is None else ids, columns, layout.header, layout.delimiter)
+    return NodeTable(
+        table, list(codes), None if id_column is None else ids, id_column, columns, layout.header, layout.delimiter
+    )

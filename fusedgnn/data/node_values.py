@@ -12,7 +12,7 @@ from fusedgnn.data.options import NodeOptions
 from fusedgnn.data.rows import is_number
 
 _ANSWERS = {"true": "1", "false": "0", "yes": "1", "no": "0"}
-_LIST_MARKS = re.compile(r"\s*[|;,]\s*")
+_LIST_MARKS = re.compile("[|;,]")
 # Beyond this many, whole numbers that seldom repeat may be counts or prices rather than classes.
 _FEW_CLASSES = 20
 
@@ -110,15 +110,15 @@ def _named(table: NodeTable, options: NodeOptions) -> Labels:
     names = dict(zip(texts, spelling.parse_names(texts, table.locate), strict=True))
     if options.kind is None:
         fix = "pass kind='classes' if it is a class of its own, or else correct it or name it in unlabelled="
-        spelling.refuse_likely_slips(texts, list(names.values()), table.locate, "label", fix)
+        spelling.refuse_likely_slips(texts, list(names.values()), table.locate, "label", fix, stray=".")
         for text in texts:
-            if len(parts := _LIST_MARKS.split(text)) > 1 and any(part in names for part in parts):
+            if len(parts := _members(text)) > 1 and any(part in names for part in parts):
                 raise ValueError(
                     f"{table.locate(text)}: the label {excerpt(text)} may be a list or one class; "
                     "pass kind='multi-label' or kind='classes'"
                 )
     are_sets = options.kind == "multi-label"
-    members = {text: [*filter(None, _LIST_MARKS.split(name))] if are_sets else [name] for text, name in names.items()}
+    members = {text: _members(name) if are_sets else [name] for text, name in names.items()}
     ordered = sorted({name for parts in members.values() for name in parts}, key=_natural_order)
     if not ordered:
         raise ValueError(f"{table.cells.path}: holds no labels")
@@ -132,6 +132,10 @@ def _named(table: NodeTable, options: NodeOptions) -> Labels:
             row[:] = 0
             row[[position[name] for name in members[text]]] = 1
     return Labels(answers[cells], ordered, are_sets=True)
+
+
+def _members(text: str) -> list[str]:
+    return [part.strip() for part in _LIST_MARKS.split(text) if part.strip()]
 
 
 def _natural_order(name: str) -> tuple[int, str]:

@@ -46,8 +46,9 @@ def _read_arrays(path: Path) -> dict[str, np.ndarray]:
     try:
         with zipfile.ZipFile(io.BytesIO(content)) as archive:
             members = [member for member in archive.infolist() if member.filename.removesuffix(".npy") in _MEMBERS]
-            limits.check_expansion(sum(member.file_size for member in members), path.stat().st_size, "its content")
-            return {member.filename.removesuffix(".npy"): parse_npy(archive.read(member)) for member in members}
+            limits.check_archive(members, path.stat().st_size, "its content")
+            contents = ((member.filename, archive.open(member).read(member.file_size)) for member in members)
+            return {name.removesuffix(".npy"): parse_npy(content) for name, content in contents}
     except ARCHIVE_ERRORS as error:
         raise ValueError(f"{path}: is truncated, damaged or not an .npz file of numbers: {error}") from error
 

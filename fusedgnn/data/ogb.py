@@ -116,6 +116,7 @@ def _read_structure(raw: Path) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     edge_counts.refuse(edge_counts.rows < 0, "the number of edges is negative")
     edges = read_integers(require(raw, "edge.csv"), width=2)
     edges.check_length(sum(edge_counts.rows.tolist()), "edges")
+    limits.check_nodes_are_backed(int(node_counts.rows.sum()), len(edges.rows), node_counts.path)
     if len(node_counts.rows) == 1:
         edges.check_range(edges.rows, 0, node_counts.rows[0] - 1, "node")
     else:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from numbers import Integral
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from fusedgnn.data.files import COMMENT_MARKS
@@ -177,6 +178,6 @@ def showing_where_options_go(text: str) -> Iterator[None]:
     except ValueError as error:
         if named := _NAMED_OPTION.search(str(error)):
             path, settings = split_path(text)
-            example = f"{os.path.basename(path)}:{settings}{',' * bool(settings)}{named[1]}{named[2] or '...'}"
+            example = f"{Path(path).name}:{settings}{',' * bool(settings)}{named[1]}{named[2] or '...'}"
             error.args = (f"{error} (options can follow the path, as in {example})",)
         raise

@@ -2,13 +2,14 @@
 
 import io
 import pickle
+import zipfile
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 
-from fusedgnn.data import assembly
+from fusedgnn.data import assembly, limits
 from fusedgnn.data.files import read_bytes
 
 _NUMPY_CORES = ("numpy.core", "numpy._core")
@@ -51,7 +52,15 @@ _ALLOWED: dict[tuple[str, str], Any] = {
 }
 
 
-class _Unpickler(pickle.Unpickler):
+class _Unpickler(pickle._Unpickler):
+    """The one in Python: the one in C fills a table as long as the largest label that the file gives an object."""
+
+    def _load_byte_array(self: Any) -> None:
+        """Unlike the original, this allocates nothing on the file's word."""
+        self.append(self.read(int.from_bytes(self.read(8), "little")))
+
+    dispatch: ClassVar[Any] = pickle._Unpickler.dispatch | {pickle.BYTEARRAY8[0]: _load_byte_array}
+
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) not in _ALLOWED:
             raise pickle.UnpicklingError(f"{module}.{name} is not on the allow-list")
@@ -76,7 +85,8 @@ def read_pickle(path: Path) -> Any:
             return _array(value) if isinstance(value, _Record) else value
         parts = [*(_array(value.state[key]) for key in ("data", "indices", "indptr")), value.state["_shape"]]
     except Exception as error:  # A damaged pickle can raise nearly anything.
-        raise ValueError(f"{path}: is truncated, damaged or not a data set's pickle: {error}") from error
+        cause = " ".join(str(error).split())
+        raise ValueError(f"{path}: is truncated, damaged or not a data set's pickle: {cause}") from error
     values, indices, offsets, shape = parts
     return assembly.dense(assembly.csr_matrix(values, indices, offsets, shape, path), path)
 
@@ -90,8 +100,15 @@ def read_torch_arrays(path: Path) -> dict[str, torch.Tensor]:
     registered = torch.serialization.get_safe_globals()
     content = read_bytes(path)
     try:
+        if content.startswith(b"PK"):
+            limits.check_archive(zipfile.ZipFile(io.BytesIO(content)).infolist(), path.stat().st_size, path)
         with torch.serialization.safe_globals([entry for entry in allowed if entry not in registered]):
             arrays = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
-        return {key: assembly.tensor(np.asarray(value)) for key, value in arrays.items()}
+        arrays = {key: np.asarray(value) for key, value in arrays.items()}
+        # With strides of zero, a few bytes stand for an array of any size.
+        limits.check_expansion(sum(array.nbytes for array in arrays.values()), path.stat().st_size, path)
+        return {key: assembly.tensor(array) for key, array in arrays.items()}
     except Exception as error:  # As above. Torch's own message advises switching the allow-list off.
-        raise ValueError(f"{path}: is truncated, damaged or holds more than a dict of numeric arrays") from error
+        raise ValueError(
+            f"{path}: is truncated, damaged, oversized or holds more than a dict of numeric arrays"
+        ) from error

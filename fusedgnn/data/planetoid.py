@@ -1,11 +1,13 @@
 """Planetoid folders (Cora, CiteSeer, PubMed), with the public split."""
 
+from collections.abc import Sized
+from operator import index
 from pathlib import Path
 
 import numpy as np
 from torch_geometric.data import Data
 
-from fusedgnn.data import assembly
+from fusedgnn.data import assembly, limits
 from fusedgnn.data.files import plain_name, require
 from fusedgnn.data.pickles import read_pickle
 from fusedgnn.data.tables import read_integers
@@ -78,9 +80,12 @@ def _read_matrix(path: Path) -> np.ndarray:
 
 def _read_edges(path: Path) -> tuple[np.ndarray, np.ndarray, int]:
     neighbours = read_pickle(path)
+    if isinstance(neighbours, dict):  # A pickle can give every node the same long list, at a few bytes each.
+        count = sum(len(others) for others in neighbours.values() if isinstance(others, Sized))
+        limits.check_expansion(128 * count, path.stat().st_size, path)
     try:
-        pairs = np.array([(node, other) for node, others in neighbours.items() for other in others])
+        pairs = np.array([(index(node), index(other)) for node, others in neighbours.items() for other in others])
         pairs = pairs.astype(np.int64, casting="safe" if len(pairs) else "unsafe").reshape(len(pairs), 2)
-    except (AttributeError, TypeError, ValueError) as error:
+    except (AttributeError, OverflowError, TypeError, ValueError) as error:
         raise ValueError(f"{path}: does not hold a dict from each node to its neighbours") from error
     return pairs[:, 0], pairs[:, 1], len(neighbours)

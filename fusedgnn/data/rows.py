@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
-from fusedgnn.data.files import excerpt, is_comment, numbered_lines
+from fusedgnn.data import limits
+from fusedgnn.data.files import at, excerpt, is_comment, numbered_lines
 from fusedgnn.data.options import TextOptions
 
 WHITESPACE = " "
@@ -46,6 +47,11 @@ def split(line: str, delimiter: str) -> list[str]:
 def content_lines(path: Path, options: TextOptions, skip: int) -> Iterator[tuple[int, str]]:
     marks, blank = options.comment_marks, '\t ;,|"\x1a' + (options.delimiter or "")
     for number, line in numbered_lines(path, skip, options.encoding):
+        if (
+            len(line) > limits.MAX_COLUMNS
+            and max(map(line.count, (*_DELIMITERS, options.delimiter or ","))) > limits.MAX_COLUMNS
+        ):
+            raise ValueError(f"{at(path, number)}: has more than {limits.MAX_COLUMNS:,} columns")
         if line.strip(blank).strip() and not is_comment(line, marks):
             commented = "#" in line and "#" in marks and _NUMBERS_THEN_COMMENT.match(line)
             yield number, commented[1] if commented else line
@@ -104,5 +110,5 @@ def find_columns(
 
 
 def check_quotes(line: str, delimiter: str, where: str) -> None:
-    if line.count('"') % 2 and re.search(rf'(?:^|{re.escape(delimiter)})\s*"', line):
+    if line.count('"') % 2 and any(field.lstrip().startswith('"') for field in line.split(delimiter)):
         raise ValueError(f"{where}: a quotation mark is not closed in {excerpt(line)}")

@@ -51,7 +51,7 @@ def parse_ids(texts: list[str], kind: str | None, locate: Locate) -> list[int] |
             odd = texts[integers.index(None)]
             raise ValueError(
                 f"{locate(odd)}: the id {excerpt(odd)} is not a plain whole number; "
-                "if ids are to be compared as text, pass ids='names'"
+                "if the line is no edge, delete it; if ids are to be compared as text, pass ids='names'"
             )
     names = parse_names(texts, locate)
     if kind is None:
@@ -70,10 +70,13 @@ def looks_missing(text: str) -> bool:
     return not text or _MISSING.fullmatch(text.casefold()) is not None
 
 
-def refuse_likely_slips(texts: list[str], names: list[str], locate: Locate, what: str, fix: str) -> None:
+def refuse_likely_slips(
+    texts: list[str], names: list[str], locate: Locate, what: str, fix: str, stray: str = ""
+) -> None:
+    """Names that look missing, or differ from another only in case, spacing or `stray` characters at their end."""
     spellings: dict[str, str] = {}
     for text, name in zip(texts, names, strict=True):
-        folded = " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+        folded = " ".join(unicodedata.normalize("NFKC", name).casefold().split()).rstrip(stray)
         other = spellings.setdefault(folded, name)
         if other != name or _MISSING.fullmatch(folded):
             doubt = "a missing value" if other == name else f"another spelling of {excerpt(other)}"

@@ -2,9 +2,12 @@
 
 import http.server
 import io
+import os
 import pickle
 import shutil
+import signal
 import threading
+import time
 import zipfile
 
 import numpy as np
@@ -27,6 +30,7 @@ class Mirror(http.server.BaseHTTPRequestHandler):
         self.send_header("Content-Length", str(len(content or b"") + self.server.withheld))
         self.end_headers()
         self.wfile.write(content or b"")
+        self.server.after_reply()
 
     def log_message(self, *arguments):
         pass
@@ -36,6 +40,7 @@ class Mirror(http.server.BaseHTTPRequestHandler):
 def mirror(tmp_path, monkeypatch):
     server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Mirror)
     server.files, server.requests, server.withheld, server.before_reply = {}, [], 0, lambda: None
+    server.after_reply = lambda: None
     server.handle_error = lambda *_: None  # Some tests hang up on purpose.
     server.datasets = tmp_path / "cache" / "datasets"
     monkeypatch.setenv("FUSEDGNN_MIRROR", f"http://127.0.0.1:{server.server_port}/mirror/")
@@ -106,6 +111,73 @@ def test_a_bad_archive_leaves_nothing(mirror, monkeypatch, content, withheld, er
     with pytest.raises(error, match=message):
         fg.load("mutag")
     assert not any(mirror.datasets.iterdir())
+
+
+@pytest.mark.parametrize("member", ["../a", "MUTAG/../../../../a", "{tmp}/a", "..\\a", "C:\\a", "\\\\host\\share\\a"])
+def test_an_archive_cannot_write_outside_its_folder(mirror, tmp_path, member):
+    mirror.files["MUTAG.zip"] = zipped(TU_FILES | {member.format(tmp=tmp_path): "x"})
+    with pytest.raises(ValueError, match="outside its folder"):
+        fg.load("MUTAG")
+    assert not any(path.is_file() for path in tmp_path.rglob("*"))
+
+
+def test_a_link_in_an_archive_is_not_followed(mirror, tmp_path):
+    link = zipfile.ZipInfo("MUTAG/link")
+    link.external_attr = 0o120777 << 16
+    mirror.files["MUTAG.zip"] = zipped(TU_FILES | {link: str(tmp_path), "MUTAG/link/a": "x"})
+    with pytest.raises(ValueError, match="cannot unpack"):
+        fg.load("MUTAG")
+    assert not any(path.is_file() for path in tmp_path.rglob("*"))
+
+
+def test_a_download_has_a_limit(mirror):
+    mirror.files["MUTAG.zip"], mirror.withheld = bytes(2**17), limits.MAX_DOWNLOAD_BYTES
+    with pytest.raises(OSError, match="larger than the limit"):
+        fg.load("MUTAG")
+
+
+def stored(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("fault", ["ctrl-c", "kill", "full while fetching", "full while unpacking"])
+def test_a_fault_leaves_the_cache_as_it_was(mirror, start_child, monkeypatch, fault):
+    import resource
+
+    mirror.files["DD.zip"] = zipped({name.replace("MUTAG", "DD"): text for name, text in TU_FILES.items()})
+    fg.load("DD")
+    before = stored(mirror.datasets)
+    filler = bytes(2**18) if fault == "full while unpacking" else np.random.default_rng(0).bytes(2**18)
+    mirror.files["MUTAG.zip"] = zipped(TU_FILES | {"MUTAG/README": filler})
+
+    def download():
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        if fault.startswith("full"):
+            resource.setrlimit(resource.RLIMIT_FSIZE, (2**16, 2**16))
+        fg.load("MUTAG")
+
+    released = threading.Event()
+    if not fault.startswith("full"):
+        mirror.withheld, mirror.after_reply = 1, lambda: released.wait(60)
+    child, outcome = start_child(download)
+    if not fault.startswith("full"):
+        while child.is_alive() and not any(path.stat().st_size for path in mirror.datasets.rglob(".*.partial")):
+            time.sleep(0.01)
+        os.kill(child.pid, signal.SIGKILL if fault == "kill" else signal.SIGINT)
+    result = outcome()
+    released.set()
+
+    if fault == "kill":
+        assert result == -signal.SIGKILL
+        assert not (mirror.datasets / "MUTAG").exists()
+        monkeypatch.setattr(downloads, "_ABANDONED_SECONDS", -60)
+    else:
+        assert isinstance(result, KeyboardInterrupt) if fault == "ctrl-c" else "make room" in result.strerror
+        assert stored(mirror.datasets) == before
+    mirror.withheld = 0
+    assert fg.load("MUTAG").num_graphs == 1
+    assert sorted(path.name for path in mirror.datasets.iterdir()) == ["DD", "MUTAG"]
+    assert stored(mirror.datasets / "DD") == before
 
 
 def test_a_silent_server_times_out(mirror, monkeypatch):

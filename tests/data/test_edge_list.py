@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import fusedgnn as fg
-from fusedgnn.data import files
+from fusedgnn.data import assembly, files
 
 CLEAN = "0,1,0.5\n1,2,1250.25\n2,0,-3\n2,3,2\n"
 EDGES = [(0, 1), (1, 2), (2, 0), (2, 3)]
@@ -120,6 +120,7 @@ def test_nodes_are_the_ids_in_use_in_ascending_order(load, content, edges, node_
         ("src,dst,time\n0,1,99\n", "line 1: .*columns=", {"columns": ("src", "dst")}, [(0, 1)]),
         ("# p q r s\n0 1 2 3\n", "columns=", {"columns": ("s", "p")}, [(3, 0)]),
         ('"from" "to" "weight"\n"1" 5 6 2\n', "line 1: .*3 titles for 4", {"columns": (1, 2, 3)}, [(5, 6)]),
+        ("u,v,weight\n0,1,\n1,2,3\n", "line 2: .*columns=", {"columns": (0, 1)}, [(0, 1), (1, 2)]),
         ("0:1\n", "line 1: .*delimiter=", {"delimiter": ":"}, [(0, 1)]),
         ("1,2\n2,x\n", "line 2: .*'x'.*ids='names'", {"ids": "names"}, [("1", "2"), ("2", "x")]),
         ("a,b\nb,NA\n", "line 2: .*missing.*ids='names'", {"ids": "names"}, [("a", "b"), ("b", "NA")]),
@@ -130,10 +131,34 @@ def test_nodes_are_the_ids_in_use_in_ascending_order(load, content, edges, node_
         ("source,target\n", "num_nodes=", {"num_nodes": 2}, []),
     ],
 )
-def test_a_doubt_names_the_option_that_settles_it(load, content, message, options, edges):
+def test_a_doubt_names_the_option_that_settles_it(load, tmp_path, content, message, options, edges):
     with pytest.raises(ValueError, match=message):
         load(content)
     assert edges_by_id(load(content, **options)) == edges
+    ((name, value),) = options.items()
+    for spelled in (repr(value), str(value)):  # As the message has it, and as a shell passes it on.
+        assert edges_by_id(fg.load(f"{tmp_path / 'edges.csv'}:{name}={spelled}")) == edges
+
+
+def test_options_after_the_path(tmp_path):
+    (path := tmp_path / "a:b=c.graph").write_text("p,q,r\n1,2,3\n")
+    data = fg.load(f"{path}:format=edge-list,delimiter=,,columns=q,p,undirected=true,first-id=0")
+    assert data.edge_index.tolist() == [[2, 1], [1, 2]]
+    for settings, message in [
+        ("heder=1", "has no option heder="),
+        ("header=2", "header must be"),
+        ("skip_rows=2", "twice"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            fg.load(f"{path}:{settings}", skip_rows=1)
+
+
+@pytest.mark.parametrize("spread", [1, 2, 10**9])
+def test_renumbering_in_chunks(load, monkeypatch, spread):
+    monkeypatch.setattr(assembly, "_CHUNK", 7)
+    edges = [(u, v) for u, v in (np.random.default_rng(0).integers(-9, 30, size=(100, 2)) * spread).tolist()]
+    data = load("".join(f"{u} {v}\n" for u, v in edges), undirected=True)
+    assert edges_by_id(data) == edges + [(v, u) for u, v in edges if (v, u) not in edges]
 
 
 @pytest.mark.parametrize(("weight", "with_point", "with_comma"), [("1,250", 1250, 1.25), ("1.250", 1.25, 1250)])
