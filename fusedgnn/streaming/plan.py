@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from fusedgnn.streaming import pages
@@ -15,12 +16,15 @@ from fusedgnn.streaming.tables import GivenRows, StoredRows
 from fusedgnn.streaming.tiles import EDGE_BYTES, MOST_BLOCKS, Tiles
 from fusedgnn.streaming.values import Given, RowWise, Value
 
-#: For what does not shrink with the blocks: torch's code as it is first run, kernels, and the buffers of BLAS.
-RESERVE = 24 << 20
-# Shares of the rest. What they leave is for the gaps between freed blocks.
+# Shares of the budget beyond the reserve. What they leave is for the gaps between freed blocks.
 _ROWS_SHARE = 0.6
 _EDGES_SHARE = 0.2
 _LARGEST_BLOCK = 32 << 20  # bytes of a row-wise step; more only leaves the cache
+
+
+def reserve() -> int:
+    """Bytes for what does not shrink with the blocks: torch's code as it is first run, and each thread's buffers."""
+    return (24 << 20) + torch.get_num_threads() * (512 << 10)
 
 
 class Plan:
@@ -36,11 +40,11 @@ class Plan:
 
         tile_row = max((value.block_row_bytes for value in self._reductions), default=1)
         least = max(tile_row * math.ceil(nodes / MOST_BLOCKS), *map(self._row_bytes, self._steps))
-        needed = RESERVE + held + math.ceil(least / _ROWS_SHARE) + 1
+        needed = reserve() + held + math.ceil(least / _ROWS_SHARE) + 1
         if budget < needed:
             advice = f"of which the result takes {format_size(held)} unless `out` names a file"
             raise BudgetError(budget, needed, advice if held else "for this model and number of nodes")
-        self._room = budget - RESERVE - held
+        self._room = budget - reserve() - held
         self._block = max(int(_ROWS_SHARE * self._room) // tile_row, 1)
 
     def blocks(self) -> Iterator[tuple[int, Tensor]]:

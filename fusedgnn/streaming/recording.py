@@ -77,7 +77,7 @@ class Rows(Tensor):
             refuse("an in-place operation", "it changes a node tensor through a view, and the tensor is used again")
         return self._value
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"<node tensor of shape {list(self.shape)}>"
 
     @classmethod

@@ -203,7 +203,7 @@ def test_a_small_budget_names_one_that_works():
     assert_same_gradients(model, lambda: model(x).sum().backward(), caught.value.needed)
 
 
-def test_a_full_disk_is_named_and_the_next_step_works(monkeypatch, tmp_path):
+def test_a_full_disk_is_named_and_the_next_step_works(monkeypatch):
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
