@@ -31,3 +31,28 @@ def trim_heap() -> None:
     """glibc keeps freed blocks of up to 32 MiB, and they count as resident."""
     if hasattr(_libc(), "malloc_trim"):
         _libc().malloc_trim(0)
+
+
+class Trimmer:
+    """Trims the heap whenever it has grown by `slack` bytes. Freed blocks are often not used again, and pile up."""
+
+    def __init__(self, slack: int) -> None:
+        self._slack = slack
+        self._level = 0
+
+    def __call__(self) -> None:
+        size = _anonymous_bytes()
+        if size > self._level + self._slack:
+            trim_heap()
+            self._level = _anonymous_bytes()
+        else:
+            self._level = min(self._level, size)
+
+
+def _anonymous_bytes() -> int:
+    try:
+        with open("/proc/self/statm", "rb", buffering=0) as file:
+            _, resident, from_files = map(int, file.read().split()[:3])
+    except OSError:
+        return 0
+    return (resident - from_files) * mmap.PAGESIZE

@@ -16,9 +16,10 @@ from fusedgnn.streaming.tables import GivenRows, StoredRows
 from fusedgnn.streaming.tiles import EDGE_BYTES, MOST_BLOCKS, Tiles
 from fusedgnn.streaming.values import Given, RowWise, Value
 
-# Shares of the budget beyond the reserve. What they leave is for the gaps between freed blocks.
+# Shares of the budget beyond the reserve.
 _ROWS_SHARE = 0.6
 _EDGES_SHARE = 0.2
+_GAPS_SHARE = 0.2  # freed blocks that the allocator keeps
 _LARGEST_BLOCK = 32 << 20  # bytes of a row-wise step; more only leaves the cache
 
 
@@ -45,6 +46,7 @@ class Plan:
             advice = f"of which the result takes {format_size(held)} unless `out` names a file"
             raise BudgetError(budget, needed, advice if held else "for this model and number of nodes")
         self._room = budget - reserve() - held
+        self._trim = pages.Trimmer(int(_GAPS_SHARE * self._room))
         self._block = max(int(_ROWS_SHARE * self._room) // tile_row, 1)
 
     def blocks(self) -> Iterator[tuple[int, Tensor]]:
@@ -81,10 +83,10 @@ class Plan:
         key = id(value.index)
         if key not in self._tiles:
             at_once = self._edges_at_once(EDGE_BYTES // 2)
-            self._tiles[key] = Tiles(value.index, self._nodes, self._block, at_once, self._folder)
+            self._tiles[key] = Tiles(value.index, self._nodes, self._block, at_once, self._folder, self._trim)
         at_once = self._edges_at_once(value.edge_bytes)
         for start in range(0, self._nodes, self._block):
-            pages.trim_heap()
+            self._trim()
             yield start, value.block(start, self._block, self._nodes, self._tiles[key], at_once, self._read)
 
     def _row_wise(self, value: Value) -> Iterator[tuple[int, Tensor]]:
@@ -96,14 +98,15 @@ class Plan:
             if used in self._stored or isinstance(used, Given)
         }
         for start in range(0, self._nodes, rows):
+            self._trim()
             stop = min(start + rows, self._nodes)
             blocks = {used: table.read(start, stop) for used, table in tables.items()}
             for member in members:
                 if isinstance(member, RowWise):
-                    block = member.compute([blocks[used] for used in member.inputs])
-                    blocks[member] = block.reshape(stop - start, *member.item)  # squeeze() takes a lone row too
+                    shape = (stop - start, *member.item)  # squeeze() takes a lone row too
+                    blocks[member] = member.compute([blocks[used] for used in member.inputs]).reshape(shape)
             yield start, blocks[value]
-            del blocks
+            blocks.clear()
 
 
 def _steps(result: Value) -> dict[Value, list[Value]]:

@@ -3,7 +3,7 @@
 A tile needs one block of each side, so neither a hub nor the order of the ids changes how much memory it takes.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,7 +30,11 @@ class Edges(NamedTuple):
 
 
 class Tiles:
-    def __init__(self, index: Tensor, nodes: int, block: int, at_once: int, folder: Path) -> None:
+    def __init__(
+        self, index: Tensor, nodes: int, block: int, at_once: int, folder: Path, tidy: Callable[[], None]
+    ) -> None:
+        """`tidy` is called before each batch of edges, here and as they are handed out."""
+        self._tidy = tidy
         self._block, self._blocks = block, -(-nodes // block)
         counts = np.zeros(self._blocks**2, np.int64)
         for _, _, tiles in self._chunks(index, nodes, at_once):
@@ -51,6 +55,7 @@ class Tiles:
     def _chunks(self, index: Tensor, nodes: int, at_once: int) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
         rows = [GivenRows(row) for row in index]
         for start in range(0, index.shape[1], at_once):
+            self._tidy()
             edges = np.stack([row.read(start, start + at_once).numpy() for row in rows], dtype=np.int64)
             if edges.min() < 0 or edges.max() >= nodes:
                 bad = ((edges < 0) | (edges >= nodes)).any(axis=0).argmax()
@@ -63,5 +68,6 @@ class Tiles:
         tile = targets // self._block * self._blocks + sources // self._block
         first, last = self._offsets[tile : tile + 2].tolist()
         for start in range(first, last, at_once):
+            self._tidy()
             ends, ids = self._records.read(start, min(start + at_once, last)).numpy().T
             yield Edges(ends & 0xFFFFFFFF, ends >> 32, ids.copy())
