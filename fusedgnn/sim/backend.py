@@ -61,6 +61,7 @@ class SimulatedBackend(Generic[D]):
         """The device's own figures since the last `reset`, ready for JSON."""
         return {}
 
+    @torch.compiler.disable  # which leaves watched code alone, but would trace this once the watcher is set aside
     def run(self, job: Job, operands: Tensors) -> list[torch.Tensor]:
         for operand in operands:
             if operand is not None and not operand.is_cpu:

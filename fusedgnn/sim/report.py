@@ -1,5 +1,6 @@
 """What a run would cost on a simulated device."""
 
+import textwrap
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -78,15 +79,18 @@ class Report:
             listed = ", ".join(names[:4]) + (", ..." if len(names) > 4 else "")
             share = seconds / total if total else 0.0
             lines.append(f"  {category:<7}{format_seconds(seconds):>11}{share:>8.1%}  {listed}".rstrip())
-        return "\n".join([*lines, *_detail_lines(self.details, "  "), *(f"  Note: {note}" for note in self.notes)])
+        return "\n".join([*lines, *detail_lines(self.details), *(f"  Note: {note}" for note in self.notes)])
 
 
-def _detail_lines(details: Mapping[str, Any], indent: str) -> Iterator[str]:
+def detail_lines(details: Mapping[str, Any], indent: str = "  ") -> Iterator[str]:
     for key, value in details.items():
         label = f"{indent}{key.replace('_', ' ')}:"
-        if isinstance(value, Mapping):
+        if isinstance(value, Mapping) and len(indent) > 2 and not any(isinstance(v, Mapping) for v in value.values()):
+            pairs = ", ".join(f"{name.replace('_', ' ')} {format_value(each)}" for name, each in value.items())
+            yield from textwrap.wrap(f"{label} {pairs}", 100, subsequent_indent=indent + "  ")
+        elif isinstance(value, Mapping):
             yield label
-            yield from _detail_lines(value, indent + "  ")
+            yield from detail_lines(value, indent + "  ")
         elif not isinstance(value, list):  # lists are for programs to read
             yield f"{label} {format_value(value)}"
 

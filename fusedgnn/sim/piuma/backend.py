@@ -10,7 +10,7 @@ from fusedgnn.sim.backend import SimulatedBackend
 from fusedgnn.sim.bandwidth import Traffic, memory_seconds
 from fusedgnn.sim.devices import Piuma
 from fusedgnn.sim.piuma.engine import machine_of
-from fusedgnn.sim.piuma.runs import Method, Run, simulate_pass
+from fusedgnn.sim.piuma.runs import Method, Run, checked_device, simulate_pass
 from fusedgnn.sim.piuma.scripts import buffer_bytes
 from fusedgnn.sim.work import job_work
 
@@ -28,19 +28,26 @@ class PiumaBackend(SimulatedBackend[Piuma]):
     """What `fg.backend("piuma", ...)` makes.
 
     Args:
+        device: The parameters. Others are given by name, as in `cores=32`.
         kernel: "dma" or "unrolled".
         parallel: "edge" or "vertex".
         sample: About how many edges of a launch to simulate. None simulates all.
-        parameters: Of `Piuma`.
     """
 
     name = "piuma"
+    _sparse: Run | None  # the sum of all graph kernels
 
     def __init__(
-        self, *, kernel: str = "dma", parallel: str = "edge", sample: int | None = 1_000_000, **parameters: Any
+        self,
+        device: Piuma | None = None,
+        *,
+        kernel: str = "dma",
+        parallel: str = "edge",
+        sample: int | None = 1_000_000,
+        **parameters: Any,
     ) -> None:
         self.method = Method(kernel, parallel, sample)
-        super().__init__(Piuma().replace(**parameters))
+        super().__init__(checked_device(device).replace(**parameters))
         machine_of(self.device)  # refuses rates that cannot be simulated
 
     def simulate(self, job: Job, operands: Tensors) -> list[torch.Tensor]:
@@ -62,8 +69,8 @@ class PiumaBackend(SimulatedBackend[Piuma]):
 
     def details(self) -> dict[str, Any]:
         method = {"kernel": self.method.kernel, "parallel": self.method.parallel}
-        return method if self._sparse is None else method | {"sparse": self._sparse.as_dict()}
+        return method if self._sparse is None else method | {"graph_kernels": self._sparse.as_dict()}
 
     def reset(self) -> None:
         super().reset()
-        self._sparse: Run | None = None
+        self._sparse = None

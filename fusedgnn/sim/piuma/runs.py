@@ -38,6 +38,12 @@ class Method:
             _check_count("sample", self.sample)
 
 
+def checked_device(device: Piuma | None) -> Piuma:
+    if not isinstance(device, Piuma | None):
+        raise ValueError(f"device must be a Piuma, not {type(device).__name__}")
+    return device or Piuma()
+
+
 def _check_count(name: str, value: Any) -> None:
     if not isinstance(value, int | np.integer) or isinstance(value, bool) or not 0 < value < 2**31:
         raise ValueError(f"{name} must be a positive integer below 2^31, not {value!r}")
@@ -173,12 +179,9 @@ def simulate_spmm(
     """
     check_graph(graph)
     _check_count("width", width)
-    device = Piuma() if device is None else device
-    if not isinstance(device, Piuma):
-        raise ValueError(f"device must be a Piuma, not {type(device).__name__}")
     if dtype not in FLOATS:
         raise ValueError(f"dtype must be float32, float64, bfloat16 or float16, not {dtype}")
     if not 1 <= scale < 2**40:
         raise ValueError(f"scale must be from 1 to 2^40, not {scale}")
     (work,) = program_work(catalogue.spmm("sum", weighted=True), (int(width),), value_bytes=dtype.itemsize)
-    return simulate_pass(device, Method(kernel, parallel, sample), graph._built(), work, scale)
+    return simulate_pass(checked_device(device), Method(kernel, parallel, sample), graph._built(), work, scale)
