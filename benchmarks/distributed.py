@@ -12,13 +12,11 @@ from common import located
 import fusedgnn as fg
 from fusedgnn.training import train
 
-ROUNDS = 3
-CASES = {
-    "GCN, nodes": {"epochs": 4},
-    "GCN, nodes, no dropout": {"epochs": 8, "dropout": 0.0},
-    "SAGE, nodes, no dropout": {"epochs": 6, "dropout": 0.0, "model": "sage"},
-    "GAT, nodes, no dropout": {"epochs": 6, "dropout": 0.0, "model": "gat"},
-    "GCN, links": {"epochs": 1, "task": "link", "batch_size": 1 << 18},
+CASES = {  # rounds, and the options of train
+    "GCN, nodes": (3, {"epochs": 3}),
+    "GCN, nodes, no dropout": (3, {"epochs": 5, "dropout": 0.0}),
+    "GAT, nodes, no dropout": (3, {"epochs": 3, "dropout": 0.0, "model": "gat"}),
+    "GCN, links (seven steps an epoch)": (1, {"epochs": 1, "task": "link"}),
 }
 
 
@@ -34,9 +32,9 @@ def compare(rank, folder):
     torch.set_num_threads(1)
     dist.init_process_group("gloo", store=dist.FileStore(str(folder / "store"), 2), rank=rank, world_size=2)
     shard, whole = fg.distributed.load_shard(folder), mesh() if rank == 0 else None
-    for name, options in CASES.items():
+    for name, (rounds, options) in CASES.items():
         one, two = [], []
-        for _ in range(ROUNDS):
+        for _ in range(rounds):
             if rank == 0:
                 one.append(train(whole, features="random", **options)["seconds_per_epoch"])
             dist.barrier()

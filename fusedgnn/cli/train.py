@@ -100,7 +100,7 @@ def _opened(name: str, files: dict[str, str], device: str, timeout: float) -> It
         yield fusedgnn.load(name, **files), True
         return
     if files:
-        raise ValueError("shards hold their own features and labels: give those files to `fusedgnn partition`")
+        raise ValueError("shards hold their own features and labels: to use other files, write the shards anew")
     # torchrun ends the survivors of a dead rank with SIGTERM, which must leave rank 0 the time for its checkpoint.
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

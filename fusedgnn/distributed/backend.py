@@ -43,7 +43,7 @@ def own_device(name: str | torch.device) -> torch.device:
         raise ValueError(f"the device must be cpu, cuda or cuda:N, not {name}")
     if kind == "cpu":
         return torch.device("cpu")
-    index, count = int(number or os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
+    index, count = int(number or os.environ.get("LOCAL_RANK", "0")), torch.cuda.device_count()
     if index >= count:
         cause = f"torch finds {count} GPUs" if torch.backends.cuda.is_built() else "this torch was built without CUDA"
         raise ValueError(f"there is no device cuda:{index}: {cause}")

@@ -19,8 +19,8 @@ from fusedgnn.graph.structure import Structure, plain_tensors
 class Pieces(NamedTuple):
     """A part's edges, split by whether their target needs anything from another rank."""
 
-    interior: Excerpt  # between the rank's own rows, of which the boundary's are left without edges
-    boundary: Excerpt  # from `near` and then the halo, to `rows`
+    interior: Structure  # between the rank's own rows, of which the boundary's are left without edges
+    boundary: Structure  # from `near` and then the halo, to `rows`
     rows: Tensor
     near: Tensor
 
@@ -28,14 +28,14 @@ class Pieces(NamedTuple):
 class ShardStructure(Structure):
     """Square over the rank's own nodes, as layers must see it. Sources from the halo are numbered after those."""
 
-    def __init__(self, edges: np.ndarray, count: int, exchange: Exchange, loops: bool = False) -> None:
+    def __init__(self, edges: np.ndarray | Tensor, count: int, exchange: Exchange, loops: bool = False) -> None:
         super().__init__(edges, count, count, loops)
         self.exchange = exchange
 
     def with_loops(self) -> Structure:
         if self.loops:
             return self
-        return self.derived("loops", lambda: ShardStructure(self.edges, self.num_targets, self.exchange, loops=True))
+        return self.derived("loops", lambda: ShardStructure(self.stored, self.num_targets, self.exchange, loops=True))
 
     @cached_property
     @plain_tensors()
@@ -44,8 +44,9 @@ class ShardStructure(Structure):
         ids = torch.arange(len(source)) if ids is None else ids
         count, device = self.num_targets, self.exchange.sent_rows.device
 
-        def excerpt(sources: Tensor, targets: Tensor, size: tuple[int, int], kept: Tensor) -> Excerpt:
-            return Excerpt(torch.stack([sources, targets]).int().numpy(), *size, ids[kept].numpy(), self.num_edges)
+        def excerpt(sources: Tensor, targets: Tensor, size: tuple[int, int], kept: Tensor) -> Structure:
+            edges = torch.stack([sources, targets]).int().numpy()
+            return Excerpt(edges, *size, ids[kept].numpy(), self.num_edges).on(device)
 
         on_boundary = torch.zeros(count, dtype=torch.bool).index_fill_(0, target[source >= count], True)
         outer, inner = on_boundary[target], ~on_boundary[target]
@@ -58,17 +59,22 @@ class ShardStructure(Structure):
             columns[columns < count].to(device),
         )
 
+    # The halo's numbers lie outside the square, so nothing else may read the edges.
+    @property
+    def edges(self) -> NoReturn:
+        _refuse_direct_use()
+
     def layout(self, side: str, edge_ids: bool = False) -> NoReturn:
-        _refuse_unjoined()
+        _refuse_direct_use()
 
     def list_edges(self, device: torch.device) -> NoReturn:
-        _refuse_unjoined()
+        _refuse_direct_use()
 
 
-def _refuse_unjoined() -> NoReturn:
+def _refuse_direct_use() -> NoReturn:
     raise ValueError(
-        "a ShardGraph serves only layers and graph operations, inside `with fusedgnn.distributed.join():`; "
-        "choose any back end before that block"
+        "a ShardGraph serves only layers and graph operations on all its rows, and those only inside "
+        "`with fusedgnn.distributed.join():`; choose any back end before that block"
     )
 
 
@@ -93,9 +99,8 @@ class ShardGraph(Graph):
         halo, places = edges[0, remote].unique(return_inverse=True)
         edges[0, remote] = count + places
         self._exchange = Exchange(directory, halo + first, edge_index.device)
-        structure = ShardStructure(edges.int().numpy(), count, self._exchange)
-        index = torch.from_numpy(structure.edges).to(edge_index.device)
-        super().__init__(index, (count, count), structure, edge_index.device)
+        index, device = edges.int(), edge_index.device
+        super().__init__(index.to(device), (count, count), ShardStructure(index.numpy(), count, self._exchange), device)
 
     @property
     def volumes(self) -> list[int]:
@@ -108,6 +113,12 @@ class ShardGraph(Graph):
             "a ShardGraph has no edge_index, since some of its sources are on other ranks. PyG's own path, "
             "cached=True and returned attention weights need one; fusedgnn.explain() shows why a layer is not fused"
         )
+
+    def to(self, device: torch.device | str, non_blocking: bool = False, *, zero_copy: bool = False) -> Graph:
+        """This graph, if it is on that device already."""
+        if zero_copy or torch.empty(0, device=device).device != self.device:
+            raise ValueError("a ShardGraph cannot move: make it from an edge_index that is on the device")
+        return self
 
     def lookup(self, x: Tensor, node_ids: Tensor) -> Tensor:
         """The rows of `x` for any nodes of the whole graph, differentiably. Each rank may ask for others."""

@@ -49,13 +49,9 @@ class Execution:
             yield
 
     def check_across_ranks(self) -> None:
-        unfit = {
-            "--stock": self._stock,
-            "--memory-budget": self.budget is not None,
-            f"the simulated --backend {self._backend}": self._simulator is not None,
-        }
-        if used := [option for option, is_used in unfit.items() if is_used]:
-            raise ValueError(f"{used[0]} cannot serve shards: train on the whole data in one process instead")
+        if self._stock or self._simulator is not None:
+            option = "--stock" if self._stock else f"the simulated --backend {self._backend}"
+            raise ValueError(f"{option} cannot serve shards: train on the whole data in one process instead")
 
     def budgeted(self, model: torch.nn.Module) -> AbstractContextManager[object]:
         """For the forward pass of one training step."""

@@ -52,7 +52,7 @@ class ShardPlacement(Placement):
         return f"{key} of shard {self._shard.part}"
 
     def once(self, work: Callable[[], T]) -> T:
-        return ranks.on_each(work if self.is_first else lambda: None)[0]  # type: ignore[arg-type,return-value]
+        return ranks.on_each(work if self.is_first else lambda: None)[0]  # type: ignore[return-value]
 
     def total(self, value: Tensor) -> Tensor:
         return ranks.total(value)

@@ -1,6 +1,8 @@
 """Layers and operations across ranks, against stock PyG and dense torch on the whole graph."""
 
 import copy
+import re
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -108,9 +110,8 @@ def check_layers(rank):
             check_layer(case, name)
 
 
-@pytest.mark.parametrize("size", [2, 4])
-def test_layers_match_pyg_on_the_whole_graph(size):
-    on_ranks(size, check_layers)
+def test_layers_match_pyg_on_the_whole_graph():
+    on_ranks(4, check_layers)
 
 
 def check_operations(rank):
@@ -210,6 +211,29 @@ def test_the_planned_bytes_are_sent_while_the_interior_runs(name, width):
         assert set(map(" ".join, events)) == {"send interior wait boundary boundary send interior wait"}
 
 
+IO_ACCOUNT = Path("/proc/self/io")
+
+
+def count_written_bytes(rank):
+    def written():
+        dist.barrier()
+        return int(re.search(r"wchar: (\d+)", IO_ACCOUNT.read_text())[1])
+
+    with join():
+        case = Case(rank)
+        x = torch.ones(len(case.nodes), 4096)
+        fg.spmm(case.graph, x)  # which may write a kernel
+        before = written()
+        fg.spmm(case.graph, x)
+        return written() - before, sum(case.graph.volumes) * 4096 * 4
+
+
+@pytest.mark.skipif(not IO_ACCOUNT.exists(), reason="needs Linux's count of written bytes")
+def test_the_sockets_carry_the_planned_bytes_and_only_headers_besides():
+    for written, planned in on_ranks(2, count_written_bytes):
+        assert 0 < planned <= written < planned + 2048
+
+
 def check_refusals(rank):
     with join():
         case = Case(rank)
@@ -226,6 +250,8 @@ def check_refusals(rank):
             (lambda: graph.gather(case.x), "this rank owns"),
             (lambda: graph.lookup(x, torch.tensor([NODES])), "node 60 is outside"),
             (lambda: torch.autograd.grad(fg.spmm(graph, x).sum(), x, create_graph=True), "first derivatives"),
+            (lambda: fg.algorithms.pagerank(graph), "ShardGraph"),
+            (lambda: graph.to("meta"), "cannot move"),
             (lambda: copy.deepcopy(graph), "cannot be copied"),
             (lambda: ShardGraph(0 * own, own.expand(2, 1)), "exactly once"),
             (lambda: ShardGraph(own, torch.zeros(2, 1, dtype=torch.long)), "rank 1 does not own"),

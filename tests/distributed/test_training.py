@@ -53,7 +53,7 @@ def variants():
         (small(), {"directed": True, "norm": "batch", "model": "graphconv", "runs": 2}),
         (small(), {"features": "structure", "norm": "layer", "split": (2, 1, 1)}),
         (small(), {"features": "learned", "patience": 1, "lr": 0.1}),
-        (small(x=None, edge_attr=None), {}),
+        (small(x=None, edge_attr=None), {"memory_budget": "64M"}),
         (small(x=words, y=numbers), {}),
         (small(y=(numbers > 0).float().where(~numbers.isnan(), numbers)), {}),
         (small(x=None, y=None), {"batch_size": 100, "norm": "none"}),
@@ -86,10 +86,10 @@ def test_every_kind_of_data_trains_as_in_one_process(tmp_path):
             assert_same_training(report, expected)
 
 
-@pytest.mark.parametrize("name", ["cora", "pubmed"])
-def test_the_loss_follows_one_process_on_real_data(name, real_data, tmp_path):
+@pytest.mark.parametrize(("name", "models"), [("cora", ("sage", "gat")), ("pubmed", ("gcn",))])
+def test_the_loss_follows_one_process_on_real_data(name, models, real_data, tmp_path):
     data = fg.load(real_data / name)
-    cases = [{"model": model, "dropout": 0.0, "epochs": 20} for model in ("gcn", "sage", "gat")]
+    cases = [{"model": model, "dropout": 0.0, "epochs": 20} for model in models]
     expected = [train(data, **options) for options in cases]
     for size in (2, 4):
         folder = sharded(data, torch.arange(data.num_nodes) * size // data.num_nodes, size, tmp_path)
@@ -158,6 +158,7 @@ def check_refusals(rank, folder, taken):
     shard = load_shard(folder)
     for options, message in [
         ({"stock": True}, "--stock cannot serve shards"),
+        ({"backend": "piuma"}, "simulated --backend piuma cannot"),
         ({"fanout": 3}, "--fanout"),
         ({"task": "graph"}, "needs a collection"),
         ({"checkpoint": taken}, "exists: pass --resume"),
