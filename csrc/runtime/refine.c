@@ -12,7 +12,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MOST_SWEEPS = 1000, REPAIR_SWEEPS = 96, WAKE_EVERY = 32, JUMP_EVERY = 16, HUB = 32, POWER = 32, DRAWS = 1024 };
+enum { MOST_SWEEPS = 1000, REPAIR_SWEEPS = 96, WAKE_EVERY = 32, JUMP_EVERY = 16, POWER = 32, DRAWS = 1024 };
+enum { PREFETCHED = 16, HUB = 32 };  // degrees
 
 typedef struct { int32_t part, count; } Slot;
 typedef struct { Slot *net; int32_t part, reach; } Node;  // `net` has `reach` slots, ordered by part
@@ -156,9 +157,12 @@ static void move(State *s, int32_t v, int32_t b) {
 static void attempt(State *s, int32_t v, int32_t b, double slack) {
   const int32_t a = s->nodes[v].part, group = (int32_t)s->p.group;
   if (a == b || (group < s->p.num_parts && a / group != b / group)) return;
+  const int64_t first = s->offsets[v], end = s->offsets[v + 1];
+  if (end - first > PREFETCHED)  // or the searches, whose branches are hard to predict, would miss the cache in turn
+    for (int64_t e = first; e < end; e++) __builtin_prefetch(s->nodes[s->sources[e]].net);
   const bool accepted = (s->p.num_levels == 1 ? weigh(s, v, b, true) : weigh(s, v, b, false)) <= slack;
   if (accepted) move(s, v, b);
-  s->work += (s->offsets[v + 1] - s->offsets[v] + 4) * (1 + accepted);
+  s->work += (end - first + 4) * (1 + accepted);
 }
 
 // Another part that `v` has an edge from or to, or its own if there is none.

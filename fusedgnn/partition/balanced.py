@@ -1,21 +1,21 @@
 """The `balanced` method: anneal METIS's partition, or a re-weighted one where that promises more.
 
 Moves of single nodes even out a mesh. Where a dense core does most of the talking, they cannot: the core must be shared
-among more parts, and each of those filled up with a whole quiet region. `_spread` builds such starts.
+among more parts, and each of those filled up with a whole quiet region. `spread` builds such starts.
 """
 
 import numpy as np
 
 from fusedgnn.partition.cutters import metis
-from fusedgnn.partition.pieces import Piece
+from fusedgnn.partition.pieces import Piece, capped
 from fusedgnn.partition.plan import Partition
-from fusedgnn.partition.refinement import COLD, HOT, Problem
+from fusedgnn.partition.refinement import COLD, HOT, TRIAL, Problem
 
-_TRIAL = 1 / 8  # of the work
 _MOST_COST = 1.08  # relative to METIS's
-_TRIAL_COST = 1.04  # what the full run can be expected to win back
+_RECOVERY = 1.05  # the cost that a full run can be expected to win back from a trial
 _SKEWED = 1.35  # largest volume over the mean
-_SPREADS = ((1.2, 1.25), (1.1, 2.0))  # above this multiple of the mean volume, a part's nodes weigh more, by this power
+# A part whose volume is above the first number times the mean gets smaller, by the second number's power of the excess.
+_MILD, _MEDIUM, _STRONG = (1.5, 1.25), (1.15, 1.6), (1.1, 2.2)
 _WEIGHT_STEPS = 64
 _NEGLIGIBLE = 0.05  # of a part's load
 
@@ -30,20 +30,21 @@ def balance_volumes(problem: Problem, whole: Piece, start: np.ndarray, innermost
         quality = largest * candidate.cost**0.25 if innermost else candidate.cost * largest**0.25
         return not problem.is_balanced(candidate.assignment.numpy()), max(candidate.cost / allowed, margin), quality
 
-    trial, temperature = problem.refined(start, HOT, _TRIAL, seed), HOT
-    if trial.cost > _TRIAL_COST * first.cost:
-        trial, temperature = problem.refined(start, COLD, _TRIAL, seed), COLD
+    trial, temperature = problem.refined(start, HOT, TRIAL, seed), HOT
+    if trial.cost > _RECOVERY * first.cost:
+        trial, temperature = problem.refined(start, COLD, TRIAL, seed), COLD
     trials = [trial]
     volumes = trial.part_volumes.numpy()
+
+    def spread_out(threshold: float, power: float) -> Partition:
+        return problem.refined(spread(whole, trial, volumes, threshold, power, seed), temperature, TRIAL, seed)
+
     if innermost and volumes.max() > _SKEWED * volumes.mean():
-        for threshold, power in _SPREADS:
-            spread = _spread(whole, trial, threshold, power, seed)
-            trials.append(problem.refined(spread, temperature, _TRIAL, seed))
-            if trials[-1].cost > allowed:
-                break
+        trials.append(spread_out(*_MEDIUM))
+        trials.append(spread_out(*(_MILD if trials[-1].cost > _RECOVERY * allowed else _STRONG)))
 
     finished = []
-    for promising in sorted(trials, key=lambda candidate: rank(candidate, _TRIAL_COST)):
+    for promising in sorted(trials, key=lambda candidate: rank(candidate, _RECOVERY)):
         finished.append(problem.refined(promising.assignment.numpy(), temperature, 1, seed + 1))
         if promising is trial or finished[-1].cost <= allowed:
             break
@@ -51,24 +52,26 @@ def balance_volumes(problem: Problem, whole: Piece, start: np.ndarray, innermost
     return min([*finished, *trials, *untouched], key=rank).assignment.numpy()
 
 
-def _spread(whole: Piece, partition: Partition, threshold: float, power: float, seed: int) -> np.ndarray:
-    """Cut each group of sibling parts anew, so that its busy regions go into smaller pieces."""
+def spread(
+    whole: Piece, partition: Partition, burdens: np.ndarray, threshold: float, power: float, seed: int
+) -> np.ndarray:
+    """Cut each group of sibling parts anew, so that the parts with high `burdens` go into smaller pieces."""
     siblings = partition.topology.shape[-1]
     assignment = partition.assignment.numpy().copy()
-    volumes = partition.part_volumes.numpy().reshape(-1, siblings)
-    heat = np.maximum(volumes / (threshold * np.maximum(volumes.mean(1, keepdims=True), 1)), 1) ** power
-    for group, members, piece in whole.split(assignment // siblings, len(volumes)):
+    burdens = burdens.reshape(-1, siblings)
+    heat = np.maximum(burdens / (threshold * np.maximum(burdens.mean(1, keepdims=True), 1)), 1) ** power
+    for group, members, piece in whole.split(assignment // siblings, len(burdens)):
         # The extra weight asks for this many more parts, which the quietest ones give up.
         extra = min(round(heat[group].sum() - siblings), siblings // 2)
         quiet = np.zeros(siblings, np.int32)
-        quiet[np.argsort(volumes[group], kind="stable")[:extra]] = 1
+        quiet[np.argsort(burdens[group], kind="stable")[:extra]] = 1
         old = assignment[members] % siblings
         sides = list(piece.split(quiet[old], 2))
         if len(sides) < 2:
             continue
         (_, busy, busy_piece), (_, filler, filler_piece) = sides
-        factors = np.rint(_WEIGHT_STEPS * heat[group, old[busy]]).astype(np.int64)
-        cores = metis(busy_piece._replace(weights=busy_piece.weights * factors), siblings, seed)
+        heavier = np.rint(_WEIGHT_STEPS * heat[group, old[busy]] * busy_piece.weights).astype(np.int64)
+        cores = metis(busy_piece._replace(weights=capped(heavier, siblings)), siblings, seed)
         share = piece.weights.sum() / siblings
         room = share - np.bincount(cores, busy_piece.weights, siblings)
         takers = np.flatnonzero(room > _NEGLIGIBLE * share)

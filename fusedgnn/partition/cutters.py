@@ -60,7 +60,7 @@ def scotch(piece: Piece, topology: Topology, seed: int) -> np.ndarray:
     offsets, neighbours, weights = piece.arrays()
     assignment = np.zeros(len(weights), np.int64)
     with _ONE_AT_A_TIME, _one_scotch_thread():
-        scotchpy.common.random_seed(seed % 2**31 + 1)
+        scotchpy.common.random_seed(2 * (seed % 2**30) + 1)  # it ignores the lowest bit
         scotchpy.common.random_reset()
         graph, tree = scotchpy.Graph(), scotchpy.Arch()
         graph.build(verttab=offsets, edgetab=neighbours, velotab=weights)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -10,20 +11,27 @@ from fusedgnn.algorithms import gosh
 from fusedgnn.algorithms.arguments import check_counts, check_positive, square_structure
 from fusedgnn.graph import Graph
 from fusedgnn.partition import cutters
-from fusedgnn.partition.balanced import balance_volumes
+from fusedgnn.partition.balanced import balance_volumes, spread
 from fusedgnn.partition.footprint import SPMV, Footprint
 from fusedgnn.partition.pieces import Piece, capped
 from fusedgnn.partition.plan import Partition, edge_ends
-from fusedgnn.partition.refinement import COLD, Problem
+from fusedgnn.partition.refinement import COLD, TRIAL, Problem
 from fusedgnn.partition.topology import Parts, Topology, as_topology
 
 METHODS = ("block", "metis", "scotch", "embedding", "balanced")
 
 _OUTER_TRIES = 4  # METIS runs on an outer level, whose few cuts decide the traffic on the slow links
+_MOST_TRIED_EDGES = 10**7
 _OUTER_IMBALANCE = 1 / 4  # of the whole allowance; the levels below need the rest
-_WIDER = 4
+_WIDER = 4  # times the imbalance, if the memory limit needs it
+_SPREAD_MEMORY = 1.05, 1.25
 _EMBEDDING_WIDTH = 32
 _EMBEDDING_EPOCHS = 300
+_SMOOTHING_ROUNDS = 8
+
+
+class NoFitError(ValueError):
+    """The search found nothing within the memory limit. Another method might."""
 
 
 def partition(
@@ -56,10 +64,7 @@ def partition(
         ImportError: The method needs the `partition` extra.
     """
     structure, topology = square_structure(g), as_topology(parts)
-    methods = [method if own is None else own for own in topology.methods]
-    for name in (method, *methods):
-        if not isinstance(name, str) or name not in METHODS:
-            raise ValueError(f"method must be one of {', '.join(METHODS)}, not {name!r}")
+    methods = level_methods(topology, method)
     if balance not in ("nodes", "edges"):
         raise ValueError(f"balance must be nodes or edges, not {balance!r}")
     if not isinstance(footprint, Footprint):
@@ -81,9 +86,17 @@ def partition(
 
     result = Partition.from_assignment(g, _cut(problem, seed), topology)
     if memory_limit is not None and int(result.memory(footprint).max()) > memory_limit:
-        fitted = _fit(replace(problem, memory_limit=int(memory_limit)), result, own_bytes, seed)
+        fitted = _fit(problem, result, own_bytes, int(memory_limit), seed)
         result = Partition.from_assignment(g, fitted.assignment, topology)
     return result
+
+
+def level_methods(topology: Topology, method: str) -> list[str]:
+    methods = [method if own is None else own for own in topology.methods]
+    for name in (method, *methods):
+        if not isinstance(name, str) or name not in METHODS:
+            raise ValueError(f"method must be one of {', '.join(METHODS)}, not {name!r}")
+    return methods
 
 
 def _branching(topology: Topology) -> Topology:
@@ -102,7 +115,7 @@ def _cut(problem: Problem, seed: int) -> np.ndarray:
     whole = Piece.whole(problem.graph._built(), weights)
     if set(topology.methods) == {"scotch"}:
         return cutters.scotch(whole, topology, seed)
-    vectors = _vectors(problem.graph, seed) if "embedding" in topology.methods else np.empty((0, 0))
+    vectors = _vectors(problem.graph, whole, seed) if "embedding" in topology.methods else np.empty((0, 0))
 
     assignment, count, group = np.zeros(len(weights), np.int64), 1, 1
     for depth, (branches, method) in enumerate(zip(topology.shape, topology.methods, strict=True), 1):
@@ -116,8 +129,8 @@ def _cut(problem: Problem, seed: int) -> np.ndarray:
             elif method == "scotch":
                 finer[members] += cutters.scotch(piece, Topology(branches), seed)
             else:
-                tries = _OUTER_TRIES if method == "balanced" and not innermost else 1
-                finer[members] += cutters.metis(piece, branches, seed, tries=tries)
+                thorough = method == "balanced" and not innermost and whole.adjacency.nnz <= _MOST_TRIED_EDGES
+                finer[members] += cutters.metis(piece, branches, seed, tries=_OUTER_TRIES if thorough else 1)
         # What another method decided for an outer level stays as it is.
         assignment, count, group = finer, count * branches, group * branches if method == "balanced" else 1
         if method == "balanced":
@@ -128,10 +141,13 @@ def _cut(problem: Problem, seed: int) -> np.ndarray:
     return assignment
 
 
-def _vectors(graph: Graph, seed: int) -> np.ndarray:
-    """Of unit length, since GOSH makes similar nodes point the same way."""
+def _vectors(graph: Graph, whole: Piece, seed: int) -> np.ndarray:
+    """GOSH's, of unit length. Averaging over neighbours removes the noise of its last steps, which would fray a cut."""
     vectors = gosh(graph, _EMBEDDING_WIDTH, epochs=_EMBEDDING_EPOCHS, seed=seed).cpu().numpy()
-    return vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), np.finfo(np.float32).tiny)
+    for _ in range(_SMOOTHING_ROUNDS):
+        vectors = vectors + whole.adjacency @ vectors
+        vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), np.finfo(np.float32).tiny)
+    return vectors
 
 
 def _check_possible(own_bytes: np.ndarray, parts: int, limit: int) -> None:
@@ -143,18 +159,30 @@ def _check_possible(own_bytes: np.ndarray, parts: int, limit: int) -> None:
         raise ValueError(f"{impossible}: the graph needs {needed}")
 
 
-def _fit(problem: Problem, start: Partition, own_bytes: np.ndarray, seed: int) -> Partition:
-    """Move nodes until each part fits: within the balance, then within a looser one, then balancing bytes instead."""
-    needs = [int(start.memory(problem.footprint).max())]
-    for imbalance in (problem.imbalance, problem.imbalance and _WIDER * problem.imbalance, None):
+def _fit(problem: Problem, start: Partition, own_bytes: np.ndarray, limit: int, seed: int) -> Partition:
+    """Move nodes until each part fits, giving up more of the balance with each attempt."""
+    memory = start.memory(problem.footprint).numpy()
+
+    def attempts() -> Iterator[tuple[np.ndarray, float | None]]:
         assignment = start.assignment.numpy()
-        if imbalance is None:
-            assignment = _cut(replace(problem, weights=capped(own_bytes, start.num_parts), memory_limit=None), seed)
-        fitted = replace(problem, imbalance=imbalance).refined(assignment, COLD, 1, seed)
+        yield assignment, problem.imbalance
+        if problem.topology.methods[-1] == "balanced":
+            whole = Piece.whole(problem.graph._built(), problem.weights)
+            branching = Partition.from_assignment(problem.graph, assignment, problem.topology)
+            assignment = spread(whole, branching, memory, *_SPREAD_MEMORY, seed)
+            yield assignment, problem.imbalance
+        yield assignment, problem.imbalance and _WIDER * problem.imbalance
+        yield _cut(replace(problem, weights=capped(own_bytes, start.num_parts)), seed), None
+
+    needs = [int(memory.max())]
+    for assignment, imbalance in attempts():
+        # Only the last attempt gets all the work: a short one shows well enough whether a balance can be kept.
+        share = TRIAL if imbalance else 1
+        fitted = replace(problem, imbalance=imbalance, memory_limit=limit).refined(assignment, COLD, share, seed)
         needs.append(int(fitted.memory(problem.footprint).max()))
-        if needs[-1] <= int(problem.memory_limit or 0):
+        if needs[-1] <= limit:
             return fitted
-    raise ValueError(
-        f"found no partition into {start.num_parts:,} parts within the memory limit of {problem.memory_limit:,} bytes: "
+    raise NoFitError(
+        f"found no partition into {start.num_parts:,} parts within the memory limit of {limit:,} bytes: "
         f"with its halo, the largest part of the best needs {min(needs):,}. Use more parts or a higher limit"
     )

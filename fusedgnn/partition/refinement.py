@@ -16,6 +16,7 @@ from fusedgnn.partition.topology import Topology
 # Temperatures, in entries. Heat reshapes a mesh's parts, but loses the bottlenecks that METIS finds in a road map.
 HOT = 2.5
 COLD = 0.4
+TRIAL = 1 / 8  # of the work
 _UNBOUNDED = 2**62
 
 
@@ -54,16 +55,16 @@ class Problem:
         """In edges visited. Like METIS's time it grows with the graph and with the parts, but less once it is long."""
         size = self.graph.num_edges + 4 * self.graph.num_targets
         work = 18 * size + 70_000 * self.topology.num_parts
-        return self.effort * min(work, 10**8 + 6 * size)
+        return self.effort * min(work, 8 * 10**7 + 4 * size)
 
     def _loads(self, assignment: np.ndarray) -> np.ndarray:
         return np.bincount(assignment, self.weights, self.topology.num_parts)
 
     def _bounds(self, assignment: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Around the mean load of each part's group. The integers next to the mean are always inside."""
+        """Strictly within the imbalance of the mean load of each part's group, or else the integers next to it."""
         mean = self._loads(assignment).reshape(-1, self.group).mean(1).repeat(self.group)
         if self.imbalance is None:
             return np.zeros(len(mean), np.int64), np.full(len(mean), _UNBOUNDED)
-        least = np.minimum(np.ceil(mean * (1 - self.imbalance)), np.floor(mean))
-        most = np.maximum(np.floor(mean * (1 + self.imbalance)), np.ceil(mean))
+        least = np.minimum(np.floor(mean * (1 - self.imbalance)) + 1, np.floor(mean))
+        most = np.maximum(np.ceil(mean * (1 + self.imbalance)) - 1, np.ceil(mean))
         return least.astype(np.int64), most.astype(np.int64)

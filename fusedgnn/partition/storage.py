@@ -2,11 +2,11 @@
 
 import os
 import zipfile
-import zlib
 from typing import NamedTuple
 
 import numpy as np
 
+from fusedgnn.data.files import ARCHIVE_ERRORS
 from fusedgnn.native.files import write_atomically
 from fusedgnn.partition.topology import Topology
 
@@ -46,16 +46,9 @@ def read(path: str | os.PathLike[str]) -> tuple[Topology, Arrays]:
                 topology = Topology(archive["shape"].tolist(), archive["costs"].tolist(), methods)
                 arrays = Arrays(*(archive[name] for name in Arrays._fields))
             _check(arrays, topology.num_parts)
-        except _DAMAGE as error:
+        except (*ARCHIVE_ERRORS, KeyError, AttributeError, MemoryError) as error:
             raise ValueError(f"cannot read {os.fspath(path)} as a partition: {error}") from error
     return topology, arrays
-
-
-# What zipfile and NumPy raise on damaged bytes. RuntimeError covers a stray compression or encryption flag.
-_DAMAGE = (
-    *(ValueError, KeyError, TypeError, AttributeError, EOFError, OSError, RuntimeError, MemoryError),
-    *(zipfile.BadZipFile, zlib.error),
-)
 
 
 def _check(arrays: Arrays, parts: int) -> None:

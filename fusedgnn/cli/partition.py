@@ -1,0 +1,180 @@
+"""`fusedgnn partition`."""
+
+from __future__ import annotations
+
+import re
+import sys
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from fusedgnn.cli.nodes import DataArgument, Nodes, Seed, Undirected, check_output
+from fusedgnn.cli.output import JsonFlag, print_json
+
+if TYPE_CHECKING:
+    from fusedgnn.partition import Footprint, Partition, Topology
+
+_METHOD_HELP = (
+    "block, metis, scotch, embedding or balanced, or one for each level, as in scotch,balanced. Repeat it to compare; "
+    "the last is written. By default all are compared, and balanced is written."
+)
+
+
+def partition(
+    data: DataArgument = "demo",
+    parts: Annotated[str, Option(help="A number, or a topology such as 4x1472, outermost level first.")] = "4",
+    method: Annotated[list[str] | None, Option(help=_METHOD_HELP)] = None,
+    costs: Annotated[str | None, Option(help="Of an entry on each level; 10,1 for two levels by default.")] = None,
+    balance: Annotated[str, Option(help="Give each part equally many nodes, or edges.")] = "nodes",
+    imbalance: Annotated[float, Option(help="The share by which balanced may stray from equal parts.")] = 0.05,
+    effort: Annotated[float, Option(help="Scales the time that balanced spends on refinement.")] = 1.0,
+    memory_limit: Annotated[str | None, Option(help="For each part, halo included, such as 624KiB.")] = None,
+    width: Annotated[int, Option(min=1, help="The float32 values of a node, for counting memory.")] = 1,
+    undirected: Undirected = False,
+    seed: Seed = 0,
+    output: Annotated[Path | None, Option("--output", "-o", help="Save the partition in this .npz file.")] = None,
+    shards: Annotated[Path | None, Option(help="Write a shard for each rank in this folder, for train.")] = None,
+    plot: Annotated[Path | None, Option(help="Draw volumes, message sizes and memory in this .png or .svg.")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Cut a graph into parts, compare the methods, and write shards."""
+    from fusedgnn import partition as library
+    from fusedgnn.partition.partitioning import NoFitError, level_methods
+    from fusedgnn.streaming import parse_size
+
+    topologies = {name: _topology(parts, costs, name) for name in method or library.METHODS}
+    for topology in topologies.values():
+        level_methods(topology, "balanced")
+    chosen = (method or library.METHODS)[-1]
+    limit = None if memory_limit is None else parse_size(memory_limit)
+    footprint = library.Footprint.of_width(width)
+    _check_destinations(data, output, shards, plot)
+
+    nodes = Nodes(data, undirected)
+    settings: dict[str, Any] = {"balance": balance, "imbalance": imbalance, "effort": effort, "seed": seed}
+    found, rows = {}, []
+    for name, topology in topologies.items():
+        print(f"partitioning with {name}", file=sys.stderr)
+        try:
+            _import_libraries(topology)
+            start = time.perf_counter()
+            found[name] = library.partition(nodes.graph, topology, memory_limit=limit, footprint=footprint, **settings)
+            rows.append({"method": name, "seconds": time.perf_counter() - start, **_figures(found[name], footprint)})
+        except (ImportError, NoFitError) as error:
+            # One method's failure need not end a comparison.
+            if name == chosen and (output or shards or not found):
+                raise
+            rows.append({"method": name, "error": str(error)})
+
+    if output:
+        found[chosen].save(output)
+    if shards:
+        from fusedgnn.distributed import write_shards
+
+        write_shards(nodes.data, found[chosen], shards)
+    title = f"{nodes.data.name} in {topology} part{'s' * (topology.num_parts > 1)}"
+    if plot:
+        from fusedgnn.bench.plots import _write
+        from fusedgnn.partition.plots import figure
+
+        _write(figure(found, title, footprint, limit), plot)
+
+    files = {name: path and str(path) for name, path in {"output": output, "shards": shards, "plot": plot}.items()}
+    memory = {"memory_limit": limit, "footprint": asdict(footprint)}
+    report = nodes.report(parts=topology.shape, costs=topology.costs, **settings, **memory, methods=rows)
+    if as_json:
+        print_json(report | files | {"written": chosen if output or shards else None})
+        return
+    print(f"{title}: {report['nodes']:,} nodes, {report['edges']:,} edges\n")
+    _print_comparison(rows, balance)
+    for name, path in files.items():
+        if path:
+            print(f"{name}: {path}" + f" ({chosen})" * (name != "plot"))
+
+
+def _topology(parts: str, costs: str | None, methods: str) -> Topology:
+    from fusedgnn.partition import Topology
+
+    if not re.fullmatch(r"\s*[0-9]+\s*([xX]\s*[0-9]+\s*)*", parts):
+        raise ValueError(f"--parts must be a number, or numbers joined by x as in 4x1472, not {parts!r}")
+    shape = [int(count) for count in parts.lower().split("x")]
+    try:
+        prices = None if costs is None else [float(cost) for cost in costs.split(",")]
+    except ValueError:
+        raise ValueError(f"--costs must be numbers joined by commas as in 10,1, not {costs!r}") from None
+    names = [name.strip() for name in methods.split(",")]
+    return Topology(shape, prices, names * len(shape) if len(names) == 1 else names)
+
+
+def _check_destinations(data: str, output: Path | None, shards: Path | None, plot: Path | None) -> None:
+    check_output("--output", output, data)
+    check_output("--plot", plot, data)
+    if shards and shards.exists() and not shards.is_dir():
+        raise ValueError(f"--shards: {shards} is a file, not a folder")
+    if shards and shards.exists() and Path(data).exists() and shards.samefile(data):
+        raise ValueError(f"--shards: {shards} is the input")
+    paths = [path.resolve() for path in (output, shards, plot) if path]
+    if len(set(paths)) < len(paths):
+        raise ValueError("--output, --shards and --plot must name different paths")
+    if plot:
+        from fusedgnn.bench import plots
+
+        plots.format_of(plot)
+
+
+def _import_libraries(topology: Topology) -> None:
+    """So that the time of an import is not charged to a method."""
+    from fusedgnn.partition.cutters import library
+
+    for method in topology.methods:
+        library(str(method))
+
+
+def _figures(result: Partition, footprint: Footprint) -> dict[str, Any]:
+    sizes = result.messages.entries.numpy()
+    spread = {"nodes": result.node_counts, "edges": result.edge_counts, "volume": result.part_volumes}
+    spread["memory_bytes"] = result.memory(footprint)
+    return {
+        "total_volume": result.total_volume,
+        "traffic": result.traffic,
+        "cost": result.cost,
+        "messages": len(sizes),
+        "largest_message": int(sizes.max(initial=0)),
+        "columns": {kind: int(counts.sum()) for kind, counts in result.columns._asdict().items()},
+        "per_part": {
+            name: {"min": int(values.min()), "mean": float(values.double().mean()), "max": int(values.max())}
+            for name, values in spread.items()
+        },
+    }
+
+
+def _print_comparison(rows: list[dict[str, Any]], balance: str) -> None:
+    """Never wrapped or cut, so that a script can search it."""
+    table = [{"method": row["method"]} | _cells(row, balance) for row in rows if "error" not in row]
+    widths = {title: max(len(title), *(len(cells[title]) for cells in table)) for title in table[0]}
+    for cells in [{title: title for title in widths}, *table]:
+        print(*(f"{cells[t]:{'<' if t == 'method' else '>'}{width}}" for t, width in widths.items()), sep="  ")
+    for row in rows:
+        if "error" in row:
+            print(f"{row['method']}: {row['error']}")
+    print("\nVolumes are in vector entries. A part's volume is what it sends plus what it receives.")
+
+
+def _cells(row: dict[str, Any], balance: str) -> dict[str, str]:
+    from fusedgnn.streaming.sizes import format_size
+
+    load, volume, memory = (row["per_part"][name] for name in (balance, "volume", "memory_bytes"))
+    levels = {f"level {level}": f"{entries:,}" for level, entries in enumerate(row["traffic"])}
+    return {
+        "exchanged": f"{row['total_volume']:,}",
+        **(levels if len(levels) > 1 else {}),
+        "mean volume": f"{volume['mean']:,.0f}",
+        "max volume": f"{volume['max']:,}",
+        "messages": f"{row['messages']:,}",
+        f"{balance} per part": f"{load['min']:,} to {load['max']:,}",
+        "max memory": format_size(memory["max"], round_up=True),
+        "seconds": f"{row['seconds']:.2f}",
+    }

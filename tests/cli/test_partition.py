@@ -1,0 +1,79 @@
+import json
+import sys
+
+import pytest
+
+from fusedgnn.cli import main
+from fusedgnn.distributed.shards import holds_shards
+from fusedgnn.partition import METHODS, Partition
+
+pytest.importorskip("pymetis")
+
+
+@pytest.fixture
+def ring(tmp_path):
+    path = tmp_path / r"ring $\x$ [red].txt"
+    path.write_text("".join(f"{node} {(node + 1) % 24}\n" for node in range(24)))
+    return str(path)
+
+
+def run(*arguments):
+    return main(["partition", *map(str, arguments)])
+
+
+def test_all_methods_are_compared_and_balanced_is_written(ring, tmp_path, capfd):
+    assert run(ring, "--parts", "2x2", "--costs", "3,1", "-o", tmp_path / "parts.npz", "--json") == 0
+    report = json.loads(capfd.readouterr().out)
+    assert [row["method"] for row in report["methods"]] == list(METHODS)
+    assert report["written"] == "balanced"
+    block = report["methods"][0]
+    assert (block["traffic"], block["cost"], block["messages"]) == ([2, 2], 8, 4)
+    assert block["columns"] == {"exclusive": 20, "shared": 4, "remote": 4}
+    assert block["per_part"]["memory_bytes"]["max"] == 6 * 8 + 6 * 8 + 4
+    saved = Partition.load(tmp_path / "parts.npz")
+    assert saved.topology.methods == ("balanced",) * 2
+    assert list(saved.traffic) == report["methods"][-1]["traffic"]
+
+
+@pytest.mark.parametrize("parts", ["1", "2x300"])
+def test_plot(ring, tmp_path, parts):
+    image = pytest.importorskip("matplotlib.image")
+    assert run(ring, "--parts", parts, "--method", "metis", "--memory-limit", "1KiB", "--plot", tmp_path / "p.png") == 0
+    assert image.imread(tmp_path / "p.png").std() > 0.05
+
+
+def test_shards_and_a_method_for_each_level(ring, tmp_path, capsys):
+    assert run(ring, "--parts", "2x3", "--method", "block,balanced", "--shards", tmp_path / "shards") == 0
+    assert holds_shards(tmp_path / "shards")
+    assert len(list((tmp_path / "shards").iterdir())) == 6
+    row = next(line for line in capsys.readouterr().out.splitlines() if line.startswith("block,balanced"))
+    assert row.split()[1:4] == ["6", "2", "4"]
+
+
+def test_a_missing_library_ends_the_run_only_if_its_result_is_wanted(ring, tmp_path, capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pymetis", None)
+    assert run(ring) == 0
+    assert "metis: method metis needs pymetis" in capsys.readouterr().out
+    assert run(ring, "-o", tmp_path / "parts.npz") == 1
+    assert "fusedgnn[partition]" in capsys.readouterr().err
+    assert not (tmp_path / "parts.npz").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("--parts four", "--parts"),
+        ("--parts 2x0", "parts must"),
+        ("--costs a", "--costs"),
+        ("--costs 2,1", "each of the 1 levels"),
+        ("--method best", "method must be"),
+        ("--memory-limit 20", "impossible"),
+        ("--memory-limit 96 --method metis", "found no partition"),
+        ("--memory-limit much", "size"),
+        ("--output INPUT", "is the input"),
+        ("--shards INPUT", "not a folder"),
+    ],
+)
+def test_errors_name_the_cause(ring, capsys, arguments, cause):
+    assert run(ring, *(ring if word == "INPUT" else word for word in arguments.split())) == 1
+    assert cause in capsys.readouterr().err.splitlines()[-1]
