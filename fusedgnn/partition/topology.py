@@ -71,7 +71,7 @@ class Topology:
 
     def level(self, senders: np.ndarray, receivers: np.ndarray) -> np.ndarray:
         """The outermost level at which each pair of parts differs; the number of levels where they are the same."""
-        return np.sum([senders // span == receivers // span for span in self.spans], axis=0, dtype=np.int64)
+        return np.array([senders // span == receivers // span for span in self.spans]).sum(0, dtype=np.int64)
 
     def __str__(self) -> str:
         return " x ".join(map(str, self.shape))
