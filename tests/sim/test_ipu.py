@@ -248,3 +248,11 @@ def test_without_metis_it_says_that_it_uses_blocks(monkeypatch):
 def test_bad_options(options, message):
     with pytest.raises(ValueError, match=message), fg.backend("ipu", **options):
         fg.spmm(ring(5), randn(5, 2))
+
+
+@pytest.mark.parametrize("method", [None, "block"])
+def test_nodes_without_edges_are_spread_too(method):
+    graph = graph_of([(0, 0), (5, 1)], size=(400, 2))
+    with fg.backend("ipu", tiles=4, partition=method) as device:
+        fg.spmm(graph, randn(400, 16))
+    assert device.tiles().csr.max() < 120 * 64

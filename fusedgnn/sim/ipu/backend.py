@@ -91,6 +91,7 @@ class IpuBackend(SimulatedBackend[Ipu]):
     def dense_seconds(self, traffic: Traffic) -> float:
         return dense_seconds(self.device, traffic)
 
+    @torch.compiler.disable  # inside a compiled function, Dynamo would trace the simulator itself
     def simulate(self, job: Job, operands: Tensors) -> list[torch.Tensor]:
         was_in_backward, self._in_backward = self._in_backward, torch._C._current_graph_task_id() >= 0
         if was_in_backward and not self._in_backward:

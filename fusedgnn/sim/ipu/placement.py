@@ -65,22 +65,33 @@ def _given(structure: Structure, given: Partition) -> Placement:
 
 def _partitioned(structure: Structure, device: Ipu, method: str | None) -> Placement:
     nodes = count_nodes(structure)
-    first_target = nodes - structure.num_targets
     if nodes <= device.all_tiles:
-        tiles, used = np.arange(nodes), "a tile for each node"
-    else:
-        edges = structure.edges + np.array([[0], [first_target]], np.int32) if first_target else structure.edges
-        tiles, used = _cut(Structure(edges, nodes, nodes), device, method)
-    tiles = tiles.astype(np.int32)
-    return Placement(tiles[: structure.num_sources], tiles[first_target:], used, structure.edges)
-
-
-def _cut(structure: Structure, device: Ipu, method: str | None) -> tuple[np.ndarray, str]:
-    graph = Graph._of(structure, torch.device("cpu"))
-    shape = (device.ipus, device.tiles) if device.ipus > 1 else device.tiles
+        return _split(structure, np.arange(nodes), "a tile for each node")
+    if method == "block":
+        return _blocks(structure, device, method)
+    first_target = nodes - structure.num_targets
+    edges = structure.edges + np.array([[0], [first_target]], np.int32) if first_target else structure.edges
+    graph = Graph._of(Structure(edges, nodes, nodes), torch.device("cpu"))
     try:
-        return partition(graph, shape, method or "metis", balance="edges").assignment.numpy(), method or "metis"
+        # Nodes are balanced, not edges: their vectors take most of a tile's memory.
+        parts = partition(graph, (device.ipus, device.tiles), method or "metis", balance="nodes")
     except ImportError:
         if method:
             raise
-        return _cut(structure, device, "block")[0], NO_METIS
+        return _blocks(structure, device, NO_METIS)
+    return _split(structure, parts.assignment.numpy(), method or "metis")
+
+
+def _blocks(structure: Structure, device: Ipu, method: str) -> Placement:
+    """Each side of a bipartite graph is spread over all tiles."""
+    counts = (structure.num_sources, structure.num_targets)
+    sources, targets = ((np.arange(n) * device.all_tiles // max(n, 1)).astype(np.int32) for n in counts)
+    return Placement(sources, targets, method, structure.edges)
+
+
+def _split(structure: Structure, tiles: np.ndarray, method: str) -> Placement:
+    """From the tiles of the sources, and then of the targets if these are other nodes."""
+    tiles = tiles.astype(np.int32)
+    return Placement(
+        tiles[: structure.num_sources], tiles[len(tiles) - structure.num_targets :], method, structure.edges
+    )
