@@ -17,6 +17,7 @@ from fusedgnn.partition.topology import Topology
 _ONE_AT_A_TIME = threading.Lock()  # both libraries keep their random state in a global
 _SCOTCH_THREADS = "SCOTCH_PTHREAD_NUMBER"
 _ROOMY_SHARE = 32  # METIS has not been seen to run out of nodes when a part holds this many of the heaviest
+_LOPSIDED = 1.25
 _TWO_MEANS_ROUNDS = 4
 
 
@@ -46,10 +47,20 @@ def metis(piece: Piece, parts: int, seed: int, *, tries: int = 1, shares: np.nda
     options = pymetis.Options(ncuts=tries, **({"seed": seed % 2**31} if seed else {}))
     sizes = None if shares is None else (shares / shares.sum()).tolist()
     crowded = shares is not None or _ROOMY_SHARE * parts * int(weights.max()) > weights.sum()
-    with _ONE_AT_A_TIME, _without_c_output() if crowded else nullcontext():
-        graph = pymetis.CSRAdjacency(offsets, neighbours)
-        _, assignment = pymetis.part_graph(parts, graph, vweights=weights, tpwgts=sizes, options=options)
-    return np.asarray(assignment, np.int64)
+    graph = pymetis.CSRAdjacency(offsets, neighbours)
+
+    def run() -> np.ndarray:
+        with _ONE_AT_A_TIME, _without_c_output() if crowded else nullcontext():
+            _, found = pymetis.part_graph(parts, graph, vweights=weights, tpwgts=sizes, options=options)
+        return np.asarray(found, np.int64)
+
+    # METIS can swallow SIGTERM and return a half-made, lopsided result. One that it means comes out the same again.
+    assignment = run()
+    expected = weights.sum() * (max(sizes) if sizes else 1 / parts)
+    lopsided = np.bincount(assignment, weights).max() > _LOPSIDED * expected + weights.max()
+    if lopsided and not np.array_equal(assignment, run()):
+        raise RuntimeError("METIS was interrupted by a signal, or ran out of memory")
+    return assignment
 
 
 def scotch(piece: Piece, topology: Topology, seed: int) -> np.ndarray:

@@ -204,6 +204,13 @@ def test_a_missing_library_says_how_to_install_it(monkeypatch):
     assert partition(mesh(), 2, "block").node_counts.tolist() == [800, 800]
 
 
+def test_a_half_made_result_of_metis_is_refused(monkeypatch):
+    runs = iter([lambda *_, **__: (0, [0] * 1600), pymetis.part_graph])
+    monkeypatch.setattr(pymetis, "part_graph", lambda *arguments, **options: next(runs)(*arguments, **options))
+    with pytest.raises(RuntimeError, match="interrupted"):
+        partition(mesh(), 4, "metis")
+
+
 def test_real_graphs_at_64_parts(real_data):
     ratios = []
     for name in ("meshes/copter2.graph", "meshes/mdual.graph", "pubmed"):
