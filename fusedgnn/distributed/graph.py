@@ -9,8 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fusedgnn.backends.protocol import Backend, Job, Tensors
 from fusedgnn.distributed import ranks
 from fusedgnn.distributed.exchange import Directory, Exchange
+from fusedgnn.distributed.overlap import run_overlapped
 from fusedgnn.graph import Graph
 from fusedgnn.graph.excerpt import Excerpt
 from fusedgnn.graph.structure import Structure, plain_tensors
@@ -28,9 +30,16 @@ class Pieces(NamedTuple):
 class ShardStructure(Structure):
     """Square over the rank's own nodes, as layers must see it. Sources from the halo are numbered after those."""
 
+    runs_itself = True
+
     def __init__(self, edges: np.ndarray | Tensor, count: int, exchange: Exchange, loops: bool = False) -> None:
         super().__init__(edges, count, count, loops)
         self.exchange = exchange
+
+    def run(self, backend: Backend, job: Job, operands: Tensors) -> list[Tensor]:
+        if ranks.size() != len(self.exchange.sent):
+            raise ValueError("a ShardGraph works only inside `with fusedgnn.distributed.join():`, where its ranks are")
+        return run_overlapped(backend, job, operands)
 
     def with_loops(self) -> Structure:
         if self.loops:
@@ -72,10 +81,7 @@ class ShardStructure(Structure):
 
 
 def _refuse_direct_use() -> NoReturn:
-    raise ValueError(
-        "a ShardGraph serves only layers and graph operations on all its rows, and those only inside "
-        "`with fusedgnn.distributed.join():`; choose any back end before that block"
-    )
+    raise ValueError("a ShardGraph serves only layers and graph operations, on all its rows and without the compiler")
 
 
 class ShardGraph(Graph):

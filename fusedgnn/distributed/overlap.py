@@ -6,20 +6,24 @@
 Only the boundary's rows are ever copied: the interior reads the caller's tensors, and its outputs are the results.
 """
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor
 
 from fusedgnn.backends.protocol import Backend, Job, accumulation_dtype
 from fusedgnn.distributed.exchange import refuse_second_derivatives
-from fusedgnn.distributed.graph import Pieces, ShardStructure
 from fusedgnn.program import derive
 from fusedgnn.program.expr import Domain
 from fusedgnn.program.form import Program
+
+if TYPE_CHECKING:
+    from fusedgnn.distributed.graph import Pieces, ShardStructure
 
 
 def run_overlapped(backend: Backend, job: Job, operands: Sequence[Any]) -> list[Tensor]:
@@ -50,8 +54,8 @@ def _merge(domain: Domain, pieces: Pieces, interior: Tensor, boundary: Tensor) -
 class _Overlapped(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, backend: Backend, job: Job, wanted: derive.Mask, *operands: Tensor) -> tuple[Tensor, ...]:
-        assert isinstance(job.structure, ShardStructure)
-        pieces, exchange, public = job.structure.pieces, job.structure.exchange, len(job.dtypes)
+        shard = cast("ShardStructure", job.structure)
+        pieces, exchange, public = shard.pieces, shard.exchange, len(job.dtypes)
         if any(wanted):
             program = derive.saving(job.program, wanted)
             real = accumulation_dtype([*job.dtypes, *(operand.dtype for operand in operands)])

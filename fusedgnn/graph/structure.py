@@ -38,6 +38,8 @@ class Structure:
     The edges are an array on the host or a tensor on a device. `device` is where programs on them run.
     """
 
+    runs_itself = False  # whether it has `run(backend, job, operands)`, which comes with its own gradient
+
     def __init__(
         self, edges: np.ndarray | torch.Tensor, num_sources: int, num_targets: int, loops: bool = False
     ) -> None:

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_map_only
 from torch_geometric.data import Data
 
 from fusedgnn.distributed import Shard, join
-from fusedgnn.distributed.backend import current, own_device
+from fusedgnn.distributed.joining import current, own_device
 from fusedgnn.training.checkpoint import Checkpoint, RunState
 from fusedgnn.training.execution import Execution, kept_randomness, reseed
 from fusedgnn.training.features import data_name

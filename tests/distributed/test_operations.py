@@ -264,9 +264,7 @@ def check_refusals(rank):
         ]:
             with pytest.raises((ValueError, IndexError), match=message):
                 call()
-        with fg.backend("reference"), pytest.raises(ValueError, match="choose any back end before"):
-            fg.spmm(graph, x)
-    with pytest.raises(ValueError, match="inside `with"):
+    with mock.patch("fusedgnn.distributed.ranks._has_group", bool), pytest.raises(ValueError, match="inside `with"):
         fg.spmm(graph, x)
 
 
