@@ -10,11 +10,13 @@ override FUSEDGNN_DATA := $(CURDIR)/$(FUSEDGNN_DATA)
 export FUSEDGNN_DATA
 endif
 
+TRITON_TESTS := tests/ops tests/cuda tests/backends/test_hybrid.py tests/nn/test_options.py tests/pyg_contract
+
 # Does nothing when the libraries are up to date.
 BUILD_KERNELS := from fusedgnn import codegen, native; \
 	native.find_compiler() and native.build_prebuilt("fusedgnn/_prebuilt", codegen.prebuilt_sources)
 
-.PHONY: demo test test-compat clean
+.PHONY: demo test test-compat test-gpu bench docs clean
 
 # A C warning fails the checks, but never the demo.
 test test-compat: export FUSEDGNN_WERROR := 1
@@ -29,13 +31,27 @@ test: .venv/.installed-dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/mkdocs build --site-dir build/site
 	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --kernels interpreter $(TRITON_TESTS)
+
+# In the Python that is active, which needs a CUDA torch and pytest. Nothing is installed or built.
+test-gpu:
+	$(PYTHON) -m pytest --kernels gpu $(TRITON_TESTS)
 
 # The oldest supported torch, with torch-sparse and LLVM's OpenMP.
 test-compat: export PYTHONPATH := $(CURDIR)
 test-compat: .compat/.installed
 	.compat/bin/python -c '$(BUILD_KERNELS)'
 	.compat/bin/python -m pytest -n 2 tests/graph tests/ops tests/nn tests/pyg_contract tests/sampling
+
+# Rewrites the tables and pictures of the docs. ONLY="spmm layers" picks scripts.
+bench: .venv/.installed-dev
+	$(BIN)/python -c '$(BUILD_KERNELS)'
+	$(BIN)/python benchmarks/run_all.py $(ONLY)
+
+docs: .venv/.installed-dev
+	$(BIN)/mkdocs build --site-dir build/site
 
 clean:
 	rm -rf build dist fusedgnn.egg-info fusedgnn/_prebuilt

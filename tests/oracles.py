@@ -126,6 +126,28 @@ def check(ours, dense, graph, *tensors, order=1, tolerance=2e-5, **options):
         torch.testing.assert_close(one.double(), other, rtol=0, atol=tolerance * scale)
 
 
+def on_cuda(log):
+    return {(entry.backend, entry.fused) for entry in log} == {("cuda", True)}
+
+
+def plain_search(graph, source, directions):
+    """Distances and parents, given each level's direction: the lowest id top-down, the first edge's bottom-up."""
+    distance, parent = [-1] * graph.num_targets, [-1] * graph.num_targets
+    distance[source], parent[source] = 0, source
+    edges = graph.edge_index.T.tolist()
+    for level, direction in enumerate(directions):
+        for tail, head in sorted(edges) if direction == "top-down" else edges:
+            if distance[tail] == level and distance[head] < 0:
+                distance[head], parent[head] = level + 1, tail
+    assert max(distance) == len(directions) - 1
+    return distance, parent
+
+
+def assert_right_search(found, graph, source):
+    expected = plain_search(graph, source, [level.direction for level in found.trace])
+    assert (found.distance.tolist(), found.parent.tolist()) == expected
+
+
 # Equal values in other layouts, but for those that repeat values.
 VIEWS = {
     "transposed": lambda x: x.transpose(0, -1).contiguous().transpose(0, -1),

@@ -51,7 +51,7 @@ _observer = _Observer()
 
 
 @contextmanager
-def observing(notify: Callable[[str, Launch], object]) -> Iterator[None]:
+def observing(notify: Callable[[str, Any], object]) -> Iterator[None]:
     """Be shown this thread's launches, with the name of their program."""
     outer, _observer.notify = _observer.notify, notify
     try:

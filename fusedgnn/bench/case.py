@@ -10,6 +10,7 @@ TUNED = "tuned"
 TORCH_PATHS = ("torch-csr", "torch-reduce")
 HEADS = 4
 FLOAT_BYTES = 4
+REPORT_VERSION = 1
 
 Step = Callable[[], Sequence[Tensor]]
 """What is timed. It returns the output, then any gradients."""

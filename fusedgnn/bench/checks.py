@@ -1,6 +1,6 @@
 """Nothing is timed until it has agreed with an independent result."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -18,6 +18,12 @@ _SAMPLE_EDGES = 20_000
 
 class CheckFailed(ValueError):
     """A result is wrong, or did not come from the kernels."""
+
+
+def check_names(option: str, given: Iterable[str], known: Collection[str]) -> None:
+    for name in given:
+        if name not in known:
+            raise ValueError(f"{option}: {name!r} is not one of {', '.join(known)}")
 
 
 @contextmanager

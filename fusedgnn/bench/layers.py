@@ -95,7 +95,8 @@ def _batches(spec: Spec, work: Workload) -> list[Batch]:
         edge_data = {}
         if spec.edge_dim:
             edge_data["edge_attr"] = torch.randn(edge_index.shape[1], spec.edge_dim, generator=random)
-        return Batch(x, edge_index, edge_data, labels)
+        device = edge_index.device
+        return Batch(x.to(device), edge_index, {k: v.to(device) for k, v in edge_data.items()}, labels.to(device))
 
     if work.graph_of is None:
         return [batch(work.edge_index, work.num_nodes)]
@@ -119,7 +120,7 @@ def build(spec: Spec, work: Workload) -> Case:
     def network(layers: ModuleType, **options: Any) -> nn.ModuleList:
         built = _network(layers, spec, **options)
         built.load_state_dict(state)
-        return built
+        return built.to(first.x.device)
 
     def prepare_normalised() -> Step:
         (source, target), weight = gcn_norm(first.graph, num_nodes=work.num_nodes)

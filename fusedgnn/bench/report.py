@@ -9,10 +9,9 @@ from importlib import metadata
 from typing import Any
 
 from fusedgnn import __version__, native
-from fusedgnn.bench.case import OURS, TUNED
+from fusedgnn.bench.case import OURS, REPORT_VERSION, TUNED
 from fusedgnn.bench.runner import Method
 
-VERSION = 1
 Row = dict[str, Any]
 _PACKAGES = ("torch", "torch-geometric", "torch-sparse", "scipy")
 _SWITCHES = ("THP_MEM_ALLOC_ENABLE", "OMP_NUM_THREADS", "OMP_WAIT_POLICY", "OMP_PROC_BIND")
@@ -23,7 +22,7 @@ def start(command: str, method: Method) -> dict[str, Any]:
     compiler = native.find_compiler()
     installed = {name: found.version for name in _PACKAGES for found in metadata.distributions(name=name)}
     return {
-        "version": VERSION,
+        "version": REPORT_VERSION,
         "command": command,
         "processor": native.machine().cpu,
         "target": native.current_target().name,

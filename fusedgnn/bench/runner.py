@@ -1,8 +1,6 @@
 """Checks a case, then times its rivals side by side."""
 
-import gc
 import statistics
-import time
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
 from importlib.util import find_spec
@@ -13,10 +11,10 @@ import torch
 import fusedgnn as fg
 from fusedgnn.bench import checks, fresh, memory, tuning
 from fusedgnn.bench.case import OURS, TORCH_PATHS, TUNED, Case, Rival, Spec, Step
+from fusedgnn.bench.timing import interleave
 from fusedgnn.bench.workload import Workload
 
 FASTER_TORCH = "faster torch"
-_MAX_ROUNDS = 200
 _USABLE_SHARE = 0.9
 
 
@@ -39,28 +37,6 @@ class Method:
     first_call: bool = False
     tune: float | None = None
     reorder: bool = True
-
-
-def interleave(steps: Mapping[str, Step], budget: float, repeats: int) -> dict[str, list[float]]:
-    """The seconds of each call, in rounds of one call each, so that a drifting machine treats all alike."""
-    samples: dict[str, list[float]] = {name: [] for name in steps}
-    order = list(steps)
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        deadline = time.perf_counter() + budget
-        for done in range(max(_MAX_ROUNDS, repeats)):
-            if done >= repeats and time.perf_counter() >= deadline:
-                break
-            for name in order:
-                start = time.perf_counter()
-                steps[name]()
-                samples[name].append(time.perf_counter() - start)
-            order[1:] = order[:0:-1]  # varies whose leavings each finds in the caches; none runs twice in a row
-    finally:
-        if collecting:
-            gc.enable()
-    return samples
 
 
 def _obstacle(rival: Rival) -> dict[str, Any] | None:

@@ -3,7 +3,7 @@
 import json
 import sys
 import warnings
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Sequence
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -12,8 +12,9 @@ import torch
 
 from fusedgnn import native
 from fusedgnn.backends.tuning import Tuned, tune
-from fusedgnn.bench import fresh, layers, memory, report, roofline
+from fusedgnn.bench import fresh, gpu, layers, memory, report, roofline
 from fusedgnn.bench.case import HEADS, OURS, TORCH_PATHS, Spec
+from fusedgnn.bench.checks import check_names
 from fusedgnn.bench.operations import OPERATIONS
 from fusedgnn.bench.runner import Method, run_case
 from fusedgnn.bench.workload import Workload
@@ -21,12 +22,6 @@ from fusedgnn.program.functions import REDUCERS
 
 PEERS = (*TORCH_PATHS, "pyg", "pyg-csr", "torch-sparse", "scipy")
 _ROOFLINE_OPS = ("spmm", "sddmm", "sigmoid", "attention")
-
-
-def check_names(option: str, given: Iterable[str], known: Collection[str]) -> None:
-    for name in given:
-        if name not in known:
-            raise ValueError(f"{option}: {name!r} is not one of {', '.join(known)}")
 
 
 def specs(
@@ -55,13 +50,18 @@ def specs(
 
 
 def tune_cases(
-    data: str, ops: Sequence[str], widths: Sequence[int], backward: bool, budget: float, reorder: bool
+    data: str, ops: Sequence[str], widths: Sequence[int], backward: bool, budget: float, reorder: bool, device: str
 ) -> list[Tuned]:
     """Tune the kernels of some operations and of some models' training steps."""
-    check_names("--ops", ops, [*OPERATIONS, *layers.MODELS])
+    check_names("--ops", ops, [*(OPERATIONS if device == "cpu" else ["spmm"]), *layers.MODELS])
     groups = [specs(op, widths, backward) if op in OPERATIONS else specs("layers", widths, models=[op]) for op in ops]
-    cases, work = [spec for group in groups for spec in group], Workload.load(data)
-    steps = (fresh.build_case(spec, work).rivals[OURS].prepare() for spec in cases)
+    cases = [spec for group in groups for spec in group]
+    if device == "cpu":
+        work = Workload.load(data)
+        steps = (fresh.build_case(spec, work).rivals[OURS].prepare() for spec in cases)
+    else:
+        work = gpu.workload(data, gpu.checked_device(device))
+        steps = (gpu.rivals(spec.model or spec.op, spec.width, work)[OURS]() for spec in cases)
     return [found for step in steps for found in tune(step, budget / len(cases), reorder=reorder)]
 
 

@@ -27,7 +27,7 @@ class Csr:
 
     @cached_property
     def ones(self) -> Tensor:
-        return torch.ones(len(self.columns))
+        return torch.ones(len(self.columns), device=self.columns.device)
 
     def matrix(self, values: Tensor) -> Tensor:
         return torch.sparse_csr_tensor(self.offsets, self.columns, values, (self.size,) * 2, check_invariants=False)

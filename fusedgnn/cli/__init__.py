@@ -14,6 +14,9 @@ from fusedgnn.cli.embed import embed
 from fusedgnn.cli.info import info
 from fusedgnn.cli.layout import layout
 from fusedgnn.cli.pagerank import pagerank
+from fusedgnn.cli.partition import partition
+from fusedgnn.cli.profile import profile
+from fusedgnn.cli.simulate import simulate
 from fusedgnn.cli.train import train
 from fusedgnn.cli.tune import tune
 
@@ -23,7 +26,7 @@ _INTERRUPTED = 130
 
 # Plain help text: Rich's takes longer to import than all the rest.
 app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
-for _command in (train, embed, layout, bfs, pagerank, tune, info):
+for _command in (train, embed, layout, bfs, pagerank, partition, simulate, profile, tune, info):
     app.command()(_command)
 app.add_typer(bench, name="bench")
 

@@ -32,6 +32,40 @@ bench = typer.Typer(
 )
 
 
+@bench.callback(invoke_without_command=True)
+def _on_device(
+    context: typer.Context,
+    device: Annotated[str | None, Option(help="With no command: time SpMM and training steps on cuda, or cpu.")] = None,
+    data: Annotated[str | None, Option(help="Its file, folder or name. Default: 2.7 million generated edges.")] = None,
+    cases: Annotated[str | None, Option(help="Of spmm, gcn, sage-mean, sage-max, gat, gatv2, transformer.")] = None,
+    widths: Annotated[str | None, Option(help="Feature widths, as in 32,128. Default: 128.")] = None,
+    json_file: Annotated[Path | None, Option("--json", help="Write every sample here.")] = None,
+) -> None:
+    if context.invoked_subcommand is not None:
+        if any(value is not None for value in context.params.values()):
+            raise typer.BadParameter("options before a command are for `bench --device`, which takes --cases instead")
+        return
+    if device is None:
+        raise typer.BadParameter("give a command, or --device; --help lists them")
+    sizes = numbers("--widths", widths or "128")
+    from fusedgnn.bench import gpu
+
+    rows = list(gpu.run(device, data, names(cases), sizes))
+    _store(json_file, "device", rows)
+    print(gpu.markdown(rows))
+
+
+def _store(file: Path | None, command: str, rows: list[dict[str, Any]]) -> None:
+    import json
+
+    from fusedgnn.bench.case import REPORT_VERSION
+    from fusedgnn.native import write_atomically
+
+    if file:
+        with write_atomically(file, "w") as stream:
+            json.dump({"version": REPORT_VERSION, "command": command, "cases": rows}, stream, indent=1)
+
+
 def _run(
     command: str,
     data: Annotated[list[str] | None, typer.Argument(help=f"Files, folders or names. Default: {DEFAULT_DATA}")] = None,
@@ -123,19 +157,14 @@ def _bfs(
     json_file: Annotated[Path | None, Option("--json", help="Write the results here.")] = None,
 ) -> None:
     """Breadth-first search, by the method of Graph500."""
-    import json
-
-    from fusedgnn.bench import graph500, report, suite
+    from fusedgnn.bench import checks, graph500
     from fusedgnn.bench.workload import Workload
-    from fusedgnn.native import write_atomically
 
     rivals = () if peers == "none" else names(peers) or ()
-    suite.check_names("--peers", rivals, graph500.PEERS)
+    checks.check_names("--peers", rivals, graph500.PEERS)
     graphs = data or [f"graph500:scale={scale},seed={seed}"]
     rows = [graph500.measure(Workload.load(graph), roots, rivals, seed) for graph in graphs]
-    if json_file:
-        with write_atomically(json_file, "w") as file:
-            json.dump({"version": report.VERSION, "command": "bfs", "cases": rows}, file, indent=1)
+    _store(json_file, "bfs", rows)
     print(graph500.markdown(rows))
 
 

@@ -8,7 +8,7 @@ from fusedgnn import __version__
 from fusedgnn.cli.output import JsonFlag, print_json, print_rows
 
 _REPORT_VERSION = 1
-_PACKAGES = ("torch", "torch-geometric", "torch-sparse", "ogb")
+_PACKAGES = ("torch", "triton", "torch-geometric", "torch-sparse", "ogb")
 
 
 def info(as_json: JsonFlag = False) -> None:
@@ -29,6 +29,7 @@ def info(as_json: JsonFlag = False) -> None:
             "prebuilt kernels": "yes" if report["prebuilt"] else "none for this instruction set",
             "compiler": compiler or "none: what is not prebuilt runs on the reference back end",
             "threads": report["threads"],
+            "GPUs": ", ".join(report["gpus"]) or "none",
             "cache": f"{cache['folder']} ({cache['bytes'] / 2**20:,.1f} MiB)",
         }
     )
@@ -53,6 +54,7 @@ def _gather() -> dict[str, Any]:
         "prebuilt": (sources.PREBUILT / f"{sources.kernels_name(target)}.so").is_file(),
         "compiler": compiler and {**vars(compiler), "command": " ".join(compiler.command)},
         "threads": torch.get_num_threads(),
+        "gpus": [torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count())],
         "cache": {"folder": str(folder), "bytes": sum(f.stat().st_size for f in folder.rglob("*") if f.is_file())},
     }
 

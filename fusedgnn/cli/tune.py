@@ -21,14 +21,18 @@ def tune(
     backward: Annotated[bool, Option(help="Tune the operations' gradients too.")] = True,
     budget: Annotated[float, Option(min=0.01, help="Seconds of tuning in all.")] = 30.0,
     reorder: Annotated[bool, Option(help="Try visiting rows in community order.")] = True,
+    device: Annotated[str, Option(help="cpu, or cuda for spmm and the models.")] = "cpu",
     as_json: JsonFlag = False,
 ) -> None:
     """Find the fastest schedules for graphs like this one on this machine, and store them."""
     sizes = numbers("--widths", widths)
-    from fusedgnn.backends.cpu.launch import WINNERS as winners
+    from fusedgnn.backends.cpu.launch import WINNERS
+    from fusedgnn.backends.cuda.launch import winners_on
+    from fusedgnn.bench.gpu import checked_device
     from fusedgnn.bench.suite import tune_cases
 
-    results = tune_cases(data, names(ops) or (), sizes, backward, budget, reorder)
+    results = tune_cases(data, names(ops) or (), sizes, backward, budget, reorder, device)
+    winners = WINNERS if device == "cpu" else winners_on(checked_device(device))
     if as_json:
         print_json({"version": _REPORT_VERSION, "file": str(winners.path()), "kernels": list(map(asdict, results))})
         return

@@ -217,3 +217,13 @@ def test_a_script_prints_its_table_and_keeps_it(tmp_path):
     assert run.returncode == 0, run.stderr
     assert "THP_MEM_ALLOC_ENABLE=1" in run.stdout
     assert run.stdout.strip() == (tmp_path / "spmm-huge-pages.md").read_text().strip()
+
+
+def test_the_device_suite(tmp_path, capsys):
+    arguments = ["--data", "erdos-renyi:nodes=50,edges=300", "--cases", "spmm", "--widths", "8"]
+    assert main(["bench", "--device", "cpu", *arguments, "--json", str(tmp_path / "out.json")]) == 0
+    (row,) = json.loads((tmp_path / "out.json").read_text())["cases"]
+    assert list(row["rivals"]) == ["fusedgnn", "torch-csr", "pyg"]
+    assert "| spmm | 8 | fusedgnn |" in capsys.readouterr().out
+    assert main(["bench", "--device", "cuda:99"]) == 1
+    assert "no such device" in capsys.readouterr().err

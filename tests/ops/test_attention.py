@@ -17,9 +17,9 @@ def test_value_and_derivatives(kind):
     check(fg.attention, dense_attention, graph, *features(graph), order=2, tolerance=1e-4)
 
 
-def test_widths_and_heads():
+def test_widths_and_heads(some):
     graph = random_graph()
-    for i, width in enumerate(WIDTHS):
+    for i, width in some(enumerate(WIDTHS)):
         heads = [(), (1,), (3,), (4,), (17,)][i % 5]
         check(fg.attention, dense_attention, graph, *features(graph, heads, width, WIDTHS[-1 - i]))
 

@@ -19,9 +19,9 @@ def test_value_and_gradients(kind, op):
 
 
 @pytest.mark.parametrize("op", ["dot", "sub"])
-def test_widths_and_heads(op):
+def test_widths_and_heads(op, some):
     graph = random_graph()
-    for item in [*((width,) for width in WIDTHS), (1, 5), (17, 3), (2, 3, 20)]:
+    for item in [*((width,) for width in some(WIDTHS)), (1, 5), (17, 3), (2, 3, 20)]:
         check(fg.sddmm, dense_sddmm, graph, *features(graph, *item), op=op)
 
 

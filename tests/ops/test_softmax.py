@@ -14,8 +14,8 @@ def test_value_and_derivatives(kind, heads):
     check(fg.edge_softmax, dense_softmax, graph, 3 * randn(graph.num_edges, *heads), order=2, tolerance=2e-4)
 
 
-def test_any_number_of_heads():
-    for heads in WIDTHS:
+def test_any_number_of_heads(some):
+    for heads in some(WIDTHS):
         check(fg.edge_softmax, dense_softmax, random_graph(), randn(60, heads))
 
 

@@ -1,5 +1,4 @@
 import pytest
-import scipy.sparse
 import torch
 
 import fusedgnn as fg
@@ -18,9 +17,9 @@ def test_value_and_gradients(kind, reduce, weighted):
 
 
 @pytest.mark.parametrize(("reduce", "widths"), [("sum", range(1, 301)), ("max", WIDTHS)])
-def test_every_width(reduce, widths):
+def test_every_width(reduce, widths, some):
     graph = random_graph(edges=30)
-    for width in widths:
+    for width in some(widths):
         check(fg.spmm, dense_spmm, graph, randn(graph.num_sources, width), randn(graph.num_edges), reduce=reduce)
 
 
@@ -92,13 +91,15 @@ def test_a_sparse_matrix_is_multiplied_and_its_values_are_learned(layout):
 @pytest.mark.parametrize("dtype", ["float64", "int64", "bool"])
 def test_scipy_values_take_the_type_of_the_features(dtype):
     dense, x = (randn(6, 9).relu() * 3).numpy().astype(dtype), randn(9, 4)
-    out = fg.spmm(fg.Graph.from_sparse(scipy.sparse.csr_array(dense)), x)
+    out = fg.spmm(fg.Graph.from_sparse(pytest.importorskip("scipy.sparse").csr_array(dense)), x)
     torch.testing.assert_close(out, torch.from_numpy(dense).float() @ x)
 
 
 def test_a_graph_large_enough_for_several_threads_matches_scipy():
     graph, x = random_graph(3000, 2500, edges=40_000, hubs=True), randn(3000, 40)
     weight, (columns, rows) = randn(graph.num_edges), graph.edge_index.numpy()
-    matrix = scipy.sparse.coo_array((weight.double().numpy(), (rows, columns)), shape=(2500, 3000))
+    matrix = pytest.importorskip("scipy.sparse").coo_array(
+        (weight.double().numpy(), (rows, columns)), shape=(2500, 3000)
+    )
     expected = torch.from_numpy(matrix @ x.double().numpy())
     torch.testing.assert_close(fg.spmm(graph, x, weight).double(), expected, rtol=1e-5, atol=1e-3)

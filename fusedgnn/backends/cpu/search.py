@@ -47,6 +47,6 @@ class CpuSearcher:
         layouts, count = _layouts(self.structure, frontier.bottom_up), len(frontier.nodes)
         self.queue[:count] = frontier.nodes.numpy()
         level = (len(self.parent), count, frontier.bottom_up, frontier.work, usable_threads(torch.get_num_threads()))
-        state = map(pointer, (self.distance, self.parent, self.visited, self.queue))
+        state = pointer(self.distance), pointer(self.parent), pointer(self.visited), pointer(self.queue)
         found = self.queue[count : runtime().fg_bfs_level(*map(_adjacency, layouts), *level, *state)].astype(np.int64)
         return torch.from_numpy(found), torch.from_numpy(self.parent[found])

@@ -25,7 +25,7 @@ _TABLE_PIECES = 1024
 
 
 @cache
-def _winners(device: torch.device) -> Winners[Schedule]:
+def winners_on(device: torch.device) -> Winners[Schedule]:
     name = runtime.device_name(device)
     return Winners(lambda: f"cuda {name}", Schedule)
 
@@ -47,7 +47,7 @@ class Launch:
         self.rows = len(table[1]) if table else 1 if side is Domain.PARAM else structure.count(side)
         far = structure.count(Domain.SOURCE if side is Domain.TARGET else Domain.TARGET)
         self.kind = GraphKind.of(self.rows, far, structure.num_edges)
-        self.winners = _winners(self.device)
+        self.winners = winners_on(self.device)
 
     def key(self) -> str:
         step = self.step

@@ -20,7 +20,7 @@ def top_down(offsets, neighbours, nodes, count, visited, offers, NODES: tl.const
         far = tl.load(neighbours + position, position < end, 0)
         unreached = tl.load(visited + far, position < end, 1) == 0
         # The least of some integers is the same in any order.
-        tl.atomic_min(offers + far, tl.broadcast_to(node.to(tl.int32), [NODES, LANES]), unreached, sem="relaxed")
+        tl.atomic_min(offers + far, tl.where(unreached, node, 0).to(tl.int32), unreached, sem="relaxed")
         start += LANES
 
 

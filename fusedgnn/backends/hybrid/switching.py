@@ -42,7 +42,7 @@ def measure(member: Member, structure: Structure, bottom_up: bool) -> Cost:
     """From a level with little work and one with much, transfers included."""
     count, degrees = structure.num_sources, out_degrees(structure)
     everyone = torch.arange(count, device=structure.device)
-    samples = []
+    samples: list[tuple[int, float]] = []
     for nodes in (everyone[::8], degrees.argmin()[None]):
         # Bottom-up, the work is in what is unreached.
         reached = everyone if bottom_up and len(samples) else nodes

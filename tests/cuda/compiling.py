@@ -1,0 +1,53 @@
+"""Compile the kernels of a run for a GPU that is not there, by the route that a real launch takes."""
+
+import re
+import subprocess
+import tempfile
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import NamedTuple
+from unittest import mock
+
+import triton
+from triton.backends.compiler import GPUTarget
+
+from fusedgnn.backends.cuda import runtime
+
+
+class Compiled(NamedTuple):
+    registers: int
+    stack: int  # bytes; spills go there
+    ptx: str
+
+
+def _resources(binary):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(binary.asm["cubin"])
+        file.flush()
+        text = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    return Compiled(*map(int, re.search(r"REG:(\d+) STACK:(\d+)", text).groups()), binary.asm["ptx"])
+
+
+@contextmanager
+def compiling(architecture):
+    """The cuda back end takes CPU tensors, and compiles each kernel in place of running it."""
+    found = {}
+    driver = SimpleNamespace(
+        get_current_device=lambda: architecture,
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", architecture, 32),
+    )
+
+    def launch(kernel, grid, arguments, device, warps):
+        binary = kernel.warmup(*arguments, grid=grid, num_warps=warps, **runtime.OPTIONS)
+        if binary.hash not in found:
+            found[binary.hash] = _resources(binary)
+
+    with (
+        mock.patch("triton.runtime.jit.driver", SimpleNamespace(active=driver)),
+        mock.patch("fusedgnn.backends.cuda.backend._check_device"),
+        mock.patch.multiple(
+            runtime, launch=launch, target_name=lambda _: f"sm_{architecture}", device_name=lambda _: "absent"
+        ),
+    ):
+        yield found.values()

@@ -1,0 +1,42 @@
+"""A GPU machine may have torch, Triton and pytest, and nothing else that the package asks for."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.needs_c
+ROOT = Path(__file__).parents[2]
+ABSENT = ["cffi", "scipy", "typer", "rich", "torch_geometric", "matplotlib"]
+SCRIPT = f"""
+import sys
+sys.modules.update(dict.fromkeys({ABSENT}))
+
+import pytest
+import fusedgnn as fg
+from fusedgnn.bench import gpu
+
+status = pytest.main(sys.argv[1:])
+gpu._NODES, gpu._EDGES = 20, 100
+with fg.backend("cuda"):
+    print(gpu.markdown(list(gpu.run("cpu", None, widths=[8], budget=0))))
+sys.exit(status)
+"""
+
+
+def test_the_gpu_tests_and_the_benchmark_need_nothing_more():
+    pytest.importorskip("triton")
+    (line,) = [line for line in (ROOT / "Makefile").read_text().splitlines() if line.startswith("TRITON_TESTS")]
+    chosen = (
+        "test_duplicate_edges_count_twice or test_pagerank or test_the_tuner or (test_a_search_finds and None-auto)"
+    )
+    arguments = ["-q", "-p", "no:cacheprovider", "--kernels", "interpreter", "-k", chosen, *line.split()[2:]]
+    environment = os.environ | {"CC": "absent"}
+    run = subprocess.run(
+        [sys.executable, "-c", SCRIPT, *arguments], cwd=ROOT, env=environment, capture_output=True, text=True
+    )
+    assert run.returncode == 0, run.stdout + run.stderr
+    assert "5 passed" in run.stdout
+    assert "| spmm | 8 | torch-csr |" in run.stdout
