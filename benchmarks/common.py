@@ -5,12 +5,13 @@ import subprocess
 import sys
 from pathlib import Path
 
-RESULTS = Path(os.environ.get("FUSEDGNN_RESULTS", Path(__file__).parent / "results"))
+ROOT = Path(__file__).resolve().parent.parent
+IMAGES = ROOT / "docs" / "images"
+RESULTS = Path(os.environ.get("FUSEDGNN_RESULTS", ROOT / "benchmarks" / "results"))
 GENERATED = "communities-30m"
 FIVE_GRAPHS = ("pubmed", "ogbl_ddi", "ego-twitter.mtx.gz", "web-NotreDame.txt.gz", GENERATED)
 TWITTER = ("ego-twitter.mtx.gz",)
 TORCH = "--peers torch-csr,torch-reduce"
-HUGE_PAGES = "THP_MEM_ALLOC_ENABLE"
 
 
 def located(graph: str) -> str:
@@ -25,7 +26,7 @@ def located(graph: str) -> str:
 def table(name: str, command: str, graphs: tuple[str, ...]) -> None:
     """Print a Markdown table, and keep it with its JSON and its plot. FUSEDGNN_GRAPHS replaces the graphs."""
     data = os.environ.get("FUSEDGNN_GRAPHS", "").split() or [located(graph) for graph in graphs]
-    stem = RESULTS / (name + "-huge-pages" * (os.environ.get(HUGE_PAGES) == "1"))
+    stem = RESULTS / name
     arguments = [*command.split(), *data, "--json", f"{stem}.json", "--plot", f"{stem}.png", *sys.argv[1:]]
     run = subprocess.run([sys.executable, "-m", "fusedgnn", "bench", *arguments], stdout=subprocess.PIPE, text=True)
     if run.stdout:

@@ -1,21 +1,47 @@
-"""Every table, then SpMM again with torch's own huge pages, which shows what the kernels alone give."""
+"""Rewrite the figures of the docs: all of them, or those of the scripts that are named.
 
-import os
+A page holds a script's output between `<!-- benchmarks/NAME.py -->` and `<!-- end -->`. The README comes last, since it
+draws on the others' results. A script that fails leaves its earlier output in place.
+"""
+
+import re
 import subprocess
 import sys
-from pathlib import Path
+import time
 
-from common import HUGE_PAGES
+from common import ROOT
 
-FOLDER = Path(__file__).parent
-SCRIPTS = [
-    script for script in sorted(FOLDER.glob("*.py")) if script.stem not in ("common", "pyg_convolutions", "run_all")
-]
+PAGES = [*sorted(ROOT.glob("docs/*.md")), ROOT / "README.md"]
+SECTION = r"(<!-- benchmarks/({})\.py -->\n).*?(<!-- end -->)"
 
-failed = []
-for script, switches in [*((script, {}) for script in SCRIPTS), (FOLDER / "spmm.py", {HUGE_PAGES: "1"})]:
-    print(f"## {script.stem}\n", flush=True)
-    if subprocess.run([sys.executable, script, *sys.argv[1:]], env=os.environ | switches).returncode:
-        failed.append(script.name)
-if failed:
-    sys.exit(f"failed: {', '.join(failed)}")
+
+def sections():
+    return [(page, found[1]) for page in PAGES for found in re.findall(SECTION.format(r"\w+"), page.read_text(), re.S)]
+
+
+def rewrite(page, name, output):
+    def filled(found):
+        return f"{found[1]}\n{output.strip()}\n\n{found[3]}"
+
+    page.write_text(re.sub(SECTION.format(name), filled, page.read_text(), flags=re.S))
+
+
+def main(wanted):
+    homes = {name: page for page, name in sections()}
+    if unknown := set(wanted) - set(homes):
+        sys.exit(f"no page holds {', '.join(unknown)}; choose from {', '.join(homes)}")
+    failed = []
+    for name in wanted or homes:
+        start = time.monotonic()
+        run = subprocess.run([sys.executable, ROOT / "benchmarks" / f"{name}.py"], stdout=subprocess.PIPE, text=True)
+        print(f"## {name} ({time.monotonic() - start:.0f} s)\n\n{run.stdout}", flush=True)
+        if run.returncode:
+            failed.append(name)
+        else:
+            rewrite(homes[name], name, run.stdout)
+    if failed:
+        sys.exit(f"failed: {', '.join(failed)}")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

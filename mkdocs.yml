@@ -1,0 +1,48 @@
+site_name: fusedgnn
+site_description: Fused sparse kernels for graph neural networks
+strict: true
+theme: readthedocs
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+markdown_extensions: [tables, fenced_code]
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            show_root_heading: true
+            show_source: false
+            show_bases: false
+            heading_level: 3
+            filters: ["!^_"]
+            docstring_options: {warn_missing_types: false}
+nav:
+  - Guide: index.md
+  - Models:
+      - layers.md
+      - custom-layers.md
+      - operations.md
+      - differences.md
+  - Training:
+      - data.md
+      - training.md
+      - sampling.md
+      - streaming.md
+      - partitioning.md
+      - distributed.md
+  - algorithms.md
+  - Devices:
+      - backends.md
+      - piuma.md
+      - ipu.md
+      - profiling.md
+  - Speed:
+      - performance.md
+      - tuning.md
+  - Reference:
+      - api.md
+      - limits.md
+      - architecture.md

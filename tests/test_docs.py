@@ -1,0 +1,37 @@
+"""Each page's Python samples run, top to bottom in one namespace, unless marked `<!-- not run -->`."""
+
+import re
+import sys
+from pathlib import Path
+from types import ModuleType
+
+import pytest
+import torch
+
+from fusedgnn.backends.cpu.launch import Launch
+
+ROOT = Path(__file__).parent.parent
+SAMPLE = re.compile(r"(?<!<!-- not run -->\n)^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
+PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if SAMPLE.search(page.read_text())]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_the_samples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("FUSEDGNN_DATA", raising=False)
+    monkeypatch.setattr("fusedgnn.backends.winners.cache_folder", lambda: tmp_path)
+    # PyG reads a layer's source back, through its module.
+    module = ModuleType(f"samples_of_{page.stem.replace('-', '_')}")
+    source, module.__file__ = "\n".join(SAMPLE.findall(page.read_text())), str(tmp_path / "samples.py")
+    Path(module.__file__).write_text(source)
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        exec(compile(source, module.__file__, "exec"), vars(module))
+    Launch.winners.reload()
+
+
+def test_the_readme_links_every_page():
+    linked = set(re.findall(r"\]\((docs/[^)#]+)", (ROOT / "README.md").read_text()))
+    assert {link for link in linked if link.endswith(".md")} == {f"docs/{page.name}" for page in ROOT.glob("docs/*.md")}
+    assert all((ROOT / link).exists() for link in linked)
