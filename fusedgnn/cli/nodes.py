@@ -15,18 +15,25 @@ DataArgument = Annotated[
 ]
 Undirected = Annotated[bool, typer.Option("--undirected", help="Add the reverse of each one-way edge.")]
 Seed = Annotated[int, typer.Option(min=0, help="The same seed gives the same result.")]
+FeatureFile = Annotated[str | None, typer.Option(help="Node features: CSV or .npy, matched by node id.")]
+LabelFile = Annotated[str | None, typer.Option(help="Node labels: CSV or .npy, matched by node id.")]
 REPORT_VERSION = 1
+
+
+def node_files(features: str | None, labels: str | None) -> dict[str, str]:
+    """As arguments of `fusedgnn.load`."""
+    return {name: path for name, path in (("features", features), ("labels", labels)) if path is not None}
 
 
 class Nodes:
     """A loaded graph, and its nodes' ids as the file spells them."""
 
-    def __init__(self, path_or_name: str, undirected: bool = False) -> None:
+    def __init__(self, path_or_name: str, undirected: bool = False, **files: str) -> None:
         from torch_geometric.utils import to_undirected
 
         import fusedgnn
 
-        data = self.data = fusedgnn.load(path_or_name)
+        data = self.data = fusedgnn.load(path_or_name, **files)
         if undirected:
             data.edge_index, data.edge_weight = to_undirected(data.edge_index, data.edge_weight, data.num_nodes, "max")
         self.graph = fusedgnn.Graph.from_edge_index(data.edge_index, data.num_nodes)

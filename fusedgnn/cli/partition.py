@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from fusedgnn.cli.nodes import DataArgument, Nodes, Seed, Undirected, check_output
+from fusedgnn.cli.nodes import DataArgument, FeatureFile, LabelFile, Nodes, Seed, Undirected, check_output, node_files
 from fusedgnn.cli.output import JsonFlag, print_json
 
 if TYPE_CHECKING:
@@ -34,6 +34,8 @@ def partition(
     memory_limit: Annotated[str | None, Option(help="For each part, halo included, such as 624KiB.")] = None,
     width: Annotated[int, Option(min=1, help="The float32 values of a node, for counting memory.")] = 1,
     undirected: Undirected = False,
+    feature_file: FeatureFile = None,
+    label_file: LabelFile = None,
     seed: Seed = 0,
     output: Annotated[Path | None, Option("--output", "-o", help="Save the partition in this .npz file.")] = None,
     shards: Annotated[Path | None, Option(help="Write a shard for each rank in this folder, for train.")] = None,
@@ -53,7 +55,7 @@ def partition(
     footprint = library.Footprint.of_width(width)
     _check_destinations(data, output, shards, plot)
 
-    nodes = Nodes(data, undirected)
+    nodes = Nodes(data, undirected, **node_files(feature_file, label_file))
     settings: dict[str, Any] = {"balance": balance, "imbalance": imbalance, "effort": effort, "seed": seed}
     found, rows = {}, []
     for name, topology in topologies.items():

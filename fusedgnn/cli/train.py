@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Option
 
+from fusedgnn.cli.nodes import FeatureFile, LabelFile, node_files
 from fusedgnn.cli.output import JsonFlag, print_json, print_rows
 
 if TYPE_CHECKING:
@@ -23,8 +24,8 @@ _NOT_FOR_TRAINING = ("data", "feature_file", "label_file", "backend_option", "ti
 def train(
     context: typer.Context,
     data: Annotated[str, typer.Argument(help="A file, a folder, a folder of shards, or a name such as cora.")] = "demo",
-    feature_file: Annotated[str | None, Option(help="Node features: CSV or .npy, matched by node id.")] = None,
-    label_file: Annotated[str | None, Option(help="Node labels: CSV or .npy, matched by node id.")] = None,
+    feature_file: FeatureFile = None,
+    label_file: LabelFile = None,
     model: Annotated[str | None, Option(help="gcn (default), sage, graphconv, gin, gat, gatv2 or transformer.")] = None,
     task: Annotated[str | None, Option(help="node, graph or link. Default: what the data's labels suit.")] = None,
     hidden: Annotated[int | None, Option(help="Width of the hidden layers, all heads together. Default: 64.")] = None,
@@ -67,7 +68,7 @@ def train(
     """Train a graph neural network and report its test score at the best validation epoch."""
     options = {name: _parse(name, value) for name, value in context.params.items() if name not in _NOT_FOR_TRAINING}
     options["backend_options"] = dict(map(_parse_setting, backend_option or ()))
-    files = {name: path for name, path in (("features", feature_file), ("labels", label_file)) if path is not None}
+    files = node_files(feature_file, label_file)
     with redirect_stdout(sys.stderr):  # whatever a library prints must not end up in the report
         import torch
 

@@ -56,14 +56,15 @@ def own_index(structure: Structure) -> torch.Tensor:
     return structure.derived("index", build)
 
 
-def structure_of(edge_index: torch.Tensor, num_sources: int, num_targets: int) -> Structure:
+def structure_of(edge_index: torch.Tensor, num_sources: int, num_targets: int, versioned: bool = True) -> Structure:
+    """Not `versioned` is a tensor that compiled code may own, and write again with no change of version."""
     index = _readable(edge_index)
     shape = (index.shape[1], num_sources, num_targets)
 
     def fits(structure: Structure) -> bool:
         return _fits(structure, shape, index)
 
-    owner = _owners.get(index.data_ptr())
+    owner = _owners.get(index.data_ptr()) if index.numel() else None  # all empty tensors have one address
     if owner is not None and (owner.num_edges, owner.num_sources, owner.num_targets) == shape:
         return owner
     return _find(
@@ -72,6 +73,7 @@ def structure_of(edge_index: torch.Tensor, num_sources: int, num_targets: int) -
         fits,
         lambda structure: _same(index, structure.stored),
         lambda: Structure(_validated_copy(index, num_sources, num_targets), num_sources, num_targets),
+        versioned,
     )
 
 
@@ -112,11 +114,14 @@ def _find(
     fits: Callable[[Structure], bool],
     same: Callable[[Structure], bool],
     build: Callable[[], Structure],
+    versioned: bool = True,
 ) -> Structure:
     with _lock:
         candidates = [entry for entry in _entries if fits(entry.structure)]
     found = next((e.structure for e in candidates if stamp and e.stamp == stamp and e.tensor() is holder), None)
-    found = found or next((entry.structure for entry in candidates if same(entry.structure)), None) or build()
+    if found is None:
+        found = next((entry.structure for entry in candidates if same(entry.structure)), None) or build()
+        stamp = stamp if versioned else None
     _remember(_Entry(found, weakref.ref(holder), stamp))
     return found
 

@@ -97,7 +97,7 @@ class Graph:
         """
         device = torch.empty(0, device=device).device  # with its index
         weight = None if self.weight is None else self.weight.to(device, non_blocking=non_blocking)
-        return Graph._of(self._built().on(device, zero_copy), device, weight)
+        return Graph._of(self._built().moved(device, zero_copy), device, weight)
 
     @property
     def num_edges(self) -> int:

@@ -61,21 +61,23 @@ class Structure:
         """The edges on the host."""
         return self.stored.cpu().numpy() if isinstance(self.stored, torch.Tensor) else self.stored
 
-    def on(self, device: torch.device, zero_copy: bool = False) -> Structure:
+    def moved(self, device: torch.device, zero_copy: bool = False) -> Structure:
         """The same edges for another device."""
         if (device, zero_copy) == (self.device, self.zero_copy):
             return self
-
-        def move() -> Structure:
-            moved = object.__new__(type(self))
-            vars(moved).update(vars(self))
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), device=device, zero_copy=zero_copy, _derived={})
+        vars(twin).pop("edges", None)
+        with plain_tensors():
             on_host = zero_copy or device == HOST
-            moved.stored = self.edges.copy() if on_host else torch.as_tensor(self.stored, device=device)
-            moved.device, moved.zero_copy, moved._derived = device, zero_copy, {}
-            vars(moved).pop("edges", None)
-            return moved
+            twin.stored = self.edges.copy() if on_host else torch.as_tensor(self.stored, device=device)
+        return twin
 
-        return self.derived(("on", device, zero_copy), move)
+    def on(self, device: torch.device, zero_copy: bool = False) -> Structure:
+        """`moved`, kept for as long as this structure lives."""
+        if (device, zero_copy) == (self.device, self.zero_copy):
+            return self
+        return self.derived(("on", device, zero_copy), lambda: self.moved(device, zero_copy))
 
     def derived(self, key: Hashable, build: Callable[[], T]) -> T:
         if key not in self._derived:

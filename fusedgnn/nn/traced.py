@@ -225,14 +225,15 @@ def _real_argument(name: str, value: Any, given: dict[str, Any]) -> Any:
 
 
 def _snapshot(layer: Any) -> Callable[[], None]:
-    """A function that undoes the side effects of an abandoned run on the layer, and on the random generator."""
+    """A function that undoes the side effects of an abandoned run on the layer, and on the random generators."""
     states = [state for module in layer.modules() for state in (vars(module), module._buffers)]
     values = [(state, name, value) for state in states for name, value in state.items()]
     lists = [(value, copy.copy(value)) for _, _, value in values if type(value) is list]
     tensors = [
         (v, v.clone()) for _, _, v in values if type(v) is Tensor and v.layout is torch.strided and v.grad_fn is None
     ]
-    random = torch.get_rng_state()
+    generators = [torch.default_generator, *(torch.cuda.default_generators if torch.cuda.is_initialized() else ())]
+    random = [generator.get_state() for generator in generators]
 
     def undo() -> None:
         for state, name, value in values:
@@ -242,7 +243,8 @@ def _snapshot(layer: Any) -> Callable[[], None]:
         for tensor, content in tensors:
             if not torch.equal(tensor, content):
                 tensor.detach().copy_(content.detach())
-        torch.set_rng_state(random)
+        for generator, drawn in zip(generators, random, strict=True):
+            generator.set_state(drawn)
 
     return undo
 

@@ -42,7 +42,7 @@ class Call(NamedTuple):
 
 
 def _find_structure(index: torch.Tensor, sources: int, targets: int, loops: bool) -> Structure:
-    structure = structure_of(index, sources, targets)
+    structure = structure_of(index, sources, targets, versioned=False)
     return structure.with_loops() if loops else structure
 
 
@@ -196,7 +196,8 @@ _DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 _library = torch.library.Library("fusedgnn", "DEF")
 _library.define(
     "run(str program, str backend, Tensor index, SymInt sources, SymInt targets, bool loops, SymInt[] extents, "
-    "int[] dtypes, Tensor?[] operands) -> Tensor[]"
+    "int[] dtypes, Tensor?[] operands) -> Tensor[]",
+    tags=(torch.Tag.cudagraph_unsafe,),  # a replay would not look the graph up again
 )
 
 

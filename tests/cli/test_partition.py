@@ -3,6 +3,7 @@ import sys
 
 import pytest
 
+import fusedgnn as fg
 from fusedgnn.cli import main
 from fusedgnn.distributed.shards import holds_shards
 from fusedgnn.partition import METHODS, Partition
@@ -77,3 +78,11 @@ def test_a_missing_library_ends_the_run_only_if_its_result_is_wanted(ring, tmp_p
 def test_errors_name_the_cause(ring, capsys, arguments, cause):
     assert run(ring, *(ring if word == "INPUT" else word for word in arguments.split())) == 1
     assert cause in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_shards_take_labels_from_a_file(tmp_path):
+    (tmp_path / "edges.csv").write_text("a,b\nb,c\nc,d\nd,a\n")
+    (tmp_path / "labels.csv").write_text("node,label\nd,1\nc,0\nb,1\na,0\n")
+    options = ("--parts", "1", "--method", "block", "--label-file", tmp_path / "labels.csv")
+    assert run(tmp_path / "edges.csv", *options, "--shards", tmp_path / "shards") == 0
+    assert fg.distributed.load_shard(tmp_path / "shards").data.y.tolist() == [0, 1, 0, 1]

@@ -46,6 +46,7 @@ def compiling(architecture):
     with (
         mock.patch("triton.runtime.jit.driver", SimpleNamespace(active=driver)),
         mock.patch("fusedgnn.backends.cuda.backend._check_device"),
+        mock.patch.object(runtime, "check_launcher"),
         mock.patch.multiple(
             runtime, launch=launch, target_name=lambda _: f"sm_{architecture}", device_name=lambda _: "absent"
         ),

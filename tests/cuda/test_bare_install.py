@@ -29,14 +29,12 @@ sys.exit(status)
 def test_the_gpu_tests_and_the_benchmark_need_nothing_more():
     pytest.importorskip("triton")
     (line,) = [line for line in (ROOT / "Makefile").read_text().splitlines() if line.startswith("TRITON_TESTS")]
-    chosen = (
-        "test_duplicate_edges_count_twice or test_pagerank or test_the_tuner or (test_a_search_finds and None-auto)"
-    )
+    chosen = "count_twice or test_pagerank or tuner_finds or hybrid_searches or (search_finds and None-auto)"
     arguments = ["-q", "-p", "no:cacheprovider", "--kernels", "interpreter", "-k", chosen, *line.split()[2:]]
     environment = os.environ | {"CC": "absent"}
     run = subprocess.run(
         [sys.executable, "-c", SCRIPT, *arguments], cwd=ROOT, env=environment, capture_output=True, text=True
     )
     assert run.returncode == 0, run.stdout + run.stderr
-    assert "5 passed" in run.stdout
+    assert "6 passed" in run.stdout
     assert "| spmm | 8 | torch-csr |" in run.stdout

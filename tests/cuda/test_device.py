@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import weakref
 from dataclasses import replace
 
 import pytest
@@ -12,6 +13,7 @@ from fusedgnn.backends import tuning
 from fusedgnn.backends.cuda import launch
 from fusedgnn.backends.cuda.search import VIRTUAL_WARPS
 from fusedgnn.graph.device import device_work
+from fusedgnn.program import catalogue
 from tests.oracles import assert_right_search, check, dense_spmm, graph_of, on_cuda, randn, random_graph
 from tests.random_programs import fused
 
@@ -35,6 +37,49 @@ def test_a_graph_is_checked_and_follows_changes_to_its_index(device):
     index[1, 1] = 2**32
     with pytest.raises(IndexError, match=r"edge 1 \(1 -> 4294967296\)"):
         fg.Graph.from_edge_index(index, 3)
+
+
+def test_compiled_code_may_write_another_graph_into_the_same_tensor(device):
+    program, x = catalogue.spmm("sum", False), torch.tensor([[1.0], [10]], device=device)
+    index = torch.tensor([[0], [1]], device=device)
+    for expected in ([[0], [1]], [[10], [0]]):
+        (out,) = torch.ops.fusedgnn.run(program.text, "cuda", index, 2, 2, False, [1], [0], [x])
+        assert out.tolist() == expected
+        index.data.copy_(index.flip(0))  # as Inductor reuses a buffer
+
+
+def test_a_moved_graph_is_freed_with_its_last_reference(device):
+    graph = random_graph()
+    moved = weakref.ref(graph.to(device, zero_copy=True)._built())
+    assert moved() is None
+
+
+def test_the_tuner_accepts_a_gradient_that_is_all_rounding(device, tmp_path, monkeypatch):
+    graph, x = random_graph(3, 3, edges=9).to(device), randn(3, 2).to(device)
+    bias = torch.ones(1, device=device, requires_grad=True)
+    monkeypatch.setattr(launch.winners_on(graph.device), "path", lambda: tmp_path / "tuning.json")
+    monkeypatch.setattr(launch.Launch, "changes", lambda *_: [{"edges": 1}, {"segment": 2}])
+    monkeypatch.setattr(tuning, "_seconds", lambda *_: 1e-4)
+
+    def step():
+        fg.propagate(graph, lambda x_j: fg.softmax(x_j.tanh() + bias) * x_j, x=x).square().sum().backward()
+
+    with fg.backend("cuda"):
+        assert {found.candidates for found in fg.tune(step, budget=600)} == {3}
+    launch.winners_on(graph.device).reload()
+
+
+def test_a_hybrid_with_the_edges_in_host_memory(device):
+    graph, x = random_graph(), randn(17, 5)
+    with fg.backend("hybrid", host="reference", share=0.5, zero_copy=True):
+        torch.testing.assert_close(fg.spmm(graph.to(device), x.to(device)).cpu(), dense_spmm(graph, x))
+        torch.testing.assert_close(fg.spmm(graph, x), dense_spmm(graph, x))
+
+
+def test_a_hybrid_searches_with_or_without_the_c_kernels(device):
+    graph = random_graph(20, 20)
+    with fg.backend("hybrid"):
+        assert_right_search(fg.algorithms.bfs(graph.to(device), 0), graph, 0)
 
 
 def test_rows_are_bucketed_by_degree_and_hubs_are_cut(device):
@@ -111,7 +156,7 @@ def test_pagerank(device):
     assert on_cuda(log)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.skipif("config.getoption('kernels') != 'gpu'", reason="needs a GPU")
 def test_the_current_stream_is_used_and_a_step_can_be_captured():
     graph, x = random_graph(300, 300, edges=9000, hubs=True).to("cuda"), randn(300, 4, 32).cuda()
     expected, recording = fg.attention(graph, x * 2, x * 2, x * 2), torch.cuda.CUDAGraph()

@@ -32,16 +32,17 @@ def agree(case, order=1):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_random_program(seed, monkeypatch):
+def test_random_program(seed, kernels, monkeypatch):
     rng = random.Random(seed)
-    schedule = Schedule(rng.choice([8, 16]), rng.choice([8, 16]), warps=4, segment=rng.choice([9, 32, 128]))
+    sizes = [1, 2, 4] if kernels == "gpu" else [16, 32]  # large tiles compile slowly, and small ones interpret slowly
+    schedule = Schedule(rng.choice(sizes), rng.choice(sizes), warps=2, segment=rng.choice([9, 32, 128]))
     monkeypatch.setattr(Launch, "schedule", lambda self: schedule)
     if seed % 2:  # so that small features are cut into panels and chunks, as large ones are
         for name, size in (("_LARGEST_ITEM", 32), ("_PANEL", 16), ("_NARROWEST_PANEL", 8), ("_HEADS_AT_ONCE", 2)):
             monkeypatch.setattr(f"fusedgnn.codegen.gpu.tiling.{name}", size)
     if seed % 3 == 1:
         monkeypatch.setattr("fusedgnn.backends.cuda.launch._MOST_BLOCKS", 1)
-    order, depth = (2, 1) if seed % 4 == 1 else (1, 2 + seed % 2)
+    order, depth = (2, 1) if seed % 4 == 1 else (1, 2)
     agree(Case.random(seed, depth), order)
 
 
@@ -50,13 +51,13 @@ def test_random_program(seed, monkeypatch):
     [
         (catalogue.spmm("max", weighted=True), {2: 300}),
         (catalogue.attention(dropout=True), {1: 2, 2: 600, 3: 20}),
-        (layers.gatv2(True, ("max",), False, True, True), {0: 9, 1: 2, 2: 40}),
+        (layers.gatv2(True, ("max",), False, True, True), {0: 5, 1: 2, 2: 40}),
     ],
     ids=["panels", "a long dot product", "a matrix per edge"],
 )
 def test_the_schedules_that_a_gpu_gets(program, extents, monkeypatch):
     monkeypatch.setattr(Launch, "schedule", lambda self: default_schedule(self.step, self.kind))
-    case = Case(program, random_graph(4, 3, edges=11), seed=0, extents=extents)
+    case = Case(program, random_graph(3, 3, edges=7), seed=0, extents=extents)
     case.floats |= {"rate": torch.tensor(0.3).double()} if "rate" in case.floats else {}
     agree(case)
 

@@ -217,6 +217,7 @@ def test_gradients_reach_a_matrix_s_values(name, kind):
     )
 
 
+@pytest.mark.needs_c
 def test_a_csr_matrix_is_recognised_by_its_content():
     fused, stock = twins("GraphConv")
     x, index = leaf(3, 5), torch.tensor([[0, 1, 0], [0, 0, 2]])
@@ -252,6 +253,7 @@ def test_no_edges(name):
     ],
 )
 @pytest.mark.parametrize("outputs", [16, 32])
+@pytest.mark.needs_c
 def test_inputs_large_enough_for_products_in_place(name, options, outputs):
     x, index = leaf(34_000, 32), torch.randint(34_000, (2, 3000))
     extra = [leaf(3000, 3)] if "edge_dim" in options else []

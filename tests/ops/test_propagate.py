@@ -139,7 +139,7 @@ def test_nodes_without_edges_put_no_nan_into_gradients(edge_index):
     )
 
 
-def test_table_look_up(edge_index):
+def test_table_look_up(edge_index, kernels):
     table, kind = random(5, WIDTH), torch.randint(-5, 5, (EDGES,))
     check(
         edge_index,
@@ -149,6 +149,8 @@ def test_table_look_up(edge_index):
         x=random(NODES, WIDTH),
         kind=kind,
     )
+    if kernels == "gpu":
+        return  # a failed device-side assertion ends all further use of the GPU
     with pytest.raises(IndexError, match="row 5 of a table that has 5"):
         fg.propagate(fg.Graph.from_edge_index(edge_index), lambda kind: table[kind], kind=kind + 1)
 

@@ -278,12 +278,6 @@ def test_bad_arguments(tmp_path):
         pass
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_from_a_gpu():
-    model, x = (each.cuda() for each in perceptron())
-    assert_same_gradients(model, lambda: twice(model, x))
-
-
 def test_sizes():
     sizes = {
         "2GiB": 2 << 30,

@@ -4,7 +4,6 @@ import json
 from unittest import mock
 
 import pytest
-import torch
 
 import fusedgnn as fg
 from fusedgnn.cli import main
@@ -91,15 +90,3 @@ def test_features_and_labels_come_from_files(communities, tmp_path, monkeypatch,
         (tmp_path / name).write_text("\n".join(lines))
     assert main(["train", "edges.csv", "--feature-file=x.csv", "--label-file=y.csv", "--epochs=2", "--json"]) == 0
     assert losses(json.loads(capsys.readouterr().out)) == pytest.approx(losses(train(communities, epochs=2)), abs=1e-5)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize(
-    ("data", "options"),
-    [("communities", {}), ("communities", {"fanout": 3}), ("communities", {"task": "link"}), ("shapes", {})],
-)
-def test_a_gpu_follows_the_cpu_and_hands_over_its_checkpoint(data, options, request, tmp_path):
-    data, path = request.getfixturevalue(data), tmp_path / "run.pt"
-    assert train(data, device="cuda", dropout=0.0, epochs=2, checkpoint=path, **options)["device"] == "cuda"
-    resumed = train(data, checkpoint=path, resume=True, epochs=3)
-    assert losses(resumed) == pytest.approx(losses(train(data, dropout=0.0, epochs=3, **options)), rel=5e-3)

@@ -39,7 +39,7 @@ class CudaBackend:
         if runtime.interpreting():  # it truncates to bfloat16, where a GPU rounds
             dtypes = tuple(torch.float32 if dtype is torch.bfloat16 else dtype for dtype in dtypes)
         try:
-            runtime.triton()
+            runtime.check_launcher()
             steps = steps_for(job.program, job.extents, dtypes)
         except Unavailable as error:
             return fall_back(job, operands, error)

@@ -76,8 +76,9 @@ class Launch:
         yield from ({"library": False, "warps": 1, "rows": rows * n} for n in (2, 4))
 
     def agrees(self, first: Tensor, second: Tensor) -> bool:
-        """To the rounding of sums in another order."""
-        scale = float(second.nan_to_num(0, 0, 0).abs().max()) if second.numel() else 0
+        """To the rounding of sums in another order. Where terms cancel, that goes by their size, not the sum's."""
+        tensors = [t for t in (second, *self.inputs) if t.is_floating_point() and t.numel()]
+        scale = max((float(tensor.nan_to_num(0, 0, 0).abs().max()) for tensor in tensors), default=0)
         return torch.allclose(first, second, 0, scale * torch.finfo(second.dtype).eps ** 0.5, equal_nan=True)
 
     def trial(self, schedule: Schedule) -> list[Tensor]:

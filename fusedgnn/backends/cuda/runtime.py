@@ -47,6 +47,22 @@ def interpreting() -> bool:
     return not isinstance(module, str) and bool(module.knobs.runtime.interpret)
 
 
+def check_launcher() -> None:
+    """Raises `Unavailable`. Triton builds its bridge to the driver on first use."""
+    triton()
+    if not interpreting() and (reason := _launcher_failure()):
+        raise Unavailable(reason)
+
+
+@cache
+def _launcher_failure() -> str:
+    try:
+        triton().runtime.driver.active.get_current_target()
+    except Exception as error:
+        return f"Triton cannot start; it needs a C compiler and Python's headers ({error})"
+    return ""
+
+
 def default_device() -> torch.device:
     if interpreting():
         return torch.device("cpu")

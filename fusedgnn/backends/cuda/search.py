@@ -18,7 +18,7 @@ _EARLY_LANES = 4  # bottom-up, a node is mostly done within its first few edges
 
 class CudaSearcher:
     def __init__(self, structure: Structure, virtual_warp: int | None) -> None:
-        runtime.triton()
+        runtime.check_launcher()
         self.kernels = import_module("fusedgnn.backends.cuda.search_kernels")
         self.structure, self.virtual_warp = structure, virtual_warp
         self.visited = torch.zeros(structure.num_sources, dtype=torch.int8, device=structure.device)

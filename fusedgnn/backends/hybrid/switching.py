@@ -1,5 +1,6 @@
 """A search that gives each level to the device that will take less time for it (after Hong et al., 2011)."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ from torch import Tensor
 from fusedgnn.backends.hybrid.member import Member
 from fusedgnn.backends.search import Frontier, bottom_up_work, out_degrees
 from fusedgnn.graph.structure import Structure
+from fusedgnn.native import Unavailable
 
 _RUNS = 2  # the first also builds layouts and kernels
 
@@ -61,6 +63,13 @@ def measure(member: Member, structure: Structure, bottom_up: bool) -> Cost:
     return Cost(quick - per_work * little, per_work)
 
 
+def _cost(member: Member, structure: Structure, bottom_up: bool) -> Cost:
+    try:
+        return measure(member, structure, bottom_up)
+    except Unavailable:  # a GPU machine need not have the C kernels
+        return Cost(math.inf, 0)
+
+
 class SwitchingSearcher:
     def __init__(self, members: Sequence[Member], structure: Structure, costs: dict[bool, list[Cost]]) -> None:
         """`costs` are each member's for each direction. Those that are missing get measured, and added."""
@@ -75,7 +84,7 @@ class SwitchingSearcher:
     def expand(self, frontier: Frontier) -> tuple[Tensor, Tensor]:
         direction = frontier.bottom_up
         if direction not in self.costs:
-            self.costs[direction] = [measure(seat.member, self.structure, direction) for seat in self.seats]
+            self.costs[direction] = [_cost(seat.member, self.structure, direction) for seat in self.seats]
         seconds = [cost.fixed + cost.per_work * frontier.work for cost in self.costs[direction]]
         seat = self.seats[seconds.index(min(seconds))]
         self.backends.append(seat.member.backend.name)
