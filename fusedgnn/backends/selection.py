@@ -16,12 +16,14 @@ from fusedgnn.backends.cuda import CudaBackend
 from fusedgnn.backends.hybrid import HybridBackend
 from fusedgnn.backends.protocol import Backend
 from fusedgnn.backends.reference import ReferenceBackend
+from fusedgnn.native.process import fork_safe_lock
 
 ENTRY_POINTS = "fusedgnn.backends"
 
 _BUILT_IN: dict[str, Backend] = {"cpu": CpuBackend(), "cuda": CudaBackend(), "reference": ReferenceBackend()}
 # Compiled graphs can hold only plain values, so a back end travels as its key.
 _by_key: weakref.WeakValueDictionary[str, Backend] = weakref.WeakValueDictionary(_BUILT_IN)
+_registering = fork_safe_lock()
 _instances = count()
 _CPU = torch.device("cpu")
 
@@ -45,7 +47,8 @@ def backend(name: str, **options: Any) -> Iterator[Backend]:
 @contextmanager
 def chosen(instance: Backend) -> Iterator[None]:
     """Choose a back end that exists already. One that is a context manager is entered too."""
-    key = next(key for key, known in list(_by_key.items()) if known is instance)
+    with _registering:
+        key = next(key for key, known in list(_by_key.items()) if known is instance)
     outer, _chosen.key = _chosen.key, key
     try:
         with instance if isinstance(instance, AbstractContextManager) else nullcontext():
@@ -61,7 +64,9 @@ def _instance(name: str, options: dict[str, Any]) -> Backend:
         raise ValueError(f"the {name} back end takes no options, but got {', '.join(options)}")
     if name in _FACTORIES and not options.keys() <= (known := signature(_FACTORIES[name]).parameters.keys()):
         raise ValueError(f"the {name} back end takes the options {', '.join(known)}, but got {', '.join(options)}")
-    instance = _by_key[f"{name}#{next(_instances)}"] = (_FACTORIES.get(name) or _plugin(name))(**options)
+    instance = (_FACTORIES.get(name) or _plugin(name))(**options)
+    with _registering:
+        _by_key[f"{name}#{next(_instances)}"] = instance
     return instance
 
 

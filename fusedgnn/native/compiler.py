@@ -4,13 +4,13 @@ import os
 import shlex
 import shutil
 import subprocess
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
 from fusedgnn.native import sources
+from fusedgnn.native.leftovers import scratch_folder
 from fusedgnn.native.targets import Target
 
 _PROBE = """
@@ -49,8 +49,9 @@ class Compiler:
         return sources.digest(*self.command, self.version, str(self.openmp))
 
     def run(self, target: Target, *arguments: str | Path) -> None:
-        """Run with the flags of `target`, then `arguments`."""
-        _execute([*self.command, *self.flags(target), *map(str, arguments)])
+        """Run with the flags of `target`, then `arguments`. The compiler's own temporary files go beside its output."""
+        scratch = Path(arguments[arguments.index("-o") + 1]).absolute().parent if "-o" in arguments else None
+        _execute([*self.command, *self.flags(target), *map(str, arguments)], scratch)
 
     def link(self, target: Target, inputs: Sequence[Path], library: Path) -> None:
         """Build a shared library from C files or object files."""
@@ -59,46 +60,54 @@ class Compiler:
 
 def find_compiler() -> Compiler | None:
     """The compiler that CC names or, with CC unset, the first of cc, gcc and clang that works."""
-    return _search(os.environ.get("CC", "").strip(), os.environ.get("PATH"))
+    found = _search(os.environ.get("CC", "").strip(), os.environ.get("PATH"))
+    return found if isinstance(found, Compiler) else None
 
 
 def require_compiler() -> Compiler:
-    if compiler := find_compiler():
-        return compiler
-    if chosen := os.environ.get("CC", "").strip():
-        raise Unavailable(f"CC={chosen!r} is not a working C compiler")
-    raise Unavailable("no working C compiler was found: install gcc or clang, or name one in CC")
+    chosen = os.environ.get("CC", "").strip()
+    found = _search(chosen, os.environ.get("PATH"))
+    if isinstance(found, Compiler):
+        return found
+    if chosen:
+        raise Unavailable(f"CC={chosen!r} is not a working C compiler{found}")
+    raise Unavailable(f"no working C compiler was found: install gcc or clang, or name one in CC{found}")
 
 
 @cache
-def _search(chosen: str, search_path: str | None) -> Compiler | None:
+def _search(chosen: str, search_path: str | None) -> Compiler | str:
+    """Without one, a remark on what went wrong: a good compiler fails too when the disk is full."""
+    remark = ""
     for candidate in [chosen] if chosen else ["cc", "gcc", "clang"]:
         try:
             name, *options = [candidate] if os.path.isfile(candidate) else shlex.split(candidate)
             if program := shutil.which(name, path=search_path):
                 return _examine((os.path.abspath(program), *options))
-        except (Unavailable, OSError, ValueError):
-            continue
-    return None
+        except (Unavailable, OSError, ValueError) as error:
+            remark = remark or f" ({error})"
+    return remark
 
 
 def _examine(command: tuple[str, ...]) -> Compiler:
     version = _execute([*command, "--version"]).partition("\n")[0].strip()
-    with tempfile.TemporaryDirectory(prefix="fusedgnn-") as folder:
-        probe = Path(folder, "probe.c")
+    with scratch_folder() as folder:
+        probe = folder / "probe.c"
         probe.write_text(_PROBE)
         build = [*command, *sources.CODE_FLAGS, "-shared", str(probe), "-o", str(probe.with_suffix(".so")), "-lm"]
         try:
-            _execute([*build, "-fopenmp"])
+            _execute([*build, "-fopenmp"], folder)
         except Unavailable:
-            _execute(build)
+            _execute(build, folder)
             return Compiler(command, version, openmp=False)
     return Compiler(command, version, openmp=True)
 
 
-def _execute(command: list[str]) -> str:
+def _execute(command: list[str], scratch: Path | None = None) -> str:
+    environment = os.environ | {"TMPDIR": str(scratch)} if scratch else None
     try:
-        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
+        done = subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace", env=environment
+        )
     except OSError as error:
         raise Unavailable(f"{command[0]} could not be run: {error}") from error
     if done.returncode:

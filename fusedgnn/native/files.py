@@ -1,13 +1,17 @@
 """Where stored files live, how they are written, and whether code may be loaded from them."""
 
+import errno
 import os
-import secrets
 import stat
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
+
+from fusedgnn.native.leftovers import claim, new_path
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def cache_folder() -> Path:
@@ -22,7 +26,8 @@ def cache_folder() -> Path:
 def write_atomically(path: str | os.PathLike[str], mode: str = "wb", *, permissions: int = 0o666) -> Iterator[IO[Any]]:
     """Yield an open file (`mode` "wb", or "w" for UTF-8) that replaces `path` when the block ends without an error.
 
-    Readers see the old content or the new, never a part. Missing folders are created.
+    Readers see the old content or the new, never a part. Missing folders are created. A full disk is an
+    `OSError` that names `path`.
     """
     encoding = None if "b" in mode else "utf-8"
     if os.path.exists(path) and not os.path.isfile(path):
@@ -32,19 +37,40 @@ def write_atomically(path: str | os.PathLike[str], mode: str = "wb", *, permissi
         return
     destination = Path(os.path.realpath(path))
     destination.parent.mkdir(parents=True, exist_ok=True)
-    partial = destination.with_name(f".{secrets.token_hex(8)}.partial")
+    partial = new_path(destination.parent)
 
     def create(name: str, flags: int) -> int:
         return os.open(name, flags | os.O_EXCL, permissions)
 
+    earlier = sys.exception()
     try:
         with open(partial, mode, encoding=encoding, opener=create) as file:
+            claim(file.fileno())
             yield file
             file.flush()
             os.fsync(file.fileno())
         partial.replace(destination)
+    except Exception as error:
+        match _stoppage(error, since=earlier):
+            case KeyboardInterrupt() as interrupt:
+                raise interrupt from None
+            case OSError(filename=None) as full if full.strerror == os.strerror(full.errno or 0):  # names no place yet
+                raise OSError(full.errno, full.strerror, os.fspath(path)) from error
+        raise
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _stoppage(error: BaseException | None, since: BaseException | None) -> BaseException | None:
+    """The Ctrl-C or the full disk behind an error. torch's writer hides them, as it fails again in closing."""
+    found = None
+    while error is not None and error is not since:
+        if isinstance(error, KeyboardInterrupt):
+            return error
+        if isinstance(error, OSError) and error.errno in _NO_ROOM:
+            found = found or error
+        error = error.__context__
+    return found
 
 
 def open_to_others(path: Path) -> Path | None:

@@ -6,7 +6,6 @@ trusted, the library is loaded from the private folder in which it was built.
 """
 
 import hashlib
-import tempfile
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,6 +15,7 @@ from typing import TypeVar
 from fusedgnn.native.compiler import Compiler, Unavailable, require_compiler
 from fusedgnn.native.files import cache_folder, open_to_others, write_atomically
 from fusedgnn.native.hardware import machine
+from fusedgnn.native.leftovers import scratch_folder
 from fusedgnn.native.sources import digest
 
 Library = TypeVar("Library")
@@ -33,8 +33,8 @@ def load_or_build(name: str, build: Callable[[Compiler, Path], None], load: Call
             if _is_intact(entry):
                 return load(str(entry))
     try:
-        with tempfile.TemporaryDirectory(prefix="fusedgnn-", ignore_cleanup_errors=True) as folder:
-            built = Path(folder, f"{name}.so")
+        with scratch_folder() as folder:
+            built = folder / f"{name}.so"
             build(compiler, built)
             if entry:
                 with suppress(OSError):

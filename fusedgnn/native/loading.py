@@ -1,7 +1,6 @@
 """Turning C into callables: from a prebuilt library where one has it, else through the just-in-time cache."""
 
 import ctypes
-import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -13,7 +12,7 @@ from typing import Any, Literal
 from fusedgnn.native import jit, sources
 from fusedgnn.native.compiler import Compiler, Unavailable
 from fusedgnn.native.hardware import core_count
-from fusedgnn.native.process import after_fork, open_library
+from fusedgnn.native.process import fork_safe_lock, open_library
 from fusedgnn.native.targets import TARGETS, Target, supported_targets
 
 
@@ -26,13 +25,7 @@ class Kernel:
 
 
 _ffi: Any = None
-_ffi_lock = threading.Lock()
-
-
-@after_fork
-def _renew_lock() -> None:
-    global _ffi_lock
-    _ffi_lock = threading.Lock()
+_ffi_lock = fork_safe_lock()
 
 
 def ffi() -> Any:
@@ -42,10 +35,14 @@ def ffi() -> Any:
         # Structs of two FFI objects are different types, so racing threads must end up with the same one.
         with _ffi_lock:
             if _ffi is None:
-                import cffi
+                try:
+                    import cffi
+                except ImportError:
+                    raise Unavailable("cffi is not installed, and the CPU kernels need it") from None
 
                 interface = cffi.FFI()
                 interface.cdef(sources.declarations())
+                interface._lock = _ffi_lock  # type: ignore[attr-defined]  # cffi's own could be held during a fork
                 _ffi = interface
     return _ffi
 
@@ -70,10 +67,11 @@ def _runtime_or_reason() -> Any:
         return ffi().dlopen(path)
 
     prebuilt = sources.PREBUILT / f"{sources.runtime_name()}.so"
-    if prebuilt.is_file():
-        with suppress(OSError):
-            return load(str(prebuilt))
     try:
+        ffi()
+        if prebuilt.is_file():
+            with suppress(OSError):
+                return load(str(prebuilt))
         return jit.load_or_build(sources.runtime_name(), build, load)
     except Unavailable as error:
         return str(error)

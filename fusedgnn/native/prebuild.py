@@ -2,7 +2,6 @@
 
 import os
 import re
-import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +12,7 @@ from fusedgnn.native import sources
 from fusedgnn.native.compiler import Compiler, Unavailable, require_compiler
 from fusedgnn.native.files import write_atomically
 from fusedgnn.native.hardware import core_count
+from fusedgnn.native.leftovers import scratch_folder
 from fusedgnn.native.targets import TARGETS, Target, platform_targets
 
 
@@ -38,9 +38,9 @@ def _refresh(library: Path, compiler: Compiler, target: Target, units: list[str]
     wanted = sources.digest(compiler.fingerprint(), *units)
     if library.is_file() and stamp.is_file() and stamp.read_text() == wanted:
         return
-    with tempfile.TemporaryDirectory(prefix="fusedgnn-") as scratch:
-        built = Path(scratch, library.name)
-        compiler.link(target, _compile(compiler, target, units, Path(scratch)), built)
+    with scratch_folder() as scratch:
+        built = scratch / library.name
+        compiler.link(target, _compile(compiler, target, units, scratch), built)
         stamp.unlink(missing_ok=True)
         with write_atomically(library, permissions=0o755) as file:
             file.write(built.read_bytes())

@@ -3,8 +3,10 @@
 import ctypes
 import mmap
 import os
+import sys
+import threading
 from collections.abc import Callable
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 
 _PF_FORKNOEXEC = 0x40
@@ -27,6 +29,27 @@ def after_fork(hook: Callable[[], None]) -> Callable[[], None]:
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=hook)
     return hook
+
+
+def fork_safe_lock() -> threading.Lock:
+    """A lock that a fork waits for, so that the child finds it free and what it guards whole. Nest no two of them."""
+    lock = threading.Lock()
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+    return lock
+
+
+@after_fork
+def _renew_property_locks() -> None:
+    """Before Python 3.12 each `cached_property` has a lock, which a thread of the parent may have held."""
+    if sys.version_info >= (3, 12):
+        return
+    for name, module in sys.modules.copy().items():
+        if name.startswith("fusedgnn.") and module is not None:
+            for owner in [value for value in vars(module).values() if issubclass(type(value), type)]:
+                for member in vars(owner).values():
+                    if type(member) is cached_property:
+                        vars(member)["lock"] = threading.RLock()
 
 
 @after_fork

@@ -6,11 +6,12 @@ Both broadcast. Equal expressions are one object, so sharing is found by identit
 
 from __future__ import annotations
 
-import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from enum import StrEnum
 from typing import Any, NamedTuple
+
+from fusedgnn.native.process import fork_safe_lock
 
 
 class Domain(StrEnum):
@@ -93,7 +94,7 @@ class Expr:
 Value = Expr | float
 
 _interned: weakref.WeakValueDictionary[tuple[Any, ...], Expr] = weakref.WeakValueDictionary()
-_interning = threading.Lock()
+_interning = fork_safe_lock()
 
 
 def node(op: str, args: tuple[Expr, ...], attr: Any, domain: Domain, axes: Iterable[Axis]) -> Expr:
