@@ -7,6 +7,7 @@ from functools import lru_cache
 from fusedgnn.program import expr
 from fusedgnn.program.expr import SIDES, Axis, Domain, Expr, expand, fold, operand, substitute, walk
 from fusedgnn.program.form import Program
+from fusedgnn.program.limits import check_differentiable
 from fusedgnn.program.rules import ELEMENTWISE_RULES, folded_axes, split_scale, through_reduction, times
 
 Mask = tuple[bool, ...]
@@ -83,6 +84,7 @@ def _pull_back(value: Expr, index: int, adjoint: Expr) -> Expr:
 
 def _adjoints(program: Program, wanted: Mask, given: Mask) -> tuple[list[Expr], list[Expr | None]]:
     """The cotangent operands, and the gradient of each wanted operand in terms of them."""
+    check_differentiable(program)
     varying = _varying(program, wanted)
     cotangents = [_like(output, "grad", i, program) for i, output in enumerate(program.outputs)]
     adjoints: dict[Expr, Expr] = {}
@@ -155,6 +157,7 @@ def _push_forward(value: Expr, index: int, change: Expr) -> Expr:
 @lru_cache(maxsize=4096)
 def tangent(program: Program, given: Mask) -> Program:
     """The forward-mode program. It takes the operands, then a tangent for each; it gives those of varying outputs."""
+    check_differentiable(program)
     inputs = [_like(value, "tangent", i, program) for i, value in enumerate(program.operands)]
     tangents = {value: change for value, change, flag in zip(program.operands, inputs, given, strict=True) if flag}
     for value in program.nodes:

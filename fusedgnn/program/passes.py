@@ -9,6 +9,7 @@ from functools import cache, lru_cache
 
 from fusedgnn.program.expr import IDENTITIES, SIDES, TRANSCENDENTAL, Domain, Expr, node, substitute, walk
 from fusedgnn.program.form import Program
+from fusedgnn.program.limits import check_compilable
 
 _ROTATION = (Domain.TARGET, Domain.SOURCE, Domain.PARAM)
 _LEAVES = ("operand", "integer")
@@ -43,6 +44,7 @@ def _edge_side(program: Program) -> Domain:
 
 @lru_cache(maxsize=4096)
 def split(program: Program) -> tuple[Pass, ...]:
+    check_compilable(program)
     edge_side = _edge_side(program)
 
     def side_of(root: Expr) -> Domain:

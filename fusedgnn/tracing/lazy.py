@@ -128,7 +128,10 @@ class Recording:
         node = messages.cell.node
         if self.stopped or messages.recording is not self or node.domain == "row" or not node.floating:
             return None
-        cell = Cell(nodes.aggregate(reducer, node))
+        try:
+            cell = Cell(nodes.aggregate(reducer, node))
+        except TraceError:
+            return None
         self._log.append(_Call(replay, (messages.cell,), {}, [cell]))
         return self._lazy(cell)
 
@@ -248,7 +251,7 @@ class Recording:
 
     def _stop(self, reason: str) -> None:
         self._check_unchanged()
-        self.stopped = reason
+        self.stopped, self.trace.limited = reason, False  # replaying a dropout takes new nodes
         grad, autocast, dtype = self._modes
         log, self._log = self._log[::-1], []
         # A value that was changed in place is replayed even if it is known: other calls may have read it before that.

@@ -11,6 +11,7 @@ from fusedgnn.tracing.nodes import (
     TraceError,
     call,
     cast,
+    check_pieces,
     common_dtype,
     describe,
     expand,
@@ -23,6 +24,8 @@ from fusedgnn.tracing.nodes import (
 
 # A narrower input is cheap to multiply per edge, and a difference of nearby positions keeps its digits that way.
 _NARROW_INPUT = 16
+
+_Slices = dict[tuple[int, int, int, int], Node]
 
 
 def concatenate(values: Sequence[Any], like: Node, dim: int) -> Node:
@@ -41,6 +44,7 @@ def concatenate(values: Sequence[Any], like: Node, dim: int) -> Node:
         ):
             raise TraceError(f"cat: {describe(like)} does not fit {describe(part)}")
         parts += list(part.args) if part.op == "cat" and part.attr == dim else [part]
+        check_pieces("cat", len(parts))
     shape = (*like.shape[:dim], sum([part.shape[dim] for part in parts]), *like.shape[dim + 1 :])
     if len(parts) == 1:
         return parts[0]
@@ -51,8 +55,20 @@ def concatenate(values: Sequence[Any], like: Node, dim: int) -> Node:
 
 def narrow(node: Node, dim: int, start: int, length: int) -> Node:
     """A slice of a dimension of the item, pushed down to the operands."""
+    return _narrow_once(node, dim, start, length, {})
+
+
+def _narrow_once(node: Node, dim: int, start: int, length: int, done: _Slices) -> Node:
+    """A shared value is sliced once. There may be exponentially many paths to it."""
     if length == node.shape[dim]:
         return node
+    key = (node.number, dim, start, length)
+    if key not in done:
+        done[key] = _pushed_down(node, dim, start, length, done)
+    return done[key]
+
+
+def _pushed_down(node: Node, dim: int, start: int, length: int, done: _Slices) -> Node:
     shape = (*node.shape[:dim], length, *node.shape[dim + 1 :])
     if node.op == "leaf":
         return node.trace.leaf(node.data.narrow(dim + (node.domain != "param"), start, length), node.domain)
@@ -61,17 +77,19 @@ def narrow(node: Node, dim: int, start: int, length: int) -> Node:
         for part in node.args:
             first, last = max(start, 0), min(start + length, part.shape[dim])
             if first < last:
-                parts.append(narrow(part, dim, first, last - first))
+                parts.append(_narrow_once(part, dim, first, last - first, done))
             start -= part.shape[dim]
         return concatenate(parts, parts[0], dim)
     if node.op == "lookup":
-        args: tuple[Node, ...] = (narrow(node.args[0], dim, start, length), node.args[1])
+        args: tuple[Node, ...] = (_narrow_once(node.args[0], dim, start, length, done), node.args[1])
     elif node.op in FUNCTIONS or node.op in ("cast", "expand", "fold", "softmax", "aggregate", "gather", "cat"):
-        back = len(node.shape) - dim
-        spans = [len(arg.shape) >= back and arg.shape[-back] > 1 for arg in node.args]
-        args = tuple([narrow(a, len(a.shape) - back, start, length) if s else a for a, s in zip(node.args, spans)])  # noqa: B905
+        back, sliced = len(node.shape) - dim, []
+        for arg in node.args:
+            spans = len(arg.shape) >= back and arg.shape[-back] > 1
+            sliced.append(_narrow_once(arg, len(arg.shape) - back, start, length, done) if spans else arg)
+        args = tuple(sliced)
     elif node.op == "reshape" and (inner := same_dim(node.shape, dim, node.args[0].shape)) is not None:
-        args = (narrow(node.args[0], inner, start, length),)
+        args = (_narrow_once(node.args[0], inner, start, length, done),)
     else:
         raise TraceError(f"a slice of the result of {node.op}")
     return Node(node.trace, node.op, args, node.attr, shape, node.domain, node.dtype)

@@ -13,10 +13,10 @@ from fusedgnn.program import expr
 from fusedgnn.program import functions as fn
 from fusedgnn.program.expr import Axis, Domain, Expr
 from fusedgnn.program.form import Program
+from fusedgnn.program.limits import MAX_ITEM_VALUES, MAX_STEPS
 from fusedgnn.tracing.nodes import TraceError
 from fusedgnn.tracing.tape import Tape
 
-MAX_DEPTH = 200
 _MOST_HEADS = 8  # a longer axis is a width
 _CHEAP = frozenset(
     {"leaf", "const", "number", "cast", "reshape", "permute", "expand", "detach", "where", "lt", "le", "eq", "ne"}
@@ -49,11 +49,8 @@ class _Factor(Exception):
 
 @lru_cache(maxsize=1024)
 def lower(name: str, tape: Tape, outputs: tuple[int, ...]) -> Lowered:
-    depths: list[int] = []
-    for _, args, *_ in tape:
-        depths.append(1 + max((depths[arg] for arg in args), default=0))
-    if max(depths) > MAX_DEPTH:
-        raise TraceError(f"the function nests {max(depths)} operations; the limit is {MAX_DEPTH}")
+    if (values := max(math.prod(shape) for *_, shape, _ in tape)) > MAX_ITEM_VALUES:
+        raise TraceError(f"a value has {values} elements for each edge; the limit is {MAX_ITEM_VALUES}")
     if any(0 in shape for *_, shape, _ in tape):
         raise TraceError("a feature dimension is empty")
     factors: dict[int, int] = {}
@@ -62,6 +59,12 @@ def lower(name: str, tape: Tape, outputs: tuple[int, ...]) -> Lowered:
             return _Lowering(tape, factors).program(name, outputs)
         except _Factor as cut:
             factors[cut.size] = cut.outer
+
+
+def _check_steps(count: int) -> None:
+    """A value is written out once for each way in which it is transposed, and those can multiply."""
+    if count > MAX_STEPS:
+        raise TraceError(f"the function takes too many steps when written out; the limit is {MAX_STEPS}")
 
 
 def _flat(dims: Iterable[tuple[Axis, ...]]) -> tuple[Axis, ...]:
@@ -94,6 +97,7 @@ class _Lowering:
             orders.append(tuple(map(outputs[-1].axes.index, _flat(dims))))
         operands, bindings = tuple(o for o, _ in self.operands.values()), tuple(b for _, b in self.operands.values())
         program = Program(name, operands, tuple(outputs))
+        _check_steps(len(program.nodes))
         return Lowered(program, bindings, tuple(orders), tuple(self.extents[axis] for axis in program.axes))
 
     def _new_axes(self, size: int, taken: tuple[Axis, ...], outer: bool) -> tuple[Axis, ...]:
@@ -113,6 +117,7 @@ class _Lowering:
         """`side` is set within a value that is computed once per node of that side."""
         key = (position, dims, side)
         if key not in self.values:
+            _check_steps(len(self.values))
             domain = self.tape[position][4]
             hoisted = side is None and domain in ("source", "target") and self.costly[position]
             if hoisted:

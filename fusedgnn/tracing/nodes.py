@@ -13,6 +13,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from fusedgnn.program.expr import COMPARISONS
+from fusedgnn.program.limits import MAX_DEPTH, MAX_OPERATIONS, MAX_TRACED
 
 Shape = tuple[int, ...]
 
@@ -49,6 +50,7 @@ class Trace:
         self.evaluate = evaluate
         self.strict = strict
         self.size = 0
+        self.limited = True
         self.has_concatenation = False
         self.differentiates = torch.is_grad_enabled()
         self._versions: list[tuple[torch.Tensor, int]] = []
@@ -115,6 +117,14 @@ class Node:
         self.data = data
         self.number = trace.size
         trace.size += 1
+        self.depth: int = 1
+        for arg in args:
+            if arg.depth >= self.depth:
+                self.depth = arg.depth + 1
+        if self.depth > MAX_DEPTH:
+            raise TraceError(f"the function nests too many operations; the limit is {MAX_DEPTH}")
+        if args and trace.limited and trace.size > MAX_TRACED:
+            raise TraceError(f"the function runs too many operations; the limit is {MAX_TRACED}")
 
     @property
     def items(self) -> int:
@@ -141,6 +151,11 @@ class Node:
 
     def __truediv__(self, other: Any) -> Node:
         return call("div", self, other)
+
+
+def check_pieces(name: str, count: int) -> None:
+    if count > MAX_OPERATIONS:
+        raise TraceError(f"{name} of {count} pieces; the limit is {MAX_OPERATIONS}")
 
 
 def join(nodes: Sequence[Node]) -> str:

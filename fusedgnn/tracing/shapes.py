@@ -112,7 +112,11 @@ def _split(tensor: Node, split_size_or_sections: Any, dim: int = 0) -> tuple[Nod
     at, sizes = item_dim(tensor, dim, "split"), split_size_or_sections
     total = tensor.shape[at]
     if not isinstance(sizes, (tuple, list)):
+        if sizes < 1:
+            raise TraceError(f"split into pieces of size {sizes}")
+        nodes.check_pieces("split", -(-total // sizes))
         sizes = [min(sizes, total - start) for start in range(0, total, sizes)]
+    nodes.check_pieces("split", len(sizes))
     if sum(sizes) != total:
         raise TraceError(f"split: sizes {list(sizes)} do not add up to {total}")
     return tuple([linear.narrow(tensor, at, sum(sizes[:i]), size) for i, size in enumerate(sizes)])

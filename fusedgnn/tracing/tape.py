@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from fusedgnn.program.limits import MAX_OPERATIONS
 from fusedgnn.tracing.nodes import Node, TraceError
-
-MAX_OPERATIONS = 2000
 
 # For each node, arguments first: operation, positions of its arguments, attribute, shape of an item, domain.
 Tape = tuple[tuple[str, tuple[int, ...], Any, tuple[int, ...], str], ...]
