@@ -11,8 +11,10 @@ from fusedgnn.bench.case import OURS
 from fusedgnn.bench.report import Row, flops_per_second, heading, varying
 
 try:
+    from matplotlib import rc_context
     from matplotlib.backend_bases import FigureCanvasBase
     from matplotlib.figure import Figure
+    from matplotlib.text import Text
     from matplotlib.ticker import LogLocator, NullFormatter
 except ImportError:
     raise ImportError("--plot needs matplotlib: pip install 'fusedgnn[plot]'") from None
@@ -28,6 +30,7 @@ def format_of(path: Path) -> str:
     return suffix
 
 
+@rc_context({"text.parse_math": False})  # a graph's name may hold dollar signs
 def save(report: dict[str, Any], path: Path) -> None:
     rows = [row for row in report["cases"] if "seconds" in row["rivals"].get(OURS, ())]
     if not rows:
@@ -96,7 +99,8 @@ def _roofline(axes: Any, rows: Sequence[Row], limits: Sequence[dict[str, float]]
         colour = f"C{graphs.index(row['data'])}"
         axes.plot(intensity, flops_per_second(row) / 1e9, markers[row["op"]], color=colour, alpha=0.8)
     for index, graph in enumerate(graphs):
-        axes.plot([], [], color=f"C{index}", linewidth=6, label=graph)
+        # A legend leaves out labels that begin with an underscore.
+        axes.plot([], [], color=f"C{index}", linewidth=6, label=" " * graph.startswith("_") + graph)
     for op, marker in markers.items():
         axes.plot([], [], marker, color="grey", label=op)
     axes.set(xlabel="FLOP per byte, if each input and output crosses the memory bus once", ylabel="GFLOP/s")
@@ -122,5 +126,8 @@ def draw_graph(points: np.ndarray, edges: np.ndarray, path: Path) -> None:
 
 
 def _write(figure: Figure, path: Path) -> None:
-    with native.write_atomically(path) as file:
+    """Whatever the user's settings, no text goes to LaTeX, which would run a name as commands."""
+    for text in figure.findobj(Text):
+        text.set_usetex(False)
+    with rc_context({"text.usetex": False}), native.write_atomically(path) as file:
         figure.savefig(file, format=format_of(path), dpi=130)
