@@ -34,3 +34,8 @@ def table(name: str, command: str, graphs: tuple[str, ...]) -> None:
         Path(f"{stem}.md").write_text(run.stdout)
     if run.returncode:
         sys.exit(run.returncode)
+
+
+def command(*arguments: object) -> str:
+    """What `fusedgnn ARGUMENTS` prints."""
+    return subprocess.check_output([sys.executable, "-m", "fusedgnn", *map(str, arguments)], text=True)

@@ -1,4 +1,4 @@
-"""Two one-thread ranks against one one-thread process, on mdual with random features. The target is 1.5x."""
+"""Two one-thread ranks against one one-thread process, on mdual with random features."""
 
 import os
 import statistics

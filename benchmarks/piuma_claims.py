@@ -7,10 +7,10 @@ cache line imply. The paper's graphs are replaced by generated ones of the same 
 from functools import cache
 
 import torch
-from common import RESULTS
+from common import IMAGES, RESULTS
 
 import fusedgnn as fg
-from fusedgnn.bench.plots import Figure, _write
+from fusedgnn.bench.plots import Figure, write
 from fusedgnn.sim import A100, OGB_GRAPHS, Piuma, Traffic, Xeon, memory_seconds, simulate_spmm, spmm_traffic
 from fusedgnn.sim.bandwidth import product_traffic, roofline_seconds
 from fusedgnn.sim.piuma.backend import dense_seconds
@@ -206,9 +206,11 @@ def figure_10():
 
 print("| The paper's claim | Ours, simulated | Standing | Verdict |\n|---|---|---|---|")
 for words, calibrated, ours, met in claims():
-    print(f"| {words} | {ours} | {'calibrated' if calibrated else 'predicted'} | {'met' if met else 'MISS'} |")
+    print(f"| {words} | {ours} | {'calibrated' if calibrated else 'predicted'} | {'met' if met else '**missed**'} |")
 for number, draw in enumerate((figure_5, figure_6, figure_7, figure_8, figure_9, figure_10), 5):
     figure, title = draw()
     figure.suptitle(f"Figure {number}, simulated. {title}", fontsize=11)
-    _write(figure, RESULTS / f"piuma-figure-{number}.png")
-print(f"\nFigures 5 to 10 are in {RESULTS}")
+    write(figure, RESULTS / f"piuma-figure-{number}.png")
+    if number == 5:
+        write(figure, IMAGES / "piuma-scaling.png")
+print("\n![Throughput of both kernels from 1 to 32 cores](images/piuma-scaling.png)")

@@ -10,7 +10,7 @@ SAMPLES = (100_000, 1_000_000)
 
 data = fg.load(located(TWITTER[0]))
 graph, device = fg.Graph.from_edge_index(data.edge_index, data.num_nodes), fg.sim.Piuma(cores=32)
-print(f"ego-Twitter, {graph.num_edges:,} edges, float32, 32 cores. The target is under 10 s for the DMA kernel.\n")
+print(f"ego-Twitter, {graph.num_edges:,} edges, float32, 32 cores.\n")
 titles = ["kernel", "parallel", "width", "wall s", "CPU s", "simulated ms", "of the model"]
 titles += [f"error from {sample:,} edges" for sample in SAMPLES]
 print("|", " | ".join(titles), "|\n|---|---|" + "--:|" * (len(titles) - 2))

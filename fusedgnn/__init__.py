@@ -24,7 +24,7 @@ _HOMES = {
     "accelerate": "nn",
     "restore": "nn",
 }
-_PACKAGES = ("algorithms", "data", "distributed", "nn", "partition", "sampling", "sim", "streaming")
+_PACKAGES = ("algorithms", "data", "distributed", "nn", "partition", "sampling", "sim", "streaming", "training")
 
 __all__ = sorted(_HOMES)
 

@@ -50,7 +50,7 @@ def save(report: dict[str, Any], path: Path) -> None:
         figure.axes[0].set_ylim(len(rows) - 0.5, -0.5)
         figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=6, frameon=False)
     figure.suptitle(heading(report), fontsize=10)
-    _write(figure, path)
+    write(figure, path)
 
 
 def _dots(axes: Any, rows: Sequence[Row], names: Sequence[str], key: str, scale: float, title: str) -> None:
@@ -122,10 +122,10 @@ def draw_graph(points: np.ndarray, edges: np.ndarray, path: Path) -> None:
         width = min(1.0, 50 / pairs.shape[1] ** 0.5)
         axes.plot(*line[start : start + _POINTS_PER_LINE].T, color="#1f4e79", linewidth=width)
     axes.plot(*points.T, ".", color="#c0392b", markersize=min(6, 100 / max(len(points), 1) ** 0.5), markeredgewidth=0)
-    _write(figure, path)
+    write(figure, path)
 
 
-def _write(figure: Figure, path: Path) -> None:
+def write(figure: Figure, path: Path) -> None:
     """Whatever the user's settings, no text goes to LaTeX, which would run a name as commands."""
     for text in figure.findobj(Text):
         text.set_usetex(False)

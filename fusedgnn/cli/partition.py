@@ -79,10 +79,10 @@ def partition(
         write_shards(nodes.data, found[chosen], shards)
     title = f"{nodes.data.name} in {topology} part{'s' * (topology.num_parts > 1)}"
     if plot:
-        from fusedgnn.bench.plots import _write
+        from fusedgnn.bench.plots import write
         from fusedgnn.partition.plots import figure
 
-        _write(figure(found, title, footprint, limit), plot)
+        write(figure(found, title, footprint, limit), plot)
 
     files = {name: path and str(path) for name, path in {"output": output, "shards": shards, "plot": plot}.items()}
     memory = {"memory_limit": limit, "footprint": asdict(footprint)}

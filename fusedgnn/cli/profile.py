@@ -192,7 +192,7 @@ def _print_table(titles: list[str], runs: list[Report], cells: Callable[[Report]
 
 
 def _draw(report: Report, devices: Sequence["Device"], path: Path) -> None:
-    from fusedgnn.bench.plots import Figure, _write
+    from fusedgnn.bench.plots import Figure, write
     from fusedgnn.sim import Xeon, profiling
     from fusedgnn.sim.profiling import plots
 
@@ -205,4 +205,4 @@ def _draw(report: Report, devices: Sequence["Device"], path: Path) -> None:
     if measured:
         plots.draw_breakdowns(bars[0], measured)
     plots.draw_map(contours, next((device for device in devices if device.name != "ipu"), Xeon()), marked)
-    _write(figure, path)
+    write(figure, path)

@@ -199,7 +199,7 @@ def _print(report: Row, swept: list[str]) -> None:
 
 def _draw(report: Row, swept: list[str], path: Path) -> None:
     """Throughput over the swept number with the most values, beside where the time goes."""
-    from fusedgnn.bench.plots import Figure, _write
+    from fusedgnn.bench.plots import Figure, write
     from fusedgnn.sim.piuma.plots import draw_curves, draw_shares, label_of
 
     runs = report["runs"]
@@ -225,4 +225,4 @@ def _draw(report: Row, swept: list[str], path: Path) -> None:
     draw_shares(right, {label_of(run["settings"], swept): run[key] for run in runs})
     right.set_xlabel(f"% of {key.replace('_', ' ')}")
     figure.suptitle(_heading(report, swept), fontsize=10, parse_math=False)
-    _write(figure, path)
+    write(figure, path)

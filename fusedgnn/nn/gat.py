@@ -49,7 +49,9 @@ class _Additive(AttentionLayer):
             return features.new_full((count, features.shape[1]), 1.0 if fill is None else fill)
         # PyG combines the edges of each node in the index's second row, whatever the flow.
         program = signature(layers.loop_features, _FILLS[fill], self.flow != "source_to_target")
-        counts = (graph._index[0] != graph._index[1]).to(graph.device, torch.promote_types(features.dtype, torch.float32))
+        counts = (graph._index[0] != graph._index[1]).to(
+            graph.device, torch.promote_types(features.dtype, torch.float32)
+        )
         return run(program, graph, {"edge_attr": features, "counts": counts}, features.dtype)[0][:count]
 
     def _attend(

@@ -1,7 +1,9 @@
 """The tuner, with a made-up clock so that its choices can be checked, and the file that it writes."""
 
 import json
+import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -69,11 +71,13 @@ def test_a_wrong_candidate_is_never_stored(product, tuning_file, monkeypatch):
     assert not tuning_file.exists()
 
 
-def test_a_version_1_file_opens(product, tuning_file):
-    fields = {"tile": 8, "specialised": False, "block": 7, "prefetch": 3, "panel": 32, "stream": True, "ordered": False}
-    tuning_file.write_text(json.dumps({"version": 1, "schedules": {launch_of(product).key(): fields}}))
+def test_a_version_1_file_opens_and_its_key_still_matches(product, tuning_file, monkeypatch):
+    shutil.copy(Path(__file__).parents[1] / "formats" / "tuning-1.json", tuning_file)
+    monkeypatch.setenv("FUSEDGNN_TARGET", "portable")
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
     winners.reload()
-    assert vars(launch_of(product).schedule()) == fields
+    (stored,) = json.loads(tuning_file.read_text())["schedules"].values()
+    assert vars(launch_of(product).schedule()) == stored != vars(launch_of(product).default_schedule())
 
 
 @pytest.mark.parametrize(

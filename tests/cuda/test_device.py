@@ -4,6 +4,7 @@ import json
 import pickle
 import weakref
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -131,6 +132,17 @@ def test_the_tuner_finds_stores_and_uses_a_schedule(device, tmp_path, monkeypatc
     winners.reload()
     assert (found.schedule.edges, found.schedule.segment, used) == (2, 64, [found.schedule])
     assert list(json.loads(winners.path().read_text())["schedules"].values()) == [vars(found.schedule)]
+
+
+def test_a_version_1_tuning_file_opens(device, monkeypatch):
+    graph, winners = random_graph(3, 3, edges=9).to(device), launch.winners_on(torch.device(device))
+    monkeypatch.setattr(winners, "path", lambda: Path(__file__).parents[1] / "formats" / "tuning-cuda-1.json")
+    winners.reload()
+    used = []
+    with fg.backend("cuda"), tuning.observing(lambda op, launch: used.append(launch.schedule())):
+        fg.spmm(graph, randn(3, 8).to(device))
+    winners.reload()
+    assert [(each.edges, each.segment) for each in used] == [(2, 64)]
 
 
 @pytest.mark.parametrize("direction", ["top-down", "bottom-up", "auto"])

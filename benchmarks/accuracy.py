@@ -1,0 +1,11 @@
+"""The default GCN's test accuracy, from our layers and from PyG's."""
+
+import json
+
+from common import command, located
+
+print("| Data | fusedgnn | `--stock` |\n|---|--:|--:|")
+for title, name in (("Cora", "cora"), ("PubMed", "pubmed")):
+    reports = [json.loads(command("train", located(name), "--runs", 5, "--json", *how)) for how in ((), ("--stock",))]
+    cells = (f"{report['test']['accuracy']:.1%} +- {100 * report['test_std']['accuracy']:.1f}" for report in reports)
+    print(f"| {title} | {' | '.join(cells)} |")

@@ -1,0 +1,72 @@
+"""What users may rely on. A release only adds to `tests/public_surface.txt`: a line that changes must still serve them.
+
+`python -m tests.test_public_surface` writes the file anew.
+"""
+
+import inspect
+import re
+from importlib import import_module
+from pathlib import Path
+
+import typer
+
+import fusedgnn as fg
+from fusedgnn.cli import app
+
+PINNED = Path(__file__).with_name("public_surface.txt")
+PACKAGES = ("fusedgnn", *(f"fusedgnn.{name}" for name in fg._PACKAGES))
+
+
+def arguments(function):
+    """Names, kinds and defaults, without the annotations."""
+    try:
+        signature = inspect.signature(function)
+    except (TypeError, ValueError):
+        return ""
+    bare = [parameter.replace(annotation=parameter.empty) for parameter in signature.parameters.values()]
+    return re.sub(r" at 0x\w+", "", str(inspect.Signature(bare)))
+
+
+def members(name, cls):
+    ours = [base for base in cls.__mro__ if base.__module__.startswith("fusedgnn")]
+    for member in sorted({member for base in ours for member in vars(base) if not member.startswith("_")}):
+        value = inspect.getattr_static(cls, member)
+        is_method = inspect.isfunction(value) or isinstance(value, classmethod | staticmethod)
+        yield f"{name}.{member}{arguments(getattr(cls, member)) if is_method else ''}"
+
+
+def names():
+    for package in map(import_module, PACKAGES):
+        for name in package.__all__:
+            value, full = getattr(package, name), f"{package.__name__}.{name}"
+            if package is fg.nn and inspect.isclass(value):  # its arguments are PyG's
+                yield full
+                continue
+            yield full + (arguments(value) if callable(value) else "")
+            if inspect.isclass(value):
+                yield from members(full, value)
+
+
+def flags(name, command):
+    yield from (f"{name} {spelling}" for parameter in command.params for spelling in parameter.opts)
+    for word, subcommand in sorted(getattr(command, "commands", {}).items()):
+        yield from flags(f"{name} {word}", subcommand)
+
+
+def surface():
+    return [*names(), *flags("$ fusedgnn", typer.main.get_command(app))]
+
+
+def test_the_surface_is_the_pinned_one():
+    assert surface() == PINNED.read_text().splitlines()
+
+
+def test_the_reference_has_every_name():
+    documented = set(re.findall(r"^::: (\S+)", (PINNED.parent.parent / "docs/api.md").read_text(), re.MULTILINE))
+    for package in map(import_module, PACKAGES):
+        names = {name.rpartition(".")[2] for name in documented if package is fg or name.startswith(package.__name__)}
+        assert package.__name__ in documented or set(package.__all__) <= names
+
+
+if __name__ == "__main__":
+    PINNED.write_text("".join(f"{line}\n" for line in surface()))
