@@ -13,9 +13,9 @@ import fusedgnn as fg
 from fusedgnn.training import train
 
 CASES = {  # rounds, and the options of train
-    "GCN, nodes": (3, {"epochs": 3}),
-    "GCN, nodes, no dropout": (3, {"epochs": 5, "dropout": 0.0}),
-    "GAT, nodes, no dropout": (3, {"epochs": 3, "dropout": 0.0, "model": "gat"}),
+    "GCN, nodes": (5, {"epochs": 5}),
+    "GCN, nodes, no dropout": (5, {"epochs": 5, "dropout": 0.0}),
+    "GAT, nodes, no dropout": (5, {"epochs": 5, "dropout": 0.0, "model": "gat"}),
     "GCN, links (seven steps an epoch)": (1, {"epochs": 1, "task": "link"}),
 }
 
@@ -47,6 +47,7 @@ def compare(rank, folder):
 
 if __name__ == "__main__":
     os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    os.environ["THP_MEM_ALLOC_ENABLE"] = "1"  # for both rivals, as `fusedgnn train` sets it
     data = mesh()
     partition = fg.partition.partition(fg.Graph.from_edge_index(data.edge_index, data.num_nodes), 2, method="metis")
     print("| mdual | One process, ms per epoch | Two ranks, ms per epoch | Speed-up |\n|---|---|---|---|", flush=True)

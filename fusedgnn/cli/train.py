@@ -69,6 +69,9 @@ def train(
     options = {name: _parse(name, value) for name, value in context.params.items() if name not in _NOT_FOR_TRAINING}
     options["backend_options"] = dict(map(_parse_setting, backend_option or ()))
     files = node_files(feature_file, label_file)
+    if "torch" not in sys.modules and memory_budget is None:
+        # Touching new small pages costs torch's own operations more than their arithmetic, and ranks queue for it.
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     with redirect_stdout(sys.stderr):  # whatever a library prints must not end up in the report
         import torch
 
@@ -93,9 +96,9 @@ def train(
 def _opened(name: str, files: dict[str, str], device: str, timeout: float) -> Iterator[tuple[Any, bool]]:
     """The data or this rank's shard, and whether this process is the one that reports."""
     import fusedgnn
-    from fusedgnn.distributed import backend, load_shard, ranks, shards
+    from fusedgnn.distributed import joining, load_shard, ranks, shards
 
-    own = backend.own_device(device)  # before the wait for the data
+    own = joining.own_device(device)  # before the wait for the data
     is_rank = "TORCHELASTIC_RUN_ID" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1
     if not (is_rank or shards.holds_shards(name)):
         yield fusedgnn.load(name, **files), True
@@ -105,7 +108,7 @@ def _opened(name: str, files: dict[str, str], device: str, timeout: float) -> It
     # torchrun ends the survivors of a dead rank with SIGTERM, which must leave rank 0 the time for its checkpoint.
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        with backend.current(own), ranks.group(own, timeout):
+        with joining.current(own), ranks.group(own, timeout):
             shard = load_shard(name)
             yield shard, shard.part == 0
     finally:

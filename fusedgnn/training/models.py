@@ -4,6 +4,7 @@ from itertools import pairwise
 from types import ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -23,6 +24,20 @@ _LAYER_CLASSES = {
     "gatv2": "GATv2Conv",
     "transformer": "TransformerConv",
 }
+_DRAWS = 1 << 16
+_MANY = 1 << 16  # values; fewer do not repay setting up a generator
+
+
+class Dropout(nn.Dropout):
+    """Draws 16 bits for each value of a large tensor on the CPU, where torch's draws outweigh the rest of a step."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        dropped = round(self.p * _DRAWS)
+        if not (self.training and input.is_cpu and input.numel() >= _MANY and 0 < dropped < _DRAWS):
+            return super().forward(input)
+        bits = np.random.SFC64(int(torch.randint(2**62, ()))).random_raw(-(-input.numel() // 4))
+        kept = torch.from_numpy(bits.view(np.uint16)[: input.numel()] >= dropped).view(input.shape)
+        return input * kept.view(torch.uint8).to(input.dtype).mul_(_DRAWS / (_DRAWS - dropped))
 
 
 class NonzeroDropout(nn.Module):
@@ -82,7 +97,7 @@ class NodeEncoder(nn.Module):
         self.embedding = None
         if x is None:
             self.embedding = nn.Parameter(nn.init.xavier_uniform_(torch.empty(graph.num_nodes, settings.hidden)))
-        self.dropout = nn.Dropout(settings.dropout)
+        self.dropout = Dropout(settings.dropout)
         self.input_dropout = NonzeroDropout(settings.dropout) if x is not None and is_mostly_zero(x) else self.dropout
 
         edge_dim = None if graph.edge_attr is None else graph.edge_attr.shape[1]

@@ -11,7 +11,7 @@ from torch_geometric.data import Batch, Data
 from fusedgnn.training import metrics, splits
 from fusedgnn.training.features import prepare
 from fusedgnn.training.labels import Labels
-from fusedgnn.training.models import NonzeroDropout
+from fusedgnn.training.models import Dropout, NonzeroDropout
 from fusedgnn.training.placement import Placement
 from fusedgnn.training.settings import resolve
 from fusedgnn.training.tasks import make_task
@@ -117,3 +117,17 @@ def test_missing_labels_count_in_neither_loss_nor_score():
     numbers = Labels(torch.tensor([[3, torch.nan], [4, 3], [5, 4]]), 3, "nodes", None)
     assert (numbers.loss(output, items), numbers.score(output, items)) == (4, {"rmse": 2})
     assert metrics.merit({"rmse": 1.0}) > metrics.merit({"rmse": 2.0})
+
+
+@pytest.mark.parametrize("rate", [0.0, 0.1, 0.5, 1.0])
+def test_dropout_of_a_large_tensor_has_its_rate_and_follows_the_seed(rate):
+    x, dropout = torch.ones(30_001, 7, requires_grad=True), Dropout(rate)
+    torch.manual_seed(0)
+    first, second = dropout(x), dropout(x)
+    torch.manual_seed(0)
+    assert torch.equal(dropout(x), first)
+    assert torch.equal(first, second) == (rate in (0, 1))
+    assert ((first == 0).float().mean(0) - rate).abs().max() < 0.01
+    torch.testing.assert_close(first.max(), torch.tensor(0.0 if rate == 1 else 1 / (1 - rate)), rtol=1e-4, atol=0)
+    assert torch.equal(torch.autograd.grad(first.sum(), x)[0], first)
+    assert dropout.eval()(x) is x
