@@ -14,6 +14,8 @@ from fusedgnn.program.expr import NEUTRAL, TRANSCENDENTAL, Axes, Axis, Expr
 _TILE_OPERATIONS = 96
 _TRANSCENDENTAL_OPERATIONS = 16
 
+_ID_BYTES_AHEAD = 1024
+
 
 def summed_outputs(plan: Plan) -> list[int]:
     """The outputs that every row adds to, through partial sums."""
@@ -75,6 +77,8 @@ class NestWriter:
         values, row = self.values, self.values.place.row
         rest = self.code.let("const int64_t", "rest", fill("{1} - ({1} - {0}) % FG_GROUP", start, stop))
         with self.code.loop("e", start, rest, 4) as edge:
+            # At this pace the hardware's own prefetching of the ids falls behind.
+            self.code.line(f"vprefetch((const char *)((uintptr_t)(neighbours + {edge}) + {_ID_BYTES_AHEAD}));")
             for value, slot, name in accumulators:
                 terms = []
                 for step in range(4):

@@ -31,6 +31,12 @@ def _key(step: Step, kind: GraphKind, threads: int) -> str:
 
 
 @cache
+def _c_types() -> tuple[Any, ...]:
+    """Looked up once: a small kernel takes no longer than the Python around it."""
+    return ffi(), *map(ffi().typeof, ("int64_t[]", "uintptr_t[]", "void **", "fg_call *"))
+
+
+@cache
 def _single_row() -> Layout:
     """For passes that compute with parameters alone."""
     return Structure(np.empty((2, 0), np.int32), 1, 1).layout("target")
@@ -130,7 +136,7 @@ class Launch:
     def _call(
         self, schedule: Schedule, layout: Layout, addresses: list[int], strides: list[int], extents: tuple[int, ...]
     ) -> Kernel:
-        step, c = self.step, ffi()
+        step, (c, numbers_type, pointers_type, buffers_type, call_type) = self.step, _c_types()
         if schedule.specialised:
             contiguous = extents == step.extents and all(
                 stride == buffer.size or buffer.value.domain is Domain.PARAM
@@ -142,11 +148,11 @@ class Launch:
         work = (layout.num_edges + layout.num_rows) * (8 + (extents[-1] if extents else 0))
         threads = self.threads if work > _PARALLEL_WORK else 1
         stream = schedule.stream and bool(step.streamed) and extents[-1] * step.real.itemsize % _CACHE_LINE == 0
-        numbers = c.new("int64_t[]", [*strides, *extents])
-        pointers = c.new("uintptr_t[]", addresses)
+        numbers = c.new(numbers_type, [*strides, *extents])
+        pointers = c.new(pointers_type, addresses)
         options = (threads, schedule.block, schedule.prefetch, stream)
         call = c.new(
-            "fg_call *", (layout.struct, c.cast("void **", pointers), numbers, numbers + len(strides), *options)
+            call_type, (layout.struct, c.cast(buffers_type, pointers), numbers, numbers + len(strides), *options)
         )
         if kernel.function(call):
             raise MemoryError("not enough memory for a kernel's scratch space")
