@@ -13,9 +13,9 @@ import fusedgnn as fg
 from fusedgnn.training import train
 
 CASES = {  # rounds, and the options of train
-    "GCN, nodes": (5, {"epochs": 5}),
-    "GCN, nodes, no dropout": (5, {"epochs": 5, "dropout": 0.0}),
-    "GAT, nodes, no dropout": (5, {"epochs": 5, "dropout": 0.0, "model": "gat"}),
+    "GCN, nodes": (5, {"epochs": 8}),
+    "GCN, nodes, no dropout": (5, {"epochs": 8, "dropout": 0.0}),
+    "GAT, nodes, no dropout": (5, {"epochs": 8, "dropout": 0.0, "model": "gat"}),
     "GCN, links (seven steps an epoch)": (1, {"epochs": 1, "task": "link"}),
 }
 
@@ -28,20 +28,28 @@ def mesh():
 
 
 def compare(rank, folder):
-    """The rivals take turns. Rank 0 also plays the single process, while rank 1 sleeps."""
+    """The rivals take turns. Rank 0 also plays the single process, while rank 1 sleeps.
+
+    Then both play it at once, which shows how much the machine gives two processes that never wait for each other.
+    """
     torch.set_num_threads(1)
     dist.init_process_group("gloo", store=dist.FileStore(str(folder / "store"), 2), rank=rank, world_size=2)
-    shard, whole = fg.distributed.load_shard(folder), mesh() if rank == 0 else None
+    shard, whole = fg.distributed.load_shard(folder), mesh()
     for name, (rounds, options) in CASES.items():
-        one, two = [], []
+        one, two, both = [], [], []
         for _ in range(rounds):
             if rank == 0:
                 one.append(train(whole, features="random", **options)["seconds_per_epoch"])
             dist.barrier()
             two.append(train(shard, features="random", **options)["seconds_per_epoch"])
+            both.append(train(whole, features="random", **options)["seconds_per_epoch"])
+            dist.barrier()
         if rank == 0:
-            one, two = statistics.median(one), statistics.median(two)
-            print(f"| {name} | {one * 1000:,.0f} | {two * 1000:,.0f} | {one / two:.2f}x |", flush=True)
+            one, two, both = map(statistics.median, (one, two, both))
+            print(
+                f"| {name} | {one * 1e3:,.0f} | {two * 1e3:,.0f} | {one / two:.2f}x | {2 * one / both:.2f}x |",
+                flush=True,
+            )
     dist.destroy_process_group()
 
 
@@ -50,7 +58,8 @@ if __name__ == "__main__":
     os.environ["THP_MEM_ALLOC_ENABLE"] = "1"  # for both rivals, as `fusedgnn train` sets it
     data = mesh()
     partition = fg.partition.partition(fg.Graph.from_edge_index(data.edge_index, data.num_nodes), 2, method="metis")
-    print("| mdual | One process, ms per epoch | Two ranks, ms per epoch | Speed-up |\n|---|---|---|---|", flush=True)
+    print("| mdual | One process, ms per epoch | Two ranks, ms per epoch | Speed-up | Two separate runs |")
+    print("|---|--:|--:|--:|--:|", flush=True)
     with tempfile.TemporaryDirectory() as folder:
         fg.distributed.write_shards(data, partition, folder)
         torch.multiprocessing.spawn(compare, args=(Path(folder),), nprocs=2)

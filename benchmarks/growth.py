@@ -91,7 +91,7 @@ def main() -> None:
     parser.add_argument("--edges", type=int, default=3_000_000, help="of the smaller graph")
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
     parser.add_argument("--measure", nargs=3, help=argparse.SUPPRESS)
-    options, _ = parser.parse_known_args()  # run_all.py gives every script the options of `fusedgnn bench`
+    options = parser.parse_args()
     if options.measure:
         return measure(options.measure[0], *map(Path, options.measure[1:]))
 

@@ -17,7 +17,7 @@ FEATURES, WIDTHS, CLASSES = 128, (32, 128, 256), 40
 
 host = Host.measure()
 without_caches = host.replace(l2_mb=1e-9, l3_mb=1e-9)
-rates = ", ".join(f"{each.name} {each.value:.3g}" for each in host.parameters())
+rates = f"{host.memory_gbps:.0f} GB/s and {host.gflops:.0f} GFLOP/s"
 print(f"Three layers, {FEATURES} features, {CLASSES} classes, {torch.get_num_threads()} threads. Measured: {rates}.\n")
 print("| Graph | Width | Measured, ms | Projected, ms | Ratio | From counts alone | Without caches |")
 print("|---|--:|--:|--:|--:|--:|--:|")

@@ -1,6 +1,7 @@
 """Each page's Python samples run, top to bottom in one namespace, unless marked `<!-- not run -->`."""
 
 import re
+import runpy
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -35,3 +36,15 @@ def test_the_readme_links_every_page():
     linked = set(re.findall(r"\]\((docs/[^)#]+)", (ROOT / "README.md").read_text()))
     assert {link for link in linked if link.endswith(".md")} == {f"docs/{page.name}" for page in ROOT.glob("docs/*.md")}
     assert all((ROOT / link).exists() for link in linked)
+
+
+def test_the_benchmarks_write_their_tables_into_the_pages(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    run_all = runpy.run_path(str(ROOT / "benchmarks" / "run_all.py"))
+    scripts = {path.stem for path in ROOT.glob("benchmarks/*.py")} - {"common", "pyg_convolutions", "run_all"}
+    assert sorted(name for _, name in run_all["sections"]()) == sorted(scripts)
+    page = tmp_path / "page.md"
+    page.write_text("<!-- benchmarks/a.py -->\nold\n<!-- end -->\ntext\n<!-- benchmarks/ab.py -->\n<!-- end -->\n")
+    run_all["rewrite"](page, "a", r"new \1")
+    assert page.read_text().startswith("<!-- benchmarks/a.py -->\n\nnew \\1\n\n<!-- end -->\ntext\n")
+    assert page.read_text().endswith("ab.py -->\n<!-- end -->\n")

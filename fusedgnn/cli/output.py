@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
 import typer
@@ -19,10 +19,18 @@ def print_json(report: Mapping[str, Any]) -> None:
 
 def print_rows(rows: Mapping[str, object]) -> None:
     """Names and values in two columns, never wrapped, so that a script can search them."""
-    width = max(len(_printable(name)) for name in rows)
+    width = max(len(printable(name)) for name in rows)
     for name, value in rows.items():
-        print(f"{_printable(name):<{width}}  {_printable(value)}")
+        print(f"{printable(name):<{width}}  {printable(value)}")
 
 
-def _printable(value: object) -> str:
+def print_table(rows: Sequence[Sequence[str]]) -> None:
+    """Columns aligned to the right, never wrapped or cut either."""
+    cells = [list(map(printable, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print("  ".join(map(str.rjust, row, widths)))
+
+
+def printable(value: object) -> str:
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], str(value))

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from fusedgnn.cli.nodes import DataArgument, FeatureFile, LabelFile, Nodes, Seed, Undirected, check_output, node_files
-from fusedgnn.cli.output import JsonFlag, print_json
+from fusedgnn.cli.output import JsonFlag, print_json, print_table, printable
 
 if TYPE_CHECKING:
     from fusedgnn.partition import Footprint, Partition, Topology
@@ -90,7 +90,7 @@ def partition(
     if as_json:
         print_json(report | files | {"written": chosen if output or shards else None})
         return
-    print(f"{title}: {report['nodes']:,} nodes, {report['edges']:,} edges\n")
+    print(f"{printable(title)}: {report['nodes']:,} nodes, {report['edges']:,} edges\n")
     _print_comparison(rows, balance)
     for name, path in files.items():
         if path:
@@ -154,11 +154,8 @@ def _figures(result: Partition, footprint: Footprint) -> dict[str, Any]:
 
 
 def _print_comparison(rows: list[dict[str, Any]], balance: str) -> None:
-    """Never wrapped or cut, so that a script can search it."""
     table = [{"method": row["method"]} | _cells(row, balance) for row in rows if "error" not in row]
-    widths = {title: max(len(title), *(len(cells[title]) for cells in table)) for title in table[0]}
-    for cells in [{title: title for title in widths}, *table]:
-        print(*(f"{cells[t]:{'<' if t == 'method' else '>'}{width}}" for t, width in widths.items()), sep="  ")
+    print_table([list(table[0]), *(list(cells.values()) for cells in table)])
     for row in rows:
         if "error" in row:
             print(f"{row['method']}: {row['error']}")

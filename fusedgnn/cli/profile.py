@@ -10,7 +10,7 @@ from typer import Argument, Option
 
 from fusedgnn.cli.bench import names, numbers
 from fusedgnn.cli.nodes import REPORT_VERSION, check_output, progress_bar
-from fusedgnn.cli.output import JsonFlag, print_json
+from fusedgnn.cli.output import JsonFlag, print_json, print_table, printable
 
 if TYPE_CHECKING:
     from fusedgnn.sim.devices import Device
@@ -158,7 +158,7 @@ def _print_tables(report: Report) -> None:
         return f"{result['breakdown'][category] / result['seconds']:.0%}"
 
     if first["measured"]:
-        print("{data}: {nodes:,} nodes, {edges:,} edges".format(**first))
+        print(printable("{data}: {nodes:,} nodes, {edges:,} edges".format(**first)))
         print(f"\nMeasured, with {'PyG' if report['stock'] else 'fused'} layers; threads: {report['threads']}")
         kinds = [kind for kind in first["measured"]["breakdown"] if any(r["measured"]["breakdown"][kind] for r in runs)]
         _print_table(
@@ -184,11 +184,7 @@ def _print_tables(report: Report) -> None:
 
 def _print_table(titles: list[str], runs: list[Report], cells: Callable[[Report], list[str]]) -> None:
     rows = [["graph", "width", *titles], *([run["data"], str(run["width"]), *cells(run)] for run in runs)]
-    if runs[0]["measured"]:  # of one graph, which the heading names
-        rows = [row[1:] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(map(str.rjust, row, widths)))
+    print_table([row[1:] for row in rows] if runs[0]["measured"] else rows)  # the heading names a measured graph
 
 
 def _draw(report: Report, devices: Sequence["Device"], path: Path) -> None:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from fusedgnn.cli.nodes import DataArgument, Nodes, Undirected, check_output, progress_bar
-from fusedgnn.cli.output import JsonFlag, print_json
+from fusedgnn.cli.output import JsonFlag, print_json, print_table, printable
 
 if TYPE_CHECKING:
     from fusedgnn.graph import Graph
@@ -187,14 +187,12 @@ def _print(report: Row, swept: list[str]) -> None:
     from fusedgnn.sim.report import detail_lines
 
     runs = report["runs"]
-    print(_heading(report, swept))
+    print(*map(printable, _heading(report, swept).split("\n")), sep="\n")
     if not swept:
         details = {name: value for name, value in runs[0].items() if name not in ("settings", "device")}
         return print(*detail_lines(details), sep="\n")
     lines = [{name: str(run["settings"][name]) for name in swept} | _cells(run) for run in runs]
-    rows = [list(lines[0]), *(list(line.values()) for line in lines)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    print(*("  ".join(map(str.rjust, row, widths)) for row in rows), sep="\n")
+    print_table([list(lines[0]), *(list(line.values()) for line in lines)])
 
 
 def _draw(report: Row, swept: list[str], path: Path) -> None:

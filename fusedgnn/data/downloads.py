@@ -3,13 +3,9 @@
 import errno
 import http.client
 import os
-import shutil
-import tempfile
-import time
 import urllib.request
 import zipfile
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import NamedTuple
 
@@ -18,11 +14,10 @@ from torch_geometric.data import Data
 from fusedgnn.data import limits, ogb, planetoid
 from fusedgnn.data.files import ARCHIVE_ERRORS
 from fusedgnn.native import cache_folder, write_atomically
+from fusedgnn.native.leftovers import scratch_folder
 
 TIMEOUT_SECONDS = 30.0
 _LAYOUT_VERSION = "v1"
-_SCRATCH_PREFIX = ".partial-"
-_ABANDONED_SECONDS = 24 * 3600
 _BLOCK_BYTES = 2**16
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -58,9 +53,8 @@ def fetch(name: str, read: Callable[[Path], Data]) -> Data:
     folder = cache_folder() / "datasets" / name
     if not folder.is_dir():
         folder.parent.mkdir(parents=True, exist_ok=True)
-        _remove_abandoned(folder.parent)
-        with tempfile.TemporaryDirectory(prefix=_SCRATCH_PREFIX, dir=folder.parent) as scratch:
-            staged = Path(scratch, name)
+        with scratch_folder(folder.parent) as scratch:
+            staged = scratch / name
             _download_all(SOURCES[name], staged / _LAYOUT_VERSION)
             # Reading comes first, so that a proxy's error page never stays in the cache.
             try:
@@ -77,14 +71,6 @@ def fetch(name: str, read: Callable[[Path], Data]) -> Data:
         return read(_content(folder))
     except ValueError as error:
         raise ValueError(f"{error} (delete {folder} to download it again)") from error
-
-
-def _remove_abandoned(folder: Path) -> None:
-    """A killed process cannot clean up. One that is still at work has written lately."""
-    for scratch in folder.glob(f"{_SCRATCH_PREFIX}*"):
-        with suppress(OSError):
-            if time.time() - max(path.lstat().st_mtime for path in (scratch, *scratch.rglob("*"))) > _ABANDONED_SECONDS:
-                shutil.rmtree(scratch)
 
 
 def _refuse_if_disk_is_full(error: Exception, address: str) -> None:

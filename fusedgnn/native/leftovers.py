@@ -55,9 +55,9 @@ def _claimed(path: Path) -> Iterator[bool]:
 
 
 @contextmanager
-def scratch_folder() -> Iterator[Path]:
-    """A private folder among the system's temporary files, removed when the block ends."""
-    folder = new_path(Path(tempfile.gettempdir()))
+def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
+    """A private folder, by default among the system's temporary files, removed when the block ends."""
+    folder = new_path(parent or Path(tempfile.gettempdir()))
     try:
         folder.mkdir(mode=0o700)
         with _claimed(folder):

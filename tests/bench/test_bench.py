@@ -216,7 +216,7 @@ def test_a_script_prints_its_table_and_keeps_it(tmp_path):
     )
     assert run.returncode == 0, run.stderr
     assert "THP_MEM_ALLOC_ENABLE=1" in run.stdout
-    assert run.stdout.strip() == (tmp_path / "spmm-huge-pages.md").read_text().strip()
+    assert run.stdout.strip() == (tmp_path / "spmm.md").read_text().strip()
 
 
 def test_the_device_suite(tmp_path, capsys):

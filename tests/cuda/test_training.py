@@ -14,9 +14,9 @@ def losses(report):
     return report["runs"][0]["losses"]
 
 
-@pytest.mark.parametrize("options", [{}, {"model": "gatv2"}, {"task": "link"}, {"memory_budget": "4MiB"}])
+@pytest.mark.parametrize("options", [{}, {"model": "gatv2"}, {"task": "link"}, {"memory_budget": "64MiB"}])
 def test_a_gpu_follows_plain_torch_and_hands_over_its_checkpoint(options, tmp_path):
-    data, path = fg.load("communities:nodes=500,edges=4000"), tmp_path / "run.pt"
+    data, path = fg.load("demo"), tmp_path / "run.pt"
     report = train(data, device="cuda", dropout=0.0, epochs=2, checkpoint=path, **options)
     assert (report["backend"], report["fused"]) == ("cuda", True)
     resumed = train(data, checkpoint=path, resume=True, epochs=3, backend="reference")

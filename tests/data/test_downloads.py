@@ -16,6 +16,7 @@ import torch
 
 import fusedgnn as fg
 from fusedgnn.data import downloads, limits
+from fusedgnn.native import leftovers
 from tests.ogb_folder import write_ogb_folder
 
 TU_FILES = {"MUTAG/MUTAG_A.txt": "1, 2\n", "MUTAG/MUTAG_graph_indicator.txt": "1\n1\n"}
@@ -170,7 +171,8 @@ def test_a_fault_leaves_the_cache_as_it_was(mirror, start_child, monkeypatch, fa
     if fault == "kill":
         assert result == -signal.SIGKILL
         assert not (mirror.datasets / "MUTAG").exists()
-        monkeypatch.setattr(downloads, "_ABANDONED_SECONDS", -60)
+        monkeypatch.setattr(leftovers, "GRACE_SECONDS", -60)
+        leftovers._sweep.cache_clear()
     else:
         assert isinstance(result, KeyboardInterrupt) if fault == "ctrl-c" else "make room" in result.strerror
         assert stored(mirror.datasets) == before
