@@ -15,9 +15,10 @@ for offset, rival, label, colour in ((-0.2, "pyg", "PyG", "#b4b9c2"), (0.2, "fus
     bars = axes.barh([i + offset for i in range(len(times))], seconds, 0.38, label=label, color=colour)
     notes = [f"{each:.1f} s" for each in seconds]
     if rival == "fusedgnn":
+        sizes = [row["rivals"][rival]["peak_bytes"] / 2**20 for row in peaks]
         notes = [
-            f"{each:.2f} s, {row['speedups']['pyg']:.0f}x faster, in {peak['rivals'][rival]['peak_bytes'] >> 20} MiB"
-            for each, row, peak in zip(seconds, times, peaks, strict=True)
+            f"{each:.2f} s, {row['speedups']['pyg']:.0f}x faster, in {size:.0f} MiB"
+            for each, row, size in zip(seconds, times, sizes, strict=True)
         ]
     axes.bar_label(bars, notes, padding=4, fontsize=8)
 axes.set_yticks(range(len(times)), [NAMES.get(row["model"], row["model"].title()) for row in times])
@@ -30,3 +31,4 @@ figure.savefig(IMAGES / "speed.png", dpi=110)
 
 least, most = (bound(row["speedups"]["pyg"] for row in times) for bound in (min, max))
 print(f"![A training step is {least:.0f}x to {most:.0f}x faster than PyG's](docs/images/speed.png)")
+print(f"\nGiven a pre-normalised CSR matrix, PyG's GCN is {times[0]['speedups']['pyg-csr']:.1f}x slower than ours.")
