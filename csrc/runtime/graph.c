@@ -7,7 +7,9 @@
 enum {
     PARALLEL_IDS = 1 << 16, /* fewer are done before a second thread wakes */
     ROW_WORK = 3,           /* what starting and storing a row costs, in edges */
-    CHUNK_WORK = 1024
+    CHUNK_WORK = 1024,
+    CACHED_ROWS = 1 << 14, /* whose next free positions still fit the L2 cache */
+    AHEAD = 24             /* edges */
 };
 
 static inline int64_t id_at(const void *ids, int bytes, int64_t i)
@@ -60,7 +62,13 @@ int64_t fg_group_edges(const int32_t *rows, const int32_t *columns, int64_t coun
     }
 
     int moved = loops != 0;
+    const int scattered = num_rows > CACHED_ROWS;
     for (int64_t e = 0; e < count; e++) {
+        if (scattered && e + 2 * AHEAD < count) { /* each edge would miss the caches twice, one after the other */
+            __builtin_prefetch(next + rows[e + 2 * AHEAD]);
+            __builtin_prefetch(neighbours + next[rows[e + AHEAD]]);
+            if (edge_ids) __builtin_prefetch(edge_ids + next[rows[e + AHEAD]]);
+        }
         if (loops && rows[e] == columns[e]) continue;
         const int64_t position = next[rows[e]]++;
         neighbours[position] = columns[e];
