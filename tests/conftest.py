@@ -27,6 +27,9 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # Workers inherit this. Their idle OpenMP threads would spin on each other's cores, and training take 20x as long.
+    if getattr(config.option, "numprocesses", None):
+        os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     if config.getoption("kernels") == "interpreter":
         os.environ["TRITON_INTERPRET"] = "1"  # before Triton is imported
         from triton.runtime.interpreter import interpreter_builder as builder
