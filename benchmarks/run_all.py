@@ -11,8 +11,11 @@ import time
 
 from common import ROOT
 
+from fusedgnn import native
+
 PAGES = [*sorted(ROOT.glob("docs/*.md")), ROOT / "README.md"]
 SECTION = r"(<!-- benchmarks/({})\.py -->\n).*?(<!-- end -->)"
+TIMED_ELSEWHERE = {"piuma_simulator", "partition_hierarchy"}
 
 
 def sections():
@@ -24,6 +27,12 @@ def rewrite(page, name, output):
         return f"{found[1]}\n{output.strip()}\n\n{found[3]}"
 
     page.write_text(re.sub(SECTION.format(name), filled, page.read_text(), flags=re.S))
+
+
+def with_processor(page, name, output):
+    """Scripts can be run one by one, so each table of times says where it comes from."""
+    cpu, is_timed = native.machine().cpu, page.stem == "performance" or name in TIMED_ELSEWHERE
+    return f"{output.strip()}\n\nMeasured on {cpu}." if is_timed and cpu not in output else output
 
 
 def main(wanted):
@@ -38,7 +47,7 @@ def main(wanted):
         if run.returncode:
             failed.append(name)
         else:
-            rewrite(homes[name], name, run.stdout)
+            rewrite(homes[name], name, with_processor(homes[name], name, run.stdout))
     if failed:
         sys.exit(f"failed: {', '.join(failed)}")
 

@@ -9,6 +9,7 @@ from types import ModuleType
 import pytest
 import torch
 
+from fusedgnn import native
 from fusedgnn.backends.cpu.launch import Launch
 
 ROOT = Path(__file__).parent.parent
@@ -48,3 +49,7 @@ def test_the_benchmarks_write_their_tables_into_the_pages(tmp_path, monkeypatch)
     run_all["rewrite"](page, "a", r"new \1")
     assert page.read_text().startswith("<!-- benchmarks/a.py -->\n\nnew \\1\n\n<!-- end -->\ntext\n")
     assert page.read_text().endswith("ab.py -->\n<!-- end -->\n")
+    timed = run_all["with_processor"](tmp_path / "performance.md", "a", "1 ms")
+    assert timed == f"1 ms\n\nMeasured on {native.machine().cpu}."
+    assert run_all["with_processor"](tmp_path / "performance.md", "a", timed) == timed
+    assert run_all["with_processor"](page, "a", "3 parts") == "3 parts"
