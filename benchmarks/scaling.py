@@ -2,4 +2,5 @@
 
 from common import TORCH, TWITTER, table
 
-table("scaling", f"spmm --threads 1,2 {TORCH}", TWITTER)
+# The thread counts do not take turns, so only long runs even out the machine's swings between them.
+table("scaling", f"spmm --threads 1,2 {TORCH} --budget 20", TWITTER)
