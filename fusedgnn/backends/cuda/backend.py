@@ -62,6 +62,6 @@ class CudaBackend:
 def _check_device(structure: Structure) -> None:
     if structure.device.type != "cuda" and not runtime.interpreting():
         raise ValueError(
-            f'the cuda back end needs tensors on a GPU, not on {structure.device}: move them with .to("cuda"), '
-            "or set TRITON_INTERPRET=1 before Python starts to run its kernels on the CPU, slowly"
+            f'the cuda back end needs tensors on a GPU, not on {structure.device}: move them with .to("cuda") '
+            "or --device cuda, or set TRITON_INTERPRET=1 before Python starts to run its kernels on the CPU, slowly"
         )
