@@ -7,9 +7,7 @@
 enum {
     PARALLEL_IDS = 1 << 16, /* fewer are done before a second thread wakes */
     ROW_WORK = 3,           /* what starting and storing a row costs, in edges */
-    CHUNK_WORK = 1024,
-    CACHED_ROWS = 1 << 14, /* whose next free positions still fit the L2 cache */
-    AHEAD = 24             /* edges */
+    CHUNK_WORK = 1024
 };
 
 static inline int64_t id_at(const void *ids, int bytes, int64_t i)
@@ -45,45 +43,6 @@ int fg_same_ids(const void *ids, int bytes, int64_t count, const int32_t *copy, 
 #endif
     for (int64_t i = 0; i < count; i++) differences |= wide[i] ^ (uint32_t)copy[i];
     return differences == 0;
-}
-
-int64_t fg_group_edges(const int32_t *rows, const int32_t *columns, int64_t count, int64_t num_rows, int64_t loops,
-                       int64_t *offsets, int32_t *neighbours, int64_t *edge_ids, int *in_order)
-{
-    /* A counting sort. While edges are placed, offsets[r + 1] is the next free position of row r. */
-    int64_t *next = offsets + 1;
-    memset(offsets, 0, (num_rows + 1) * sizeof *offsets);
-    for (int64_t e = 0; e < count; e++) next[rows[e]] += !(loops && rows[e] == columns[e]);
-    int64_t total = 0;
-    for (int64_t r = 0; r < num_rows; r++) {
-        const int64_t size = next[r] + (r < loops);
-        next[r] = total;
-        total += size;
-    }
-
-    int moved = loops != 0;
-    const int scattered = num_rows > CACHED_ROWS;
-    for (int64_t e = 0; e < count; e++) {
-        if (scattered && e + 2 * AHEAD < count) { /* each edge would miss the caches twice, one after the other */
-            __builtin_prefetch(next + rows[e + 2 * AHEAD]);
-            __builtin_prefetch(neighbours + next[rows[e + AHEAD]]);
-            if (edge_ids) __builtin_prefetch(edge_ids + next[rows[e + AHEAD]]);
-        }
-        if (loops && rows[e] == columns[e]) continue;
-        const int64_t position = next[rows[e]]++;
-        neighbours[position] = columns[e];
-        if (edge_ids) edge_ids[position] = e;
-        moved |= position != e;
-    }
-    for (int64_t r = 0; r < loops; r++) {
-        const int64_t position = next[r]++;
-        neighbours[position] = (int32_t)r;
-        if (edge_ids) edge_ids[position] = count + r;
-    }
-    memset(neighbours + total, 0, FG_PADDING * sizeof *neighbours);
-    if (edge_ids) memset(edge_ids + total, 0, FG_PADDING * sizeof *edge_ids);
-    *in_order = !moved;
-    return total;
 }
 
 int64_t fg_share_work(const int64_t *offsets, int64_t num_rows, int64_t most, int64_t *chunks, int64_t *hubs,

@@ -7,12 +7,6 @@ int64_t fg_copy_ids(const void *ids, int bytes, int64_t count, int64_t limit, in
 /* Whether the ids still equal a copy. */
 int fg_same_ids(const void *ids, int bytes, int64_t count, const int32_t *copy, int threads);
 
-/* Group edges by row, keeping their order within a row, and return how many there are.
- * With `loops`, edges from a node to itself are left out and each row r < loops ends in a new one, of id count + r.
- * `edge_ids` may be NULL. `in_order` tells whether every edge's id is its position. */
-int64_t fg_group_edges(const int32_t *rows, const int32_t *columns, int64_t count, int64_t num_rows, int64_t loops,
-                       int64_t *offsets, int32_t *neighbours, int64_t *edge_ids, int *in_order);
-
 /* Cut the rows into at most `most` chunks of about equal work, and list the hubs. Returns the number of chunks. */
 int64_t fg_share_work(const int64_t *offsets, int64_t num_rows, int64_t most, int64_t *chunks, int64_t *hubs,
                       int64_t *hub_segments, int64_t *num_hubs);

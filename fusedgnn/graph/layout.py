@@ -6,8 +6,9 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import torch
 
-from fusedgnn.native import ffi, runtime
+from fusedgnn.native import ffi, runtime, usable_threads
 
 # Fixed, like every other block that partial sums are formed over, so that the thread count changes no result.
 MAX_CHUNKS = 1024
@@ -45,8 +46,9 @@ class Layout:
         offsets, neighbours = np.empty(num_rows + 1, np.int64), np.empty(room, np.int32)
         ids = np.empty(room, np.int64) if with_ids else None
         in_order = ffi().new("int *")
+        given = pointer(rows), pointer(columns), len(rows), num_rows, loops
         arrays = pointer(offsets), pointer(neighbours), pointer(ids)
-        used = c.fg_group_edges(pointer(rows), pointer(columns), len(rows), num_rows, loops, *arrays, in_order)
+        used = c.fg_group_edges(*given, *arrays, in_order, usable_threads(torch.get_num_threads()))
         neighbours = neighbours[: used + c.FG_PADDING]
         if twin and np.array_equal(twin.offsets, offsets) and np.array_equal(twin.neighbours, neighbours):
             offsets, neighbours = twin.offsets, twin.neighbours
