@@ -1,6 +1,7 @@
 import os
 import re
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -36,6 +37,11 @@ def pytest_configure(config):
 
         # Half of the interpreter's time goes into checks whose results it then ignores.
         builder.options = replace(builder.options, sanitize_overflow=False)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("needs_inductor") and " " in find_spec("torch").origin:
+        pytest.skip("Inductor cannot link against a torch whose path has a space")
 
 
 @pytest.hookimpl(wrapper=True)

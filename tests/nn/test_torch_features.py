@@ -52,6 +52,7 @@ def test_compiles_whole_for_any_graph(name, options, data):
     check_compiled(name, options, data, "aot_eager")
 
 
+@pytest.mark.needs_inductor
 def test_compiles_with_inductor():
     check_compiled("GCNConv", {}, None, "inductor")
 

@@ -148,7 +148,7 @@ def two_hops(spmm, index, x, weight):
     return spmm(graph, spmm(graph, x, weight).tanh(), None, "mean")
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.needs_inductor)])
 def test_compiling_with_the_graph_made_inside(backend, compiled):
     function = compiled(lambda *x: two_hops(fg.spmm, *x), backend)
     for size in SIZES:
