@@ -10,6 +10,7 @@ override FUSEDGNN_DATA := $(CURDIR)/$(FUSEDGNN_DATA)
 export FUSEDGNN_DATA
 endif
 
+PARALLEL := -n 2 --dist worksteal
 TRITON_TESTS := tests/ops tests/cuda tests/backends/test_hybrid.py tests/nn/test_options.py tests/pyg_contract
 
 # Does nothing when the libraries are up to date.
@@ -32,8 +33,8 @@ test: .venv/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/mkdocs build --site-dir build/site
-	$(BIN)/pytest -n 2
-	$(BIN)/pytest -n 2 --kernels interpreter $(TRITON_TESTS)
+	$(BIN)/pytest $(PARALLEL)
+	$(BIN)/pytest $(PARALLEL) --kernels interpreter $(TRITON_TESTS)
 
 # In the Python that is active, which needs a CUDA torch and pytest. Nothing is installed or built.
 test-gpu:
@@ -43,7 +44,7 @@ test-gpu:
 test-compat: export PYTHONPATH := $(CURDIR)
 test-compat: .compat/.installed
 	.compat/bin/python -c '$(BUILD_KERNELS)'
-	.compat/bin/python -m pytest -n 2 tests/graph tests/ops tests/nn tests/pyg_contract tests/sampling
+	.compat/bin/python -m pytest $(PARALLEL) tests/graph tests/ops tests/nn tests/pyg_contract tests/sampling
 
 # Rewrites the tables and pictures of the docs. ONLY="spmm layers" picks scripts.
 bench: .venv/.installed-dev
