@@ -7,7 +7,8 @@ from matplotlib.figure import Figure
 
 NAMES = {"gcn": "GCN", "sage-mean": "SAGE mean", "sage-max": "SAGE max", "gat": "GAT", "gatv2": "GATv2"}
 
-times, peaks = (json.loads((RESULTS / f"{name}.json").read_text())["cases"] for name in ("layers", "layers-memory"))
+reports = [json.loads((RESULTS / f"{name}.json").read_text()) for name in ("layers", "layers-memory")]
+times, peaks = (report["cases"] for report in reports)
 figure = Figure((8, 2.9), layout="constrained")
 axes = figure.subplots()
 for offset, rival, label, colour in ((-0.2, "pyg", "PyG", "#b4b9c2"), (0.2, "fusedgnn", "fusedgnn", "#1f6feb")):
@@ -32,3 +33,4 @@ figure.savefig(IMAGES / "speed.png", dpi=110)
 least, most = (bound(row["speedups"]["pyg"] for row in times) for bound in (min, max))
 print(f"![A training step is {least:.0f}x to {most:.0f}x faster than PyG's](docs/images/speed.png)")
 print(f"\nGiven a pre-normalised CSR matrix, PyG's GCN is {times[0]['speedups']['pyg-csr']:.1f}x slower than ours.")
+print(f"Measured on {reports[0]['processor']}, with {times[0]['threads']} threads.")
