@@ -1,5 +1,6 @@
 import os
 import re
+import shutil
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -40,8 +41,11 @@ def pytest_configure(config):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("needs_inductor") and " " in find_spec("torch").origin:
-        pytest.skip("Inductor cannot link against a torch whose path has a space")
+    if item.get_closest_marker("needs_inductor"):
+        if not shutil.which(os.environ.get("CXX", "g++")):
+            pytest.skip("Inductor needs a C++ compiler")
+        if " " in find_spec("torch").origin:
+            pytest.skip("Inductor cannot link against a torch whose path has a space")
 
 
 @pytest.hookimpl(wrapper=True)
