@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "bounds.h"
 #include "call.h"
 #include "simd/simd.h"
 
@@ -37,9 +38,6 @@ typedef struct {
     FG_MAYBE_UNUSED const int64_t first = t->first, last = t->last, ahead = call->prefetch;              \
     FG_MAYBE_UNUSED const int64_t origin = t->origin, begin = t->begin, end = t->end;                    \
     FG_MAYBE_UNUSED const int resume = t->resume, finish = t->finish, stream = call->stream
-
-FG_INLINE int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
-FG_INLINE int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
 
 /* Vectors waiting to be summed across their lanes, which costs far less for many at once. */
 typedef struct {

@@ -5,13 +5,12 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "bounds.h"
 #include "call.h"
 
 enum {
-    CACHED_EDGES = 1 << 18,
-    CACHED_ROWS = 1 << 14, /* whose next free positions still fit the L2 cache */
-    BANDS = 256,           /* written to at once; there are more only where a band would outgrow `band_row` */
-    AHEAD = 32             /* edges */
+    BANDS = 256, /* written to at once; there are more only where a band would outgrow `band_row` */
+    AHEAD = 32   /* edges */
 };
 
 typedef uint16_t band_row; /* counted from the band's first */
@@ -27,8 +26,6 @@ typedef struct {
     int64_t *offsets, *edge_ids;
     int32_t *neighbours;
 } grouped;
-
-static inline int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 
 static inline int is_kept(edge_list edges, grouped out, int64_t e) { return !out.loops || edges.rows[e] != edges.columns[e]; }
 
@@ -128,7 +125,7 @@ int64_t fg_group_edges(const int32_t *rows, const int32_t *columns, int64_t coun
     const grouped out = {num_rows, loops, count, offsets, edge_ids, neighbours};
     int64_t ascending = 1;
     while (ascending < count && rows[ascending - 1] <= rows[ascending]) ascending++;
-    const int is_sorted = ascending >= count, is_large = count > CACHED_EDGES && num_rows > CACHED_ROWS;
+    const int is_sorted = ascending >= count, is_large = count > FG_CACHED_EDGES && num_rows > FG_CACHED_ROWS;
 
     offsets[0] = 0;
     if (is_sorted || !is_large || !sort_in_bands(edges, out, threads)) sort_rows(edges, out, 0, num_rows, 0);

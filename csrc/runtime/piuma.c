@@ -7,6 +7,8 @@
 
 #include <stdlib.h>
 
+#include "bounds.h"
+
 #define HORIZON 8192 /* cycles in the calendar; a later event is carried forward */
 #define LONG_RUN 64  /* of instructions; it takes its turns in bursts, which changes their order but not their rate */
 #define BURST 16
@@ -76,8 +78,6 @@ typedef struct {
     request *requests;
 } simulation;
 
-static int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
-
 /* The first whole cycle from `time` on, forgiving the rounding of sums. */
 static int64_t cycle_of(double time) { return (int64_t)(time + 0.9999); }
 
@@ -89,7 +89,7 @@ static double occupy(double *free_at, double from, double cycles)
 
 static void schedule(simulation *s, event *e, enum stage stage, int64_t time)
 {
-    const uint64_t slot = (uint64_t)least(time, s->now + HORIZON - 1) % HORIZON;
+    const uint64_t slot = (uint64_t)smaller(time, s->now + HORIZON - 1) % HORIZON;
     *e = (event){s->calendar[slot], time, stage};
     s->calendar[slot] = e;
     s->occupied[slot / 64] |= 1ull << slot % 64;
@@ -305,7 +305,7 @@ static void run_engine(simulation *s, core *c)
             return;
         }
         const int64_t size = d->step->interleave;
-        const int64_t bytes = local ? d->left : least(d->left, size - d->address % size);
+        const int64_t bytes = local ? d->left : smaller(d->left, size - d->address % size);
         time = occupy_engine(s, c, (d->left == d->step->bytes ? s->m.dma_setup : 0) + bytes / s->m.dma_rate);
         if (!local) {
             c->in_flight++, d->owner->pending++;
@@ -319,7 +319,7 @@ static void run_engine(simulation *s, core *c)
 
 /* Events. */
 
-static int64_t chunk_bytes(const thread *t) { return least(t->step->chunk, t->step->bytes - t->moved); }
+static int64_t chunk_bytes(const thread *t) { return smaller(t->step->chunk, t->step->bytes - t->moved); }
 
 static void access_memory(simulation *s, thread *t) { submit(s, t, t->step, address_of(s, t), chunk_bytes(t), s->now); }
 

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from fusedgnn.graph.layout import Layout
+from fusedgnn.native import runtime
 
 MANY = 2**18 + 5
 ROWS = {
@@ -46,6 +47,11 @@ def check(kind, nodes, edges, loops):
 @pytest.mark.parametrize(("nodes", "edges"), [(50, 400), (2**15, MANY), (70_001, MANY)])
 def test_rows_keep_their_edges_in_order(kind, nodes, edges, loop_share):
     check(kind, nodes, edges, int(loop_share * nodes))
+
+
+def test_the_large_cases_are_sorted_in_bands():
+    assert runtime().FG_CACHED_EDGES < MANY
+    assert runtime().FG_CACHED_ROWS < 2**15
 
 
 def test_more_rows_than_the_widest_bands_hold():
