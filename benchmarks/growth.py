@@ -16,6 +16,7 @@ import torch
 
 import fusedgnn as fg
 from fusedgnn.bench import memory
+from fusedgnn.graph import internal
 
 GROWTH, DEGREE, WIDTH, CLASSES, PARTS = 10, 50, 128, 8, 64
 JOBS = {
@@ -44,7 +45,7 @@ def prepared(job: str, folder: Path):
 
     def build():
         graph = fg.Graph.from_edge_index(edge_index, nodes)
-        return [graph._built().layout(side) for side in ("target", "source")]
+        return [internal.structure(graph).layout(side) for side in ("target", "source")]
 
     if job == "build":
         return build

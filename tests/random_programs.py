@@ -9,6 +9,7 @@ import torch
 
 import fusedgnn as fg
 from fusedgnn.backends import selection
+from fusedgnn.graph import internal
 from fusedgnn.ops.run import run, signature
 from fusedgnn.program import catalogue, expr
 from fusedgnn.program import functions as fn
@@ -129,7 +130,7 @@ def random_graph(seed, hubs=False):
     index = torch.cat([torch.stack(part) for part in parts], dim=1)
     index = index[:, torch.randperm(index.shape[1], generator=generator)]
     graph = fg.Graph.from_edge_index(index, size=(sources, targets))
-    return graph._with_loops() if seed % 3 == 0 else graph
+    return internal.with_loops(graph) if seed % 3 == 0 else graph
 
 
 class Case:

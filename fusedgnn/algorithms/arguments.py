@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import torch
 
-from fusedgnn.graph import Graph
+from fusedgnn.graph import Graph, internal
 from fusedgnn.graph.structure import Structure
 from fusedgnn.ops.run import check_graph
 
@@ -19,7 +19,7 @@ def square_structure(graph: Graph) -> Structure:
         raise ValueError(
             f"graph must have one set of nodes, not {graph.num_sources} sources and {graph.num_targets} targets"
         )
-    return graph._built()
+    return internal.structure(graph)
 
 
 def check_counts(least: int, **values: int) -> None:

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from fusedgnn.algorithms.arguments import Progress, check_counts, generator, square_structure
 from fusedgnn.algorithms.search import bfs
-from fusedgnn.graph import Graph
+from fusedgnn.graph import Graph, internal
 from fusedgnn.graph.coarsening import levels, undirected
 from fusedgnn.graph.layout import pointer
 from fusedgnn.graph.structure import Structure
@@ -49,9 +49,9 @@ def layout(
         return noise(structure.num_targets).zero_()
     points = _from_distances(hierarchy[0].structure, dim, random).to(graph.device)
     for (level, cluster), count in zip(hierarchy, plan, strict=True):
-        edges = Graph._of(level, graph.device)
+        edges = internal.graph(level, graph.device)
         if cluster is not None:
-            points = spmm(edges._with_loops(), points[torch.from_numpy(cluster).to(graph.device)], reduce="mean")
+            points = spmm(internal.with_loops(edges), points[torch.from_numpy(cluster).to(graph.device)], reduce="mean")
         # The noise parts coincident points, which feel no force from one another.
         springs = _Springs(edges, points + 0.1 * _edge_length(level, points) * noise(len(points)))
         for iteration in range(count):
@@ -65,7 +65,7 @@ def layout(
 
 def _from_distances(structure: Structure, dim: int, random: torch.Generator) -> Tensor:
     """Forces cannot undo a twist, so start with none: from the hops to some nodes (Brandes and Pich's PivotMDS)."""
-    graph, nodes = Graph._of(structure, torch.device("cpu")), structure.num_targets
+    graph, nodes = internal.graph(structure, torch.device("cpu")), structure.num_targets
     linked = torch.from_numpy(np.diff(structure.layout("target").offsets)).nonzero()[:, 0]
     pivots = linked[torch.randperm(len(linked), generator=random, device="cpu")[:_PIVOTS]].tolist()
     if len(pivots) < dim:
@@ -89,7 +89,7 @@ class _Springs:
 
     def __init__(self, graph: Graph, points: Tensor) -> None:
         self.graph = graph
-        nodes, structure = len(points), graph._built()
+        nodes, structure = len(points), internal.structure(graph)
         points = (points - points.mean(0)) / _edge_length(structure, points)
         # Repulsion of this strength balances the springs at the present scale, so only the shape is left to find.
         self.strength = max(float(self._attraction(points)[1].sum()), 1.0) / (nodes * max(nodes - 1, 1))
@@ -126,7 +126,7 @@ class _Cells:
         edges[1] = np.repeat(np.arange(nodes, dtype=np.int32), offsets[1:])
         offsets = offsets.cumsum()
         c.fg_far_cells(*tree, _OPENING, pointer(offsets), pointer(edges[0]), threads)
-        self.graph = Graph._of(Structure(edges, cells, nodes), points.device)
+        self.graph = internal.graph(Structure(edges, cells, nodes), points.device)
         self.order, self.first, self.count = (torch.from_numpy(a).to(points.device) for a in (order, first, count))
 
     def repulsion(self, points: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 from fusedgnn.algorithms.arguments import Progress, check_counts, check_positive, generator, square_structure
 from fusedgnn.backends.cpu.batches import update_in_batches
 from fusedgnn.backends.selection import current_key
-from fusedgnn.graph import Graph
+from fusedgnn.graph import Graph, internal
 from fusedgnn.graph.coarsening import levels, undirected
 from fusedgnn.graph.layout import Layout, pointer
 from fusedgnn.graph.structure import Structure
@@ -69,7 +69,7 @@ def _force2vec_epoch(
     for first, ids in zip(range(0, nodes, batch_size), samples.to(vectors.device), strict=True):
         last = min(first + batch_size, nodes)
         edges = structure.edges[:, offsets[first] : offsets[last]] - np.array([[0], [first]], np.int32)
-        batch = Graph._of(Structure(edges, nodes, last - first), vectors.device)
+        batch = internal.graph(Structure(edges, nodes, last - first), vectors.device)
         tensors = {"own": vectors[first:last], "other": vectors, "samples": vectors[ids], "rate": Scalar(rate)}
         vectors[first:last] = run(step, batch, tensors)[0]
     return None
@@ -154,7 +154,7 @@ class _Sampler:
         sources[:, 0] = self.layout.neighbours[chosen]
         if self.edge_gains is not None:
             self.gains[:, 0] = self.edge_gains.take(chosen, mode="clip") * (self.degrees > 0)
-        sampled = Graph._of(Structure(np.stack([sources.ravel(), self.targets]), nodes, nodes), self.device)
+        sampled = internal.graph(Structure(np.stack([sources.ravel(), self.targets]), nodes, nodes), self.device)
         arrays = {"label": self.labels, "gain": self.gains}
         return sampled, {name: torch.from_numpy(array.ravel()).to(self.device) for name, array in arrays.items()}
 

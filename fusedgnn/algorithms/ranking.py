@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fusedgnn.algorithms.arguments import Progress, check_counts, square_structure
-from fusedgnn.graph import Graph
+from fusedgnn.graph import Graph, internal
 from fusedgnn.graph.structure import Structure
 from fusedgnn.ops.run import run, signature
 from fusedgnn.program import algorithms
@@ -46,7 +46,7 @@ def pagerank(
         return jumps
     weight = graph.weight if weight is None else weight
     renumbered, old_ids, new_ids = structure.derived("by degree", lambda: _by_degree(structure))
-    graph = Graph._of(renumbered, graph.device)
+    graph = internal.graph(renumbered, graph.device)
     if personalization is not None:
         jumps = _distribution("personalization", personalization, graph)[old_ids]
     weighted = weight is not None

@@ -16,6 +16,7 @@ from fusedgnn.algorithms.search import Search
 from fusedgnn.bench.case import OURS
 from fusedgnn.bench.checks import CheckFailed
 from fusedgnn.bench.workload import Workload
+from fusedgnn.graph import internal
 
 PEERS = ("top-down", "scipy", "networkit")
 
@@ -58,7 +59,7 @@ def scipy_matrix(work: Workload) -> scipy.sparse.csr_array:
 
 
 def _is_symmetric(work: Workload) -> bool:
-    structure = work.graph._built()
+    structure = internal.structure(work.graph)
     return structure.layout("source").neighbours is structure.layout("target").neighbours
 
 
@@ -90,7 +91,7 @@ def _rivals(work: Workload, peers: Collection[str]) -> dict[str, Callable[[int],
 
 def measure(work: Workload, roots: int, peers: Collection[str], seed: int) -> dict[str, Any]:
     """Rivals take turns on each root. An undirected edge counts once."""
-    edges = work.graph._built().edges
+    edges = internal.structure(work.graph).edges
     candidates = np.flatnonzero(np.bincount(edges[0][edges[0] != edges[1]]))
     if not len(candidates):
         raise ValueError(f"{work.name}: has only self-loops, so there is nothing to search")

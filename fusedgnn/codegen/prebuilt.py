@@ -2,17 +2,16 @@
 
 from collections.abc import Iterator
 
-from fusedgnn.codegen.kernel import kernel_source, matmul_source
-from fusedgnn.codegen.variant import Variant
+from fusedgnn.codegen.c.kernel import kernel_source, matmul_source
+from fusedgnn.codegen.c.variant import Variant
 from fusedgnn.native import Target
-from fusedgnn.program import algorithms, derive
-from fusedgnn.program.catalogue import common_uses
+from fusedgnn.program import algorithms, catalogue, derive, layers
 from fusedgnn.program.form import Program
 from fusedgnn.program.passes import split
 
 
 def _programs() -> Iterator[Program]:
-    for program, choices in common_uses():
+    for program, choices in (*catalogue.common_uses(), *layers.common_uses()):
         yield program
         for names in choices:
             wanted = tuple(operand.attr in names for operand in program.operands)

@@ -3,43 +3,32 @@
 from __future__ import annotations
 
 from functools import cached_property
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fusedgnn.backends.protocol import Backend, Job, Tensors
+from fusedgnn.backends.protocol import Backend
 from fusedgnn.distributed import ranks
 from fusedgnn.distributed.exchange import Directory, Exchange
-from fusedgnn.distributed.overlap import run_overlapped
+from fusedgnn.distributed.overlap import Overlapping, Pieces
 from fusedgnn.graph import Graph
 from fusedgnn.graph.excerpt import Excerpt
 from fusedgnn.graph.structure import Structure, plain_tensors
 
 
-class Pieces(NamedTuple):
-    """A part's edges, split by whether their target needs anything from another rank."""
-
-    interior: Structure  # between the rank's own rows, of which the boundary's are left without edges
-    boundary: Structure  # from `near` and then the halo, to `rows`
-    rows: Tensor
-    near: Tensor
-
-
 class ShardStructure(Structure):
     """Square over the rank's own nodes, as layers must see it. Sources from the halo are numbered after those."""
-
-    runs_itself = True
 
     def __init__(self, edges: np.ndarray | Tensor, count: int, exchange: Exchange, loops: bool = False) -> None:
         super().__init__(edges, count, count, loops)
         self.exchange = exchange
 
-    def run(self, backend: Backend, job: Job, operands: Tensors) -> list[Tensor]:
+    def routed(self, backend: Backend) -> Backend:
         if ranks.size() != len(self.exchange.sent):
             raise ValueError("a ShardGraph works only inside `with fusedgnn.distributed.join():`, where its ranks are")
-        return run_overlapped(backend, job, operands)
+        return Overlapping(backend, self.pieces, self.exchange)
 
     def with_loops(self) -> Structure:
         if self.loops:
@@ -146,9 +135,6 @@ class ShardGraph(Graph):
     def _check_rows(self, x: Tensor) -> None:
         if x.shape[:1] != (self.num_targets,):
             raise ValueError(f"x has shape {list(x.shape)}, but this rank owns {self.num_targets} nodes")
-
-    def _with_loops(self) -> Graph:
-        return Graph(self._index, (self.num_sources, self.num_targets), self._built().with_loops(), self.device, True)
 
     def __reduce__(self) -> NoReturn:
         raise ValueError("a ShardGraph belongs to its running rank, and cannot be copied or saved")

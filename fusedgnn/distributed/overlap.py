@@ -10,27 +10,44 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fusedgnn.backends.protocol import Backend, Job, accumulation_dtype
-from fusedgnn.distributed.exchange import refuse_second_derivatives
+from fusedgnn.distributed.exchange import Exchange, refuse_second_derivatives
+from fusedgnn.graph.structure import Structure
 from fusedgnn.program import derive
 from fusedgnn.program.expr import Domain
 from fusedgnn.program.form import Program
 
-if TYPE_CHECKING:
-    from fusedgnn.distributed.graph import Pieces, ShardStructure
+
+class Pieces(NamedTuple):
+    """A part's edges, split by whether their target needs anything from another rank."""
+
+    interior: Structure  # between the rank's own rows, of which the boundary's are left without edges
+    boundary: Structure  # from `near` and then the halo, to `rows`
+    rows: Tensor
+    near: Tensor
 
 
-def run_overlapped(backend: Backend, job: Job, operands: Sequence[Any]) -> list[Tensor]:
-    """The outputs of a job on a `ShardStructure`, under autograd."""
-    _check_reduces_onto_targets(job.program)
-    wanted = tuple(torch.is_grad_enabled() and operand.requires_grad for operand in operands)
-    return list(_Overlapped.apply(backend, job, wanted, *operands))
+@dataclass
+class Overlapping:
+    """The back end of a rank's part. It has another do the arithmetic."""
+
+    inner: Backend
+    pieces: Pieces
+    exchange: Exchange
+    name = "overlapping"
+    differentiable = True
+
+    def run(self, job: Job, operands: Sequence[Any]) -> list[Tensor]:
+        _check_reduces_onto_targets(job.program)
+        wanted = tuple(torch.is_grad_enabled() and operand.requires_grad for operand in operands)
+        return list(_Overlapped.apply(self, job, wanted, *operands))
 
 
 @lru_cache(maxsize=4096)
@@ -53,9 +70,8 @@ def _merge(domain: Domain, pieces: Pieces, interior: Tensor, boundary: Tensor) -
 
 class _Overlapped(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, backend: Backend, job: Job, wanted: derive.Mask, *operands: Tensor) -> tuple[Tensor, ...]:
-        shard = cast("ShardStructure", job.structure)
-        pieces, exchange, public = shard.pieces, shard.exchange, len(job.dtypes)
+    def forward(ctx: Any, shard: Overlapping, job: Job, wanted: derive.Mask, *operands: Tensor) -> tuple[Tensor, ...]:
+        backend, pieces, exchange, public = shard.inner, shard.pieces, shard.exchange, len(job.dtypes)
         if any(wanted):
             program = derive.saving(job.program, wanted)
             real = accumulation_dtype([*job.dtypes, *(operand.dtype for operand in operands)])
@@ -77,7 +93,7 @@ class _Overlapped(torch.autograd.Function):
         results = zip(job.program.outputs[:public], interior, boundary, strict=False)
         merged = tuple(_merge(output.domain, pieces, *both) for output, *both in results)
         if any(wanted):
-            ctx.backend, ctx.job, ctx.wanted = backend, job, wanted
+            ctx.shard, ctx.job, ctx.wanted = shard, job, wanted
             ctx.dtypes = [operand.dtype for operand in operands]
             ctx.varying = derive.varying_outputs(job.program, wanted)
             reads = derive.gradient(job.program, wanted, ctx.varying)[0].reads
@@ -90,7 +106,7 @@ class _Overlapped(torch.autograd.Function):
     def backward(ctx: Any, *public: Tensor | None) -> tuple[Tensor | None, ...]:
         refuse_second_derivatives()
         job, saved = ctx.job, ctx.saved_tensors
-        pieces, exchange = job.structure.pieces, job.structure.exchange
+        backend, pieces, exchange = ctx.shard.inner, ctx.shard.pieces, ctx.shard.exchange
         cotangents = [*public, *[None] * job.program.saved]
         given = tuple(varies and each is not None for varies, each in zip(ctx.varying, cotangents, strict=True))
         program, positions = derive.gradient(job.program, ctx.wanted, given)
@@ -103,7 +119,7 @@ class _Overlapped(torch.autograd.Function):
 
         per_row = [i for i, output in enumerate(job.program.outputs) if given[i] and output.domain is Domain.TARGET]
         on_boundary = [each.index_select(0, pieces.rows) if i in per_row else each for i, each in enumerate(cotangents)]  # type: ignore[union-attr]
-        boundary = ctx.backend.run(backward, (*outer, *on_boundary))
+        boundary = backend.run(backward, (*outer, *on_boundary))
         returns = {
             position: exchange.start_return(gradient[len(pieces.near) :])
             for position, domain, gradient in zip(positions, domains, boundary, strict=True)
@@ -111,7 +127,7 @@ class _Overlapped(torch.autograd.Function):
         }
         # A parameter such as a bias gets a gradient even from rows without edges, which would count these twice.
         with _without_rows(cotangents, per_row if Domain.PARAM in domains else [], pieces.rows, inner) as cleared:
-            interior = ctx.backend.run(backward._replace(structure=pieces.interior), (*inner, *cleared))
+            interior = backend.run(backward._replace(structure=pieces.interior), (*inner, *cleared))
         for position, domain, *both in zip(positions, domains, interior, boundary, strict=True):
             gradient = _merge(domain, pieces, *both)
             gradients[position] = returns[position](gradient) if position in returns else gradient

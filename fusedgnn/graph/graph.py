@@ -50,7 +50,7 @@ class Graph:
             num_nodes: The default is the largest id plus one.
             size: `(sources, targets)` of a bipartite graph, in place of `num_nodes`.
         """
-        edge_index = _checked_index(edge_index)
+        edge_index = checked_index(edge_index)
         if size is None:
             if num_nodes is None:
                 num_nodes = max(int(edge_index.max()) + 1, 0) if edge_index.numel() else 0
@@ -120,11 +120,6 @@ class Graph:
             self._structure = structure.with_loops() if self._loops else structure
         return self._structure
 
-    def _with_loops(self) -> Graph:
-        """One self-loop per node, as `Structure` describes."""
-        structure = None if torch.compiler.is_compiling() or self._structure is None else self._structure.with_loops()
-        return Graph(self._index, (self.num_sources, self.num_targets), structure, self.device, loops=True)
-
     def __reduce__(self) -> tuple[Any, ...]:
         return Graph._of, (self._built(), self.device, self.weight)
 
@@ -132,7 +127,7 @@ class Graph:
         return f"Graph(num_sources={self.num_sources}, num_targets={self.num_targets}, num_edges={self.num_edges})"
 
 
-def _checked_index(edge_index: torch.Tensor) -> torch.Tensor:
+def checked_index(edge_index: torch.Tensor) -> torch.Tensor:
     if not isinstance(edge_index, torch.Tensor) or edge_index.layout != torch.strided:
         raise ValueError(
             f"edge_index must be a dense tensor, not {type(edge_index).__name__}; a sparse matrix goes to from_sparse"

@@ -38,8 +38,6 @@ class Structure:
     The edges are an array on the host or a tensor on a device. `device` is where programs on them run.
     """
 
-    runs_itself = False  # whether it has `run(backend, job, operands)`, which comes with its own gradient
-
     def __init__(
         self, edges: np.ndarray | torch.Tensor, num_sources: int, num_targets: int, loops: bool = False
     ) -> None:
@@ -78,6 +76,10 @@ class Structure:
         if (device, zero_copy) == (self.device, self.zero_copy):
             return self
         return self.derived(("on", device, zero_copy), lambda: self.moved(device, zero_copy))
+
+    def routed(self, backend: Any) -> Any:
+        """The back end to run programs on. A structure that is not all in this memory wraps the chosen one."""
+        return backend
 
     def derived(self, key: Hashable, build: Callable[[], T]) -> T:
         if key not in self._derived:

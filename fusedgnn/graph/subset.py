@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from fusedgnn.graph import internal
 from fusedgnn.graph.graph import Graph
 from fusedgnn.graph.structure import Structure
 from fusedgnn.native import Unavailable
@@ -32,7 +33,7 @@ def select_rows(graph: Graph, rows: torch.Tensor) -> tuple[Graph, torch.Tensor] 
     if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active() or not rows.is_cpu:
         return None
     try:
-        layout = graph._built().layout("target", edge_ids=True)
+        layout = internal.structure(graph).layout("target", edge_ids=True)
     except Unavailable:
         return None
     starts = layout.offsets[rows.numpy()]
@@ -41,4 +42,4 @@ def select_rows(graph: Graph, rows: torch.Tensor) -> tuple[Graph, torch.Tensor] 
     positions = np.arange(len(targets)) + (starts - (np.cumsum(degrees) - degrees))[targets]
     structure = Structure(np.stack([layout.neighbours[positions], targets]), graph.num_sources, len(rows))
     ids = positions if layout.edge_ids is None else layout.edge_ids[positions]
-    return Graph._of(structure, graph.device), torch.from_numpy(ids)
+    return internal.graph(structure, graph.device), torch.from_numpy(ids)

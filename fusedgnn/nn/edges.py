@@ -8,7 +8,7 @@ from torch import Tensor
 from torch_geometric import EdgeIndex
 from torch_geometric.typing import SparseTensor
 
-from fusedgnn.graph import Graph
+from fusedgnn.graph import Graph, internal
 from fusedgnn.ops.named import edge_weight
 
 Size = Sequence[int | None] | None
@@ -48,7 +48,9 @@ def graph_of(edges: Any, counts: tuple[int, int], flow: str, additive: bool = Fa
     graph = edges if isinstance(edges, Graph) else None
     if flow == "source_to_target":
         return Graph.from_edge_index(edges, size=counts) if graph is None else graph
-    flipped = Graph.from_edge_index((edges if graph is None else graph._index.to(graph.device)).flip(0), size=counts)
+    flipped = Graph.from_edge_index(
+        (edges if graph is None else internal.index(graph).to(graph.device)).flip(0), size=counts
+    )
     flipped.weight = None if graph is None else graph.weight
     return flipped
 

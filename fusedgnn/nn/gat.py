@@ -10,7 +10,7 @@ from torch_geometric.typing import SparseTensor, torch_sparse
 from torch_geometric.utils import add_self_loops, remove_self_loops
 from torch_geometric.utils.sparse import set_sparse_value
 
-from fusedgnn.graph import Graph
+from fusedgnn.graph import Graph, internal
 from fusedgnn.nn.attention import AttentionLayer
 from fusedgnn.nn.edges import Features, Size, graph_of, is_matrix, node_counts, pair
 from fusedgnn.nn.modules import is_plain, project, reducers_of
@@ -49,7 +49,7 @@ class _Additive(AttentionLayer):
             return features.new_full((count, features.shape[1]), 1.0 if fill is None else fill)
         # PyG combines the edges of each node in the index's second row, whatever the flow.
         program = signature(layers.loop_features, _FILLS[fill], self.flow != "source_to_target")
-        counts = (graph._index[0] != graph._index[1]).to(
+        counts = (internal.index(graph)[0] != internal.index(graph)[1]).to(
             graph.device, torch.promote_types(features.dtype, torch.float32)
         )
         return run(program, graph, {"edge_attr": features, "counts": counts}, features.dtype)[0][:count]
@@ -70,7 +70,7 @@ class _Additive(AttentionLayer):
         fuses_bias = bias is not None and len(reducers) == 1
         if fuses_bias:  # averaging the heads leaves a bias that all of them have
             tensors["bias"] = bias.view(-1, self.out_channels).expand(self.heads, -1)
-        looped = graph._with_loops() if self.add_self_loops else graph
+        looped = internal.with_loops(graph) if self.add_self_loops else graph
         built = signature(*program, reducers, len(random) > 0, fuses_bias, with_weights)
         outputs = run(built, looped, {**tensors, **random, "slope": Scalar(self.negative_slope)})
 
@@ -88,11 +88,11 @@ class _Additive(AttentionLayer):
         if torch_matrix and edges.layout == torch.sparse_coo:
             edges = edges.coalesce()
         if self.add_self_loops:
-            index, count = graph._index, min(graph.num_sources, graph.num_targets)
+            index, count = internal.index(graph), min(graph.num_sources, graph.num_targets)
             kept = torch.cat([index[0] != index[1], index.new_ones(count, dtype=torch.bool)]).to(graph.device)
             weights = weights[kept]
             if is_matrix(edges):
-                sources, targets = graph._with_loops().edge_index[:, kept]
+                sources, targets = internal.with_loops(graph).edge_index[:, kept]
                 weights = weights[(targets * graph.num_sources + sources).argsort(stable=True)]
             if isinstance(edges, SparseTensor):
                 edges = torch_sparse.set_diag(edges)

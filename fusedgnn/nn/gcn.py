@@ -8,7 +8,7 @@ from torch_geometric import nn as pyg
 from torch_geometric.nn.conv.gcn_conv import gcn_norm
 from torch_geometric.typing import SparseTensor
 
-from fusedgnn.graph import Graph
+from fusedgnn.graph import Graph, internal
 from fusedgnn.nn.edges import graph_of, is_matrix, node_counts, weights_of
 from fusedgnn.nn.layer import FusedLayer
 from fusedgnn.nn.modules import commutes, project, reducers_of
@@ -44,7 +44,7 @@ class GCNConv(FusedLayer, pyg.GCNConv):
         weight, scale = weights_of(self, edge_index, graph, edge_weight, x.dtype), None
         if normalises:
             if self.add_self_loops:
-                graph, weight = graph._with_loops(), self._with_loop_weights(edge_index, graph, weight, x.dtype)
+                graph, weight = internal.with_loops(graph), self._with_loop_weights(edge_index, graph, weight, x.dtype)
             scale = _degree_scale(graph, weight, x.dtype)
 
         lin, bias = self.lin, self.bias
@@ -86,7 +86,7 @@ class GCNConv(FusedLayer, pyg.GCNConv):
 
 def _existing_loops(graph: Graph) -> tuple[Tensor | slice, Tensor]:
     """Their edge ids and nodes. To keep its shapes static, compiled code lists every other edge under a spare node."""
-    index, spare = graph._index, graph.num_targets
+    index, spare = internal.index(graph), graph.num_targets
     if torch.compiler.is_compiling():
         return slice(None), torch.where(index[0] == index[1], index[0], spare).clamp(0, spare).long()
 
@@ -94,7 +94,7 @@ def _existing_loops(graph: Graph) -> tuple[Tensor | slice, Tensor]:
         ids = (index[0] == index[1]).nonzero()[:, 0]
         return ids.to(graph.device), index[0, ids].to(graph.device, torch.int64)
 
-    return graph._built().derived("existing loops", find)
+    return internal.structure(graph).derived("existing loops", find)
 
 
 def _degree_scale(graph: Graph, weight: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -108,5 +108,5 @@ def _degree_scale(graph: Graph, weight: Tensor | None, dtype: torch.dtype) -> Te
         return degree.masked_fill(zero, 1).rsqrt().masked_fill(zero, 0)
 
     if weight is None and is_plain_eager():
-        return graph._built().derived(("degree scale", dtype), compute)
+        return internal.structure(graph).derived(("degree scale", dtype), compute)
     return compute()

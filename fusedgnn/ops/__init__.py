@@ -1,6 +1,6 @@
 """The public operations. Edge data, in and out, is always in the caller's edge order."""
 
-from fusedgnn.ops.five_stages import fusedmm
+from fusedgnn.ops.five_steps import fusedmm
 from fusedgnn.ops.named import attention, edge_softmax, sddmm, spmm
 from fusedgnn.ops.traced import propagate, softmax
 

@@ -50,10 +50,8 @@ def execute(call: Call, index: torch.Tensor, operands: Tensors) -> Sequence[torc
     """The program's outputs, differentiable in every way."""
     transforms = get_interpreter_stack() or ()
     if call.structure is not None:
-        if call.structure.runs_itself:
-            return call.structure.run(call.backend, call.job(index), operands)  # type: ignore[attr-defined]
-        if call.backend.differentiable:
-            return call.backend.run(call.job(index), operands)
+        if (backend := call.structure.routed(call.backend)).differentiable:
+            return backend.run(call.job(index), operands)
         # An autograd.Function drops the outer tangent of a nested jvp without a word.
         kinds = [level.key() for level in transforms]
         if kinds.count(TransformType.Jvp) > 1:

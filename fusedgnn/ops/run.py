@@ -8,7 +8,7 @@ import torch
 
 from fusedgnn.backends.protocol import accumulation_dtype
 from fusedgnn.backends.selection import by_key, current_key
-from fusedgnn.graph import Graph
+from fusedgnn.graph import Graph, internal
 from fusedgnn.ops.autograd import Call, execute, execute_compiled
 from fusedgnn.program.form import Program, parse
 
@@ -93,12 +93,14 @@ def run(
     real = accumulation_dtype([common, *[each.dtype for each in given if not isinstance(each, Scalar)]])
     operands = [_as_tensor(each, real, graph.device) for each in given]
 
-    size, key = (graph.num_sources, graph.num_targets, graph._loops), current_key(graph.device)
+    size, key = (graph.num_sources, graph.num_targets, internal.has_loops(graph)), current_key(graph.device)
     if torch.compiler.is_compiling():
-        return execute_compiled(text, key, graph._index, size, extents, common, *operands)
+        return execute_compiled(text, key, internal.index(graph), size, extents, common, *operands)
     parsed = parse(text)
-    call = Call(parsed, tuple(extents), (common,) * len(parsed.outputs), size, key, by_key(key), graph._built())
-    return execute(call, graph._index, operands)
+    call = Call(
+        parsed, tuple(extents), (common,) * len(parsed.outputs), size, key, by_key(key), internal.structure(graph)
+    )
+    return execute(call, internal.index(graph), operands)
 
 
 def _as_tensor(operand: torch.Tensor | Scalar, dtype: torch.dtype, device: torch.device) -> torch.Tensor:

@@ -9,7 +9,7 @@ import numpy as np
 
 from fusedgnn.algorithms import gosh
 from fusedgnn.algorithms.arguments import check_counts, check_positive, square_structure
-from fusedgnn.graph import Graph
+from fusedgnn.graph import Graph, internal
 from fusedgnn.partition import cutters
 from fusedgnn.partition.balanced import balance_volumes, spread
 from fusedgnn.partition.footprint import SPMV, Footprint
@@ -112,7 +112,7 @@ def _cut(problem: Problem, seed: int) -> np.ndarray:
         return cutters.block(weights, topology.num_parts)
     for method in topology.methods:
         cutters.library(str(method))  # before any work is done
-    whole = Piece.whole(problem.graph._built(), weights)
+    whole = Piece.whole(internal.structure(problem.graph), weights)
     if set(topology.methods) == {"scotch"}:
         return cutters.scotch(whole, topology, seed)
     vectors = _vectors(problem.graph, whole, seed) if "embedding" in topology.methods else np.empty((0, 0))
@@ -167,7 +167,7 @@ def _fit(problem: Problem, start: Partition, own_bytes: np.ndarray, limit: int, 
         assignment = start.assignment.numpy()
         yield assignment, problem.imbalance
         if problem.topology.methods[-1] == "balanced":
-            whole = Piece.whole(problem.graph._built(), problem.weights)
+            whole = Piece.whole(internal.structure(problem.graph), problem.weights)
             branching = Partition.from_assignment(problem.graph, assignment, problem.topology)
             assignment = spread(whole, branching, memory, *_SPREAD_MEMORY, seed)
             yield assignment, problem.imbalance

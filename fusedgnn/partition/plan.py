@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fusedgnn.algorithms.arguments import square_structure
-from fusedgnn.graph import Graph
+from fusedgnn.graph import Graph, internal
 from fusedgnn.partition import storage
 from fusedgnn.partition.footprint import SPMV, Footprint
 from fusedgnn.partition.topology import Parts, Topology, as_topology
@@ -249,7 +249,7 @@ class Groups:
 
 def edge_ends(g: Graph) -> np.ndarray:
     """Sources and targets, without a copy where that is possible."""
-    structure = g._built()
+    structure = internal.structure(g)
     return g.edge_index.cpu().numpy() if structure.loops else structure.edges
 
 

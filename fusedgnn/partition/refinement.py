@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fusedgnn.graph import Graph
+from fusedgnn.graph import Graph, internal
 from fusedgnn.graph.layout import pointer
 from fusedgnn.native import ffi, runtime
 from fusedgnn.partition.footprint import Footprint
@@ -33,7 +33,7 @@ class Problem:
 
     def refined(self, assignment: np.ndarray, temperature: float, share: float, seed: int) -> Partition:
         """Anneal with a `share` of the work that the graph deserves."""
-        layout, topology, bytes_of = self.graph._built().layout("target"), self.topology, self.footprint
+        layout, topology, bytes_of = internal.structure(self.graph).layout("target"), self.topology, self.footprint
         least, most = self._bounds(assignment)
         spans, costs = np.array(topology.spans, np.int64), np.array(topology.relative_costs)
         graph = *map(pointer, (layout.offsets, layout.neighbours, self.weights)), layout.num_rows

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from fusedgnn.program import functions as fn
-from fusedgnn.program import stages
 from fusedgnn.program.expr import Axis, Domain, Expr, apply, degree, fold, integer, operand, walk
 from fusedgnn.program.form import Program
+from fusedgnn.program.fusedmm import message as five_steps
 
 FEATURE = Axis(0, wide=True)  # of edge features, before their projection
 HEAD = Axis(1, wide=False)
@@ -64,17 +64,12 @@ def attention(dropout: bool) -> Program:
 
 def fusedmm(chosen: tuple[str, str, str, str], aop: str, weighted: bool) -> Program:
     x, y = operand("x", TARGET, WIDTH), operand("y", SOURCE, WIDTH)
-    message = stages.message(
-        chosen, x, y, operand("scale", PARAM), fn.call, lambda kind, value: fold(kind, value, [WIDTH])
-    )
+    message = five_steps(chosen, x, y, operand("scale", PARAM), fn.call, lambda kind, value: fold(kind, value, [WIDTH]))
     return program("fusedmm", fn.aggregate(aop, message * operand("weight", EDGE) if weighted else message))
 
 
 def common_uses() -> Iterator[tuple[Program, list[set[str]]]]:
     """The programs to prebuild, each with the sets of operands whose gradients are commonly wanted."""
-    from fusedgnn.program import layers  # which builds on this module
-
-    yield from layers.common_uses()
     yield degrees(), []
     yield weighted_degrees(), [{"weight"}]
     for reduce in fn.REDUCERS:

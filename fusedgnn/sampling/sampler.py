@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fusedgnn import native
-from fusedgnn.graph import Graph
+from fusedgnn.graph import Graph, internal
 
 _POINTER_TYPES = {torch.int32: "int32_t *", torch.int64: "int64_t *", torch.float64: "double *"}
 
@@ -42,8 +42,7 @@ class Sampler:
             runtime = native.runtime()
         except native.Unavailable as error:
             raise RuntimeError(f"NeighborLoader needs a prebuilt wheel or a C compiler: {error}") from error
-        structure = Graph.from_edge_index(edge_index, num_nodes)._structure
-        assert structure is not None  # Only a graph made under torch.compile has none.
+        structure = internal.structure(Graph.from_edge_index(edge_index, num_nodes))
         layout = structure.layout("target", edge_ids=True)
         self._num_nodes = num_nodes
         # Spawned workers share tensors, where each would get its own copy of an array.

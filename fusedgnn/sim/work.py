@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from fusedgnn.backends.protocol import Job, Tensors, accumulation_dtype
-from fusedgnn.codegen.nests import Area, Plan
+from fusedgnn.codegen.c.nests import Area, LoopOrder
 from fusedgnn.program.expr import IDENTITIES, TRANSCENDENTAL, Domain, Expr
 from fusedgnn.program.form import Program
 from fusedgnn.program.passes import split
@@ -125,7 +125,7 @@ def program_work(
 
 @lru_cache(maxsize=4096)
 def _work(side: Domain, program: Program, extents: tuple[int, ...], itemsizes: tuple[int, ...]) -> Work:
-    plan = Plan(program, side)
+    plan = LoopOrder(program, side)
     extent_of = dict(zip(program.axes, extents, strict=True))
     operand_sizes = dict(zip(program.operands, itemsizes, strict=False))
     output_sizes = itemsizes[len(program.operands) :]

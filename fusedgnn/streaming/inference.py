@@ -15,7 +15,7 @@ from torch.nn import Module
 from torch_geometric.data import Data
 
 from fusedgnn.graph import Graph
-from fusedgnn.graph.graph import _checked_index
+from fusedgnn.graph.graph import checked_index
 from fusedgnn.graph.structure import plain_tensors
 from fusedgnn.native.files import write_atomically
 from fusedgnn.streaming.layers import recorded_layers
@@ -96,7 +96,7 @@ def _record(model: Module, x: Any, graph: Any, arguments: dict[str, Any]) -> tup
     if data is not None:
         x, graph = data.x if x is None else x, data.edge_index
     if not isinstance(graph, Graph):
-        graph = _checked_index(as_tensor("graph", graph))
+        graph = checked_index(as_tensor("graph", graph))
     if x is None and data is not None:  # the model has its own
         recording = Recording(data.num_nodes)
     else:

@@ -11,8 +11,8 @@ from torch.nn import Module, functional
 from torch_geometric import nn as pyg
 
 from fusedgnn import nn as fused
-from fusedgnn.graph import Graph
-from fusedgnn.graph.graph import _checked_index
+from fusedgnn.graph import Graph, internal
+from fusedgnn.graph.graph import checked_index
 from fusedgnn.nn.edges import is_matrix, pair
 from fusedgnn.nn.gat import _FILLS
 from fusedgnn.nn.layer import FusedLayer, interception
@@ -39,7 +39,7 @@ class _Call:
             self.refuse("its edges are not an edge_index or a Graph")
         if isinstance(edges, Graph):
             self.check_size((edges.num_sources, edges.num_targets))
-        self.index = recording.constant(edges._index if isinstance(edges, Graph) else _checked_index(edges))
+        self.index = recording.constant(internal.index(edges) if isinstance(edges, Graph) else checked_index(edges))
 
     def check_size(self, size: Any) -> None:
         if any(count not in (None, self.recording.nodes) for count in size or ()):

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fusedgnn.backends import explain
 from fusedgnn.backends.protocol import accumulation_dtype
-from fusedgnn.graph import Graph
+from fusedgnn.graph import Graph, internal
 from fusedgnn.graph.structure import Structure
 from fusedgnn.ops import propagate, softmax, spmm
 from fusedgnn.streaming.tiles import EDGE_BYTES, Edges, Tiles
@@ -29,7 +29,7 @@ _UNFUSED_COPIES = 8  # of a message, where plain torch stands in for a kernel
 def _graph(source: np.ndarray, target: np.ndarray, sources: int, targets: int) -> Graph:
     """Past the cache of graphs, which would keep it."""
     edges = np.stack([source, target], dtype=np.int32, casting="same_kind")
-    return Graph._of(Structure(edges, sources, targets), torch.device("cpu"))
+    return internal.graph(Structure(edges, sources, targets), torch.device("cpu"))
 
 
 class Reduction(Value):

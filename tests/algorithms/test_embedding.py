@@ -5,6 +5,7 @@ from torch_geometric.utils import to_dense_adj
 
 import fusedgnn as fg
 from fusedgnn.algorithms import embedding
+from fusedgnn.graph import internal
 from fusedgnn.graph.coarsening import levels, undirected
 from fusedgnn.training.embeddings import HeldOutEdges, node_classification
 from tests.random_programs import fused
@@ -47,7 +48,7 @@ def test_a_force2vec_epoch_follows_the_formula(kernel, backend):
     nodes, batch_size = 2300, 300
     spokes = [torch.stack([torch.full((nodes - 9,), hub), torch.arange(nodes - 9)]) for hub in (7, 1000, 1001)]
     edge_index = torch.cat([torch.randint(nodes - 9, (2, 5000)), *spokes], 1)
-    structure = undirected(fg.Graph.from_edge_index(edge_index, nodes)._built())
+    structure = undirected(internal.structure(fg.Graph.from_edge_index(edge_index, nodes)))
     z, samples = 0.2 * torch.randn(nodes, 3), torch.randint(nodes, (8, 5))
     samples[0, 0], z[5] = 4, z[4]  # a row that is its own negative, and one that coincides with it
     expected = force2vec_epoch(dense(structure), z, kernel, batch_size, samples, 1e-3)
@@ -86,7 +87,7 @@ def test_gosh_with_jaccard_stays_bounded_at_a_high_rate(demo):
 
 
 def test_bloom_filters_estimate_jaccard(demo):
-    structure = undirected(graph_of(demo)._built())
+    structure = undirected(internal.structure(graph_of(demo)))
     closed, (source, target) = (
         dense(structure) + torch.eye(demo.num_nodes),
         torch.from_numpy(structure.edges[:, ::9]).long(),
@@ -97,7 +98,7 @@ def test_bloom_filters_estimate_jaccard(demo):
 
 
 def test_each_level_is_the_quotient_of_the_one_before(demo):
-    hierarchy = levels(undirected(graph_of(demo)._built()), 1000, spare_hubs=True)
+    hierarchy = levels(undirected(internal.structure(graph_of(demo))), 1000, spare_hubs=True)
     assert len(hierarchy) > 1
     for (fine, cluster), (coarse, _) in zip(hierarchy, hierarchy[1:], strict=False):  # noqa: RUF007
         cluster, adjacency = torch.from_numpy(cluster).long(), dense(fine)
@@ -143,7 +144,7 @@ def test_bad_arguments(name, options):
 
 def test_held_out_edges_are_not_trained_on(demo):
     held_out = HeldOutEdges(demo, 0.1)
-    trained, whole = dense(undirected(held_out.graph._built())), dense(graph_of(demo)._built())
+    trained, whole = dense(undirected(internal.structure(held_out.graph))), dense(internal.structure(graph_of(demo)))
     assert len(held_out.present) == demo.num_edges // 20
     assert not trained[*held_out.present.T].any()
     assert whole[*held_out.present.T].all()

@@ -13,7 +13,7 @@ from fusedgnn.backends import tuning
 from fusedgnn.backends.cpu.launch import Launch
 from fusedgnn.backends.tuning import observing
 from fusedgnn.cli import main
-from fusedgnn.graph import order
+from fusedgnn.graph import internal, order
 
 winners = Launch.winners
 
@@ -98,9 +98,9 @@ def test_community_order_is_found_once_the_graph_repays_it():
     inside = torch.randint(nodes, (300_000,))
     community_edges = torch.stack([inside, inside // size * size + torch.randint(size, inside.shape)])
     shuffle = torch.randperm(nodes)
-    structure = fg.Graph.from_edge_index(
-        shuffle[torch.cat([community_edges, community_edges.flip(0)], 1)], nodes
-    )._built()
+    structure = internal.structure(
+        fg.Graph.from_edge_index(shuffle[torch.cat([community_edges, community_edges.flip(0)], 1)], nodes)
+    )
     layouts = [order.ordered_layout(structure, "target", False) for _ in range(order.PASSES_TO_REPAY)]
     assert [layout.row_ids is None for layout in layouts] == [True] * (order.PASSES_TO_REPAY - 1) + [False]
     visits = torch.from_numpy(layouts[-1].row_ids).long()

@@ -9,8 +9,8 @@ import torch
 
 import fusedgnn as fg
 from fusedgnn.backends.cpu.launch import Launch
-from fusedgnn.backends.cpu.steps import steps_for
-from fusedgnn.codegen import kernel_source
+from fusedgnn.backends.cpu.passes import typed_passes
+from fusedgnn.codegen.c import kernel_source
 from fusedgnn.native import TARGETS
 from fusedgnn.program import catalogue
 from tests.random_programs import Case, assert_agree, fused, random_graph, using
@@ -39,7 +39,7 @@ class Executables:
     def run(self, job, operands):
         slots = dict(enumerate(operands))
         dtypes = tuple(None if operand is None else operand.dtype for operand in operands)
-        for step in steps_for(job, dtypes, TARGETS[self.toolchain.target]):
+        for step in typed_passes(job, dtypes, TARGETS[self.toolchain.target]):
             launch = Launch(step, job.structure, [slots[slot] for slot in step.reads])
             slots.update(zip(step.writes, self._call(self._build(step), launch), strict=True))
         return [slots[len(operands) + i].to(dtype) for i, dtype in enumerate(job.dtypes)]

@@ -28,7 +28,10 @@ OTHER_USES = [
     (layers.transformer("projected", SUM, False, False), [{"query", "key", "value", "projection"}]),
 ]
 USES = [
-    *((program, choices, torch.float32) for program, choices in (*catalogue.common_uses(), *OTHER_USES)),
+    *(
+        (program, choices, torch.float32)
+        for program, choices in (*catalogue.common_uses(), *layers.common_uses(), *OTHER_USES)
+    ),
     *((program, [], getattr(torch, f"float{bits}")) for program, bits in algorithms.prebuilt()),
 ]
 

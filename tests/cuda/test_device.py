@@ -13,6 +13,7 @@ import fusedgnn as fg
 from fusedgnn.backends import tuning
 from fusedgnn.backends.cuda import launch
 from fusedgnn.backends.cuda.search import VIRTUAL_WARPS
+from fusedgnn.graph import internal
 from fusedgnn.graph.device import device_work
 from fusedgnn.program import catalogue
 from tests.oracles import assert_right_search, check, dense_spmm, graph_of, on_cuda, randn, random_graph
@@ -29,8 +30,8 @@ def _seed():
 def test_a_graph_is_checked_and_follows_changes_to_its_index(device):
     index, x = torch.tensor([[0, 1], [1, 2]], device=device), torch.tensor([1.0, 10, 100], device=device)
     graph = fg.Graph.from_edge_index(index, 3)
-    assert isinstance(graph._built().stored, torch.Tensor)
-    assert fg.Graph.from_edge_index(index.clone(), 3)._built() is graph._built()
+    assert isinstance(internal.structure(graph).stored, torch.Tensor)
+    assert internal.structure(fg.Graph.from_edge_index(index.clone(), 3)) is internal.structure(graph)
     index[0, 0] = 2
     with fg.backend("cuda"):
         assert fg.spmm(fg.Graph.from_edge_index(index, 3), x).tolist() == [0, 100, 10]
@@ -51,7 +52,7 @@ def test_compiled_code_may_write_another_graph_into_the_same_tensor(device):
 
 def test_a_moved_graph_is_freed_with_its_last_reference(device):
     graph = random_graph()
-    moved = weakref.ref(graph.to(device, zero_copy=True)._built())
+    moved = weakref.ref(internal.structure(graph.to(device, zero_copy=True)))
     assert moved() is None
 
 
@@ -86,7 +87,7 @@ def test_a_hybrid_searches_with_or_without_the_c_kernels(device):
 def test_rows_are_bucketed_by_degree_and_hubs_are_cut(device):
     degrees = [1, 0, 9, 3, 2, 4, 0, 5]
     graph = graph_of([(0, row) for row, degree in enumerate(degrees) for _ in range(degree)]).to(device)
-    work, hubs = device_work(graph._built(), "target", 4)
+    work, hubs = device_work(internal.structure(graph), "target", 4)
     assert (work.rows.tolist(), work.segments) == ([2, 2, 2, 7, 7, 3, 5, 4, 0, 1, 6], 5)
     assert work.lengths.tolist() == [4, 4, 1, 4, 1, 3, 4, 2, 1, 0, 0]
     assert (hubs.rows.tolist(), hubs.starts.tolist(), hubs.lengths.tolist()) == ([2, 7], [0, 3], [3, 2])
@@ -98,7 +99,7 @@ def test_a_graph_moves_with_its_weights(zero_copy, device):
     graph = fg.Graph.from_sparse(matrix.to_sparse_csr()).to(device, zero_copy=zero_copy)
     with fg.backend("cuda"):
         torch.testing.assert_close(fg.spmm(graph, x.to(device)).cpu(), matrix @ x)
-    neighbours = graph._built()._derived["device rows", "target"].neighbours
+    neighbours = internal.structure(graph)._derived["device rows", "target"].neighbours
     assert neighbours.is_pinned() if zero_copy and device != "cpu" else neighbours.device == torch.device(device)
     assert torch.equal(graph.to("cpu").edge_index, graph.edge_index.cpu())
 

@@ -39,7 +39,7 @@ def test_random_program(seed, kernels, monkeypatch):
     monkeypatch.setattr(Launch, "schedule", lambda self: schedule)
     if seed % 2:  # so that small features are cut into panels and chunks, as large ones are
         for name, size in (("_LARGEST_ITEM", 32), ("_PANEL", 16), ("_NARROWEST_PANEL", 8), ("_HEADS_AT_ONCE", 2)):
-            monkeypatch.setattr(f"fusedgnn.codegen.gpu.tiling.{name}", size)
+            monkeypatch.setattr(f"fusedgnn.codegen.triton.tiling.{name}", size)
     if seed % 3 == 1:
         monkeypatch.setattr("fusedgnn.backends.cuda.launch._MOST_BLOCKS", 1)
     order, depth = (2, 1) if seed % 4 == 1 else (1, 2)

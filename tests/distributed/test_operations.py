@@ -14,6 +14,7 @@ from torch_geometric import nn as pyg
 import fusedgnn as fg
 from fusedgnn.backends.cpu import CpuBackend
 from fusedgnn.distributed import ShardGraph, join, replicate, sum_gradients
+from fusedgnn.graph import internal
 from fusedgnn.partition import Partition
 from tests.distributed.launcher import on_ranks
 
@@ -184,7 +185,7 @@ def watch_a_step(rank, name):
         return mock.Mock(wait=lambda: events.append("wait") or work.wait())
 
     def running(self, job, operands):
-        events.append("interior" if job.structure is case.graph._built().pieces.interior else "boundary")
+        events.append("interior" if job.structure is internal.structure(case.graph).pieces.interior else "boundary")
         return run(self, job, operands)
 
     with join():

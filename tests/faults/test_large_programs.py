@@ -119,7 +119,7 @@ def test_a_function_within_the_limits_runs_with_its_gradient(name, monkeypatch):
     def no_compiler(source, target):
         raise Unavailable("the kernel was generated, but compiling it would take too long for a test")
 
-    monkeypatch.setattr("fusedgnn.backends.cpu.steps.load_kernel", no_compiler)
+    monkeypatch.setattr("fusedgnn.backends.cpu.passes.load_kernel", no_compiler)
     x = features(3)
     torch.testing.assert_close(with_gradient(fused(WITHIN[name], x), x), with_gradient(plain(WITHIN[name], x), x))
 

@@ -8,12 +8,13 @@ import torch
 from torch_geometric.nn import MessagePassing
 
 import fusedgnn as fg
-from fusedgnn import codegen, native
-from fusedgnn.backends.cpu import steps as cpu_steps
+from fusedgnn import native
+from fusedgnn.backends.cpu import passes
 from fusedgnn.backends.cpu.backend import CpuBackend
-from fusedgnn.backends.cuda import steps as cuda_steps
+from fusedgnn.backends.cuda import stages
 from fusedgnn.cli import main
-from fusedgnn.codegen.gpu import Tile
+from fusedgnn.codegen.c import kernel_source
+from fusedgnn.codegen.triton import Tile
 
 pytestmark = pytest.mark.needs_c
 
@@ -30,10 +31,10 @@ def sources_of(class_name, argument, monkeypatch):
 
     def generate(self, job, operands):
         dtypes = tuple(None if operand is None else operand.dtype for operand in operands)
-        for step in cpu_steps.steps_for(job, dtypes, native.current_target()):
-            found.append(codegen.kernel_source(step.program, step.side, step.variant(8, None, True)))
-        for step in cuda_steps.steps_for(job.program, job.extents, dtypes + job.dtypes):
-            found.append(cuda_steps.source_of(step, Tile(1, 4), False))
+        for step in passes.typed_passes(job, dtypes, native.current_target()):
+            found.append(kernel_source(step.program, step.side, step.variant(8, None, True)))
+        for step in stages.typed_stages(job.program, job.extents, dtypes + job.dtypes):
+            found.append(stages.source_of(step, Tile(1, 4), False))
         return run(self, job, operands)
 
     edge_index, data = torch.tensor([[0, 1, 2], [1, 2, 0]]), {argument: torch.ones(3, 4, requires_grad=True)}

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import fusedgnn as fg
-from fusedgnn.graph import cache
+from fusedgnn.graph import cache, internal
 from tests.oracles import dense_spmm, derivatives, randn, random_graph
 
 
@@ -22,7 +22,7 @@ def index_of(edges, seed=0):
 
 
 def structure(index, nodes=50):
-    return fg.Graph.from_edge_index(index, nodes)._built()
+    return internal.structure(fg.Graph.from_edge_index(index, nodes))
 
 
 def test_equal_content_is_built_once():

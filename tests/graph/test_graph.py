@@ -12,6 +12,7 @@ from torch_geometric.utils import add_self_loops, remove_self_loops
 
 import fusedgnn as fg
 from fusedgnn import Graph
+from fusedgnn.graph import internal
 from tests.oracles import VIEWS, check, dense_spmm, derivatives, graph_of, randn, random_graph
 
 INDEX = torch.tensor([[3, 0, 3, 1, 1], [0, 2, 0, 1, 2]])
@@ -163,7 +164,9 @@ def saved_and_loaded(graph):
 
 
 @pytest.mark.parametrize("clone", [copy.copy, copy.deepcopy, lambda g: pickle.loads(pickle.dumps(g)), saved_and_loaded])
-@pytest.mark.parametrize("make", [lambda: Graph.from_sparse(MATRIX.to_sparse()), lambda: random_graph()._with_loops()])
+@pytest.mark.parametrize(
+    "make", [lambda: Graph.from_sparse(MATRIX.to_sparse()), lambda: internal.with_loops(random_graph())]
+)
 def test_a_used_graph_can_be_copied(make, clone):
     graph = make()
     x = [randn(graph.num_sources, 3)]
@@ -194,11 +197,13 @@ def test_new_self_loops_replace_the_given_ones(size):
         looped = Graph.from_edge_index(add_self_loops(index, num_nodes=min(size))[0], size=size)
         return dense_spmm(looped, x, torch.cat([kept, weight[graph.num_edges :]]))
 
-    check(fg.spmm, dense, graph._with_loops(), randn(size[0], 5), randn(graph.num_edges + min(size)))
+    check(fg.spmm, dense, internal.with_loops(graph), randn(size[0], 5), randn(graph.num_edges + min(size)))
 
 
 def test_a_symmetric_graph_shares_its_layout_but_not_its_edge_order():
     dense = randn(9, 9)
     graph = Graph.from_edge_index((dense + dense.T > 0).nonzero().T, 9)
     check(fg.spmm, dense_spmm, graph, randn(9, 5), randn(graph.num_edges))
-    assert graph._built().layout("source").neighbours is graph._built().layout("target").neighbours
+    assert (
+        internal.structure(graph).layout("source").neighbours is internal.structure(graph).layout("target").neighbours
+    )

@@ -7,6 +7,7 @@ import torch
 from torch_geometric.nn import aggr
 
 import fusedgnn as fg
+from fusedgnn.graph import internal
 from tests.layer_cases import (
     ATTENDING,
     FORMATS,
@@ -222,7 +223,7 @@ def test_a_csr_matrix_is_recognised_by_its_content():
     fused, stock = twins("GraphConv")
     x, index = leaf(3, 5), torch.tensor([[0, 1, 0], [0, 0, 2]])
     matrix = in_format("csr", index, (3, 3))[0]
-    assert fg.Graph.from_sparse(matrix)._built() is fg.Graph.from_sparse(matrix.clone())._built()
+    assert internal.structure(fg.Graph.from_sparse(matrix)) is internal.structure(fg.Graph.from_sparse(matrix.clone()))
     for array, position, value in ((matrix.col_indices(), 1, 2), (matrix.crow_indices(), 1, 1)):
         array.numpy()[position] = value
         assert_same(fused, stock, lambda layer: layer(x, matrix), [x])

@@ -6,7 +6,7 @@ from torch.utils.checkpoint import checkpoint
 from torch_geometric import nn as pyg
 
 import fusedgnn as fg
-from fusedgnn.backends.cpu import steps
+from fusedgnn.backends.cpu import passes
 from fusedgnn.codegen import prebuilt
 from fusedgnn.native import current_target
 from tests.layer_cases import (
@@ -181,10 +181,10 @@ def test_thirty_steps_give_the_same_losses(name, options):
 
 
 def test_common_models_need_only_prebuilt_kernels(monkeypatch):
-    used, kernel_of = set(), steps.kernel_of
+    used, kernel_of = set(), passes.kernel_of
 
     def noting(step, *choices):
-        used.add(steps.source_of(step.program, step.side, step.variant(*choices)))
+        used.add(passes.source_of(step.program, step.side, step.variant(*choices)))
         return kernel_of(step, *choices)
 
     monkeypatch.setattr("fusedgnn.backends.cpu.launch.kernel_of", noting)

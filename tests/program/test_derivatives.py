@@ -6,7 +6,7 @@ import torch
 import fusedgnn as fg
 from fusedgnn.backends.protocol import Job
 from fusedgnn.backends.reference import interpret
-from fusedgnn.codegen import Variant, kernel_source
+from fusedgnn.codegen.c import Variant, kernel_source
 from fusedgnn.native import TARGETS
 from fusedgnn.program import catalogue, expr
 from fusedgnn.program import functions as fn

@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode
 import fusedgnn as fg
 from fusedgnn import sim
 from fusedgnn.backends.selection import chosen
+from fusedgnn.graph import internal
 from fusedgnn.graph.structure import Structure
 from fusedgnn.program import catalogue
 from fusedgnn.program.expr import Domain, fold, integer, lookup, operand, reduce
@@ -147,8 +148,8 @@ def test_a_report_adds_up_and_is_json():
 
 
 def test_what_is_remembered_does_not_keep_a_graph_alive():
-    structure = Structure(random_graph()._built().edges, 17, 12)
-    graph = fg.Graph._of(structure, torch.device("cpu"))
+    structure = Structure(internal.structure(random_graph()).edges, 17, 12)
+    graph = internal.graph(structure, torch.device("cpu"))
     with fg.backend("piuma", cores=1) as device:
         fg.spmm(graph, randn(17, 2))
     assert len(device._launches) == 1

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import fusedgnn as fg
+from fusedgnn.graph import internal
 from fusedgnn.partition import Partition, partition
 from fusedgnn.program.expr import Domain
 from fusedgnn.sim.ipu import DoesNotFit, Ipu, matrix_bytes
@@ -91,7 +92,7 @@ def test_parameters_and_tables_of_a_custom_program():
 
 @pytest.mark.parametrize("side", [Domain.TARGET, Domain.SOURCE])
 def test_an_edge_reads_only_its_own_tiles_memory(side):
-    structure, setup = random_graph(40, 30, 200)._built(), Setup(Ipu(tiles=5), "block", "csr")
+    structure, setup = internal.structure(random_graph(40, 30, 200)), Setup(Ipu(tiles=5), "block", "csr")
     loads = setup.census(structure, side).loads
     blocks = Blocks(structure, side, place(structure, setup.device, "block"))
     cells, rows = blocks.graph.edges if side is Domain.TARGET else blocks.graph.edges[::-1]
@@ -168,7 +169,7 @@ def test_heart05_takes_what_its_report_says():
 
 def test_the_expected_halo_is_that_of_a_random_graph():
     setup = Setup(Ipu(tiles=16), "block", "csr")
-    actual = setup.census(random_graph(4000, 4000, 40_000)._built(), Domain.TARGET).loads.halo.received
+    actual = setup.census(internal.structure(random_graph(4000, 4000, 40_000)), Domain.TARGET).loads.halo.received
     assert expected_loads(setup.device, 4000, 4000, 40_000).halo.received[0] == pytest.approx(actual.mean(), rel=0.02)
 
 

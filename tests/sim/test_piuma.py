@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import fusedgnn as fg
-from fusedgnn.program import catalogue, derive
+from fusedgnn.graph import internal
+from fusedgnn.program import catalogue, derive, layers
 from fusedgnn.sim import Piuma, simulate_spmm
 from fusedgnn.sim.piuma.runs import Method, simulate_pass
 from fusedgnn.sim.work import program_work
@@ -110,8 +111,12 @@ def test_bytes_are_those_of_the_graph(name, kernel):
 
 
 def test_bytes_and_time_are_conserved_in_every_built_in_program():
-    structure, device, works = random_graph(9, 9, 30)._built(), Piuma(cores=9, threads=1, dma_queue=2, dma_window=3), {}
-    for forward, uses in catalogue.common_uses():
+    structure, device, works = (
+        internal.structure(random_graph(9, 9, 30)),
+        Piuma(cores=9, threads=1, dma_queue=2, dma_window=3),
+        {},
+    )
+    for forward, uses in (*catalogue.common_uses(), *layers.common_uses()):
         programs = [forward]
         for names in uses[-1:]:
             wanted = tuple(each.attr in names for each in forward.operands)

@@ -3,8 +3,8 @@
 import torch
 
 from fusedgnn.backends.cpu.launch import Launch
+from fusedgnn.backends.cpu.passes import typed_passes
 from fusedgnn.backends.cpu.search import CpuSearcher
-from fusedgnn.backends.cpu.steps import steps_for
 from fusedgnn.backends.log import record
 from fusedgnn.backends.protocol import Job, Tensors
 from fusedgnn.backends.reference import fall_back, interpret
@@ -22,7 +22,7 @@ class CpuBackend:
             return interpret(job, operands, "a feature dimension is empty")
         target = current_target()
         try:
-            steps = steps_for(job, tuple(None if operand is None else operand.dtype for operand in operands), target)
+            steps = typed_passes(job, tuple(None if operand is None else operand.dtype for operand in operands), target)
             slots = dict(enumerate(operands))
             tier = "prebuilt"
             for step in steps:

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from fusedgnn.backends.cpu.steps import kernel_of, steps_for
+from fusedgnn.backends.cpu.passes import kernel_of, typed_passes
 from fusedgnn.backends.log import record
 from fusedgnn.backends.protocol import Job
-from fusedgnn.codegen import DEFAULT_TILE
+from fusedgnn.codegen.c import DEFAULT_TILE
 from fusedgnn.graph.structure import Structure
 from fusedgnn.native import current_target, ffi, find_compiler, runtime, usable_threads
 from fusedgnn.program.expr import Domain
@@ -33,7 +33,7 @@ def update_in_batches(
     target, (rows, width), count = current_target(), state.shape, sample_ids.shape[1]
     assert sample_ids.shape[0] * batch_size >= rows == structure.num_targets == structure.num_sources
     job = Job(program, structure, (count, width), (state.dtype,))
-    (step,) = steps_for(job, (state.dtype,) * len(program.operands), target)
+    (step,) = typed_passes(job, (state.dtype,) * len(program.operands), target)
     kernel = kernel_of(step, DEFAULT_TILE, step.extents if find_compiler() else None, True, contiguous=True)
 
     operands = [program.operands[slot] for slot in step.reads]

@@ -9,8 +9,8 @@ import torch
 
 from fusedgnn.backends import memory
 from fusedgnn.backends.buffers import Buffer, check_index, readable, snapshots
+from fusedgnn.backends.cpu.passes import TypedPass, kernel_of
 from fusedgnn.backends.cpu.schedule import Schedule, default_schedule
-from fusedgnn.backends.cpu.steps import Step, kernel_of
 from fusedgnn.backends.winners import GraphKind, Winners, key_of
 from fusedgnn.graph.layout import Layout
 from fusedgnn.graph.order import ordered_layout
@@ -25,7 +25,7 @@ WINNERS = Winners(lambda: repr(machine()), Schedule)
 
 
 @lru_cache(maxsize=4096)
-def _key(step: Step, kind: GraphKind, threads: int) -> str:
+def _key(step: TypedPass, kind: GraphKind, threads: int) -> str:
     setting = f"{step.target.name} threads={threads}"
     return key_of(step.program, step.side, (*step.inputs, *step.outputs), step.extents, setting, kind)
 
@@ -45,7 +45,7 @@ def _single_row() -> Layout:
 class Launch:
     winners = WINNERS
 
-    def __init__(self, step: Step, structure: Structure, inputs: list[Any]) -> None:
+    def __init__(self, step: TypedPass, structure: Structure, inputs: list[Any]) -> None:
         self.step = step
         self.structure = structure
         self.inputs = list(map(readable, inputs, step.inputs))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fusedgnn.backends import memory
-from fusedgnn.codegen import matmul_source
+from fusedgnn.codegen.c import matmul_source
 from fusedgnn.native import Kernel, Target, Unavailable, current_target, ffi, load_kernel, machine, usable_threads
 
 _FEWEST_ROWS = 256

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import lru_cache
 
-from fusedgnn.backends.cpu.steps import Step
+from fusedgnn.backends.cpu.passes import TypedPass
 from fusedgnn.backends.winners import GraphKind, check_limits
-from fusedgnn.codegen import DEFAULT_TILE
+from fusedgnn.codegen.c import DEFAULT_TILE
 from fusedgnn.native import find_compiler, machine
 
 _WORTH_COMPILING = 1 << 22  # values per pass; a kernel for exact extents is up to twice as fast, for 0.3 s once
@@ -34,7 +34,7 @@ class Schedule:
 
 
 @lru_cache(maxsize=4096)
-def default_schedule(step: Step, kind: GraphKind) -> Schedule:
+def default_schedule(step: TypedPass, kind: GraphKind) -> Schedule:
     """The cost model: it sizes everything by the bytes that an edge gathers and the caches that could hold them."""
     caches = machine()
     rows, columns, degree = (0.75 * 2**log for log in kind)

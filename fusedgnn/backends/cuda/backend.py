@@ -8,7 +8,7 @@ import torch
 from fusedgnn.backends.cuda import runtime
 from fusedgnn.backends.cuda.launch import Launch
 from fusedgnn.backends.cuda.search import VIRTUAL_WARPS, CudaSearcher
-from fusedgnn.backends.cuda.steps import steps_for
+from fusedgnn.backends.cuda.stages import typed_stages
 from fusedgnn.backends.log import record
 from fusedgnn.backends.protocol import Job, Tensors
 from fusedgnn.backends.reference import fall_back, interpret
@@ -40,7 +40,7 @@ class CudaBackend:
             dtypes = tuple(torch.float32 if dtype is torch.bfloat16 else dtype for dtype in dtypes)
         try:
             runtime.check_launcher()
-            steps = steps_for(job.program, job.extents, dtypes)
+            steps = typed_stages(job.program, job.extents, dtypes)
         except Unavailable as error:
             return fall_back(job, operands, error)
         slots: dict[Hashable, Any] = {None: None, **dict(enumerate(operands))}

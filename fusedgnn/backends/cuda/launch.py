@@ -12,9 +12,9 @@ from torch import Tensor
 from fusedgnn.backends.buffers import Buffer, check_index, readable, snapshots
 from fusedgnn.backends.cuda import library, runtime
 from fusedgnn.backends.cuda.schedule import Schedule, default_schedule, interpreter_schedule
-from fusedgnn.backends.cuda.steps import Step, source_of
+from fusedgnn.backends.cuda.stages import TypedStage, source_of
 from fusedgnn.backends.winners import GraphKind, Winners, key_of
-from fusedgnn.codegen.gpu import Tile
+from fusedgnn.codegen.triton import Tile
 from fusedgnn.graph.device import Work, device_rows, device_work, table_edges
 from fusedgnn.graph.structure import Structure
 from fusedgnn.program.expr import SIDES, Domain
@@ -31,7 +31,9 @@ def winners_on(device: torch.device) -> Winners[Schedule]:
 
 
 class Launch:
-    def __init__(self, step: Step, structure: Structure, inputs: Sequence[Any], table: Sequence[Tensor] = ()) -> None:
+    def __init__(
+        self, step: TypedStage, structure: Structure, inputs: Sequence[Any], table: Sequence[Tensor] = ()
+    ) -> None:
         """`inputs` has None for a degree. `table` is the index and the table of a stage that sums by table row."""
         self.step, self.structure, self.table = step, structure, table
         self.device = structure.device

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import lru_cache
 
-from fusedgnn.backends.cuda.steps import Step
+from fusedgnn.backends.cuda.stages import TypedStage
 from fusedgnn.backends.winners import GraphKind, check_limits
-from fusedgnn.codegen.gpu.tiling import padded
+from fusedgnn.codegen.triton.tiling import padded
 
 _LIMITS = {"rows": (1, 1024), "edges": (1, 256), "warps": (1, 16), "segment": (1, 1 << 20)}
 _WARP = 32
@@ -32,7 +32,7 @@ class Schedule:
 
 
 @lru_cache(maxsize=4096)
-def default_schedule(step: Step, kind: GraphKind) -> Schedule:
+def default_schedule(step: TypedStage, kind: GraphKind) -> Schedule:
     """The cost model: as many rows as fill a warp, and as many edges in flight as its registers hold."""
     item = step.tiling.item * step.real.itemsize
     rows = min(max(_WARP * _LOAD // item, 1), _WARP)
@@ -44,7 +44,7 @@ def default_schedule(step: Step, kind: GraphKind) -> Schedule:
     return Schedule(rows, max(edges, 1), library=large and step.plain_sum is not None)
 
 
-def interpreter_schedule(step: Step, kind: GraphKind) -> Schedule:
+def interpreter_schedule(step: TypedStage, kind: GraphKind) -> Schedule:
     """The interpreter's time goes by the number of operations, until their arrays are large."""
     room = max(_INTERPRETED_VALUES // step.tiling.item, 1)
     edges = min(4 << kind.log_degree, 64, room)

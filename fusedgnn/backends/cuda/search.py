@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fusedgnn.backends.cuda import runtime
 from fusedgnn.backends.search import Frontier
-from fusedgnn.codegen.gpu.tiling import padded
+from fusedgnn.codegen.triton.tiling import padded
 from fusedgnn.graph.device import device_rows
 from fusedgnn.graph.structure import Structure
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from fusedgnn.graph import Graph
+from fusedgnn.graph import internal
 from fusedgnn.graph.structure import Structure
 from fusedgnn.partition import Partition, partition
 from fusedgnn.sim.ipu.device import Ipu
@@ -71,7 +71,7 @@ def _partitioned(structure: Structure, device: Ipu, method: str | None) -> Place
         return _blocks(structure, device, method)
     first_target = nodes - structure.num_targets
     edges = structure.edges + np.array([[0], [first_target]], np.int32) if first_target else structure.edges
-    graph = Graph._of(Structure(edges, nodes, nodes), torch.device("cpu"))
+    graph = internal.graph(Structure(edges, nodes, nodes), torch.device("cpu"))
     try:
         # Nodes are balanced, not edges: their vectors take most of a tile's memory.
         parts = partition(graph, (device.ipus, device.tiles), method or "metis", balance="nodes")

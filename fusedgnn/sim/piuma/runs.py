@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from fusedgnn.graph import Graph
+from fusedgnn.graph import Graph, internal
 from fusedgnn.graph.structure import Structure
 from fusedgnn.ops.run import FLOATS, check_choice, check_graph
 from fusedgnn.program import catalogue
@@ -184,4 +184,6 @@ def simulate_spmm(
     if not 1 <= scale < 2**40:
         raise ValueError(f"scale must be from 1 to 2^40, not {scale}")
     (work,) = program_work(catalogue.spmm("sum", weighted=True), (int(width),), value_bytes=dtype.itemsize)
-    return simulate_pass(checked_device(device), Method(kernel, parallel, sample), graph._built(), work, scale)
+    return simulate_pass(
+        checked_device(device), Method(kernel, parallel, sample), internal.structure(graph), work, scale
+    )

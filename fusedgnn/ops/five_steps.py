@@ -1,4 +1,4 @@
-"""FusedMM: a message in five stages, each a name or a Python function."""
+"""FusedMM: a message in five steps, each a name or a Python function."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,13 +10,14 @@ from fusedgnn.graph.subset import checked_rows, select_rows
 from fusedgnn.ops.named import edge_weight
 from fusedgnn.ops.run import Scalar, check_choice, check_graph, check_tensor, run, signature
 from fusedgnn.ops.traced import as_node, new_trace, operand, parameters
-from fusedgnn.program import catalogue, stages
+from fusedgnn.program import catalogue
+from fusedgnn.program import fusedmm as steps
 from fusedgnn.program.functions import REDUCERS
 from fusedgnn.tracing import nodes
 from fusedgnn.tracing.nodes import Node, Trace, TraceError
 from fusedgnn.tracing.proxy import Proxy
 
-Stage = str | Callable[..., Any] | None
+Step = str | Callable[..., Any] | None
 _SKIPPED = {"vop": "second", "rop": "none", "sop": "none", "mop": "copy"}
 _COMBINERS = {"add": "sum", "mul": "prod", "max": "max", "min": "min"}
 
@@ -25,10 +26,10 @@ def fusedmm(
     graph: Graph,
     x: torch.Tensor,
     y: torch.Tensor,
-    vop: Stage = "mul",
-    rop: Stage = "sum",
-    sop: Stage = "sigmoid",
-    mop: Stage = "mul",
+    vop: Step = "mul",
+    rop: Step = "sum",
+    sop: Step = "sigmoid",
+    mop: Step = "mul",
     aop: str | Callable[..., Any] = "sum",
     weight: torch.Tensor | None = None,
     rows: Any = None,
@@ -59,15 +60,15 @@ def fusedmm(
     weight = edge_weight(graph, weight, y.dtype)
     if weight is not None and weight.shape != (graph.num_edges,):
         raise ValueError(f"weight must have shape [{graph.num_edges}], not {list(weight.shape)}")
-    chosen = (_stage("vop", vop), _stage("rop", rop), _stage("sop", sop), _stage("mop", mop))
+    chosen = (_step("vop", vop), _step("rop", rop), _step("sop", sop), _step("mop", mop))
     if not callable(aop):
         check_choice("aop", aop, REDUCERS)
-    named = all(isinstance(stage, str) for stage in (*chosen, aop))
+    named = all(isinstance(step, str) for step in (*chosen, aop))
 
     if rows is not None:
         rows = checked_rows(rows, graph)
         subset = select_rows(graph, rows)
-        # With as many edges in another order, a per-edge tensor that a stage closes over would seem to fit.
+        # With as many edges in another order, a per-edge tensor that a step closes over would seem to fit.
         if subset is not None and subset[0].num_edges != graph.num_edges:
             graph, edges = subset
             x, weight, rows = x[rows], None if weight is None else weight[edges], None
@@ -80,33 +81,33 @@ def fusedmm(
     return out if rows is None else out[rows]
 
 
-def _stage(name: str, stage: Stage) -> stages.Stage:
-    if stage is None:
+def _step(name: str, step: Step) -> steps.Step:
+    if step is None:
         return _SKIPPED[name]
-    if not callable(stage):
-        check_choice(name, stage, stages.CHOICES[name])
-    return stage
+    if not callable(step):
+        check_choice(name, step, steps.CHOICES[name])
+    return step
 
 
 def _traced(graph: Graph, chosen: Any, aop: Any, x: Any, y: Any, weight: Any, scale: float) -> torch.Tensor:
     trace = new_trace(graph, "fusedmm")
 
     def adapted(position: int, function: Any) -> Any:
-        def stage(*args: Node) -> Node:
+        def step(*args: Node) -> Node:
             values = [Proxy(arg) for arg in args]
             if position == 0 and _required(function) == 1:
                 values = [torch.cat(values, -1)]  # type: ignore[arg-type,list-item]
             result = as_node(function(*(values[:2] if _required(function) != 3 else values)), trace)
             return result if result.shape else nodes.reshape(result, (1,))
 
-        return stage if callable(function) else function
+        return step if callable(function) else function
 
     def fold(kind: str, value: Node) -> Node:
         return nodes.fold(kind, value, [len(value.shape) - 1], keepdim=True)
 
     target, source = operand("x", x, "target", trace), operand("y", y, "source", trace)
-    four: Any = tuple([adapted(i, stage) for i, stage in enumerate(chosen)])
-    message = stages.message(four, target, source, scale, nodes.call, fold)
+    four: Any = tuple([adapted(i, step) for i, step in enumerate(chosen)])
+    message = steps.message(four, target, source, scale, nodes.call, fold)
     if weight is not None:
         message = message * operand("weight", weight, "edge", trace)
     return trace.evaluate([nodes.aggregate(_combiner(aop, source, trace) if callable(aop) else aop, message)])[0]

@@ -1,4 +1,4 @@
-"""FusedMM's five stages (Rahman, Sujon and Azad), over any values that have arithmetic: expressions or traced ones."""
+"""FusedMM's five steps (Rahman, Sujon and Azad), over any values that have arithmetic: expressions or traced ones."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,19 +11,19 @@ CHOICES = {
     "sop": ("none", "scale", *UNARY),
     "mop": ("copy", "mul", "scale", "add"),
 }
-Stage = str | Callable[..., Any]
+Step = str | Callable[..., Any]
 
 
 def message(
-    stages: tuple[Stage, Stage, Stage, Stage],
+    steps: tuple[Step, Step, Step, Step],
     x: Any,
     y: Any,
     scale: Any,
     call: Callable[..., Any],
     fold: Callable[[str, Any], Any],
 ) -> Any:
-    """The first four stages. `call` applies a named element-wise function, and `fold` reduces over the width."""
-    vop, rop, sop, mop = stages
+    """The first four steps. `call` applies a named element-wise function, and `fold` reduces over the width."""
+    vop, rop, sop, mop = steps
     t = vop(x, y) if callable(vop) else x if vop == "first" else y if vop == "second" else call(vop, x, y)
     if callable(rop):
         s = rop(t)

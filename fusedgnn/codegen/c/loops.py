@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
-from fusedgnn.codegen.code import Code, Term, Text, fill, plus, product
-from fusedgnn.codegen.nests import Area, Kind, Nest, Plan
-from fusedgnn.codegen.tiles import Slot, outer_indices, tiles
-from fusedgnn.codegen.values import Place, Values, literal, size
-from fusedgnn.codegen.variant import Variant
+from fusedgnn.codegen.c.blocks import Code, Term, Text, fill, plus, product
+from fusedgnn.codegen.c.nests import Area, Kind, LoopOrder, Nest
+from fusedgnn.codegen.c.tiles import Slot, outer_indices, tiles
+from fusedgnn.codegen.c.values import Place, Values, literal, size
+from fusedgnn.codegen.c.variant import Variant
 from fusedgnn.program.expr import NEUTRAL, TRANSCENDENTAL, Axes, Axis, Expr
 
 # A tile's straight-line code is kept to about this many operations: more only spills registers and compiles slowly.
@@ -17,18 +17,18 @@ _TRANSCENDENTAL_OPERATIONS = 16
 _ID_BYTES_AHEAD = 1024
 
 
-def summed_outputs(plan: Plan) -> list[int]:
+def summed_outputs(order: LoopOrder) -> list[int]:
     """The outputs that every row adds to, through partial sums."""
-    return [i for i, output in enumerate(plan.program.outputs) if output.op in ("total", "scatter")]
+    return [i for i, output in enumerate(order.program.outputs) if output.op in ("total", "scatter")]
 
 
 class NestWriter:
-    def __init__(self, nest: Nest, plan: Plan, variant: Variant, prefetched: frozenset[Expr]) -> None:
+    def __init__(self, nest: Nest, order: LoopOrder, variant: Variant, prefetched: frozenset[Expr]) -> None:
         self.nest = nest
-        self.plan = plan
+        self.order = order
         self.variant = variant
         self.code = Code()
-        self.values = Values(self.code, plan, variant, prefetched)
+        self.values = Values(self.code, order, variant, prefetched)
         self.reductions = [value for value in nest.values if value.op == "reduce"]
 
     def write(self) -> list[str]:
@@ -36,7 +36,7 @@ class NestWriter:
         return self.code.lines
 
     def _tile_vectors(self) -> int:
-        reads = [value for value in self.plan.reads(self.nest) if self.plan.per_edge(value) == self.nest.per_edge]
+        reads = [value for value in self.order.reads(self.nest) if self.order.per_edge(value) == self.nest.per_edge]
         work = sum(_TRANSCENDENTAL_OPERATIONS if value.op in TRANSCENDENTAL else 1 for value in reads if value.wide)
         accumulators = (self.variant.target.registers // 2) // max(len(self.reductions), 1)
         most = min(self.variant.tile, accumulators, _TILE_OPERATIONS * self.variant.tile // 8 // max(work, 1))
@@ -88,8 +88,8 @@ class NestWriter:
         return rest
 
     def _map(self) -> None:
-        code, values, outputs = self.code, self.values, self.plan.program.outputs
-        inside = [i for i in self.nest.outputs if self.plan.per_edge(outputs[i]) == self.nest.per_edge]
+        code, values, outputs = self.code, self.values, self.order.program.outputs
+        inside = [i for i in self.nest.outputs if self.order.per_edge(outputs[i]) == self.nest.per_edge]
         after = [i for i in self.nest.outputs if i not in inside]
         with self._rows():
             for tile in self._tiles(self.nest.axes, {}):
@@ -117,7 +117,7 @@ class NestWriter:
         with code.block("if (finish)"):
             for value, slot, name in accumulators:
                 values.known[value, slot] = code.local(name.text)
-                if value in self.plan.areas[Area.ROWS]:
+                if value in self.order.areas[Area.ROWS]:
                     code.line(values.store(values.scratch(value, Area.ROWS), value.axes, slot, name))
             self._write_outputs(outputs, tile)
             values.known.clear()
@@ -140,16 +140,16 @@ class NestWriter:
             code.line(values.store(values.scratch(value), value.axes, slot, result))
 
     def _write_outputs(self, outputs: list[int], tile: list[Slot]) -> None:
-        code, values, program = self.code, self.values, self.plan.program
+        code, values, program = self.code, self.values, self.order.program
         for index in outputs:
             output, buffer = program.outputs[index], len(program.operands) + index
             if output.op in ("total", "scatter"):
-                self._add_to_partial(output, summed_outputs(self.plan).index(index), tile)
+                self._add_to_partial(output, summed_outputs(self.order).index(index), tile)
                 continue
             storage = self.variant.storage[buffer]
             pointer = values.item(buffer, output.domain, storage)
             results = [(slot, values.of(output, slot)) for slot in tile]
-            streams = output.wide and storage == "real" and not self.plan.per_edge(output)
+            streams = output.wide and storage == "real" and not self.order.per_edge(output)
             if streams:
                 with code.block("if (stream)"):
                     for slot, result in results:

@@ -5,9 +5,9 @@ store their reductions as partials. The stage's *finishing* kernel takes a list 
 partials. So no value has two writers, and nothing is atomic.
 """
 
-from fusedgnn.codegen.gpu.stages import Stage, sums_edges
-from fusedgnn.codegen.gpu.tiling import Tile, Tiling
-from fusedgnn.codegen.gpu.values import Scope, Values
+from fusedgnn.codegen.triton.stages import Stage, sums_edges
+from fusedgnn.codegen.triton.tiling import Tile, Tiling
+from fusedgnn.codegen.triton.values import Scope, Values
 from fusedgnn.program.expr import NEUTRAL, SIDES, Domain, Expr, walk
 
 _PRELUDE = """import triton

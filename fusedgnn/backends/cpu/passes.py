@@ -10,7 +10,7 @@ import torch
 
 from fusedgnn.backends.buffers import Buffer, lookups
 from fusedgnn.backends.protocol import Job, accumulation_dtype
-from fusedgnn.codegen import DEFAULT_TILE, Variant, kernel_source
+from fusedgnn.codegen.c import DEFAULT_TILE, Variant, kernel_source
 from fusedgnn.native import Kernel, Target, Unavailable, load_kernel
 from fusedgnn.program.expr import SIDES, Domain, Expr
 from fusedgnn.program.form import Program
@@ -20,7 +20,7 @@ _STORAGE = {torch.bfloat16: "bf16", torch.float16: "f16", torch.int64: "int64_t"
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
+class TypedPass:
     program: Program
     side: Domain
     reads: tuple[int, ...]
@@ -82,7 +82,7 @@ def source_of(program: Program, side: Domain, variant: Variant) -> str:
 
 @lru_cache(maxsize=4096)
 def kernel_of(
-    step: Step, tile: int, extents: tuple[int, ...] | None, prefetch: bool, contiguous: bool = False
+    step: TypedPass, tile: int, extents: tuple[int, ...] | None, prefetch: bool, contiguous: bool = False
 ) -> Kernel:
     if extents is not None:
         with suppress(Unavailable):  # a broken compiler still leaves the prebuilt kernel, with the same results
@@ -92,14 +92,14 @@ def kernel_of(
     return load_kernel(source_of(step.program, step.side, step.variant(tile, extents, prefetch)), step.target)
 
 
-def steps_for(job: Job, operand_dtypes: tuple[torch.dtype | None, ...], target: Target) -> tuple[Step, ...]:
-    return _steps(job.program, job.extents, operand_dtypes + job.dtypes, target)
+def typed_passes(job: Job, operand_dtypes: tuple[torch.dtype | None, ...], target: Target) -> tuple[TypedPass, ...]:
+    return _typed_passes(job.program, job.extents, operand_dtypes + job.dtypes, target)
 
 
 @lru_cache(maxsize=4096)
-def _steps(
+def _typed_passes(
     program: Program, extents: tuple[int, ...], dtypes: tuple[torch.dtype | None, ...], target: Target
-) -> tuple[Step, ...]:
+) -> tuple[TypedPass, ...]:
     real = accumulation_dtype([dtype for dtype in dtypes if dtype])
     extent_of = dict(zip(program.axes, extents, strict=True))
 
@@ -107,7 +107,7 @@ def _steps(
         return Buffer.of(value, dtypes[slot] if slot < len(dtypes) else real, real, extent_of)
 
     return tuple(
-        Step(
+        TypedPass(
             each.program,
             each.side,
             each.reads,

@@ -10,7 +10,7 @@ import torch
 
 from fusedgnn.backends.buffers import Buffer, lookups
 from fusedgnn.backends.protocol import accumulation_dtype
-from fusedgnn.codegen.gpu import Stage, Tile, Tiling, kernel_source, stages_of
+from fusedgnn.codegen.triton import Stage, Tile, Tiling, kernel_source, stages_of
 from fusedgnn.native import Unavailable
 from fusedgnn.program.expr import SIDES, Domain
 from fusedgnn.program.form import Program
@@ -20,7 +20,7 @@ _MOST_PANELS = 65535  # of a grid's second dimension
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
+class TypedStage:
     """A stage, with slots of the whole program."""
 
     stage: Stage
@@ -65,12 +65,14 @@ class Step:
 
 
 @lru_cache(maxsize=4096)
-def source_of(step: Step, tile: Tile, finishing: bool) -> str:
+def source_of(step: TypedStage, tile: Tile, finishing: bool) -> str:
     return kernel_source(step.stage, step.tiling, tile, 8 * step.real.itemsize, step.fixed_order, finishing)
 
 
 @lru_cache(maxsize=4096)
-def steps_for(program: Program, extents: tuple[int, ...], dtypes: tuple[torch.dtype | None, ...]) -> tuple[Step, ...]:
+def typed_stages(
+    program: Program, extents: tuple[int, ...], dtypes: tuple[torch.dtype | None, ...]
+) -> tuple[TypedStage, ...]:
     """`dtypes` are those of the operands, then of the outputs."""
     real = accumulation_dtype([dtype for dtype in dtypes if dtype])
     extent_of, dtype_of = dict(zip(program.axes, extents, strict=True)), dict[Hashable, object](enumerate(dtypes))
@@ -94,5 +96,7 @@ def steps_for(program: Program, extents: tuple[int, ...], dtypes: tuple[torch.dt
                 )
             )
             buffers = inputs, outputs, partials
-            steps.append(Step(stage, tiling, reads, writes, table, *buffers, real, program.compares_rounded_values))
+            steps.append(
+                TypedStage(stage, tiling, reads, writes, table, *buffers, real, program.compares_rounded_values)
+            )
     return tuple(steps)

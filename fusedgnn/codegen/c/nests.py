@@ -54,7 +54,7 @@ def _slow(value: Expr) -> bool:
     return value.op in TRANSCENDENTAL or value.op == "uniform"
 
 
-class Plan:
+class LoopOrder:
     """`row_steps[0]` runs first; then for each k, `sweeps[k]` over every block, and `row_steps[k + 1]`."""
 
     def __init__(self, program: Program, side: Domain) -> None:

@@ -4,10 +4,10 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from fusedgnn.codegen.code import Code, Term, Text, fill, plus, product
-from fusedgnn.codegen.nests import Area, Plan
-from fusedgnn.codegen.tiles import Slot
-from fusedgnn.codegen.variant import Variant
+from fusedgnn.codegen.c.blocks import Code, Term, Text, fill, plus, product
+from fusedgnn.codegen.c.nests import Area, LoopOrder
+from fusedgnn.codegen.c.tiles import Slot
+from fusedgnn.codegen.c.variant import Variant
 from fusedgnn.program.expr import COMPARISONS, IDENTITIES, Axes, Axis, Domain, Expr, const_value
 
 _OPERATORS = {"add": "{} + {}", "sub": "{} - {}", "mul": "{} * {}", "div": "{} / {}", "neg": "-{}"}
@@ -37,20 +37,20 @@ class Place:
 class Values:
     """Writes loads, stores and arithmetic for one nest. `prefetched` holds the operands that earlier nests fetch."""
 
-    def __init__(self, code: Code, plan: Plan, variant: Variant, prefetched: frozenset[Expr]) -> None:
+    def __init__(self, code: Code, order: LoopOrder, variant: Variant, prefetched: frozenset[Expr]) -> None:
         self.code = code
-        self.plan = plan
+        self.order = order
         self.variant = variant
         self.prefetched = prefetched
         self.place = Place()
         self.extents: dict[Axis, Term] = {
-            axis: variant.extents[i] if variant.extents else Text(f"n{i}") for i, axis in enumerate(plan.program.axes)
+            axis: variant.extents[i] if variant.extents else Text(f"n{i}") for i, axis in enumerate(order.program.axes)
         }
         self.known: dict[tuple[Expr, Slot], Text] = {}  # accumulators, which stand for their reductions
         self._memo: dict[tuple[object, ...], Text] = {}
 
     def of(self, value: Expr, slot: Slot) -> Text:
-        if value in self.plan.stored:
+        if value in self.order.stored:
             return self.known.get((value, slot)) or self._load_scratch(value, slot)
         return self.compute(value, slot)
 
@@ -84,7 +84,7 @@ class Values:
     def step(self, reduction: Expr, accumulator: Text, slot: Slot) -> str:
         """The accumulator of a `reduce` or a `fold` after one more term."""
         (term,) = reduction.args
-        if reduction.attr == "sum" and term.op == "mul" and (reduction.op == "fold" or term not in self.plan.stored):
+        if reduction.attr == "sum" and term.op == "mul" and (reduction.op == "fold" or term not in self.order.stored):
             return f"vfma({self.of(term.args[0], slot)}, {self.of(term.args[1], slot)}, {accumulator})"
         return _STEPS[reduction.attr].format(accumulator, self.of(term, slot))
 
@@ -94,7 +94,7 @@ class Values:
         )
 
     def _mask(self, condition: Expr, slot: Slot) -> Text:
-        if condition.op in COMPARISONS and condition not in self.plan.stored:
+        if condition.op in COMPARISONS and condition not in self.order.stored:
             return self._compare(condition, slot)
         return self.code.let("const vmask", "mask", fill("vne({}, vsplat(0))", self.of(condition, slot)))
 
@@ -116,7 +116,7 @@ class Values:
 
     def _index(self, domain: Domain, ahead: bool = False) -> Term:
         """The item of a domain at the current place, or some edges ahead of it."""
-        if domain is self.plan.side:
+        if domain is self.order.side:
             return self.code.let("const int64_t", "node", fill("row_ids ? row_ids[{0}] : {0}", self._row()))
         assert self.place.edge is not None
         edge = fill("{} + ahead", self.place.edge) if ahead else self.place.edge
@@ -128,13 +128,13 @@ class Values:
         base = self.code.let(f"{ctype} *", f"buffer{buffer}", Text(f"call->buffers[{buffer}]"))
         if domain is Domain.PARAM:
             return base
-        stride = size((*self.plan.program.operands, *self.plan.program.outputs)[buffer].axes, self.extents)
+        stride = size((*self.order.program.operands, *self.order.program.outputs)[buffer].axes, self.extents)
         if not self.variant.contiguous:
             stride = self.code.let("const int64_t", "stride", Text(f"call->strides[{buffer}]"))
         return self.code.let(f"{ctype} *", "at", fill("{} + {} * {}", base, index or self._index(domain), stride))
 
     def _item(self, operand: Expr, index: Term | None = None) -> Text:
-        buffer = self.plan.program.operands.index(operand)
+        buffer = self.order.program.operands.index(operand)
         return self.item(buffer, operand.domain, f"const {self.variant.storage[buffer]}", index)
 
     def table_row(self, index: Expr) -> Text:
@@ -142,7 +142,7 @@ class Values:
 
     def scratch(self, value: Expr, area: Area | None = None) -> Text:
         """A pointer to the current item of a stored value."""
-        areas = self.plan.areas
+        areas = self.order.areas
         area = area or next(area for area in (Area.ROWS, Area.KEPT, Area.BLOCK) if value in areas[area])
         before = plus(*(size(other.axes, self.extents) for other in areas[area][: areas[area].index(value)]))
         items = 1 if area is Area.CARRY else f"t->{area}_items"
@@ -185,8 +185,8 @@ class Values:
     def _load_operand(self, value: Expr, slot: Slot) -> Text:
         operand = value.args[0] if value.op == "lookup" else value
         pointer = self._item(operand, self.table_row(value.args[1]) if value.op == "lookup" else None)
-        storage = self.variant.storage[self.plan.program.operands.index(operand)]
-        if self.variant.prefetch and value is operand and self.plan.per_edge(value) and value not in self.prefetched:
+        storage = self.variant.storage[self.order.program.operands.index(operand)]
+        if self.variant.prefetch and value is operand and self.order.per_edge(value) and value not in self.prefetched:
             self._prefetch(operand, slot, storage)
         return self.code.let("const vec", "load", self.load(pointer, value.axes, slot, storage))
 

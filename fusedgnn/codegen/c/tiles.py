@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-from fusedgnn.codegen.code import Code, Term, fill, plus
+from fusedgnn.codegen.c.blocks import Code, Term, fill, plus
 from fusedgnn.program.expr import Axes, Axis
 
 

@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from fusedgnn.codegen.gpu.tiling import fold_is_looped
+from fusedgnn.codegen.triton.tiling import fold_is_looped
 from fusedgnn.program.expr import Axis, Domain, Expr, node, substitute, walk
 from fusedgnn.program.form import Program
 

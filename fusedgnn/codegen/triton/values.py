@@ -12,9 +12,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import count
 
-from fusedgnn.codegen.gpu import formulas
-from fusedgnn.codegen.gpu.stages import Stage
-from fusedgnn.codegen.gpu.tiling import Tile, fold_chunks
+from fusedgnn.codegen.triton import formulas
+from fusedgnn.codegen.triton.stages import Stage
+from fusedgnn.codegen.triton.tiling import Tile, fold_chunks
 from fusedgnn.program.expr import IDENTITIES, NEUTRAL, Axis, Domain, Expr, const_value
 from fusedgnn.program.form import Program
 

@@ -4,11 +4,11 @@ from functools import cache, lru_cache
 
 import jinja2
 
-from fusedgnn.codegen.code import Term, plus
-from fusedgnn.codegen.loops import NestWriter, summed_outputs
-from fusedgnn.codegen.nests import Area, Nest, Plan
-from fusedgnn.codegen.values import size
-from fusedgnn.codegen.variant import Variant
+from fusedgnn.codegen.c.blocks import Term, plus
+from fusedgnn.codegen.c.loops import NestWriter, summed_outputs
+from fusedgnn.codegen.c.nests import Area, LoopOrder, Nest
+from fusedgnn.codegen.c.values import size
+from fusedgnn.codegen.c.variant import Variant
 from fusedgnn.native import CSRC
 from fusedgnn.program.expr import Axis, Domain, Expr
 from fusedgnn.program.form import Program
@@ -22,8 +22,8 @@ def _template() -> jinja2.Template:
 
 
 @lru_cache(maxsize=1024)
-def plan(program: Program, side: Domain) -> Plan:
-    return Plan(program, side)
+def loop_order(program: Program, side: Domain) -> LoopOrder:
+    return LoopOrder(program, side)
 
 
 def matmul_source() -> str:
@@ -33,22 +33,22 @@ def matmul_source() -> str:
 
 def kernel_source(program: Program, side: Domain, variant: Variant) -> str:
     """C for one pass. It holds no name or text from the program, only its structure and its constants."""
-    steps = plan(program, side)
+    order = loop_order(program, side)
     bodies: list[list[str]] = []
     fetched: set[Expr] = set()
 
     def write(nests: list[Nest]) -> list[int]:
         first = len(bodies)
         for nest in nests:
-            bodies.append(NestWriter(nest, steps, variant, frozenset(fetched)).write())
-            fetched.update(steps.reads(nest))
+            bodies.append(NestWriter(nest, order, variant, frozenset(fetched)).write())
+            fetched.update(order.reads(nest))
         return list(range(first, len(bodies)))
 
-    sweeps = [write(nests) for nests in steps.sweeps]
-    row_steps = [write(nests) for nests in steps.row_steps]
+    sweeps = [write(nests) for nests in order.sweeps]
+    row_steps = [write(nests) for nests in order.row_steps]
     extents: dict[Axis, Term] = {axis: f"call->extents[{i}]" for i, axis in enumerate(program.axes)}
-    sizes = {area: [size(value.axes, extents) for value in values] for area, values in steps.areas.items()}
-    sweep_of = {value: k for k, nests in enumerate(steps.sweeps) for nest in nests for value in nest.values}
+    sizes = {area: [size(value.axes, extents) for value in values] for area, values in order.areas.items()}
+    sweep_of = {value: k for k, nests in enumerate(order.sweeps) for nest in nests for value in nest.values}
     carried = [
         {
             "sweep": sweep_of[value],
@@ -56,7 +56,7 @@ def kernel_source(program: Program, side: Domain, variant: Variant) -> str:
             "before": plus(*sizes[Area.CARRY][:i]),
             "size": sizes[Area.CARRY][i],
         }
-        for i, value in enumerate(steps.areas[Area.CARRY])
+        for i, value in enumerate(order.areas[Area.CARRY])
     ]
     return _template().render(
         bits=variant.bits,
@@ -66,5 +66,5 @@ def kernel_source(program: Program, side: Domain, variant: Variant) -> str:
         row_steps=row_steps,
         areas={area.value: plus(*terms) for area, terms in sizes.items()},
         carried=carried,
-        summed=[len(program.operands) + i for i in summed_outputs(steps)],
+        summed=[len(program.operands) + i for i in summed_outputs(order)],
     )

@@ -1,7 +1,0 @@
-"""Turn a pass of a program into Triton kernels. This is text alone, so it needs no Triton."""
-
-from fusedgnn.codegen.gpu.kernel import kernel_source
-from fusedgnn.codegen.gpu.stages import Stage, stages_of
-from fusedgnn.codegen.gpu.tiling import Tile, Tiling
-
-__all__ = ["Stage", "Tile", "Tiling", "kernel_source", "stages_of"]

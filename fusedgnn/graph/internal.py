@@ -1,0 +1,25 @@
+"""All that the rest of the library may ask of a `Graph` beyond its public methods."""
+
+import torch
+
+from fusedgnn.graph.graph import Graph
+
+#: `graph(structure, device)`: a graph of edges that are known to be valid, past the cache.
+graph = Graph._of
+#: `structure(graph)`: its edges, and what is derived from them. Compiled code cannot hold one.
+structure = Graph._built
+
+
+def index(graph: Graph) -> torch.Tensor:
+    """The given edges, without added loops. They are the graph's own, so must not be written."""
+    return graph._index
+
+
+def has_loops(graph: Graph) -> bool:
+    return graph._loops
+
+
+def with_loops(graph: Graph) -> Graph:
+    """One self-loop per node, as `Structure` describes."""
+    built = None if torch.compiler.is_compiling() or graph._structure is None else graph._structure.with_loops()
+    return Graph(graph._index, (graph.num_sources, graph.num_targets), built, graph.device, loops=True)
