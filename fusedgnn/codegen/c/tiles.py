@@ -1,7 +1,7 @@
 """Cover a set of axes with tiles of vectors, as loops and straight-line code."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 from fusedgnn.codegen.c.blocks import Code, Term, fill, plus
@@ -78,19 +78,24 @@ def _known_tiles(
 def _any_tiles(
     code: Code, index: Mapping[Axis, Term], axis: Axis, extent: Term, lanes: int, most: int
 ) -> Iterator[list[Slot]]:
-    """Whole tiles, then one variant for each number of vectors that may remain, its last one partial."""
-    whole = code.let("const int64_t", "whole", fill("{0} - {0} % {1}", extent, most * lanes))
-    with code.loop("c", 0, whole, most * lanes) as start:
-        yield _run(index, axis, start, most, lanes, None)
-    left = code.let("const int64_t", "left", fill("({} - {} + LANES - 1) / LANES", extent, whole))
-    tail = code.let("const int", "tail", fill("({} - 1) % LANES + 1", extent))
-    # Widths are most often powers of two, which get variants with no mask.
-    exact = [vectors for vectors in (2, 4) if vectors < most]
-    cases = dict.fromkeys(range(1, most + 1), tail) | {-vectors: None for vectors in exact}
-    choice = "".join(f"{extent} - {whole} == {vectors * lanes} ? {-vectors} : " for vectors in exact)
-    with code.block(f"switch ({choice}{left})"):
-        for label, count in cases.items():
-            with code.block(f"case {label}:"):
-                # Local, so that no load is hoisted out of the case that proves it in bounds.
-                yield _run(index, axis, code.local(whole.text), abs(label), lanes, count)
-                code.line("break;")
+    """Whole tiles, then tiles of half the size in turn, then single masked vectors.
+
+    So the code is only twice that of one tile, and a width that is a power of two still needs one size of tile.
+    """
+    done: Term = 0
+    for vectors in (most >> halvings for halvings in range(max(most.bit_length() - 1, 1))):
+        stop = code.let("const int64_t", "whole", fill("{} & -{}", extent, vectors * lanes))
+        with code.loop("c", done, stop, vectors * lanes) if vectors == most else _once(code, done, stop) as start:
+            yield _run(index, axis, start, vectors, lanes, None)
+        done = stop
+    with code.loop("c", done, extent, lanes) if most > 1 else _once(code, done, extent) as start:
+        count = code.let("const int", "tail", fill("smaller({} - {}, LANES)", extent, start))
+        yield _run(index, axis, start, 1, lanes, count)
+
+
+@contextmanager
+def _once(code: Code, start: Term, stop: Term) -> Iterator[Term]:
+    """A loop that is known to run at most once."""
+    with code.block(f"if ({start} < {stop})"):
+        # Local, so that no load is hoisted out of the block that proves it in bounds.
+        yield code.local(str(start))
