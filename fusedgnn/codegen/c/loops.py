@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from fusedgnn.codegen.c.blocks import Code, Term, Text, fill, plus, product
 from fusedgnn.codegen.c.nests import Area, Kind, LoopOrder, Nest
-from fusedgnn.codegen.c.tiles import Slot, outer_indices, tiles
+from fusedgnn.codegen.c.tiles import Slot, outer_indices, row_tiles, tiles
 from fusedgnn.codegen.c.values import Place, Values, literal, size
 from fusedgnn.codegen.c.variant import Variant
 from fusedgnn.program.expr import NEUTRAL, TRANSCENDENTAL, Axes, Axis, Expr
@@ -40,7 +40,7 @@ class NestWriter:
         work = sum(_TRANSCENDENTAL_OPERATIONS if value.op in TRANSCENDENTAL else 1 for value in reads if value.wide)
         accumulators = (self.variant.target.registers // 2) // max(len(self.reductions), 1)
         most = min(self.variant.tile, accumulators, _TILE_OPERATIONS * self.variant.tile // 8 // max(work, 1))
-        if not self.variant.extents:  # every remainder is compiled too
+        if not self.variant.extents:  # the smaller tiles are compiled too
             most = min(
                 most, 1 if not self.nest.per_edge else 8 if self.reductions and work <= 4 else 4 if work <= 12 else 2
             )
@@ -91,23 +91,23 @@ class NestWriter:
         code, values, outputs = self.code, self.values, self.order.program.outputs
         inside = [i for i in self.nest.outputs if self.order.per_edge(outputs[i]) == self.nest.per_edge]
         after = [i for i in self.nest.outputs if i not in inside]
-        with self._rows():
-            for tile in self._tiles(self.nest.axes, {}):
-                accumulators = [(value, slot, self._start(value)) for value in self.reductions for slot in tile]
-                if accumulators:
-                    with code.block("if (resume)"):
-                        for value, slot, name in accumulators:
-                            code.line(f"{name} = {values.load(values.scratch(value, Area.CARRY), value.axes, slot)};")
-                scalar_sums = not (self.nest.axes or inside) and all(value.attr == "sum" for value in self.reductions)
-                with self._edges(accumulators if scalar_sums else ()):
+        lanes = self.variant.lanes
+        for tile in row_tiles(code, self._rows, self.nest.axes, values.extents, lanes, self._tile_vectors()):
+            accumulators = [(value, slot, self._start(value)) for value in self.reductions for slot in tile]
+            if accumulators:
+                with code.block("if (resume)"):
                     for value, slot, name in accumulators:
-                        code.line(f"{name} = {values.step(value, name, slot)};")
-                    for value in self.nest.values:
-                        if value.op != "reduce":
-                            self._store_value(value, tile)
-                    self._write_outputs(inside, tile)
-                if accumulators:
-                    self._finish(accumulators, after, tile)
+                        code.line(f"{name} = {values.load(values.scratch(value, Area.CARRY), value.axes, slot)};")
+            scalar_sums = not (self.nest.axes or inside) and all(value.attr == "sum" for value in self.reductions)
+            with self._edges(accumulators if scalar_sums else ()):
+                for value, slot, name in accumulators:
+                    code.line(f"{name} = {values.step(value, name, slot)};")
+                for value in self.nest.values:
+                    if value.op != "reduce":
+                        self._store_value(value, tile)
+                self._write_outputs(inside, tile)
+            if accumulators:
+                self._finish(accumulators, after, tile)
 
     def _start(self, reduction: Expr) -> Text:
         return self.code.variable("vec", reduction.attr, literal(NEUTRAL[reduction.attr]))

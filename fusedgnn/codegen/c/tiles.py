@@ -1,7 +1,7 @@
 """Cover a set of axes with tiles of vectors, as loops and straight-line code."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
 
 from fusedgnn.codegen.c.blocks import Code, Term, fill, plus
@@ -44,7 +44,27 @@ def tiles(
         if isinstance(extent, int):
             yield from _known_tiles(code, {**fixed, **index}, last, extent, lanes, most)
         else:
-            yield from _any_tiles(code, {**fixed, **index}, last, extent, lanes, most if last.wide else 1)
+            for span in _spans(code, last, extent, lanes, most):
+                yield from span.tiles(code, {**fixed, **index})
+
+
+def row_tiles(
+    code: Code,
+    rows: Callable[[], AbstractContextManager[None]],
+    axes: Axes,
+    extents: Mapping[Axis, Term],
+    lanes: int,
+    most: int,
+) -> Iterator[list[Slot]]:
+    """`tiles` inside the loop that `rows` opens, in any order. Tile sizes are chosen outside it, once for all rows."""
+    if not axes or isinstance(extents[axes[-1]], int):
+        with rows():
+            yield from tiles(code, axes, extents, lanes, most, {})
+        return
+    for span in _spans(code, axes[-1], extents[axes[-1]], lanes, most):
+        with rows():
+            for index in outer_indices(code, axes[:-1], extents):
+                yield from span.tiles(code, index)
 
 
 def _group(extent: Term, most: int) -> int:
@@ -75,27 +95,39 @@ def _known_tiles(
         yield _known_run(index, axis, whole, extent - whole, lanes)
 
 
-def _any_tiles(
-    code: Code, index: Mapping[Axis, Term], axis: Axis, extent: Term, lanes: int, most: int
-) -> Iterator[list[Slot]]:
-    """Whole tiles, then tiles of half the size in turn, then single masked vectors.
+@dataclass(frozen=True)
+class _Span:
+    """A stretch of an axis whose extent is not compiled in, covered by tiles of one size."""
 
-    So the code is only twice that of one tile, and a width that is a power of two still needs one size of tile.
+    axis: Axis
+    start: Term
+    stop: Term
+    vectors: int
+    lanes: int
+    repeats: bool  # whether it may hold several tiles
+    masked: bool
+
+    def tiles(self, code: Code, index: Mapping[Axis, Term]) -> Iterator[list[Slot]]:
+        step = self.vectors * self.lanes
+        with code.loop("c", self.start, self.stop, step) if self.repeats else nullcontext(self.start) as start:
+            left = fill("smaller({} - {}, LANES)", self.stop, start)
+            count = code.let("const int", "tail", left) if self.masked else None
+            yield _run(index, self.axis, start, self.vectors, self.lanes, count)
+
+
+def _spans(code: Code, axis: Axis, extent: Term, lanes: int, most: int) -> Iterator[_Span]:
+    """Yield each span while `code` is inside the test that it is not empty.
+
+    Whole tiles come first, then tiles of half the size in turn, then single masked vectors. So the code is about twice
+    that of one tile, and a width that is a power of two still needs one size of tile.
     """
+    most = most if axis.wide else 1
     done: Term = 0
-    for vectors in (most >> halvings for halvings in range(max(most.bit_length() - 1, 1))):
-        stop = code.let("const int64_t", "whole", fill("{} & -{}", extent, vectors * lanes))
-        with code.loop("c", done, stop, vectors * lanes) if vectors == most else _once(code, done, stop) as start:
-            yield _run(index, axis, start, vectors, lanes, None)
+    sizes = [most >> halvings for halvings in range(max(most.bit_length() - 1, 1))]
+    for vectors, masked in (*((size, False) for size in sizes), (1, True)):
+        stop = extent if masked else code.let("const int64_t", "whole", fill("{} & -{}", extent, vectors * lanes))
+        with code.block(f"if ({done} < {stop})"):
+            # Local, so that no load is hoisted out of the block that proves it in bounds.
+            start = code.local(str(done))
+            yield _Span(axis, start, stop, vectors, lanes, most > 1 if masked else vectors == most, masked)
         done = stop
-    with code.loop("c", done, extent, lanes) if most > 1 else _once(code, done, extent) as start:
-        count = code.let("const int", "tail", fill("smaller({} - {}, LANES)", extent, start))
-        yield _run(index, axis, start, 1, lanes, count)
-
-
-@contextmanager
-def _once(code: Code, start: Term, stop: Term) -> Iterator[Term]:
-    """A loop that is known to run at most once."""
-    with code.block(f"if ({start} < {stop})"):
-        # Local, so that no load is hoisted out of the block that proves it in bounds.
-        yield code.local(str(start))
