@@ -17,7 +17,7 @@ from torch_geometric.data import Data
 from fusedgnn.data.files import ARCHIVE_ERRORS
 from fusedgnn.distributed import ranks
 from fusedgnn.distributed.whole import check_graph, checksum
-from fusedgnn.native import write_atomically
+from fusedgnn.native import verify_archive, write_atomically
 
 if TYPE_CHECKING:
     from fusedgnn.partition import Partition
@@ -168,6 +168,7 @@ def _own_path(folder: Path) -> Path:
 def _read(path: Path) -> tuple[dict[str, Any], Shard]:
     with path.open("rb") as file:
         try:
+            verify_archive(file)
             with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
                 header = json.loads(archive["header"].tobytes())
                 is_ours = isinstance(header, dict) and header.get("format") == FORMAT

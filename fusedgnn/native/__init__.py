@@ -5,7 +5,7 @@ here share its OpenMP runtime.
 """
 
 from fusedgnn.native.compiler import Compiler, Unavailable, find_compiler
-from fusedgnn.native.files import cache_folder, write_atomically
+from fusedgnn.native.files import cache_folder, verify_archive, write_atomically
 from fusedgnn.native.hardware import Machine, machine
 from fusedgnn.native.loading import Kernel, ffi, is_prebuilt, load_kernel, load_kernels, runtime
 from fusedgnn.native.prebuild import build_prebuilt
@@ -35,5 +35,6 @@ __all__ = [
     "runtime",
     "supported_targets",
     "usable_threads",
+    "verify_archive",
     "write_atomically",
 ]

@@ -1,9 +1,10 @@
-"""Where stored files live, how they are written, and whether code may be loaded from them."""
+"""Where stored files live, how they are written and checked, and whether code may be loaded from them."""
 
 import errno
 import os
 import stat
 import sys
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +13,8 @@ from typing import IO, Any
 from fusedgnn.native.leftovers import claim, new_path
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_END_RECORD_BYTES = 22
+_DOS_FOLDER = 0x10
 
 
 def cache_folder() -> Path:
@@ -71,6 +74,27 @@ def _stoppage(error: BaseException | None, since: BaseException | None) -> BaseE
             found = found or error
         error = error.__context__
     return found
+
+
+def verify_archive(file: IO[bytes]) -> None:
+    """Raise unless a zip archive has all its members, each with its CRC. Leaves the file at its start.
+
+    torch checks no CRC, and NumPy none of a member whose damaged header stops it reading early.
+    """
+    with zipfile.ZipFile(file) as archive:
+        members = archive.infolist()
+        for member in members:
+            with archive.open(member) as content:
+                while content.read(2**20):
+                    pass
+        # A damaged length in the directory hides the entries after it, and `zipfile` does not count them.
+        file.seek(-_END_RECORD_BYTES - len(archive.comment), os.SEEK_END)
+        count = int.from_bytes(file.read(_END_RECORD_BYTES)[10:12], "little")
+    if count != min(len(members), 0xFFFF):
+        raise zipfile.BadZipFile(f"the archive lists {len(members)} of its {count} members")
+    if any(member.external_attr & _DOS_FOLDER for member in members):  # torch would leave such a tensor unfilled
+        raise zipfile.BadZipFile("a member of the archive is marked as a folder")
+    file.seek(0)
 
 
 def open_to_others(path: Path) -> Path | None:

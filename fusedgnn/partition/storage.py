@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fusedgnn.data.files import ARCHIVE_ERRORS
-from fusedgnn.native.files import write_atomically
+from fusedgnn.native.files import verify_archive, write_atomically
 from fusedgnn.partition.topology import Topology
 
 _FORMAT = "fusedgnn partition"
@@ -36,7 +36,7 @@ def read(path: str | os.PathLike[str]) -> tuple[Topology, Arrays]:
         try:
             if not zipfile.is_zipfile(file):
                 raise ValueError("it is not a whole NumPy archive")
-            file.seek(0)
+            verify_archive(file)
             with np.load(file, allow_pickle=False) as archive:
                 if "format" not in archive or str(archive["format"]) != _FORMAT:
                     raise ValueError("it holds something else")

@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.serialization import config as serialization
 
-from fusedgnn.native import write_atomically
+from fusedgnn.native import verify_archive, write_atomically
 from fusedgnn.training.metrics import Scores
 from fusedgnn.training.settings import Settings, flag, spell
 
@@ -38,13 +39,15 @@ class Checkpoint:
 
     def save(self, path: Path) -> None:
         plain = {"settings": asdict(self.settings), "runs": [vars(run) for run in self.runs]}
-        with write_atomically(path) as file:
+        # A process may have turned the CRCs off, and `load` needs them.
+        with write_atomically(path) as file, serialization.patch({"save.compute_crc32": True}):
             torch.save({"format": FORMAT, "version": VERSION, **vars(self), **plain}, file)
 
     @classmethod
     def load(cls, path: Path) -> "Checkpoint":
         with path.open("rb") as file:
             try:
+                verify_archive(file)
                 stored = torch.load(file, map_location="cpu", weights_only=True)
             except Exception as error:  # torch raises many types, by where the damage is
                 raise ValueError(f"{path} is not a fusedgnn checkpoint, or is damaged") from error
