@@ -13,9 +13,9 @@ endif
 PARALLEL := -n 2 --dist worksteal
 TRITON_TESTS := tests/ops tests/cuda tests/backends/test_hybrid.py tests/nn/test_options.py tests/pyg_contract
 
-# Does nothing when the libraries are up to date.
+# For this machine's target, as in an editable install. Compiles nothing when the libraries are up to date.
 BUILD_KERNELS := from fusedgnn import codegen, native; \
-	native.find_compiler() and native.build_prebuilt("fusedgnn/_prebuilt", codegen.prebuilt_sources)
+	native.find_compiler() and native.build_prebuilt("fusedgnn/_prebuilt", codegen.prebuilt_sources, [native.current_target()])
 
 .PHONY: demo test test-compat test-gpu bench docs clean
 

@@ -20,14 +20,15 @@ class BuildKernels(build_ext):
         from fusedgnn import codegen, native
 
         if self.editable_mode or self.inplace:
-            package = ROOT / "fusedgnn"
+            # This tree is used where it is built. Another target's kernels are compiled when they are first called.
+            package, targets = ROOT / "fusedgnn", (native.current_target(),)
         else:
-            package = Path(self.build_lib, "fusedgnn")
+            package, targets = Path(self.build_lib, "fusedgnn"), native.platform_targets()
             # A header left by an earlier build would change the hash in every kernel's name.
             shutil.rmtree(package / "csrc", ignore_errors=True)
             shutil.copytree(native.CSRC, package / "csrc")
         try:
-            native.build_prebuilt(package / "_prebuilt", codegen.prebuilt_sources)
+            native.build_prebuilt(package / "_prebuilt", codegen.prebuilt_sources, targets)
         except native.Unavailable as error:
             if os.environ.get("FUSEDGNN_WERROR") == "1" and native.find_compiler():
                 raise

@@ -4,7 +4,10 @@
  * tile of its own, swept block by block with its accumulators carried along. So every row is summed in edge order.
  * A hub is cut into fixed segments that any thread may take, and their accumulators are combined in order.
  * Sums over all rows go through one partial sum for each of a fixed number of groups. Nothing in a result depends
- * on the number of threads or on the block size. */
+ * on the number of threads or on the block size.
+ *
+ * This code is the same for all kernels of a precision, so it can be compiled once: see prelude.h. */
+#include "kernel.h"
 
 enum {
     PARTIAL_VALUES = 1 << 20, /* large sums get fewer groups, to stay near this much memory */
@@ -14,10 +17,11 @@ enum {
 
 typedef struct {
     const fg_call *call;
+    const fg_nests *nests;
     fg_sizes sizes;
     real *hub_rows, *segment_carry, *segment_kept; /* hubs are spread over threads, so their scratch is shared */
     real *partials;
-    int64_t groups, partial_starts[NUM_SUMMED + 1];
+    int64_t groups, *partial_starts;
 } fg_job;
 
 typedef void (*fg_work)(const fg_job *job, fg_tile *tile, int64_t item, int step);
@@ -32,36 +36,10 @@ static real *allocate(int64_t values, int *failed)
     return memory;
 }
 
-static void sweep(int step, const fg_call *call, fg_tile *tile, int64_t end, int finishes)
-{
-    tile->end = tile->origin;
-    do {
-        tile->resume = tile->end > tile->origin;
-        tile->begin = tile->end;
-        tile->end = smaller(tile->begin + call->block, end);
-        tile->finish = finishes && tile->end == end;
-        sweep_block(step, call, tile);
-    } while (tile->end < end);
-}
-
 static void run_chunk(const fg_job *job, fg_tile *tile, int64_t chunk, int unused)
 {
-    const fg_call *call = job->call;
-    const int64_t *offsets = call->layout->offsets, stop = call->layout->chunks[chunk + 1];
     (void)unused;
-    for (int64_t row = call->layout->chunks[chunk]; row < stop;) {
-        tile->first = row;
-        tile->origin = offsets[row++];
-        if (offsets[row] - tile->origin > FG_SEGMENT) continue;
-        const int64_t most = smaller(stop, tile->first + call->block), limit = tile->origin + call->block;
-        while (row < most && offsets[row + 1] <= limit) row++;
-        tile->last = row;
-        row_step(0, call, tile);
-        for (int step = 0; step < SWEEPS; step++) {
-            sweep(step, call, tile, offsets[row], 1);
-            row_step(step + 1, call, tile);
-        }
-    }
+    job->nests->chunk(job->call, tile, chunk);
 }
 
 static fg_tile hub_tile(const fg_job *job, fg_tile tile, int64_t hub, int64_t segment)
@@ -86,7 +64,7 @@ static void run_segment(const fg_job *job, fg_tile *own, int64_t segment, int st
         *(layout->hub_segments[middle] <= segment ? &hub : &after) = middle;
     }
     fg_tile tile = hub_tile(job, *own, hub, segment);
-    sweep(step, job->call, &tile, smaller(tile.origin + FG_SEGMENT, layout->offsets[tile.last]), 0);
+    sweep(job->nests->sweep_block, step, job->call, &tile, smaller(tile.origin + FG_SEGMENT, layout->offsets[tile.last]), 0);
 }
 
 /* Finish the sweep before `step`, as a last block with no edges, and run the row step. */
@@ -96,22 +74,23 @@ static void run_hub(const fg_job *job, fg_tile *own, int64_t hub, int step)
     fg_tile tile = hub_tile(job, *own, hub, segments[hub]);
     if (step > 0) {
         for (int64_t later = segments[hub] + 1; later < segments[hub + 1]; later++)
-            combine(step - 1, job->call, tile.carry, hub_tile(job, tile, hub, later).carry);
+            job->nests->combine(step - 1, job->call, tile.carry, hub_tile(job, tile, hub, later).carry);
         tile.begin = tile.end = tile.origin;
         tile.resume = tile.finish = 1;
-        sweep_block(step - 1, job->call, &tile);
+        job->nests->sweep_block(step - 1, job->call, &tile);
     }
-    row_step(step, job->call, &tile);
+    job->nests->row_step(step, job->call, &tile);
 }
 
 /* Share `count` items among the team, and wait for all of them. */
 static __attribute__((noinline)) void share(const fg_job *job, fg_tile *tile, fg_work work, int64_t count, int step)
 {
-    const int64_t groups = NUM_SUMMED > 0 ? job->groups : count;
+    const int num_summed = job->nests->num_summed;
+    const int64_t groups = num_summed > 0 ? job->groups : count;
 #pragma omp for schedule(dynamic)
     for (int64_t group = 0; group < groups; group++) {
-        for (int i = 0; i < NUM_SUMMED; i++)
-            tile->partials[i] = job->partials + group * job->partial_starts[NUM_SUMMED] + job->partial_starts[i];
+        for (int i = 0; i < num_summed; i++)
+            tile->partials[i] = job->partials + group * job->partial_starts[num_summed] + job->partial_starts[i];
         for (int64_t item = group * count / groups; item < (group + 1) * count / groups; item++)
             work(job, tile, item, step);
         if (job->call->stream) vstream_fence();
@@ -122,7 +101,7 @@ static void run_thread(const fg_job *job, int *failed)
 {
     const fg_layout *layout = job->call->layout;
     const fg_sizes sizes = job->sizes;
-    real *partials[NUM_SUMMED + 1];
+    real *partials[job->nests->num_summed + 1];
     fg_tile tile = {.partials = partials, .kept_items = padded(FG_SEGMENT)};
     tile.rows_items = tile.block_items = padded(job->call->block);
     tile.rows = allocate(tile.rows_items * sizes.rows, failed);
@@ -132,9 +111,9 @@ static void run_thread(const fg_job *job, int *failed)
 #pragma omp barrier
     if (!*failed) {
         share(job, &tile, run_chunk, layout->num_chunks, 0);
-        for (int step = 0; layout->num_hubs && step <= SWEEPS; step++) {
+        for (int step = 0; layout->num_hubs && step <= job->nests->sweeps; step++) {
             share(job, &tile, run_hub, layout->num_hubs, step);
-            if (step < SWEEPS) share(job, &tile, run_segment, layout->hub_segments[layout->num_hubs], step);
+            if (step < job->nests->sweeps) share(job, &tile, run_segment, layout->hub_segments[layout->num_hubs], step);
         }
     }
     free(tile.rows), free(tile.carry), free(tile.kept), free(tile.block);
@@ -142,32 +121,35 @@ static void run_thread(const fg_job *job, int *failed)
 
 static void add_partials(const fg_job *job)
 {
-    for (int i = 0; i < NUM_SUMMED; i++) {
-        real *out = job->call->buffers[SUMMED[i]];
-        for (int64_t k = 0; k < job->call->strides[SUMMED[i]]; k++) {
+    const int num_summed = job->nests->num_summed, *summed = job->nests->summed;
+    for (int i = 0; i < num_summed; i++) {
+        real *out = job->call->buffers[summed[i]];
+        for (int64_t k = 0; k < job->call->strides[summed[i]]; k++) {
             double sum = 0;
             for (int64_t group = 0; group < job->groups; group++)
-                sum += job->partials[group * job->partial_starts[NUM_SUMMED] + job->partial_starts[i] + k];
+                sum += job->partials[group * job->partial_starts[num_summed] + job->partial_starts[i] + k];
             out[k] = (real)sum;
         }
     }
 }
 
-/* Returns 0, or 1 if memory ran out. */
-int FG_KERNEL(const fg_call *given)
+FG_DRIVER int fg_drive(const fg_call *given, const fg_nests *nests)
 {
+    const int num_summed = nests->num_summed, *summed = nests->summed;
     fg_call rounded = *given, *call = &rounded;
     rounded.block = (given->block + FG_GROUP - 1) / FG_GROUP * FG_GROUP;
     const fg_layout *layout = call->layout;
     const int64_t segments = layout->hub_segments[layout->num_hubs];
     int failed = 0;
-    fg_job job = {.call = call, .sizes = item_sizes(call)};
+    int64_t partial_starts[num_summed + 1];
+    partial_starts[0] = 0;
+    fg_job job = {.call = call, .nests = nests, .sizes = nests->item_sizes(call), .partial_starts = partial_starts};
     job.hub_rows = allocate(layout->num_hubs * padded(1) * job.sizes.rows, &failed);
     job.segment_carry = allocate(segments * padded(job.sizes.carry), &failed);
     job.segment_kept = allocate(segments * padded(FG_SEGMENT) * job.sizes.kept, &failed);
-    for (int i = 0; i < NUM_SUMMED; i++) job.partial_starts[i + 1] = job.partial_starts[i] + padded(call->strides[SUMMED[i]]);
-    if (NUM_SUMMED > 0) {
-        const int64_t values = job.partial_starts[NUM_SUMMED];
+    for (int i = 0; i < num_summed; i++) partial_starts[i + 1] = partial_starts[i] + padded(call->strides[summed[i]]);
+    if (num_summed > 0) {
+        const int64_t values = partial_starts[num_summed];
         job.groups = smaller(larger(PARTIAL_VALUES / larger(values, 1), FEWEST_GROUPS), MOST_GROUPS);
         job.groups = smaller(job.groups, larger(layout->num_chunks, segments));
         job.partials = allocate(job.groups * values, &failed);

@@ -1,4 +1,4 @@
-/* What the loop nests of a generated kernel use. driver.h, included after them, runs them. */
+/* What the loop nests of a generated kernel use, and how they are handed to driver.h, which runs them. */
 #ifndef FG_KERNEL_H
 #define FG_KERNEL_H
 #include <stdlib.h>
@@ -28,6 +28,37 @@ typedef struct {
     int64_t rows_items, kept_items, block_items; /* room in each array of an area */
     real **partials;
 } fg_tile;
+
+typedef void (*fg_step)(int step, const fg_call *call, const fg_tile *tile);
+
+/* All that the driver knows of a kernel. */
+typedef struct {
+    int sweeps, num_summed;
+    const int *summed;
+    fg_sizes (*item_sizes)(const fg_call *call);
+    fg_step sweep_block, row_step;
+    void (*chunk)(const fg_call *call, fg_tile *tile, int64_t chunk);
+    void (*combine)(int sweep, const fg_call *call, real *into, const real *from);
+} fg_nests;
+
+#ifdef FG_DRIVER_LINKED
+#define FG_DRIVER __attribute__((visibility("hidden")))
+#else
+#define FG_DRIVER static FG_MAYBE_UNUSED
+#endif
+#define fg_drive FG_BY_PRECISION(fg_drive32, fg_drive64) /* one library may hold both */
+
+FG_INLINE void sweep(fg_step sweep_block, int step, const fg_call *call, fg_tile *tile, int64_t end, int finishes)
+{
+    tile->end = tile->origin;
+    do {
+        tile->resume = tile->end > tile->origin;
+        tile->begin = tile->end;
+        tile->end = smaller(tile->begin + call->block, end);
+        tile->finish = finishes && tile->end == end;
+        sweep_block(step, call, tile);
+    } while (tile->end < end);
+}
 
 /* Vector stores may alias anything, so a nest copies what it reads into locals. */
 #define FG_TILE_LOCALS                                                                                   \

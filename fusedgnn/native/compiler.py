@@ -53,8 +53,8 @@ class Compiler:
         scratch = Path(arguments[arguments.index("-o") + 1]).absolute().parent if "-o" in arguments else None
         _execute([*self.command, *self.flags(target), *map(str, arguments)], scratch)
 
-    def link(self, target: Target, inputs: Sequence[Path], library: Path) -> None:
-        """Build a shared library from C files or object files."""
+    def link(self, target: Target, inputs: Sequence[str | Path], library: Path) -> None:
+        """Build a shared library from C files or object files, which may come after options."""
         self.run(target, "-shared", *inputs, "-o", library, "-lm")
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -91,12 +91,7 @@ def load_kernel(source: str, target: Target) -> Kernel:
     symbol = sources.kernel_symbol(source, target)
     if is_prebuilt(source, target):
         return Kernel(_function(_prebuilt_library(target), symbol), "prebuilt")
-
-    def build(compiler: Compiler, library: Path) -> None:
-        unit = library.with_name("kernel.c")
-        unit.write_text(sources.kernel_unit(source, target), encoding="utf-8")
-        compiler.link(target, [unit], library)
-
+    build = partial(jit.build_kernel, sources.kernel_unit(source, target), target)
     return Kernel(_function(jit.load_or_build(symbol, build, open_library), symbol), "jit")
 
 

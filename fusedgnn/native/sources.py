@@ -22,9 +22,14 @@ def digest(*parts: str) -> str:
     return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:32]
 
 
+def headers_digest() -> str:
+    """A hash of all that a kernel may include."""
+    return _tree_digest("*.h", "simd/*.h")
+
+
 def kernel_symbol(source: str, target: Target) -> str:
     """The kernel's C name. It covers all that the kernel is built from, so a stale library does not have it."""
-    return f"fg_{target.name}_{digest(source, _tree_digest('*.h', 'simd/*.h'), *CODE_FLAGS, *target.flags)}"
+    return f"fg_{target.name}_{digest(source, headers_digest(), *CODE_FLAGS, *target.flags)}"
 
 
 def kernel_unit(source: str, target: Target) -> str:
