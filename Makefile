@@ -11,30 +11,37 @@ export FUSEDGNN_DATA
 endif
 
 PARALLEL := -n 2 --dist worksteal
+# Empty, it selects every test.
+MARKS := not slow
 TRITON_TESTS := tests/ops tests/cuda tests/backends/test_hybrid.py tests/nn/test_options.py tests/pyg_contract
 
 # For this machine's target, as in an editable install. Compiles nothing when the libraries are up to date.
 BUILD_KERNELS := from fusedgnn import codegen, native; \
 	native.find_compiler() and native.build_prebuilt("fusedgnn/_prebuilt", codegen.prebuilt_sources, [native.current_target()])
 
-.PHONY: demo test test-compat test-gpu bench docs clean
+.PHONY: demo test test-full lint types test-compat test-gpu bench docs clean
 
 # A C warning fails the checks, but never the demo.
-test test-compat: export FUSEDGNN_WERROR := 1
+test test-full test-compat: export FUSEDGNN_WERROR := 1
 
 demo: .venv/.installed
 	$(BIN)/python -c '$(BUILD_KERNELS)'
 	$(BIN)/fusedgnn train
 
-test: .venv/.installed-dev
+test-full: MARKS :=
+test test-full: .venv/.installed-dev
 	$(BIN)/python -c '$(BUILD_KERNELS)'
+	$(MAKE) --no-print-directory -j2 types lint docs
+	$(BIN)/pytest $(PARALLEL) -m '$(MARKS)'
+	$(BIN)/pytest $(PARALLEL) -m '$(MARKS)' --kernels interpreter $(TRITON_TESTS)
+
+lint: .venv/.installed-dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
-	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/mkdocs build --site-dir build/site
-	$(BIN)/pytest $(PARALLEL)
-	$(BIN)/pytest $(PARALLEL) --kernels interpreter $(TRITON_TESTS)
+
+types: .venv/.installed-dev
+	$(BIN)/mypy
 
 # In the Python that is active, which needs a CUDA torch and pytest. Nothing is installed or built.
 test-gpu:
@@ -44,7 +51,7 @@ test-gpu:
 test-compat: export PYTHONPATH := $(CURDIR)
 test-compat: .compat/.installed
 	.compat/bin/python -c '$(BUILD_KERNELS)'
-	.compat/bin/python -m pytest $(PARALLEL) tests/graph tests/ops tests/nn tests/pyg_contract tests/sampling
+	.compat/bin/python -m pytest $(PARALLEL) -m '$(MARKS)' tests/graph tests/ops tests/nn tests/pyg_contract tests/sampling
 
 # Rewrites the tables and pictures of the docs. ONLY="spmm layers" picks scripts.
 bench: .venv/.installed-dev

@@ -5,6 +5,7 @@ on:
     branches: [main]
     tags: ["v*"]
   pull_request:
+  workflow_dispatch:
 
 permissions:
   contents: read
@@ -19,7 +20,8 @@ jobs:
         with:
           python-version: "3.11"
       - run: .ci/install-tools
-      - run: make test
+      # The slow tests run for a release, and on request.
+      - run: make ${{ (github.ref_type == 'tag' || github.event_name == 'workflow_dispatch') && 'test-full' || 'test' }}
 
   wheels:
     strategy:

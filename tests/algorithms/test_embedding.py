@@ -58,6 +58,7 @@ def test_a_force2vec_epoch_follows_the_formula(kernel, backend):
     torch.testing.assert_close(z.double(), expected, rtol=0, atol=2e-5)
 
 
+@pytest.mark.slow
 def test_force2vec_classifies_cora(real_data):
     cora = fg.load(real_data / "cora")
     with fused():

@@ -17,6 +17,7 @@ from fusedgnn.backends.log import withheld
 from fusedgnn.backends.reference import ReferenceBackend
 from tests.oracles import GRAPHS, OPERATIONS, assert_right_search, check, dense_spmm, operation, randn, random_graph
 from tests.random_programs import Case, assert_agree
+from tests.slow import slow_except
 
 C_KERNELS = CpuBackend.run
 
@@ -49,7 +50,7 @@ def test_a_split_gives_the_values_and_gradients(kind, share, name, hybrid):
         check(ours, dense, graph, *tensors)
 
 
-@pytest.mark.parametrize("seed", [0, 2, 3, 6])
+@pytest.mark.parametrize("seed", slow_except([0, 2, 3, 6], 0))
 def test_random_programs(seed, hybrid):
     case = Case.random(seed, depth=2)
     with fg.backend("reference"):

@@ -12,6 +12,7 @@ from fusedgnn.program import functions as fn
 from fusedgnn.program.catalogue import EDGE, SOURCE, TARGET, WIDTH
 from tests.oracles import random_graph
 from tests.random_programs import Case, fused
+from tests.slow import slow_except
 
 
 def with_table():
@@ -67,7 +68,7 @@ def test_thread_counts(name):
         torch.testing.assert_close(bits(name, Schedule(), threads), plain_bits(name), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.parametrize("name", slow_except(PROGRAMS, "gcn", "table"))
 def test_schedules(name):
     for schedule in SCHEDULES:
         assert all(map(torch.equal, bits(name, schedule, 2), plain_bits(name))), schedule

@@ -17,6 +17,7 @@ from fusedgnn.bench.case import Spec
 from fusedgnn.bench.workload import Workload
 from fusedgnn.cli import main
 from fusedgnn.graph import cache
+from tests.slow import slow
 
 GRAPH = "rmat:scale=7,edge_factor=6"
 
@@ -63,7 +64,7 @@ def test_help_shows_only_what_applies_and_imports_no_torch():
         ("gated --no-first-call", "pyg"),
         ("layers --models gcn", "pyg pyg-csr"),
         ("layers --models sage-max,gin", "pyg"),
-        ("layers --models gatv2 --edge-dim 3", "pyg"),
+        slow("layers --models gatv2 --edge-dim 3", "pyg"),
     ],
 )
 def test_ours_agrees_with_every_peer_and_with_the_formula(bench, awkward_graph, command, peers):
@@ -204,6 +205,7 @@ def test_a_bad_option_is_one_line_before_any_work(bench, command, cause):
     assert cause in errors
 
 
+@pytest.mark.slow
 def test_a_script_prints_its_table_and_keeps_it(tmp_path):
     script = Path(__file__).parents[2] / "benchmarks" / "spmm.py"
     environment = os.environ | {

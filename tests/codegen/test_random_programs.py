@@ -15,11 +15,13 @@ from fusedgnn.backends.cpu.launch import Launch
 from fusedgnn.backends.cpu.schedule import Schedule
 from fusedgnn.native import supported_targets
 from tests.random_programs import Case, assert_agree, fused
+from tests.slow import slow
 
 SEEDS = range(*map(int, os.environ.get("FUSEDGNN_SEEDS", "0:20").split(":")))
+QUICK = (3, 4, 7, 9, 10, 15)  # 9 has second derivatives, and 10 tangents
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", [seed if seed in QUICK else slow(seed) for seed in SEEDS])
 def test_random_program(seed, monkeypatch):
     rng = random.Random(seed)
     target = rng.choice(supported_targets())

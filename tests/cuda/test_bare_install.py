@@ -26,6 +26,7 @@ sys.exit(status)
 """
 
 
+@pytest.mark.slow
 def test_the_gpu_tests_and_the_benchmark_need_nothing_more():
     pytest.importorskip("triton")
     (line,) = [line for line in (ROOT / "Makefile").read_text().splitlines() if line.startswith("TRITON_TESTS")]

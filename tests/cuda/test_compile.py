@@ -13,6 +13,7 @@ from fusedgnn.backends.winners import GraphKind
 from fusedgnn.program import algorithms, catalogue, layers
 from tests.oracles import random_graph
 from tests.random_programs import Case
+from tests.slow import slow, slow_except
 
 compiling = pytest.importorskip("tests.cuda.compiling").compiling
 pytestmark = pytest.mark.needs_c
@@ -52,8 +53,18 @@ def run_with_gradients(case, choices):
         out.backward(torch.ones_like(out))
 
 
-@pytest.mark.parametrize("architecture", [80, 90])
-@pytest.mark.parametrize(("program", "choices", "dtype"), USES, ids=[use[0].name for use in USES])
+def thinned(uses, *kept):
+    """`make test` compiles the first use of each kept name."""
+    first = {use[0].name: use for use in reversed(uses)}
+    return [use if use[0].name in kept and use is first[use[0].name] else slow(*use) for use in uses]
+
+
+@pytest.mark.parametrize("architecture", [slow(80), 90])
+@pytest.mark.parametrize(
+    ("program", "choices", "dtype"),
+    thinned(USES, "spmm", "sddmm", "attention", "pagerank"),
+    ids=[use[0].name for use in USES],
+)
 def test_built_in_programs_at_width_128(program, choices, dtype, architecture):
     heads = 4 if catalogue.HEAD in program.axes else 1
     extents = {axis.order: 128 // heads if axis.wide else 4 for axis in program.axes} | {0: 16, 4: 16}
@@ -67,7 +78,7 @@ def test_built_in_programs_at_width_128(program, choices, dtype, architecture):
         assert kernel.stack == 0 or architecture == 80
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", slow_except(range(4), 3))
 def test_random_programs(seed):
     case = Case.random(seed, depth=2, hubs=True, dtype=[torch.float32, torch.float64, torch.bfloat16, torch.half][seed])
     with compiling(90) as kernels, fg.backend("cuda"):

@@ -17,6 +17,7 @@ from fusedgnn.distributed import ShardGraph, join, replicate, sum_gradients
 from fusedgnn.graph import internal
 from fusedgnn.partition import Partition
 from tests.distributed.launcher import on_ranks
+from tests.slow import slow
 
 NODES, WIDTH = 60, 6
 LAYERS = {
@@ -98,10 +99,10 @@ def check_layer(case, name):
     )
 
 
-def check_layers(rank):
+def check_layers(rank, names):
     with join():
         case = Case(rank)
-        for name in LAYERS:
+        for name in names:
             with fg.explain() as log:
                 check_layer(case, name)
             assert log, name
@@ -111,8 +112,9 @@ def check_layers(rank):
             check_layer(case, name)
 
 
-def test_layers_match_pyg_on_the_whole_graph():
-    on_ranks(4, check_layers)
+@pytest.mark.parametrize("names", [("gcn weighted", "sage", "gat"), slow(tuple(LAYERS))], ids=["some", "all"])
+def test_layers_match_pyg_on_the_whole_graph(names):
+    on_ranks(4, check_layers, names)
 
 
 def check_operations(rank):

@@ -18,6 +18,7 @@ from fusedgnn.partition import Partition
 from fusedgnn.training import train
 from fusedgnn.training.sharded import ShardPlacement
 from tests.distributed.launcher import on_ranks
+from tests.slow import slow
 
 
 def sharded(data, assignment, parts, folder):
@@ -74,10 +75,11 @@ def assert_same_training(ours, theirs):
         assert run["test"] == pytest.approx(expected["test"], abs=5e-3)
 
 
-def test_every_kind_of_data_trains_as_in_one_process(tmp_path):
+@pytest.mark.parametrize("chosen", [slice(7, None), slow(slice(7))], ids=["data", "models"])
+def test_every_kind_of_data_trains_as_in_one_process(chosen, tmp_path):
     assignment = torch.where(torch.arange(90) % 7 == 0, 0, 3)  # part 2 is empty
     assignment[5] = 1
-    cases = [(data, options | {"dropout": 0.0, "epochs": 4, "hidden": 8}) for data, options in variants()]
+    cases = [(data, options | {"dropout": 0.0, "epochs": 4, "hidden": 8}) for data, options in variants()[chosen]]
     jobs = [(sharded(data, assignment, 4, tmp_path / str(i)), options) for i, (data, options) in enumerate(cases)]
     for (data, options), *reports in zip(cases, *on_ranks(4, train_each, jobs), strict=True):
         expected = train(data, **options)
@@ -86,6 +88,7 @@ def test_every_kind_of_data_trains_as_in_one_process(tmp_path):
             assert_same_training(report, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "models"), [("cora", ("sage", "gat")), ("pubmed", ("gcn",))])
 def test_the_loss_follows_one_process_on_real_data(name, models, real_data, tmp_path):
     data = fg.load(real_data / name)
@@ -123,7 +126,7 @@ def train_until_killed(rank, folder, victim, options):
     return "stopped"
 
 
-@pytest.mark.parametrize("victim", [0, 1])
+@pytest.mark.parametrize("victim", [0, slow(1)])
 def test_a_restart_after_a_kill_ends_at_the_same_loss(victim, halves, tmp_path):
     path, options = tmp_path / "run.pt", {"model": "gat", "attention_dropout": 0.2, "norm": "batch", "epochs": 8}
     outcomes = on_ranks(2, train_until_killed, halves, victim, options | {"checkpoint": path})

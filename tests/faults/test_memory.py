@@ -55,6 +55,7 @@ def train_on_new_graphs():
     print(json.dumps(found))
 
 
+@pytest.mark.slow
 @pytest.mark.needs_c
 @pytest.mark.skipif(sys.platform != "linux", reason="resident memory is read from /proc")
 def test_memory_stays_flat(run_as_script):

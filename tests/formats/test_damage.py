@@ -15,6 +15,7 @@ import fusedgnn as fg
 from fusedgnn.distributed import load_shard, write_shards
 from fusedgnn.partition import Partition, storage
 from fusedgnn.training.checkpoint import Checkpoint
+from tests.slow import slow
 
 HERE = Path(__file__).parent
 
@@ -56,7 +57,7 @@ def flips(content, count):
         yield from rng.sample(bits, min(count, len(bits)))
 
 
-@pytest.mark.parametrize("count", [300, pytest.param(3000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [300, slow(3000)])
 @pytest.mark.parametrize("stored", [checkpoint, partition, shard])
 def test_a_flipped_bit_is_refused_or_harmless(stored, count, tmp_path):
     path, read = stored(tmp_path)

@@ -20,6 +20,7 @@ from tests.layer_cases import (
     random_edges,
     twins,
 )
+from tests.slow import slow, slow_except
 
 pytestmark = pytest.mark.filterwarnings("ignore:Converting sparse tensor")
 REVERSED = "target_to_source"
@@ -75,7 +76,7 @@ def test_gcn(kind, weighted, options, cached):
     check("GCNConv", kind, {**options, "cached": cached}, data=() if weighted else None)
 
 
-@pytest.mark.parametrize("kind", FORMATS)
+@pytest.mark.parametrize("kind", slow_except(FORMATS, "edge_index"))
 @pytest.mark.parametrize("name", SUMMING)
 def test_sweep_of_summing_layers(name, kind):
     for seed in range(12):
@@ -106,7 +107,7 @@ def test_sweep_of_summing_layers(name, kind):
         )
 
 
-@pytest.mark.parametrize("kind", FORMATS)
+@pytest.mark.parametrize("kind", slow_except(FORMATS, "edge_index"))
 @pytest.mark.parametrize("name", ATTENDING)
 def test_sweep_of_attention_layers(name, kind):
     for seed in range(8):
@@ -138,7 +139,7 @@ def test_sweep_of_attention_layers(name, kind):
 
 
 @pytest.mark.parametrize("kind", FORMATS)
-@pytest.mark.parametrize("name", ATTENDING)
+@pytest.mark.parametrize("name", slow_except(ATTENDING, "GATConv"))
 def test_attention_weights_and_their_order(name, kind):
     check(name, kind, {}, weights=True)
     check(name, kind, {} if name == "TransformerConv" else {"fill_value": 1.0}, (9, 13), bipartite=True, weights=True)
@@ -149,16 +150,16 @@ def test_attention_weights_and_their_order(name, kind):
     [
         ("SAGEConv", {"aggr": ["sum", "mean", "max", "min"]}, None),
         ("SAGEConv", {"aggr": aggr.MaxAggregation()}, None),
-        ("GraphConv", {"aggr": ["mean", "sum"], "aggr_kwargs": {"mode": "max"}}, (1,)),
-        ("GINConv", {"aggr": ["mean", "sum"], "aggr_kwargs": {"mode": "sum"}}, None),
-        ("GCNConv", {"aggr": ["mean", "sum"], "aggr_kwargs": {"mode": "mean"}}, None),
+        slow("GraphConv", {"aggr": ["mean", "sum"], "aggr_kwargs": {"mode": "max"}}, (1,)),
+        slow("GINConv", {"aggr": ["mean", "sum"], "aggr_kwargs": {"mode": "sum"}}, None),
+        slow("GCNConv", {"aggr": ["mean", "sum"], "aggr_kwargs": {"mode": "mean"}}, None),
         ("GCNConv", {"decomposed_layers": 2, "node_dim": 0}, None),
-        ("GATConv", {"bias": False, "aggr": "max"}, None),
+        slow("GATConv", {"bias": False, "aggr": "max"}, None),
         ("GATConv", {"edge_dim": 1, "fill_value": "max"}, ()),
-        ("GATConv", {"edge_dim": 2, "fill_value": "min", "flow": REVERSED}, (2,)),
+        slow("GATConv", {"edge_dim": 2, "fill_value": "min", "flow": REVERSED}, (2,)),
         ("GATConv", {}, (2,)),
-        ("GATv2Conv", {"aggr": ["sum", "mean"], "aggr_kwargs": {"mode": "sum"}, "residual": True}, None),
-        ("TransformerConv", {"aggr": "max", "edge_dim": 2}, (2,)),
+        slow("GATv2Conv", {"aggr": ["sum", "mean"], "aggr_kwargs": {"mode": "sum"}, "residual": True}, None),
+        slow("TransformerConv", {"aggr": "max", "edge_dim": 2}, (2,)),
     ],
     ids=str,
 )
@@ -205,7 +206,7 @@ def test_an_uncoalesced_matrix_means_its_coalesced_form(name):
 
 
 @pytest.mark.parametrize("kind", ["coo", "csr"])
-@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("name", slow_except(LAYERS, "GCNConv", "GraphConv", "GATConv"))
 def test_gradients_reach_a_matrix_s_values(name, kind):
     features = (3,) if name in ATTENDING else ()
     if features and kind == "csr":
@@ -249,8 +250,8 @@ def test_no_edges(name):
     [
         ("GCNConv", {}),
         ("SAGEConv", {}),
-        ("GATConv", {"residual": True}),
-        ("TransformerConv", {"edge_dim": 3}),
+        slow("GATConv", {"residual": True}),
+        slow("TransformerConv", {"edge_dim": 3}),
     ],
 )
 @pytest.mark.parametrize("outputs", [16, 32])

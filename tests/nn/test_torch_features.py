@@ -13,6 +13,7 @@ from tests.layer_cases import (
     ATTENDING,
     LAYERS,
     MATRICES,
+    SUMMING,
     assert_fused,
     assert_same,
     build,
@@ -21,6 +22,7 @@ from tests.layer_cases import (
     random_edges,
     twins,
 )
+from tests.slow import slow, slow_except
 
 FLOAT = {"dtype": torch.float32}
 COMPILED = [(name, {}, None) for name in LAYERS] + [
@@ -28,6 +30,10 @@ COMPILED = [(name, {}, None) for name in LAYERS] + [
     ("SAGEConv", {"aggr": ["mean", "max"], "flow": "target_to_source"}, None),
     *((name, {"edge_dim": 2}, (2,)) for name in ATTENDING),
 ]
+
+
+def thinned(cases):
+    return [case if case[0] in ("GCNConv", "SAGEConv", "GATConv") and not case[1] else slow(*case) for case in cases]
 
 
 def check_compiled(name, options, data, backend):
@@ -47,11 +53,12 @@ def _keep_saved_tensors():
         yield
 
 
-@pytest.mark.parametrize(("name", "options", "data"), COMPILED, ids=str)
+@pytest.mark.parametrize(("name", "options", "data"), thinned(COMPILED), ids=str)
 def test_compiles_whole_for_any_graph(name, options, data):
     check_compiled(name, options, data, "aot_eager")
 
 
+@pytest.mark.slow
 @pytest.mark.needs_inductor
 def test_compiles_with_inductor():
     check_compiled("GCNConv", {}, None, "inductor")
@@ -59,7 +66,7 @@ def test_compiles_with_inductor():
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("kind", ["EdgeIndex", "Graph", *MATRICES])
-@pytest.mark.parametrize("name", ["GCNConv", "SAGEConv", "GATConv"])
+@pytest.mark.parametrize("name", [slow("GCNConv"), "SAGEConv", slow("GATConv")])
 def test_compiles_from_other_formats(name, kind):
     torch._dynamo.reset()
     fused, stock = twins(name)
@@ -76,7 +83,7 @@ def test_pyg_s_own_path_compiles_whole():
     torch.testing.assert_close(torch.compile(fused, fullgraph=True, backend="eager")(x, index), stock(x, index))
 
 
-@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("name", slow_except(LAYERS, *SUMMING))
 def test_second_derivatives(name):
     x, index = torch.randn(11, 5, dtype=torch.float64, requires_grad=True), random_edges()
 
@@ -87,7 +94,7 @@ def test_second_derivatives(name):
 
 
 @pytest.mark.filterwarnings("ignore:There is a performance drop")
-@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("name", slow_except(LAYERS, "GCNConv", "GATConv"))
 def test_vmap_and_jvp(name):
     xs, index = torch.randn(2, 11, 5, dtype=torch.float64), random_edges()[:, 2:]
 
@@ -103,7 +110,9 @@ def test_vmap_and_jvp(name):
     assert_fused(log)
 
 
-@pytest.mark.parametrize(("name", "options", "data"), [case for case in COMPILED if "aggr" not in case[1]], ids=str)
+@pytest.mark.parametrize(
+    ("name", "options", "data"), thinned(case for case in COMPILED if "aggr" not in case[1]), ids=str
+)
 def test_autocast(name, options, data):
     fused, stock = twins(name, **options, **FLOAT)
     index = random_edges()

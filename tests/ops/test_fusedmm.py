@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import fusedgnn as fg
+from tests.slow import slow
 
 SOURCES, TARGETS, EDGES, WIDTH = 17, 13, 70, 11
 
@@ -70,16 +71,17 @@ def check(case, stages, oracle_stages=None, rows=None, parameters=()):
         ("mul", "sum", "sigmoid", "mul", "sum"),  # the paper's embedding kernel
         ("second", None, None, "copy", "sum"),  # GCN
         ("sub", "norm", lambda d: 1 / (1 + d * d), "scale", "sum"),  # layout
-        ("first", "squared_norm", "scale", "add", "mean"),
+        slow(("first", "squared_norm", "scale", "add", "mean")),
         ("add", "product", "tanh", "copy", "max"),
-        ("max", None, "relu", "scale", "min"),
-        ("min", "norm", None, "mul", "mean"),
+        slow(("max", None, "relu", "scale", "min")),
+        slow(("min", "norm", None, "mul", "mean")),
     ],
 )
 def test_stages(case, stages):
     check(case, stages)
 
 
+@pytest.mark.slow
 def test_mlp_with_max(case):
     mlp = nn.Sequential(nn.Linear(2 * WIDTH, 20), nn.ReLU(), nn.Linear(20, WIDTH)).double()
     rest = (None, "sigmoid", "copy", "max")

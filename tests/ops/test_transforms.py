@@ -8,6 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fusedgnn as fg
 from tests.oracles import OPERATIONS, dense_spmm, derivatives, graph_of, operation, randn, random_graph
+from tests.slow import slow
 
 
 def close(actual, expected):
@@ -80,7 +81,7 @@ TRANSFORMS = {
 }
 
 
-@pytest.mark.parametrize("name", ["max", "softmax"])
+@pytest.mark.parametrize("name", [slow("max"), "softmax"])
 @pytest.mark.parametrize("transform", TRANSFORMS)
 def test_transform(transform, name):
     graph = random_graph(4, 4, edges=7)

@@ -5,9 +5,10 @@ import torch
 
 import fusedgnn as fg
 from tests.oracles import GRAPHS, OPERATIONS, check, dense_spmm, derivatives, operation, randn, random_graph
+from tests.slow import slow
 
 
-@pytest.mark.parametrize("name", ["max", "attention"])
+@pytest.mark.parametrize("name", ["max", slow("attention")])
 def test_float64(name):
     graph = GRAPHS["hubs"]()
     ours, dense, tensors = operation(name, graph, 11, torch.float64)
@@ -16,7 +17,7 @@ def test_float64(name):
 
 @pytest.mark.parametrize(
     ("name", "dtype"),
-    [("max", torch.bfloat16), ("attention", torch.bfloat16), ("sum", torch.float16), ("max", torch.float16)],
+    [("max", torch.bfloat16), slow("attention", torch.bfloat16), ("sum", torch.float16), slow("max", torch.float16)],
 )
 def test_half_types_round_only_once(name, dtype):
     graph = GRAPHS["more sources"]()

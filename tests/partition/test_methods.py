@@ -211,6 +211,7 @@ def test_a_half_made_result_of_metis_is_refused(monkeypatch):
         partition(mesh(), 4, "metis")
 
 
+@pytest.mark.slow
 def test_real_graphs_at_64_parts(real_data):
     ratios = []
     for name in ("meshes/copter2.graph", "meshes/mdual.graph", "pubmed"):
@@ -222,6 +223,7 @@ def test_real_graphs_at_64_parts(real_data):
     assert math.prod(ratios) ** (1 / 3) <= 0.8
 
 
+@pytest.mark.slow
 def test_the_hierarchy_on_a_real_mesh(real_data):
     pytest.importorskip("scotchpy")
     graph = loaded(real_data / "meshes/mdual.graph")

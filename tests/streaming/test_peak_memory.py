@@ -63,6 +63,7 @@ def measure(folder):
     return peaks
 
 
+@pytest.mark.slow
 def test_peaks(tmp_path):
     """Ids are shuffled, and one node's neighbourhood is the whole graph."""
     random = np.random.default_rng(0)

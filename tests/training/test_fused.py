@@ -34,6 +34,7 @@ def test_a_checkpoint_moves_between_stock_and_fused(communities, tmp_path):
     assert losses(moved) == pytest.approx(losses(train(communities, stock=True, epochs=6)), rel=1e-3)
 
 
+@pytest.mark.slow
 def test_the_default_gcn_reaches_its_accuracy_on_cora(real_data):
     report = train(fg.load(real_data / "cora"))
     assert report["fused"]
