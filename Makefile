@@ -14,6 +14,8 @@ PARALLEL := -n 2 --dist worksteal
 # Empty, it selects every test.
 MARKS := not slow
 TRITON_TESTS := tests/ops tests/cuda tests/backends/test_hybrid.py tests/nn/test_options.py tests/pyg_contract
+QUICK_TRITON_TESTS := tests/cuda tests/backends/test_hybrid.py \
+	$(addprefix tests/ops/test_,spmm.py sddmm.py softmax.py attention.py types.py)
 
 # For this machine's target, as in an editable install. Compiles nothing when the libraries are up to date.
 BUILD_KERNELS := from fusedgnn import codegen, native; \
@@ -28,6 +30,7 @@ demo: .venv/.installed
 	$(BIN)/python -c '$(BUILD_KERNELS)'
 	$(BIN)/fusedgnn train
 
+test: TRITON_TESTS := $(QUICK_TRITON_TESTS)
 test-full: MARKS :=
 test test-full: .venv/.installed-dev
 	$(BIN)/python -c '$(BUILD_KERNELS)'

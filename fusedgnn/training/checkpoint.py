@@ -40,7 +40,8 @@ class Checkpoint:
     def save(self, path: Path) -> None:
         plain = {"settings": asdict(self.settings), "runs": [vars(run) for run in self.runs]}
         # A process may have turned the CRCs off, and `load` needs them.
-        with write_atomically(path) as file, serialization.patch({"save.compute_crc32": True}):
+        with_crcs = serialization.patch({"save.compute_crc32": True})  # type: ignore[attr-defined]
+        with write_atomically(path) as file, with_crcs:
             torch.save({"format": FORMAT, "version": VERSION, **vars(self), **plain}, file)
 
     @classmethod

@@ -53,7 +53,7 @@ def test_help_shows_only_what_applies_and_imports_no_torch():
     ("command", "peers"),
     [
         ("spmm", "torch-csr torch-reduce scipy pyg"),
-        ("spmm --backward --weighted --reduce mean", "torch-csr torch-reduce scipy pyg"),
+        slow("spmm --backward --weighted --reduce mean", "torch-csr torch-reduce scipy pyg"),
         ("spmm --backward --weighted --reduce max", "torch-reduce pyg"),
         ("sddmm --backward", "torch-csr torch-reduce pyg"),
         ("softmax --backward", "pyg-csr pyg"),
@@ -63,7 +63,7 @@ def test_help_shows_only_what_applies_and_imports_no_torch():
         ("attention --backward", "pyg"),
         ("gated --no-first-call", "pyg"),
         ("layers --models gcn", "pyg pyg-csr"),
-        ("layers --models sage-max,gin", "pyg"),
+        slow("layers --models sage-max,gin", "pyg"),
         slow("layers --models gatv2 --edge-dim 3", "pyg"),
     ],
 )

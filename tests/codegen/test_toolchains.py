@@ -14,7 +14,7 @@ from fusedgnn.codegen.c import kernel_source
 from fusedgnn.native import TARGETS
 from fusedgnn.program import catalogue
 from tests.random_programs import Case, assert_agree, fused, random_graph, using
-from tests.slow import slow, slow_except
+from tests.slow import slow_except
 from tests.toolchains import TOOLCHAINS
 
 MAIN = Path(__file__).with_name("main.c")
@@ -117,7 +117,7 @@ def expected(name):
 
 
 @pytest.mark.parametrize("name", slow_except(CASES, "attention"))
-@pytest.mark.parametrize("toolchain", [slow(each) if "simde" in each.name else each for each in CHOSEN], ids=str)
+@pytest.mark.parametrize("toolchain", CHOSEN, ids=str)
 def test_value_and_gradients(toolchain, name, tmp_path):
     toolchain.require()
     make, tolerance, specialised = CASES[name]

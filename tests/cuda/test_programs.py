@@ -17,6 +17,7 @@ from fusedgnn.program import catalogue, layers
 from fusedgnn.program.expr import ELEMENTWISE, Domain, apply, operand
 from tests.oracles import check, randn, random_graph
 from tests.random_programs import Case, assert_agree, fused
+from tests.slow import slow
 
 pytestmark = pytest.mark.needs_triton
 SEEDS = range(*map(int, os.environ.get("FUSEDGNN_SEEDS", "0:16").split(":")))
@@ -31,7 +32,7 @@ def agree(case, order=1):
     assert_agree(actual, expected)
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", [seed if seed < 8 else slow(seed) for seed in SEEDS])
 def test_random_program(seed, kernels, monkeypatch):
     rng = random.Random(seed)
     sizes = [1, 2, 4] if kernels == "gpu" else [16, 32]  # large tiles compile slowly, and small ones interpret slowly
