@@ -1,9 +1,12 @@
 """`explain`: a record of what ran, where, and why."""
 
+import sys
 import threading
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from types import FrameType
 
 import torch
 
@@ -19,6 +22,8 @@ class Entry:
         reason: Why it did not; else empty.
         target: The kernels' instruction set, or the GPU's architecture.
         tier: "prebuilt", "jit", or "library" for cuSPARSE.
+        module: If it was not fused, the path within the model of the module that ran it, as in `named_modules`.
+        file, line: If it was not fused, where in the user's code: the operation at fault, or else the call.
     """
 
     op: str
@@ -27,6 +32,13 @@ class Entry:
     reason: str = ""
     target: str | None = None
     tier: str | None = None
+    module: str | None = None
+    file: str | None = None
+    line: int | None = None
+
+
+Place = tuple[str, int]
+_LIBRARIES = ("fusedgnn", "torch", "torch_geometric", "contextlib")
 
 
 class _Open(threading.local):
@@ -71,7 +83,42 @@ def relabelled(backend: str) -> Iterator[None]:
         _open.label = outer
 
 
-def record(op: str, backend: str, reason: str = "", target: str | None = None, tier: str | None = None) -> None:
+def record(
+    op: str,
+    backend: str,
+    reason: str = "",
+    target: str | None = None,
+    tier: str | None = None,
+    at: Place | None = None,
+    module: object = None,
+) -> None:
     """Note an operation. It counts as fused unless there is a reason."""
-    for log in _open.logs:
-        log.append(Entry(op, backend if reason else _open.label or backend, not reason, reason, target, tier))
+    if _open.logs:
+        origin = (_path_of(module), *(at or users_line())) if reason else ()
+        entry = Entry(op, backend if reason else _open.label or backend, not reason, reason, target, tier, *origin)
+        for log in _open.logs:
+            log.append(entry)
+
+
+def _frames() -> Iterator[FrameType]:
+    return (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+
+
+def users_line() -> Place:
+    """The innermost line on the stack that is not a library's, nor in the code that PyG generates for a layer."""
+    for frame in _frames():
+        home = frame.f_globals.get("__name__") or ""
+        if home.partition(".")[0] not in _LIBRARIES and not home.endswith(("_propagate", "_edge_updater")):
+            return frame.f_code.co_filename, frame.f_lineno
+    return "", 0
+
+
+def _path_of(module: object) -> str | None:
+    """Within the outermost model on the stack. The default is the innermost module there."""
+    methods = [frame for frame in _frames() if frame.f_code.co_varnames[:1] == ("self",)]
+    running = [owner for frame in methods if isinstance(owner := frame.f_locals.get("self"), torch.nn.Module)]
+    for model in reversed(running):
+        for path, each in model.named_modules():
+            if each is (running[0] if module is None else module):
+                return path
+    return None

@@ -1,13 +1,18 @@
-"""Large tensors on huge pages. Touching fresh small pages costs more than most kernels do."""
+"""Allocating and copying tensors. Large ones go on huge pages: touching fresh small pages costs more than a kernel."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 import torch
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
 from fusedgnn.native import advise_huge_pages
+from fusedgnn.native.process import fork_safe_lock
 
 HUGE_PAGE = 2 << 20
 _CPU = torch.device("cpu")
+_sharing = fork_safe_lock()  # torch leaves it to the caller that two threads do not start to share one storage
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
@@ -22,3 +27,29 @@ def dense(tensor: torch.Tensor) -> torch.Tensor:
     if not tensor.is_cpu:
         return tensor.detach().contiguous()
     return tensor if tensor.is_contiguous() else empty(tensor.shape, tensor.dtype).copy_(tensor.detach())
+
+
+def snapshot(tensor: torch.Tensor) -> torch.Tensor:
+    """A differentiable copy that later writes to `tensor` do not reach. A large one is made only if a write comes."""
+    if not (tensor.is_cpu and type(tensor) in (torch.Tensor, torch.nn.Parameter) and is_plain_eager()):
+        return tensor.clone()
+    if tensor.nbytes < HUGE_PAGE // 2 or tensor.is_neg() or tensor._is_zerotensor():
+        return tensor.clone()
+    storage = tensor.untyped_storage()
+    if storage.resizable() and not storage.is_shared():  # else NumPy or another process may write it unseen
+        with _sharing, suppress(RuntimeError):  # which some allocators raise
+            return torch._lazy_clone(tensor)
+    return empty(tensor.shape, tensor.dtype).copy_(tensor)
+
+
+def _address(tensor: torch.Tensor) -> int:
+    return torch._C._data_address(tensor) + tensor.storage_offset() * tensor.itemsize  # type: ignore[attr-defined]
+
+
+#: Where a tensor may be read. `data_ptr` announces a write, and so would make the copy that a snapshot has put off.
+address = getattr(torch.Tensor, "const_data_ptr", _address)
+
+
+def is_plain_eager() -> bool:
+    """Whether operations run as they are called, with no compiler or transform in between."""
+    return not (is_compiling() or torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0)

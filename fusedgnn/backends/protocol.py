@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -12,6 +12,8 @@ from fusedgnn.program.expr import Domain, Expr
 from fusedgnn.program.form import Program
 
 Tensors = Sequence[torch.Tensor | None]
+#: A job that is ready to run on any graph, with any operands of the types and widths that it was prepared for.
+Executable = Callable[[Structure, Tensors], list[torch.Tensor]]
 
 
 class Job(NamedTuple):
@@ -28,6 +30,8 @@ class Backend(Protocol):
 
     It may also have `device`, where a hybrid should put its tensors (else the CPU); `searcher(structure)`, which
     gives a `Searcher` for breadth-first search; and `report().seconds`, if its time is simulated.
+    If the class that defines `run` sets `prepares = True`, then `prepare(job, operands)` is called in its place, once
+    for each kind of call, and gives an `Executable`.
     """
 
     name: str
@@ -36,6 +40,12 @@ class Backend(Protocol):
 
     def run(self, job: Job, operands: Tensors) -> list[torch.Tensor]:
         """New contiguous outputs, computed in `accumulation_dtype`. Operands that are not read may be None."""
+
+
+def prepare(backend: Any, job: Job, operands: Tensors) -> Executable | None:
+    """None for a back end that only runs jobs, as a subclass that overrides `run` does."""
+    author = next((vars(cls) for cls in type(backend).__mro__ if "run" in vars(cls)), {})
+    return backend.prepare(job, operands) if author.get("prepares") else None
 
 
 def accumulation_dtype(dtypes: Sequence[torch.dtype]) -> torch.dtype:

@@ -61,6 +61,10 @@ def observing(notify: Callable[[str, Any], object]) -> Iterator[None]:
         _observer.notify = outer
 
 
+def is_observed() -> bool:
+    return _observer.notify is not None
+
+
 def show(op: str, launch: Launch) -> None:
     if _observer.notify:
         _observer.notify(op, launch)

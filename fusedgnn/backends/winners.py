@@ -51,6 +51,12 @@ def check_limits(schedule: object, limits: Mapping[str, tuple[int, int]]) -> Non
             raise ValueError(f"{name} must be an integer from {least} to {most}, not {value!r}")
 
 
+class Stored(dict[str, Schedule]):
+    """One reading of a file. Executables tell by its identity whether their schedules are current."""
+
+    __hash__, __eq__ = object.__hash__, object.__eq__  # type: ignore[assignment]
+
+
 class Winners(Generic[Schedule]):
     def __init__(self, hardware: Callable[[], str], schedule: type[Schedule]) -> None:
         self._hardware, self._schedule = hardware, schedule
@@ -59,12 +65,12 @@ class Winners(Generic[Schedule]):
         return cache_folder() / "tuning" / f"{hashlib.sha256(self._hardware().encode()).hexdigest()[:16]}.json"
 
     @cached_property
-    def stored(self) -> dict[str, Schedule]:
+    def stored(self) -> Stored[Schedule]:
         try:
-            return self._read()
+            return Stored(self._read())
         except ValueError as error:
             warnings.warn(f"fusedgnn is using default schedules: {error}", RuntimeWarning, stacklevel=2)
-            return {}
+            return Stored()
 
     def add(self, winners: Mapping[str, Schedule]) -> None:
         """A file that this release cannot read is left alone, with an error."""

@@ -136,6 +136,9 @@ class ShardGraph(Graph):
         if x.shape[:1] != (self.num_targets,):
             raise ValueError(f"x has shape {list(x.shape)}, but this rank owns {self.num_targets} nodes")
 
+    def _rows_at(self, end: str, tensor: Tensor) -> Tensor:
+        return super()._rows_at(end, torch.cat([tensor, self._exchange.fetch(tensor)]) if end == "source" else tensor)
+
     def __reduce__(self) -> NoReturn:
         raise ValueError("a ShardGraph belongs to its running rank, and cannot be copied or saved")
 

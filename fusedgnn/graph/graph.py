@@ -120,6 +120,9 @@ class Graph:
             self._structure = structure.with_loops() if self._loops else structure
         return self._structure
 
+    def _rows_at(self, end: str, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.index_select(0, self._index[int(end == "target")].to(self.device))
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Graph._of, (self._built(), self.device, self.weight)
 

@@ -23,3 +23,13 @@ def with_loops(graph: Graph) -> Graph:
     """One self-loop per node, as `Structure` describes."""
     built = None if torch.compiler.is_compiling() or graph._structure is None else graph._structure.with_loops()
     return Graph(graph._index, (graph.num_sources, graph.num_targets), built, graph.device, loops=True)
+
+
+def rows_at(graph: Graph, end: str, tensor: torch.Tensor) -> torch.Tensor:
+    """In plain torch, the row of each given edge's "source" or "target"."""
+    return graph._rows_at(end, tensor)
+
+
+def is_whole(graph: Graph) -> bool:
+    """Whether all its edges and nodes are in this process's memory."""
+    return type(graph) is Graph

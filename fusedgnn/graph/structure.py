@@ -13,6 +13,7 @@ import torch
 from fusedgnn.graph.layout import Layout
 
 T = TypeVar("T")
+_FEW_EDGES = 1 << 16  # their ids cost less than grouping them a second time would
 HOST = torch.device("cpu")
 
 
@@ -50,6 +51,7 @@ class Structure:
         self.num_loops = min(num_sources, num_targets) if loops else 0
         self.num_edges = edges.shape[1] + self.num_loops
         self._derived: dict[Hashable, Any] = {}
+        self.launches: dict[Hashable, Any] = {}  # what executables have looked up in the layouts
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Structure, (self.edges, self.num_sources, self.num_targets, self.loops)
@@ -64,7 +66,7 @@ class Structure:
         if (device, zero_copy) == (self.device, self.zero_copy):
             return self
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self), device=device, zero_copy=zero_copy, _derived={})
+        vars(twin).update(vars(self), device=device, zero_copy=zero_copy, _derived={}, launches={})
         vars(twin).pop("edges", None)
         with plain_tensors():
             on_host = zero_copy or device == HOST
@@ -108,7 +110,9 @@ class Structure:
         """The edges grouped by "target" or by "source". Edge ids take two thirds of its memory, so are optional."""
         layout = self._derived.get(side)
         if layout is None or (edge_ids and not layout.knows_edge_ids):
-            layout = self._derived[side] = self._group(side, edge_ids)
+            if layout is not None:
+                self.launches.clear()
+            layout = self._derived[side] = self._group(side, edge_ids or self.num_edges < _FEW_EDGES)
         return layout
 
     def _group(self, side: str, edge_ids: bool) -> Layout:

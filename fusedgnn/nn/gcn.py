@@ -8,11 +8,12 @@ from torch_geometric import nn as pyg
 from torch_geometric.nn.conv.gcn_conv import gcn_norm
 from torch_geometric.typing import SparseTensor
 
+from fusedgnn.backends.memory import is_plain_eager
 from fusedgnn.graph import Graph, internal
 from fusedgnn.nn.edges import graph_of, is_matrix, node_counts, weights_of
 from fusedgnn.nn.layer import FusedLayer
 from fusedgnn.nn.modules import commutes, project, reducers_of
-from fusedgnn.ops.dense import is_plain_eager, linear
+from fusedgnn.ops.dense import linear
 from fusedgnn.ops.run import run, signature
 from fusedgnn.program import catalogue
 

@@ -1,16 +1,16 @@
 """What every fused layer shares: knowing when it must take PyG's own path, and aggregating."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
 import torch
 from torch import Tensor
 from torch_geometric.nn import MessagePassing
 
-from fusedgnn.backends.log import record
+from fusedgnn.backends.log import Place, record
 from fusedgnn.graph import Graph
 from fusedgnn.nn.edges import Size, is_matrix, node_counts
-from fusedgnn.nn.modules import reducers_of
+from fusedgnn.nn.modules import is_unpatched, reducers_of
 from fusedgnn.ops.named import run_batched
 from fusedgnn.ops.run import FLOATS, run, signature
 from fusedgnn.program import layers
@@ -25,6 +25,23 @@ DRIVERS = ("propagate", "edge_updater")  # PyG replaces these, class by class, w
 def is_pygs(name: str, method: Any) -> bool:
     home = getattr(method, "__module__", None) or ""
     return name in DRIVERS and (home == MessagePassing.__module__ or home.endswith(f"_{name}"))
+
+
+def left_to_pyg(layer: Any, reason: str, place: Place | None = None) -> None:
+    """Tell `explain`."""
+    if not torch.compiler.is_compiling():
+        record(type(layer).__name__, "pyg", reason, at=place, module=layer)
+
+
+def refuse_scripting(*_: Any) -> NoReturn:
+    raise RuntimeError(
+        "TorchScript cannot compile fused layers: undo the acceleration first, with fusedgnn.restore(model)"
+    )
+
+
+@torch.compiler.assume_constant_result
+def _exports_onnx() -> bool:
+    return torch.onnx.is_in_onnx_export()
 
 
 def has_kernels(tensor: Tensor) -> bool:
@@ -74,6 +91,8 @@ class FusedLayer(MessagePassing):
     _own_driver: ClassVar[str] = ""
     _aggregates_input: ClassVar[bool] = False  # rather than a Linear's output
 
+    __prepare_scriptable__ = refuse_scripting
+
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         for name in DRIVERS:
@@ -89,8 +108,8 @@ class FusedLayer(MessagePassing):
             return reason
         if not reducers_of(self.aggr_module):
             return "the aggregator is not a plain sum, mean, max or min, or a list of those"
-        if torch.jit.is_tracing():
-            return "torch.jit.trace cannot record kernels"
+        if torch.jit.is_tracing() or (torch.compiler.is_compiling() and _exports_onnx()):
+            return "torch.jit.trace and ONNX cannot record kernels"
         if not isinstance(x_src, Tensor) or not has_kernels(x_src):
             return "the features are not a tensor on the CPU or a CUDA device"
         if x_src.dtype not in FLOATS or (self._aggregates_input and x_src.layout != torch.strided):
@@ -109,8 +128,11 @@ class FusedLayer(MessagePassing):
             return reason
         cls, own = type(self), self.__dict__
         for name in _STAGES:
-            if name in own or getattr(cls, name) is not getattr(cls._stock, name):
+            method = getattr(cls, name)
+            if name in own or not (is_unpatched(method, cls._stock) or is_unpatched(method, MessagePassing)):
                 return f"{name} is overridden"
+        if not is_unpatched(cls._stock.forward, cls._stock):
+            return "PyG's forward is patched"
         for name in DRIVERS:
             if name == cls._own_driver or (name in own and not is_pygs(name, own[name])):
                 return f"{name} is overridden"
@@ -118,8 +140,7 @@ class FusedLayer(MessagePassing):
 
     def _for_pyg(self, reason: str, edges: Any, size: Size = None, weight: Any = None) -> tuple[Any, Size, Any]:
         """Note why PyG's path is taken, and give the edges, size and weights in a form that it accepts."""
-        if not torch.compiler.is_compiling():
-            record(type(self).__name__, "pyg", reason)
+        left_to_pyg(self, reason)
         if not isinstance(edges, Graph):
             return edges, size, weight
         if weight is None and edges.weight is not None:

@@ -1,5 +1,8 @@
 """When a layer may use a submodule's parameters or meaning without calling it."""
 
+import sys
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn import Module
@@ -17,6 +20,16 @@ _REDUCERS = {
 LINEAR_REDUCERS = (("sum",), ("mean",))
 
 
+def is_unpatched(method: Any, owner: type) -> bool:
+    """Whether it is the function that `owner` was defined with. A wrapper may copy its names, but not its code."""
+    return getattr(getattr(method, "__code__", None), "co_filename", None) == _file_of(owner)
+
+
+@torch.compiler.assume_constant_result
+def _file_of(owner: type) -> str | None:
+    return getattr(sys.modules.get(owner.__module__), "__file__", "")
+
+
 def _own_hooks(module: Module) -> int:
     forward = len(module._forward_pre_hooks) + len(module._forward_hooks) + ("forward" in module.__dict__)
     return forward + len(module._backward_pre_hooks) + len(module._backward_hooks)
@@ -30,6 +43,8 @@ def _global_hooks() -> bool:
 def is_plain(module: Module, allow_lazy: bool = False) -> bool:
     """Whether calling `module` does a stock Linear's product and nothing else. A parametrisation changes its type."""
     if type(module) is not Linear and type(module) is not torch.nn.Linear:
+        return False
+    if not is_unpatched(type(module).forward, type(module)):
         return False
     return _own_hooks(module) == (1 if allow_lazy and hasattr(module, "_hook") else 0) and not _global_hooks()
 
@@ -60,7 +75,7 @@ def commutes(module: Linear, reducers: tuple[str, ...], x: Tensor, weight: Tenso
 
 def reducers_of(aggregator: aggr.Aggregation | None) -> tuple[str, ...]:
     """The names of an aggregation module's reducers; empty if kernels cannot stand in for it."""
-    if aggregator is None or _own_hooks(aggregator):
+    if aggregator is None or _own_hooks(aggregator) or not is_unpatched(type(aggregator).forward, type(aggregator)):
         return ()
     if type(aggregator) is not aggr.MultiAggregation:
         return (_REDUCERS[type(aggregator)],) if type(aggregator) in _REDUCERS else ()

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import copy
-import warnings
-from collections.abc import Callable
+import weakref
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,14 +12,16 @@ from torch_geometric.nn import MessagePassing
 from torch_geometric.nn.aggr import MultiAggregation
 from torch_geometric.utils import is_sparse
 
-from fusedgnn.backends.log import record
+from fusedgnn.backends.log import Place, users_line
 from fusedgnn.graph import Graph
-from fusedgnn.nn.layer import DRIVERS, has_kernels, interception, is_pygs
-from fusedgnn.nn.modules import reducers_of
+from fusedgnn.nn.layer import DRIVERS, has_kernels, interception, is_pygs, left_to_pyg, refuse_scripting
+from fusedgnn.nn.modules import is_unpatched, reducers_of
 from fusedgnn.ops import spmm
+from fusedgnn.ops.plans import evaluate
 from fusedgnn.ops.run import FLOATS
-from fusedgnn.ops.traced import new_trace
-from fusedgnn.tracing.lazy import Lazy, Recording, Restart
+from fusedgnn.ops.traced import counts_of
+from fusedgnn.tracing.lazy import Lazy
+from fusedgnn.tracing.recording import Recording
 
 _ENDS = {"_j": "source", "_i": "target"}
 _REMEMBERED_CALLS = 64
@@ -48,70 +48,80 @@ class _Collector:
 
 
 class TracedDriver:
-    """A layer's `propagate` or `edge_updater`. It is an object, not a bound method, so that it survives pickling."""
+    """A layer's `propagate` or `edge_updater`. It is an object, not a bound method, so that it survives pickling.
+
+    It refers to its layer weakly, since a cycle would keep the weights in memory after the model is deleted.
+    """
 
     def __init__(self, layer: Any, name: str) -> None:
-        self.layer = layer
+        self.layer = weakref.ref(layer)
         self.name = name
-        # For each kind of call, what kept it from fusing, if anything. Such calls are not traced again.
-        self._obstacles: dict[tuple[Any, ...], str] = {}
+        # For each kind of call that could not be fused, why and where. Such calls are not recorded again.
+        self._obstacles: dict[tuple[Any, ...], tuple[str, Place]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_obstacles": {}}
+        return {"layer": self.layer(), "name": self.name}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        TracedDriver.__init__(self, state["layer"], state["name"])
 
     def __call__(self, edge_index: Any, size: Any = None, **kwargs: Any) -> Any:
-        layer = self.layer
-        if torch.compiler.is_compiling():
-            return getattr(type(layer), self.name)(layer, edge_index, size=size, **kwargs)
-        kind = (layer.training, type(edge_index), *((name, _kind_of(value)) for name, value in kwargs.items()))
-        reason = self._obstacles.get(kind) or self._obstacle(edge_index)
+        layer = self.layer()
+        if layer is None:
+            raise ReferenceError(f"{self.name} is called after its layer was deleted; keep a reference to the layer")
+        reason, place = self._obstacle(layer, edge_index), None
+        if not reason and self._obstacles:
+            reason, place = self._obstacles.get(_kind_of_call(layer, edge_index, kwargs), ("", None))
         if not reason:
-            if len(self._obstacles) > _REMEMBERED_CALLS:
-                self._obstacles.clear()
-            undo = _warn_of_repeat if kind in self._obstacles else _snapshot(layer)
             try:
-                result, self._obstacles[kind] = self._run(edge_index, size, kwargs)
+                return self._run(layer, edge_index, size, kwargs)
             except _Unfit as unfit:
                 reason = str(unfit)
-            except Restart as restart:
-                reason = self._obstacles[kind] = str(restart)
-                undo()
-            else:
-                if self._obstacles[kind]:
-                    record(type(layer).__name__, "pyg", self._obstacles[kind])
-                return result
-        record(type(layer).__name__, "pyg", reason)
-        return getattr(type(layer), self.name)(layer, edge_index, size=size, **kwargs)
+        left_to_pyg(layer, reason, place)
+        stock = getattr(type(layer), self.name)
+        if (layer._explain or layer.decomposed_layers > 1) and is_pygs(self.name, stock):
+            stock = getattr(MessagePassing, self.name)  # the generated one knows neither
+        return stock(layer, edge_index, size=size, **kwargs)
 
-    def _obstacle(self, edge_index: Any) -> str:
-        layer = self.layer
+    def _obstacle(self, layer: Any, edge_index: Any) -> str:
+        if torch.compiler.is_compiling():
+            return "a traced layer runs under torch.compile or torch.export"
         if not is_pygs(self.name, getattr(type(layer), self.name)):
             return f"{self.name} is overridden"
         if torch.jit.is_tracing() or torch._C._are_functorch_transforms_active():
             return "a transform or torch.jit.trace is at work"
         if self.name == "propagate" and layer.fuse and is_sparse(edge_index):
             return "the layer has its own message_and_aggregate for sparse matrices"
+        if self.name == "propagate" and layer._decomposed_layers > 1:
+            return "decomposed_layers gives each call of message only some of the features"
         return interception(layer)
 
-    def _run(self, edge_index: Any, size: Any, kwargs: dict[str, Any]) -> tuple[Any, str]:
-        """The result, and what stopped fusion."""
-        layer, propagates = self.layer, self.name == "propagate"
+    def _run(self, layer: Any, edge_index: Any, size: Any, kwargs: dict[str, Any]) -> Any:
+        propagates = self.name == "propagate"
         given = _collected(layer, self.name, edge_index, size, kwargs)
         graph = _graph_of(layer, given)
         reducer, x_j = _plain_reducer(layer) if propagates else None, given.get("x_j")
         if reducer and _is_stock(layer, "message") and type(x_j) is _Gather and _is_matrix_of_floats(x_j.tensor):
-            result, stopped = spmm(graph, x_j.tensor, None, reducer), ""  # nothing to trace
+            result = spmm(graph, x_j.tensor, None, reducer)  # nothing to record
         else:
-            recording = Recording(new_trace(graph, type(layer).__name__, strict=True))
-            try:
-                result = recording.finish(_edge_stages(layer, propagates, reducer, _Arguments(layer, recording, given)))
-            finally:
-                recording.close()
-            stopped = recording.stopped
-        if propagates:
+            name = type(layer).__name__
+            recording = Recording(counts_of(graph), graph.device, partial(evaluate, graph, name), strict=True)
+            recording.on_stop = partial(self._stopped, layer, edge_index, kwargs)
+            (result,) = recording.finish(_edge_stages(layer, propagates, reducer, recording, given))
+        if propagates and not _is_stock(layer, "update"):
             arguments = layer.inspector.collect_param_data("update", given)
             result = layer.update(result, **{name: _real_argument(name, v, given) for name, v in arguments.items()})
-        return result, stopped
+        return result
+
+    def _stopped(self, layer: Any, edge_index: Any, kwargs: dict[str, Any], reason: str) -> None:
+        if len(self._obstacles) > _REMEMBERED_CALLS:
+            self._obstacles.clear()
+        _, place = self._obstacles[_kind_of_call(layer, edge_index, kwargs)] = reason, users_line()
+        left_to_pyg(layer, reason, place)
+
+
+def _kind_of_call(layer: Any, edge_index: Any, kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    return layer.training, type(edge_index), *((name, _kind_of(value)) for name, value in kwargs.items())
 
 
 def _collected(layer: Any, driver: str, edge_index: Any, size: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -145,8 +155,8 @@ def _graph_of(layer: Any, given: dict[str, Any]) -> Graph:
     gathered = [value.tensor for value in given.values() if type(value) is _Gather]
     if not has_kernels(sources) or not all(_is_dense_beside(tensor, sources) for tensor in gathered):
         raise _Unfit("the graph or the features are not dense tensors on the CPU or on one CUDA device")
-    if any(type(tensor) not in (Tensor, torch.nn.Parameter) for tensor in gathered):
-        raise _Unfit("the features are of a subclass of Tensor")
+    if any(type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.is_complex() for tensor in gathered):
+        raise _Unfit("the features are complex, or of a subclass of Tensor")
     if any(layer.node_dim not in (0, -tensor.dim()) for tensor in gathered):
         raise _Unfit("the nodes are not the features' first dimension")
     if given["dim_size"] is None:
@@ -168,7 +178,7 @@ def _plain(index: Any) -> Tensor:
 
 
 def _is_stock(layer: Any, method: str) -> bool:
-    return method not in vars(layer) and getattr(type(layer), method) is getattr(MessagePassing, method)
+    return method not in vars(layer) and is_unpatched(getattr(type(layer), method), MessagePassing)
 
 
 def _plain_reducer(layer: Any) -> str | None:
@@ -181,78 +191,44 @@ def _is_matrix_of_floats(tensor: Tensor) -> bool:
     return tensor.dim() == 2 and tensor.dtype in FLOATS
 
 
-class _Arguments(NamedTuple):
-    """Makes each stage's arguments as it is called, so that a lazy tensor that outlives them was kept by the layer."""
-
-    layer: Any
-    recording: Recording
-    given: dict[str, Any]
-
-    def of(self, stage: str) -> dict[str, Any]:
-        wanted = self.layer.inspector.collect_param_data(stage, self.given)
-        if "ptr" in wanted and ("index" in wanted or "edge_index_i" in wanted):
-            wanted["ptr"] = None  # the ids say the same, and can be traced
-        return {name: self._lazy(name, value) for name, value in wanted.items()}
-
-    def _lazy(self, name: str, value: Any) -> Any:
-        recording, end = self.recording, "_j" if name.endswith("_j") else "_i"
+def _arguments(layer: Any, stage: str, recording: Recording, given: dict[str, Any]) -> dict[str, Any]:
+    """Each stage gets its own, so that a lazy tensor that outlives the stage was kept by the layer."""
+    wanted = layer.inspector.collect_param_data(stage, given)
+    if "ptr" in wanted and ("index" in wanted or "edge_index_i" in wanted) and not recording.stopped:
+        wanted["ptr"] = None  # the ids say the same, and can be recorded
+    for name, value in wanted.items():
+        end = "_j" if name.endswith("_j") else "_i"
         if type(value) is _Gather:
-            return recording.gathered(value.tensor, _plain(self.given[f"edge_index{end}"]), _ENDS[end])
-        if name in ("index", "edge_index_i", "edge_index_j"):
-            return recording.ids(_plain(value), _ENDS[end])
-        plain = type(value) in (Tensor, torch.nn.Parameter) and _is_dense_beside(value, self.given["edge_index_i"])
-        per_edge = plain and name != "edge_index" and value.shape[:1] == (recording.trace.counts["edge"],)
-        return recording.per_edge(value) if per_edge and not value.is_complex() else value
+            wanted[name] = recording.argument("fg.input", value.tensor, _ENDS[end], _plain(given[f"edge_index{end}"]))
+        elif name in ("index", "edge_index_i", "edge_index_j"):
+            wanted[name] = recording.argument("fg.ids", _plain(value), _ENDS[end])
+        elif type(value) in (Tensor, torch.nn.Parameter) and name != "edge_index" and not value.is_complex():
+            per_edge = value.shape[:1] == (recording.counts["edge"],) and _is_dense_beside(value, given["edge_index_i"])
+            wanted[name] = recording.argument("fg.input", value, "edge") if per_edge else value
+    return wanted
 
 
-def _edge_stages(layer: Any, propagates: bool, reducer: str | None, arguments: _Arguments) -> Any:
+def _edge_stages(layer: Any, propagates: bool, reducer: str | None, recording: Recording, given: Any) -> list[Any]:
+    """The result, in a list that holds the only reference to it."""
+    stage = "message" if propagates else "edge_update"
+    held = [recording.run(getattr(layer, stage), _arguments(layer, stage, recording, given))]
     if not propagates:
-        return layer.edge_update(**arguments.of("edge_update"))
-    messages = layer.message(**arguments.of("message"))
-    if reducer and type(messages) is Lazy and layer.node_dim in (0, -1 - len(messages.cell.node.shape)):
-        reduced = arguments.recording.reduced(messages, reducer, partial(_stock_aggregate, layer, arguments.given))
-        if reduced is not None:
-            return reduced
-    return layer.aggregate(messages, **arguments.of("aggregate"))
+        return held
+    if reducer and type(held[0]) is Lazy and held[0].recorder is recording and not recording.stopped:
+        node = held[0].value.node
+        if node.floating and node.domain != "row" and layer.node_dim in (0, -1 - len(node.shape)):
+            return [recording.call("fg.aggregate", partial(_stock_aggregate, layer, given), (held.pop(), reducer), {})]
+    recording.settle(held)
+    arguments = _arguments(layer, "aggregate", recording, given)
+    return [recording.run(layer.aggregate, arguments, recording.argument_again(held.pop()))]
 
 
-def _stock_aggregate(layer: Any, given: dict[str, Any], messages: Tensor) -> Tensor:
+def _stock_aggregate(layer: Any, given: dict[str, Any], messages: Tensor, _reducer: str) -> Tensor:
     return layer.aggregate(messages, **layer.inspector.collect_param_data("aggregate", given))
 
 
 def _real_argument(name: str, value: Any, given: dict[str, Any]) -> Any:
     return value.tensor.index_select(0, given[f"edge_index{name[-2:]}"]) if type(value) is _Gather else value
-
-
-def _snapshot(layer: Any) -> Callable[[], None]:
-    """A function that undoes the side effects of an abandoned run on the layer, and on the random generators."""
-    states = [state for module in layer.modules() for state in (vars(module), module._buffers)]
-    values = [(state, name, value) for state in states for name, value in state.items()]
-    lists = [(value, copy.copy(value)) for _, _, value in values if type(value) is list]
-    tensors = [
-        (v, v.clone()) for _, _, v in values if type(v) is Tensor and v.layout is torch.strided and v.grad_fn is None
-    ]
-    generators = [torch.default_generator, *(torch.cuda.default_generators if torch.cuda.is_initialized() else ())]
-    random = [generator.get_state() for generator in generators]
-
-    def undo() -> None:
-        for state, name, value in values:
-            state[name] = value
-        for items, earlier in lists:
-            items[:] = earlier
-        for tensor, content in tensors:
-            if not torch.equal(tensor, content):
-                tensor.detach().copy_(content.detach())
-        for generator, drawn in zip(generators, random, strict=True):
-            generator.set_state(drawn)
-
-    return undo
-
-
-def _warn_of_repeat() -> None:
-    warnings.warn(
-        "a layer could not be fused after all, so its message ran twice in this call", RuntimeWarning, stacklevel=2
-    )
 
 
 def _reattach(layer: Any, args: Any) -> None:
@@ -261,11 +237,7 @@ def _reattach(layer: Any, args: Any) -> None:
         return
     for name in DRIVERS:
         driver = vars(layer).get(name)
-        if type(driver) is TracedDriver:
-            stale = driver.layer is not layer
-        else:
-            stale = (driver is None or is_pygs(name, driver)) and not layer._explain and layer.decomposed_layers == 1
-        if stale:
+        if driver is None or is_pygs(name, driver) or (type(driver) is TracedDriver and driver.layer() is not layer):
             vars(layer)[name] = TracedDriver(layer, name)
 
 
@@ -273,6 +245,7 @@ def attach(layer: Any) -> None:
     if _reattach not in layer._forward_pre_hooks.values():
         layer.register_forward_pre_hook(_reattach)
     _reattach(layer, ())
+    vars(layer)["__prepare_scriptable__"] = refuse_scripting
 
 
 def detach(layer: Any) -> None:
@@ -281,3 +254,7 @@ def detach(layer: Any) -> None:
     for name in DRIVERS:
         if type(vars(layer).get(name)) is TracedDriver:
             del vars(layer)[name]
+            if name == "propagate" and (layer._explain or layer.decomposed_layers > 1):  # as PyG's setters leave it
+                layer.propagate = MessagePassing.propagate.__get__(layer)
+    if vars(layer).get("__prepare_scriptable__") is refuse_scripting:
+        del vars(layer)["__prepare_scriptable__"]

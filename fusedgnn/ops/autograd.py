@@ -8,14 +8,15 @@ program as text and finds the graph from its index tensor.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch._C._functorch import TransformType, get_interpreter_stack, is_legacy_batchedtensor
 from torch.autograd import forward_ad
 
-from fusedgnn.backends.protocol import Backend, Job, Tensors, accumulation_dtype, output_shape
+from fusedgnn.backends.memory import snapshot
+from fusedgnn.backends.protocol import Backend, Executable, Job, Tensors, accumulation_dtype, output_shape, prepare
 from fusedgnn.backends.reference import interpret
 from fusedgnn.backends.selection import by_key
 from fusedgnn.graph.cache import structure_of
@@ -24,21 +25,72 @@ from fusedgnn.program import derive
 from fusedgnn.program.expr import Domain
 from fusedgnn.program.form import Program, parse
 
+Dtypes = tuple[Any, ...]
+PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter, type(None)})
 
-class Call(NamedTuple):
-    """A run of a program, but for its tensors."""
 
-    program: Program
-    extents: tuple[int, ...]
-    dtypes: tuple[torch.dtype, ...]  # of the outputs
-    size: tuple[int, int, bool]  # sources, targets, and whether each node gets one self-loop
-    backend_key: str
-    backend: Backend  # held, so that it lives until the backward pass
+class Site(NamedTuple):
+    """Where a program runs."""
+
     structure: Structure | None  # None while compiling
+    index: torch.Tensor
+    size: tuple[int, int, bool]  # sources, targets, and whether each node gets one self-loop
+    key: str
+    backend: Backend  # held, so that it lives until the backward pass
 
-    def job(self, index: torch.Tensor) -> Job:
-        structure = self.structure or _find_structure(index, *self.size)
-        return Job(self.program, structure, self.extents, self.dtypes)
+
+class Operator:
+    """A program at some widths and types. It serves any graph, and keeps what is derived from it."""
+
+    def __init__(self, program: Program, extents: tuple[int, ...], operand_dtypes: Dtypes, dtypes: Dtypes) -> None:
+        self.program, self.extents, self.operand_dtypes, self.dtypes = program, extents, operand_dtypes, dtypes
+        self.real = accumulation_dtype([*dtypes, *operand_dtypes])
+        self._executables: dict[str, Executable | None] = {}
+        self._forwards: dict[derive.Mask, Forward] = {}
+
+    def job(self, site: Site) -> Job:
+        return Job(self.program, site.structure or _find_structure(site.index, *site.size), self.extents, self.dtypes)
+
+    def run(self, site: Site, operands: Tensors) -> list[torch.Tensor]:
+        """Outside autograd."""
+        if site.key not in self._executables:
+            self._executables[site.key] = prepare(site.backend, self.job(site), operands)
+        executable = self._executables[site.key]
+        return executable(site.structure, operands) if executable else site.backend.run(self.job(site), operands)  # type: ignore[arg-type]
+
+    def forward(self, wanted: derive.Mask) -> Forward:
+        return self._forwards.get(wanted) or self._forwards.setdefault(wanted, Forward(self, wanted))
+
+
+class Forward:
+    """An operator of whose operands some want gradients. It also gives the reductions that those need."""
+
+    def __init__(self, plain: Operator, wanted: derive.Mask) -> None:
+        program = plain.program if plain.program.saved else derive.saving(plain.program, wanted)
+        dtypes = plain.dtypes + (plain.real,) * (program.saved - plain.program.saved)
+        self.operator, self.wanted = Operator(program, plain.extents, plain.operand_dtypes, dtypes), wanted
+        self.varying = derive.varying_outputs(program, wanted)
+        self.retained = derive.gradient(program, wanted, self.varying)[0].reads[: len(wanted)]
+        self.first_saved = len(dtypes) - program.saved
+        self._backwards: dict[Dtypes, tuple[Operator, tuple[int, ...]]] = {}
+
+    def remember(self, ctx: Any, site: Site, operands: Tensors, outputs: Sequence[torch.Tensor]) -> None:
+        ctx.forward, ctx.site = self, site
+        kept = [operand if flag else None for operand, flag in zip(operands, self.retained, strict=True)]
+        ctx.save_for_backward(*kept, *outputs[self.first_saved :], None if site.structure else site.index)
+        ctx.set_materialize_grads(False)
+
+    def backward(self, cotangents: Tensors) -> tuple[Operator, tuple[int, ...]]:
+        """The gradient, and the position of the operand that each of its outputs belongs to."""
+        given = dtypes_of(cotangents)
+        if given not in self._backwards:
+            own = self.operator
+            used = tuple(varies and dtype is not None for varies, dtype in zip(self.varying, given, strict=True))
+            program, positions = derive.gradient(own.program, self.wanted, used)
+            kept = (dtype if flag else None for dtype, flag in zip(own.operand_dtypes, self.retained, strict=True))
+            reads, writes = (*kept, *own.dtypes[self.first_saved :], *given), (own.operand_dtypes[i] for i in positions)
+            self._backwards[given] = Operator(program, own.extents, reads, tuple(writes)), positions
+        return self._backwards[given]
 
 
 def _find_structure(index: torch.Tensor, sources: int, targets: int, loops: bool) -> Structure:
@@ -46,71 +98,63 @@ def _find_structure(index: torch.Tensor, sources: int, targets: int, loops: bool
     return structure.with_loops() if loops else structure
 
 
-def execute(call: Call, index: torch.Tensor, operands: Tensors) -> Sequence[torch.Tensor]:
-    """The program's outputs, differentiable in every way."""
-    transforms = get_interpreter_stack() or ()
-    if call.structure is not None:
-        if (backend := call.structure.routed(call.backend)).differentiable:
-            return backend.run(call.job(index), operands)
-        # An autograd.Function drops the outer tangent of a nested jvp without a word.
-        kinds = [level.key() for level in transforms]
-        if kinds.count(TransformType.Jvp) > 1:
-            return interpret(call.job(index), operands, "nested forward-mode derivatives")
-        if TransformType.Functionalize in kinds:
-            return interpret(call.job(index), operands, "torch.func.functionalize")
-        if any(operand is not None and is_legacy_batchedtensor(operand) for operand in operands):
-            return interpret(call.job(index), operands, "derivatives batched by is_grads_batched or vectorize")
-    plain = not transforms and forward_ad._current_level < 0 and call.structure is not None
-    plain = plain and all(type(operand) in _PLAIN_TYPES for operand in operands)
-
+def execute(op: Operator, site: Site, operands: Any, borrowed: bool = False) -> Sequence[torch.Tensor]:
+    """The program's outputs, differentiable in every way. `borrowed` operands may change before the backward pass."""
+    transforms = get_interpreter_stack()
+    plain = site.structure is not None
+    if site.structure is not None:
+        if (backend := site.structure.routed(site.backend)).differentiable:
+            return backend.run(op.job(site), operands)
+        if reason := _beyond_kernels(transforms or (), operands) if transforms or _is_batching() else "":
+            return interpret(op.job(site), operands, reason)
+        plain = not transforms and forward_ad._current_level < 0 and PLAIN_TYPES.issuperset(map(type, operands))
     recording = torch.is_grad_enabled()
-    wanted = tuple(recording and operand is not None and operand.requires_grad for operand in operands)
-    if plain and not any(wanted):
-        return call.backend.run(call.job(index), operands)
-    public = len(call.dtypes)
-    if not call.program.saved:
-        program = derive.saving(call.program, wanted)
-        dtypes = [*call.dtypes, *(operand.dtype for operand in operands if operand is not None)]
-        call = call._replace(program=program, dtypes=call.dtypes + (accumulation_dtype(dtypes),) * program.saved)
-    return (_Eager if plain else _Transformable).apply(_Boxed(call), index, *operands)[:public]
+    if plain and not recording:
+        return op.run(site, operands)
+    wanted = tuple([recording and each is not None and each.requires_grad for each in operands])
+    forward = op.forward(wanted)
+    if not plain:
+        return _Transformable.apply(_Boxed(forward, site), site.index, *operands)[: len(op.dtypes)]
+    if True not in forward.varying:
+        return op.run(site, operands)
+    if borrowed and True in forward.retained:  # PyG's gather would have made its own copy
+        read = {id(each): each for each, flag in zip(operands, forward.retained, strict=True) if flag}
+        copies = {key: snapshot(each) for key, each in read.items()}
+        operands = [copies.get(id(each), each) for each in operands]
+    return _Eager.apply(forward, site, *operands)[: len(op.dtypes)]
 
 
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter, type(None))
+def _is_batching() -> bool:
+    return torch._C._dispatch_tls_is_dispatch_key_included(_LEGACY_VMAP)
+
+
+_LEGACY_VMAP = torch._C._parse_dispatch_key("VmapMode")
+
+
+def _beyond_kernels(transforms: Sequence[Any], operands: Tensors) -> str:
+    kinds = [level.key() for level in transforms]
+    if kinds.count(TransformType.Jvp) > 1:  # an autograd.Function drops the outer tangent without a word
+        return "nested forward-mode derivatives"
+    if TransformType.Functionalize in kinds:
+        return "torch.func.functionalize"
+    batched = any(operand is not None and is_legacy_batchedtensor(operand) for operand in operands)
+    return "derivatives batched by is_grads_batched or vectorize" if batched else ""
 
 
 class _Boxed:
-    """Hides a call from the transforms, which take tuples apart."""
+    """Hides its parts from the transforms, which take tuples apart."""
 
-    def __init__(self, call: Call) -> None:
-        self.call = call
-
-
-@lru_cache(maxsize=4096)
-def _retained(program: Program, wanted: derive.Mask) -> tuple[derive.Mask, derive.Mask]:
-    """Which outputs have gradients, and which operands the backward pass reads."""
-    varying = derive.varying_outputs(program, wanted)
-    return varying, derive.gradient(program, wanted, varying)[0].reads[: len(program.operands)]
-
-
-def _remember(ctx: Any, call: Call, index: torch.Tensor, operands: Tensors, outputs: Sequence[torch.Tensor]) -> None:
-    ctx.call = call
-    ctx.wanted = tuple(ctx.needs_input_grad[2:])
-    ctx.operand_dtypes = [None if operand is None else operand.dtype for operand in operands]
-    ctx.varying, needed = _retained(call.program, ctx.wanted)
-    kept = [operand if flag else None for operand, flag in zip(operands, needed, strict=True)]
-    ctx.save_for_backward(index, *kept, *outputs[len(outputs) - call.program.saved :])
-    ctx.set_materialize_grads(False)
+    def __init__(self, forward: Forward, site: Site) -> None:
+        self.forward, self.site = forward, site
 
 
 def _backward(ctx: Any, *cotangents: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-    call = ctx.call
-    given = tuple(varies and cotangent is not None for varies, cotangent in zip(ctx.varying, cotangents, strict=True))
-    program, positions = derive.gradient(call.program, ctx.wanted, given)
-    gradients: list[torch.Tensor | None] = [None] * len(ctx.wanted)
+    backward, positions = ctx.forward.backward(cotangents)
+    gradients: list[torch.Tensor | None] = [None] * len(ctx.forward.wanted)
     if positions:
-        index, *saved = ctx.saved_tensors
-        backward = call._replace(program=program, dtypes=tuple(ctx.operand_dtypes[i] for i in positions))
-        for position, gradient in zip(positions, execute(backward, index, (*saved, *cotangents)), strict=True):
+        *saved, index = ctx.saved_tensors
+        site = ctx.site if index is None else ctx.site._replace(index=index)
+        for position, gradient in zip(positions, execute(backward, site, (*saved, *cotangents)), strict=True):
             gradients[position] = gradient
     return None, None, *gradients
 
@@ -119,10 +163,13 @@ class _Eager(torch.autograd.Function):
     """Without `setup_context`, whose signature binding costs more than a small kernel."""
 
     @staticmethod
-    def forward(ctx: Any, boxed: _Boxed, index: torch.Tensor, *operands: Any) -> tuple[torch.Tensor, ...]:
-        call = boxed.call
-        outputs = call.backend.run(call.job(index), operands)
-        _remember(ctx, call, index, operands, outputs)
+    def forward(ctx: Any, forward: Forward, site: Site, *operands: Any) -> tuple[torch.Tensor, ...]:
+        outputs = forward.operator.run(site, operands)
+        forward.remember(ctx, site, operands, outputs)
+        if False in forward.varying:
+            ctx.mark_non_differentiable(
+                *[out for out, varies in zip(outputs, forward.varying, strict=True) if not varies]
+            )
         return tuple(outputs)
 
     backward = staticmethod(_backward)
@@ -131,44 +178,49 @@ class _Eager(torch.autograd.Function):
 class _Transformable(torch.autograd.Function):
     @staticmethod
     def forward(boxed: _Boxed, index: torch.Tensor, *operands: Any) -> tuple[torch.Tensor, ...]:
-        call = boxed.call
-        dtypes = [_DTYPES.index(dtype) for dtype in call.dtypes]
-        arguments = (call.program.text, call.backend_key, index, *call.size, call.extents, dtypes, operands)
-        return tuple(torch.ops.fusedgnn.run(*arguments))
+        op, site = boxed.forward.operator, boxed.site
+        dtypes = [_DTYPES.index(dtype) for dtype in op.dtypes]
+        return tuple(torch.ops.fusedgnn.run(op.program.text, site.key, index, *site.size, op.extents, dtypes, operands))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, ...]) -> None:
         boxed, index, *operands = inputs
-        _remember(ctx, boxed.call, index, operands, output)
+        # Each level of a transform wants its own gradients, of the same saved reductions.
+        forward = boxed.forward.operator.forward(tuple(ctx.needs_input_grad[2:]))
+        forward.remember(ctx, boxed.site._replace(index=index), operands, output)
         ctx.save_for_forward(index, *operands)
         ctx.output_shapes = [tensor.shape for tensor in output]
 
     backward = staticmethod(_backward)
 
     @staticmethod
-    def jvp(ctx: Any, _call: None, _index: None, *tangents: torch.Tensor | None) -> tuple[torch.Tensor, ...]:
-        call, (index, *operands) = ctx.call, ctx.saved_tensors
-        given = tuple(tangent is not None for tangent in tangents)
-        varying = derive.varying_outputs(call.program, given)
-        dtypes = tuple(dtype for dtype, varies in zip(call.dtypes, varying, strict=True) if varies)
-        forward = call._replace(program=derive.tangent(call.program, given), dtypes=dtypes)
-        results = iter(execute(forward, index, (*operands, *tangents)) if dtypes else ())
+    def jvp(ctx: Any, _boxed: None, _index: None, *tangents: torch.Tensor | None) -> tuple[torch.Tensor, ...]:
+        op, (index, *operands) = ctx.forward.operator, ctx.saved_tensors
+        given, operands = tuple(tangent is not None for tangent in tangents), [*operands, *tangents]
+        varying = derive.varying_outputs(op.program, given)
+        dtypes = tuple(dtype for dtype, varies in zip(op.dtypes, varying, strict=True) if varies)
+        tangent = Operator(derive.tangent(op.program, given), op.extents, dtypes_of(operands), dtypes)
+        results = iter(execute(tangent, ctx.site._replace(index=index), operands) if dtypes else ())
         device = next(tangent.device for tangent in tangents if tangent is not None)
         return tuple(
             next(results) if varies else torch.zeros(shape, dtype=dtype, device=device)
-            for varies, shape, dtype in zip(varying, ctx.output_shapes, call.dtypes, strict=True)
+            for varies, shape, dtype in zip(varying, ctx.output_shapes, op.dtypes, strict=True)
         )
 
     @staticmethod
     def vmap(info: Any, dims: tuple[int | None, ...], boxed: _Boxed, index: torch.Tensor, *operands: Any) -> Any:
-        def member(i: int) -> list[torch.Tensor | None]:
-            return [t if dim is None else t.select(dim, i) for t, dim in zip(operands, dims[2:], strict=True)]
+        def member(pick: Any) -> Sequence[torch.Tensor]:
+            picked = [t if dim is None else pick(t, dim) for t, dim in zip(operands, dims[2:], strict=True)]
+            return execute(boxed.forward.operator, boxed.site._replace(index=index), picked)
 
         if info.batch_size == 0:  # one member of zeros gives the shapes
-            empty = [t if dim is None else t.sum(dim) for t, dim in zip(operands, dims[2:], strict=True)]
-            return tuple(output[None][:0] for output in execute(boxed.call, index, empty)), 0
-        members = [execute(boxed.call, index, member(i)) for i in range(info.batch_size)]
+            return tuple(output[None][:0] for output in member(torch.sum)), 0
+        members = [member(partial(torch.select, index=i)) for i in range(info.batch_size)]
         return tuple(map(torch.stack, zip(*members, strict=True))), 0
+
+
+def dtypes_of(operands: Tensors) -> Dtypes:
+    return tuple([None if operand is None else operand.dtype for operand in operands])
 
 
 @torch.compiler.allow_in_graph
@@ -183,9 +235,8 @@ def execute_compiled(
 ) -> tuple[torch.Tensor, ...]:
     """`execute`, with only arguments that a compiled graph can hold."""
     program = parse(text)
-    dtypes = (dtype,) * len(program.outputs)
-    call = Call(program, tuple(extents), dtypes, size, backend_key, by_key(backend_key), None)
-    return tuple(execute(call, index, operands))
+    op = Operator(program, tuple(extents), dtypes_of(operands), (dtype,) * len(program.outputs))
+    return tuple(execute(op, Site(None, index, size, backend_key, by_key(backend_key)), operands))
 
 
 _DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)

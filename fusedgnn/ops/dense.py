@@ -8,19 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import _functorch
-from torch.autograd import forward_ad
 from torch.nn import functional
 
 from fusedgnn.backends import memory
 from fusedgnn.backends.cpu import matmul
+from fusedgnn.backends.memory import is_plain_eager
 from fusedgnn.backends.selection import current_key
 
 _LARGE = memory.HUGE_PAGE // 2  # values in the input or the output
-
-
-def is_plain_eager() -> bool:
-    """Whether operations run as they are called, with no compiler or transform in between."""
-    return not (torch.compiler.is_compiling() or _functorch.get_interpreter_stack() or forward_ad._current_level >= 0)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, add_to: Tensor | None = None) -> Tensor:

@@ -1,6 +1,7 @@
 """FusedMM: a message in five steps, each a name or a Python function."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,17 +10,13 @@ from fusedgnn.graph import Graph
 from fusedgnn.graph.subset import checked_rows, select_rows
 from fusedgnn.ops.named import edge_weight
 from fusedgnn.ops.run import Scalar, check_choice, check_graph, check_tensor, run, signature
-from fusedgnn.ops.traced import as_node, new_trace, operand, parameters
+from fusedgnn.ops.traced import apply, new_recorder, operand, parameters, per_edge
 from fusedgnn.program import catalogue
 from fusedgnn.program import fusedmm as steps
 from fusedgnn.program.functions import REDUCERS
-from fusedgnn.tracing import nodes
-from fusedgnn.tracing.nodes import Node, Trace, TraceError
-from fusedgnn.tracing.proxy import Proxy
 
 Step = str | Callable[..., Any] | None
 _SKIPPED = {"vop": "second", "rop": "none", "sop": "none", "mop": "copy"}
-_COMBINERS = {"add": "sum", "mul": "prod", "max": "max", "min": "min"}
 
 
 def fusedmm(
@@ -90,41 +87,36 @@ def _step(name: str, step: Step) -> steps.Step:
 
 
 def _traced(graph: Graph, chosen: Any, aop: Any, x: Any, y: Any, weight: Any, scale: float) -> torch.Tensor:
-    trace = new_trace(graph, "fusedmm")
+    recorder = new_recorder(graph, "fusedmm")
 
     def adapted(position: int, function: Any) -> Any:
-        def step(*args: Node) -> Node:
-            values = [Proxy(arg) for arg in args]
+        def step(*args: Any) -> Any:
+            values = [arg.clone() for arg in args]  # the function may write to them
             if position == 0 and _required(function) == 1:
-                values = [torch.cat(values, -1)]  # type: ignore[arg-type,list-item]
-            result = as_node(function(*(values[:2] if _required(function) != 3 else values)), trace)
-            return result if result.shape else nodes.reshape(result, (1,))
+                values = [torch.cat(values, -1)]
+            result = per_edge(function(*(values[:2] if _required(function) != 3 else values)), recorder)
+            return result if result.dim() > 1 else result[:, None]
 
         return step if callable(function) else function
 
-    def fold(kind: str, value: Node) -> Node:
-        return nodes.fold(kind, value, [len(value.shape) - 1], keepdim=True)
+    def fold(kind: str, value: Any) -> Any:
+        return getattr(value, kind)(-1, keepdim=True)
 
-    target, source = operand("x", x, "target", trace), operand("y", y, "source", trace)
-    four: Any = tuple([adapted(i, step) for i, step in enumerate(chosen)])
-    message = steps.message(four, target, source, scale, nodes.call, fold)
-    if weight is not None:
-        message = message * operand("weight", weight, "edge", trace)
-    return trace.evaluate([nodes.aggregate(_combiner(aop, source, trace) if callable(aop) else aop, message)])[0]
+    def aggregated() -> list[Any]:
+        target, source = operand("x", x, "target", recorder), operand("y", y, "source", recorder)
+        four: Any = tuple([adapted(i, step) for i, step in enumerate(chosen)])
+        message = steps.message(four, target, source, scale, partial(apply, "fg.call"), fold)
+        if weight is not None:
+            message = message * operand("weight", weight, "edge", recorder)
+        if not callable(aop):
+            return [apply("fg.aggregate", message, aop)]
+        pair = [apply("fg.distinct", source, number) for number in (1, 2)]
+        return [apply("fg.combine", message, per_edge(aop(*[each.clone() for each in pair]), recorder), *pair)]
+
+    return recorder.finish(recorder.run(aggregated, {}))[0]
 
 
 def _required(function: Any) -> int | None:
     if not isinstance(function, torch.nn.Module) and not hasattr(function, "__code__"):
         return None  # built in, with no signature to read
     return sum(parameters(function).values())
-
-
-def _combiner(aop: Any, like: Node, trace: Trace) -> str:
-    """A reduction runs in any grouping and has a derived gradient, so only the known ones can be compiled."""
-    a, b = like.then("cast"), like.then("cast")
-    result = as_node(aop(Proxy(a), Proxy(b)), trace)
-    if result.op not in _COMBINERS or sorted([arg.number for arg in result.args]) != [a.number, b.number]:
-        raise TraceError(
-            f"aop must be the sum, product, maximum or minimum of its two arguments, but ends in {result.op}"
-        )
-    return _COMBINERS[result.op]

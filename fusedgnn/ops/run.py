@@ -1,6 +1,6 @@
 """Check a program's tensors against the graph and one another, then run it. Kernels trust what passes here."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -9,15 +9,16 @@ import torch
 from fusedgnn.backends.protocol import accumulation_dtype
 from fusedgnn.backends.selection import by_key, current_key
 from fusedgnn.graph import Graph, internal
-from fusedgnn.ops.autograd import Call, execute, execute_compiled
-from fusedgnn.program.form import Program, parse
+from fusedgnn.graph.structure import plain_tensors
+from fusedgnn.ops.autograd import Operator, Site, execute, execute_compiled
+from fusedgnn.program.form import Program, Signature, parse, signature_of
 
 FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 _ITEMS = {"source": "source nodes", "target": "target nodes", "edge": "edges"}
+_MOST_OPERATORS = 4096
 
-# A program as plain values, which torch.compile can hold as a constant:
-# its text, its number of axes, and for each operand its name, domain, axis positions and whether it is an integer.
-Signature = tuple[str, int, tuple[tuple[str, str, tuple[int, ...], bool], ...]]
+# By all that the checks look at, so a call that finds its operator here has passed them.
+_operators: dict[Hashable, Operator] = {}
 
 
 class Scalar(NamedTuple):
@@ -26,17 +27,9 @@ class Scalar(NamedTuple):
     value: float
 
 
-def describe(program: Program) -> Signature:
-    operands = tuple(
-        (value.attr, value.domain.value, tuple(map(program.axes.index, value.axes)), value.op == "integer")
-        for value in program.operands
-    )
-    return program.text, len(program.axes), operands
-
-
 @lru_cache(maxsize=4096)
 def _signature(build: Callable[..., Program], *options: Any) -> Signature:
-    return describe(build(*options))
+    return signature_of(build(*options))
 
 
 @torch.compiler.assume_constant_result
@@ -53,19 +46,75 @@ def run(
     graph: Graph,
     tensors: Mapping[str, Any],
     dtype: torch.dtype | None = None,
-    known_extents: Sequence[int] | None = None,
+    borrowed: bool = True,
 ) -> Sequence[torch.Tensor]:
-    """The outputs, in `dtype` or else the operands' common type.
+    """The outputs, in `dtype` or else the operands' common type. `tensors` has one per operand, and may have more.
 
-    `tensors` has one per operand, and may have more. `known_extents` is for programs with axes that no operand has.
+    Unless `borrowed`, nothing writes to them before the backward pass, or stock PyG would not allow it either.
     """
-    text, num_axes, described = program
+    return run_in_order(program, graph, [tensors[operand[0]] for operand in program[2]], dtype, None, borrowed)
+
+
+def run_in_order(
+    program: Signature,
+    graph: Graph,
+    operands: list[Any],
+    dtype: torch.dtype | None = None,
+    extents: tuple[int, ...] | None = None,
+    borrowed: bool = True,
+) -> Sequence[torch.Tensor]:
+    """`run`, with the operands in order. `extents` is for programs with axes that no operand has."""
+    text, _, described = program
+    device, sources, targets = graph.device, graph.num_sources, graph.num_targets
+    size, key = (sources, targets, internal.has_loops(graph)), current_key(device)
+    if torch.compiler.is_compiling():
+        found, common, real = _checked(program, graph, operands, dtype, extents)
+        tensors = [torch.full((), x.value, dtype=real, device=device) if isinstance(x, Scalar) else x for x in operands]
+        return execute_compiled(text, key, internal.index(graph), size, found, common, *tensors)
+
+    structure = internal.structure(graph)
+    counts = {"source": sources, "target": targets, "edge": structure.num_edges}
+    kind: list[Any] = [text, dtype, extents]
+    for operand, (_, domain, _, _) in zip(operands, described, strict=True):
+        if isinstance(operand, torch.Tensor):
+            shape = operand.shape
+            if domain != "param":
+                shape = shape[1:] if shape and shape[0] == counts.get(domain, shape[0]) else None  # type: ignore[assignment]
+            kind += shape, operand.dtype, operand.layout, operand.device == device
+        else:
+            kind.append(type(operand))
+    try:
+        op = _operators[tuple(kind)]
+    except (KeyError, TypeError) as unknown:  # a symbolic size cannot be hashed
+        found, common, real = _checked(program, graph, operands, dtype, extents)
+        parsed, dtypes = parse(text), tuple(real if isinstance(each, Scalar) else each.dtype for each in operands)
+        op = Operator(parsed, tuple(found), dtypes, (common,) * len(parsed.outputs))
+        if len(_operators) > _MOST_OPERATORS:
+            _operators.clear()
+        if isinstance(unknown, KeyError):
+            _operators[tuple(kind)] = op
+    if Scalar in kind:
+        operands = [_constant(repr(float(x.value)), op.real, device) if type(x) is Scalar else x for x in operands]
+    return execute(op, Site(structure, internal.index(graph), size, key, by_key(key)), operands, borrowed)
+
+
+@lru_cache(maxsize=256)
+def _constant(number: str, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    with plain_tensors(), torch.utils._python_dispatch._disable_current_modes():
+        return torch.tensor(float(number), dtype=dtype, device=device)
+
+
+def _checked(
+    program: Signature, graph: Graph, operands: list[Any], dtype: torch.dtype | None, known: Sequence[int] | None
+) -> tuple[list[int], torch.dtype, torch.dtype]:
+    """The extents, the outputs' type and the accumulation type."""
+    _, num_axes, described = program
     counts = {"source": graph.num_sources, "target": graph.num_targets, "edge": graph.num_edges}
     extents: list[Any] = [None] * num_axes
-    owners = [""] * num_axes
+    owners = [0] * num_axes
     common = dtype
-    for name, domain, axes, is_integer in described:
-        tensor = tensors[name]
+    for position, (name, domain, axes, is_integer) in enumerate(described):
+        tensor = operands[position]
         if isinstance(tensor, Scalar):
             continue
         check_tensor(name, tensor, graph, integer=is_integer)
@@ -77,36 +126,17 @@ def run(
             raise ValueError(f"{name} has {shape[0]} rows, but the graph has {counts[domain]} {_ITEMS[domain]}")
         for i, axis in enumerate(axes):
             if extents[axis] is None:
-                extents[axis], owners[axis] = shape[first + i], name
+                extents[axis], owners[axis] = shape[first + i], position
             elif extents[axis] != shape[first + i]:
-                other = owners[axis]
-                raise ValueError(
-                    f"{name} of shape {list(shape)} does not fit {other} of shape {list(tensors[other].shape)}"
-                )
+                other = f"{described[owners[axis]][0]} of shape {list(operands[owners[axis]].shape)}"
+                raise ValueError(f"{name} of shape {list(shape)} does not fit {other}")
         if dtype is None and not is_integer and common is not tensor.dtype:
             common = tensor.dtype if common is None else torch.promote_types(common, tensor.dtype)
-    if known_extents is not None:
-        assert all(extents[i] is None or extents[i] == known for i, known in enumerate(known_extents))
-        extents = list(known_extents)
+    if known is not None:
+        assert all(extents[i] is None or extents[i] == extent for i, extent in enumerate(known))
+        extents = list(known)
     common = common or torch.get_default_dtype()
-    given = [tensors[entry[0]] for entry in described]
-    real = accumulation_dtype([common, *[each.dtype for each in given if not isinstance(each, Scalar)]])
-    operands = [_as_tensor(each, real, graph.device) for each in given]
-
-    size, key = (graph.num_sources, graph.num_targets, internal.has_loops(graph)), current_key(graph.device)
-    if torch.compiler.is_compiling():
-        return execute_compiled(text, key, internal.index(graph), size, extents, common, *operands)
-    parsed = parse(text)
-    call = Call(
-        parsed, tuple(extents), (common,) * len(parsed.outputs), size, key, by_key(key), internal.structure(graph)
-    )
-    return execute(call, internal.index(graph), operands)
-
-
-def _as_tensor(operand: torch.Tensor | Scalar, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    if not isinstance(operand, Scalar):
-        return operand
-    return torch.full((), operand.value, dtype=dtype, device=device)
+    return extents, common, accumulation_dtype([common, *[x.dtype for x in operands if not isinstance(x, Scalar)]])
 
 
 def check_graph(graph: Graph) -> None:

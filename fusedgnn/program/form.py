@@ -78,3 +78,16 @@ def parse(text: str) -> Program:
     for op, args, attr, domain, axes in rows:
         nodes.append(node(op, tuple(nodes[arg] for arg in args), attr, Domain(domain), (Axis(*a) for a in axes)))
     return Program(name, tuple(nodes[i] for i in operands), tuple(nodes[i] for i in outputs), saved)
+
+
+# A program as plain values, which torch.compile can hold as a constant:
+# its text, its number of axes, and for each operand its name, domain, axis positions and whether it is an integer.
+Signature = tuple[str, int, tuple[tuple[str, str, tuple[int, ...], bool], ...]]
+
+
+def signature_of(program: Program) -> Signature:
+    operands = tuple(
+        (value.attr, value.domain.value, tuple(map(program.axes.index, value.axes)), value.op == "integer")
+        for value in program.operands
+    )
+    return program.text, len(program.axes), operands

@@ -7,6 +7,7 @@ transpose. What it needs from the other side's reductions, an earlier pass store
 from dataclasses import dataclass
 from functools import cache, lru_cache
 
+from fusedgnn.program import dump
 from fusedgnn.program.expr import IDENTITIES, SIDES, TRANSCENDENTAL, Domain, Expr, node, substitute, walk
 from fusedgnn.program.form import Program
 from fusedgnn.program.limits import check_compilable
@@ -23,6 +24,10 @@ class Pass:
     program: Program
     reads: tuple[int, ...]
     writes: tuple[int, ...]
+
+    def __str__(self) -> str:
+        heading = f"# kernel_{self.program.digest}, for each {self.side}: reads {self.reads}, writes {self.writes}"
+        return f"{heading}\n{dump.listing(self.program)}"
 
 
 def _worth_storing(value: Expr) -> bool:
@@ -87,4 +92,6 @@ def split(program: Program) -> tuple[Pass, ...]:
         }
         body = Program("pass", tuple(renamed.values()), substitute(roots, renamed))
         passes.append(Pass(side_of(roots[0]), body, tuple(slots[value] for value in inputs), writes))
+    dump.write(program.name, "program", lambda: dump.listing(program))
+    dump.write(program.name, "passes", lambda: "\n".join(map(str, passes)))
     return tuple(passes)

@@ -1,9 +1,11 @@
-"""Turn Python functions of per-edge tensors into programs.
+"""Turn Python code on per-edge tensors into programs.
 
-A function is traced on every call, so its closure, branches and parameters are always current. Tracing records
-a small tape; only turning a new tape into a program, and compiling that, is slow, and both are cached.
+Code is recorded on every call, so its closure, branches and parameters are always current. Recording computes nothing
+and is a dictionary look-up per operation; what follows it is cached by the tape's content.
+
+    front ends (recording, symbols) -> operations -> tape -> rewrites -> regions -> lowering
 """
 
-from fusedgnn.tracing.nodes import TraceError
+from fusedgnn.tracing.tape import TraceError
 
 __all__ = ["TraceError"]

@@ -1,4 +1,4 @@
-"""Gathers by an edge's ends and scatters onto its target, as code in plain torch spells them."""
+"""Gathers by an edge's ends, look-ups in tables and scatters onto targets, as code in plain torch spells them."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,130 +6,98 @@ from typing import Any
 import torch
 
 from fusedgnn.tracing import nodes
-from fusedgnn.tracing.nodes import Node, Trace, TraceError
+from fusedgnn.tracing.nodes import Given
+from fusedgnn.tracing.tape import Node, TraceError, node
 
 _REDUCERS = {"sum": "sum", "amax": "max", "amin": "min", "mean": "mean"}
-_RESHAPING = ("view", "reshape", "unsqueeze", "expand", "expand_as", "getitem", "long", "contiguous")
 
 
-def node_ids(trace: Trace, index: torch.Tensor, side: str) -> Node:
-    """The node at one end of each edge, perhaps repeated along further dimensions."""
-    return Node(trace, "ids", (), side, tuple(index.shape[1:]), "edge", index.dtype, index)
+def _end_of(index: Any) -> str | None:
+    """The end whose node ids these are, perhaps repeated along further dimensions."""
+    while isinstance(index, Node) and index.op in ("reshape", "expand", "cast") and index.integral:
+        index = index.args[0]
+    return index.attr[1] if isinstance(index, Node) and index.op == "ids" else None
 
 
-def _is_ids(value: Any) -> bool:
-    return isinstance(value, Node) and value.op == "ids"
+def _is_first(dim: int, tensor: Node | Given) -> bool:
+    return dim in (0, -len(tensor.shape) - isinstance(tensor, Node))
 
 
-def apply(name: str, args: Any, kwargs: dict[str, Any]) -> Node | None:
-    """The result of an operation that involves node ids or makes a constant; None for any other."""
-    every = [
-        each for value in (*args, *kwargs.values()) for each in (value if type(value) in (tuple, list) else [value])
-    ]
-    if name in _CONSTANTS:
-        operation = _CONSTANTS[name]
-    elif not any(map(_is_ids, every)):
-        return None
-    elif name in _RESHAPING and _is_ids(args[0]):
-        return _reshaped_ids(name, args, kwargs)
-    elif name in _OPERATIONS:
-        operation = _OPERATIONS[name]
-    else:
-        raise TraceError(f"{name} of node ids has no fused form")
-    try:
-        return operation(*args, **kwargs)
-    except (TypeError, AttributeError) as error:
-        raise TraceError(f"{name} has no fused form for these arguments ({error})") from error
+def take(table: Any, index: Any, wraps: bool = False) -> Node:
+    """`table[index]`. With `wraps`, a negative index counts from the end."""
+    if not isinstance(index, Node) or index.dtype not in (torch.int32, torch.int64):
+        raise TraceError("indexing other than by one traced integer tensor")
+    end = None if index.shape else _end_of(index)
+    if isinstance(table, Node):
+        if table.domain != "row" or end != "target":
+            raise TraceError("indexing along the edges")
+        return table.then("gather", domain="edge")
+    if end in table.rows:
+        return table.over(end)
+    rows = table.over("table")
+    if index.domain != "edge" or index.shape or not rows.floating:
+        return node("rows", (rows, index), wraps, index.shape + rows.shape, index.domain, rows.dtype)
+    index = nodes.cast(index, torch.int64)
+    index = index.but(op="wrap", args=(index, rows), attr=None) if wraps else index
+    return node("lookup", (rows, index), None, rows.shape, "edge", rows.dtype)
 
 
-def _reshaped_ids(name: str, args: Any, kwargs: dict[str, Any]) -> Node:
-    ids, *rest = args
-    if name == "expand_as" and rest and isinstance(rest[0], Node):
-        name, rest = "expand", [(rest[0].items, *rest[0].shape)]
-    if any(isinstance(each, Node) for value in rest for each in (value if type(value) is tuple else [value])):
-        raise TraceError("indexing node ids by a traced value")
-    old = ids.data
-    new = getattr(old, "__getitem__" if name == "getitem" else name)(*rest, **kwargs)
-    same_edges = new.dim() > 0 and (new.data_ptr(), len(new), new.stride(0)) == (
-        old.data_ptr(),
-        len(old),
-        old.stride(0),
-    )
-    if not same_edges or any(size > 1 and step for size, step in zip(new.shape[1:], new.stride()[1:], strict=True)):
-        raise TraceError(f"{name} rearranges node ids")
-    return node_ids(ids.trace, new, ids.attr)
+def _index_select(input: Any, dim: int, index: Any) -> Node:
+    if not _is_first(dim, input) or index.shape:
+        raise TraceError("index_select other than of a tensor's rows")
+    return take(input, index)
 
 
-def _rank(value: Any) -> int:
-    return 1 + len(value.shape) if isinstance(value, Node) else value.dim()
+def _embedding(
+    input: Node, weight: Given, padding_idx: Any = None, max_norm: Any = None, *rest: Any, **more: Any
+) -> Node:
+    if (padding_idx, max_norm) != (None, None) or any((*rest[1:], more.get("sparse"), more.get("scale_grad_by_freq"))):
+        raise TraceError("embedding with padding_idx, max_norm, scale_grad_by_freq or sparse")
+    return take(weight, input)
 
 
-def _gather(input: Any, dim: int, index: Node) -> Node:
-    if not _is_ids(index) or index.shape or dim not in (0, -_rank(input)):
-        raise TraceError("a gather other than of whole rows by an edge's end")
-    if isinstance(input, Node) and input.domain == "row" and index.attr == "target":
-        return input.then("gather", domain="edge")
-    if not isinstance(input, torch.Tensor) or len(input) != index.trace.counts[index.attr]:
-        raise TraceError(f"a gather by {index.attr} from what does not have a row for each")
-    return index.trace.leaf(input, index.attr)
-
-
-def _constant_of(node: Any) -> float | None:
-    return node.args[0].attr if isinstance(node, Node) and node.op == "expand" and node.args[0].op == "const" else None
+def _constant_of(value: Any) -> float | None:
+    is_constant = isinstance(value, Node) and value.op == "expand" and value.args[0].op == "const"
+    return nodes.value_of(value.args[0]) if is_constant else None
 
 
 def _scatter(
     input: Node, dim: int, index: Node, src: Any, reduce: str, *, include_self: bool = True, whole_rows: bool = False
 ) -> Node:
-    trace = index.trace
-    onto_targets = _is_ids(index) and index.attr == "target" and dim in (0, -_rank(input))
-    if not onto_targets or not isinstance(input, Node) or input.items != trace.counts["target"]:
+    if _end_of(index) != "target" or not isinstance(input, Node) or input.domain != "row" or not _is_first(dim, input):
         raise TraceError("a scatter other than onto the edges' targets")
-    if isinstance(src, torch.Tensor) and src.dim() > 0 and len(src) == trace.counts["edge"]:
-        src = trace.leaf(src, "edge")
-    elif _constant_of(src) is not None and src.items == trace.counts["edge"]:
-        src = nodes.expand(src, src.shape, "edge")
-    if not isinstance(src, Node) or src.domain == "row" or src.op == "ids" or src.dtype is torch.bool:
+    if isinstance(src, Given) and "edge" in src.rows:
+        src = src.over("edge")
+    elif _constant_of(src) is not None and "edge" in (src.attr or ()):  # made with as many rows as nodes and as edges
+        src = src.but(domain="edge")
+    if not isinstance(src, Node) or src.domain == "row" or src.dtype is torch.bool:
         raise TraceError("a scatter of what is not a number per edge")
-    if (
-        src.shape != input.shape
-        or index.shape != (() if whole_rows else src.shape)
-        or src.dtype not in (None, input.dtype)
-    ):
+    if src.shape != input.shape or index.shape != (() if whole_rows else src.shape) or src.dtype is not input.dtype:
         raise TraceError("a scatter whose shapes or types differ")
-    from_zeros = _constant_of(input) == 0
+    from_nothing = _constant_of(input) == 0 and (not include_self or reduce == "sum")
     if (
         reduce not in _REDUCERS
-        or not (from_zeros and (not include_self or reduce == "sum"))
-        or not (src.floating or (reduce == "sum" and src.dtype in (torch.int32, torch.int64)))
+        or not from_nothing
+        or not (src.floating or (reduce == "sum" and src.dtype.itemsize > 2))
     ):
         raise TraceError(f"a scatter with reduce={reduce} onto these starting values")
     return nodes.aggregate(_REDUCERS[reduce], src)
 
 
-def _constant(like: Node, size: Any, value: float, dtype: torch.dtype | None = None) -> Node:
-    trace, size = like.trace, tuple(size[0] if len(size) == 1 and not isinstance(size[0], int) else size)
-    domain = {trace.counts["edge"]: "edge", trace.counts["target"]: "row"}.get(size[0] if size else -1)
-    if domain is None:
-        raise TraceError(f"a new tensor of shape {list(size)}")
-    return Node(
-        trace,
-        "expand",
-        (trace.number(value),),
-        None,
-        size[1:],
-        domain,
-        dtype or like.dtype or torch.get_default_dtype(),
-    )
+def _new(value: float) -> Callable[..., Node]:
+    def operation(like: Node, rows: tuple[str, ...], *shape: int, dtype: torch.dtype | None = None) -> Node:
+        if "target" not in rows and "edge" not in rows:
+            raise TraceError("a new tensor with neither a row per node nor one per edge")
+        return nodes.filled(value, shape, "row" if "target" in rows else "edge", dtype or like.dtype, rows)
+
+    return operation
 
 
-_CONSTANTS: dict[str, Callable[..., Node]] = {
-    "new_zeros": lambda like, *size, dtype=None: _constant(like, size, 0.0, dtype),
-    "new_ones": lambda like, *size, dtype=None: _constant(like, size, 1.0, dtype),
-}
-_OPERATIONS: dict[str, Callable[..., Node]] = {
-    "index_select": _gather,
-    "getitem": lambda input, index: _gather(input, 0, index),
+OPERATIONS: dict[str, Callable[..., Node]] = {
+    "new_zeros": _new(0.0),
+    "new_ones": _new(1.0),
+    "embedding": _embedding,
+    "index_select": _index_select,
     "scatter_add": lambda input, dim, index, src: _scatter(input, dim, index, src, "sum"),
     "index_add": lambda input, dim, index, source: _scatter(input, dim, index, source, "sum", whole_rows=True),
     "scatter_reduce": _scatter,

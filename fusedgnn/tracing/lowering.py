@@ -1,44 +1,43 @@
-"""Turn a tape, whose dimensions have positions, into a program, whose axes have names.
+"""Turn a region of a tape, whose dimensions have positions, into a program, whose axes have names.
 
 Names are handed down from the outputs: each dimension of a value is a run of axes. A view only regroups those
 runs, so it costs nothing; when it cuts through an axis, dimensions of that size are factored and lowering starts again.
 """
 
 import math
-from collections.abc import Iterable
-from functools import lru_cache
+from collections.abc import Container, Iterable, Sequence
 from typing import NamedTuple
 
 from fusedgnn.program import expr
 from fusedgnn.program import functions as fn
 from fusedgnn.program.expr import Axis, Domain, Expr
 from fusedgnn.program.form import Program
-from fusedgnn.program.limits import MAX_ITEM_VALUES, MAX_STEPS
-from fusedgnn.tracing.nodes import TraceError
-from fusedgnn.tracing.tape import Tape
+from fusedgnn.program.limits import MAX_STEPS
+from fusedgnn.tracing.nodes import value_of
+from fusedgnn.tracing.tape import ENDS, Node, TraceError, walk
 
 _MOST_HEADS = 8  # a longer axis is a width
 _CHEAP = frozenset(
-    {"leaf", "const", "number", "cast", "reshape", "permute", "expand", "detach", "where", "lt", "le", "eq", "ne"}
+    {"const", "number", "cast", "reshape", "permute", "expand", "detach", "where", "lt", "le", "eq", "ne"}
     | {"add", "sub", "mul", "neg", "abs", "max", "min", "square", "relu", "leaky_relu"}
 )
 
 Dims = tuple[tuple[Axis, ...], ...]
 
 
-class Binding(NamedTuple):
+class Operand(NamedTuple):
     """How an operand is made from a node of the tape: reshape its items to `extents`, then permute them."""
 
-    name: str
-    position: int
+    node: Node
     extents: tuple[int, ...]
     order: tuple[int, ...]
+    is_index: bool
 
 
 class Lowered(NamedTuple):
     program: Program
-    bindings: tuple[Binding, ...]
-    output_orders: tuple[tuple[int, ...], ...]  # permutations of the items that give each output its traced layout
+    operands: tuple[Operand, ...]
+    orders: tuple[tuple[int, ...], ...]  # permutations of the items that give each output its traced layout
     extents: tuple[int, ...]
 
 
@@ -47,16 +46,18 @@ class _Factor(Exception):
         self.size, self.outer = size, outer
 
 
-@lru_cache(maxsize=1024)
-def lower(name: str, tape: Tape, outputs: tuple[int, ...]) -> Lowered:
-    if (values := max(math.prod(shape) for *_, shape, _ in tape)) > MAX_ITEM_VALUES:
-        raise TraceError(f"a value has {values} elements for each edge; the limit is {MAX_ITEM_VALUES}")
-    if any(0 in shape for *_, shape, _ in tape):
-        raise TraceError("a feature dimension is empty")
+def lower(name: str, outputs: Sequence[Node], stored: Container[Node]) -> Lowered:
+    """The program that computes `outputs` from the nodes in `stored`."""
+    costly: set[Node] = set()
+    for node in walk(outputs, stored.__contains__):
+        if 0 in node.shape:
+            raise TraceError("a feature dimension is empty")
+        if node not in stored and (node.op not in _CHEAP or costly.intersection(node.args)):
+            costly.add(node)
     factors: dict[int, int] = {}
     while True:
         try:
-            return _Lowering(tape, factors).program(name, outputs)
+            return _Lowering(stored, costly, factors).program(name, outputs)
         except _Factor as cut:
             factors[cut.size] = cut.outer
 
@@ -72,33 +73,30 @@ def _flat(dims: Iterable[tuple[Axis, ...]]) -> tuple[Axis, ...]:
 
 
 class _Lowering:
-    def __init__(self, tape: Tape, factors: dict[int, int]) -> None:
-        self.tape = tape
-        self.factors = factors
+    def __init__(self, stored: Container[Node], costly: set[Node], factors: dict[int, int]) -> None:
+        self.stored, self.costly, self.factors = stored, costly, factors
         self.extents: dict[Axis, int] = {}
-        self.operands: dict[tuple[object, ...], tuple[Expr, Binding]] = {}
-        self.values: dict[tuple[int, Dims, Domain | None], Expr] = {}
-        self.costly: list[bool] = []
-        for op, args, *_ in tape:
-            self.costly.append(op not in _CHEAP or any(self.costly[arg] for arg in args))
+        self.operands: dict[tuple[object, ...], tuple[Expr, Operand]] = {}
+        self.values: dict[tuple[Node, Dims, Domain | None], Expr] = {}
 
-    def program(self, name: str, positions: tuple[int, ...]) -> Lowered:
+    def program(self, name: str, nodes: Sequence[Node]) -> Lowered:
         outputs, orders = [], []
-        for position in positions:
-            *_, shape, domain = self.tape[position]
+        for node in nodes:
             dims: Dims = ()
-            for size in shape:
+            for size in node.shape:
                 dims += (self._new_axes(size, _flat(dims), outer=False),)
-            side = Domain(domain) if domain in ("source", "target") else None
-            value = self._value(position, dims, side)
+            side = Domain(node.domain) if node.domain in ENDS else None
+            value = self._value(node, dims, side)
             if side:  # for a dense product, which must not meet what unused nodes would compute
                 value = expr.where(expr.degree(side), value, 0)
-            outputs.append(expr.expand(value, side or (Domain.TARGET if domain == "row" else Domain.EDGE), _flat(dims)))
+            outputs.append(
+                expr.expand(value, Domain.TARGET if node.domain == "row" else Domain(node.domain), _flat(dims))
+            )
             orders.append(tuple(map(outputs[-1].axes.index, _flat(dims))))
-        operands, bindings = tuple(o for o, _ in self.operands.values()), tuple(b for _, b in self.operands.values())
-        program = Program(name, operands, tuple(outputs))
+        values, operands = tuple(v for v, _ in self.operands.values()), tuple(o for _, o in self.operands.values())
+        program = Program(name, values, tuple(outputs))
         _check_steps(len(program.nodes))
-        return Lowered(program, bindings, tuple(orders), tuple(self.extents[axis] for axis in program.axes))
+        return Lowered(program, operands, tuple(orders), tuple(self.extents[axis] for axis in program.axes))
 
     def _new_axes(self, size: int, taken: tuple[Axis, ...], outer: bool) -> tuple[Axis, ...]:
         """Axes for a dimension. Those of other dimensions are used again where possible, so that loads are shared."""
@@ -113,49 +111,46 @@ class _Lowering:
         self.extents[axis] = size
         return (axis,)
 
-    def _value(self, position: int, dims: Dims, side: Domain | None) -> Expr:
+    def _value(self, node: Node, dims: Dims, side: Domain | None) -> Expr:
         """`side` is set within a value that is computed once per node of that side."""
-        key = (position, dims, side)
+        key = (node, dims, side)
         if key not in self.values:
             _check_steps(len(self.values))
-            domain = self.tape[position][4]
-            hoisted = side is None and domain in ("source", "target") and self.costly[position]
-            if hoisted:
-                self.values[key] = expr.expand(self._value(position, dims, Domain(domain)), Domain.EDGE)
+            if side is None and node.domain in ENDS and node in self.costly:
+                self.values[key] = expr.expand(self._value(node, dims, Domain(node.domain)), Domain.EDGE)
             else:
-                self.values[key] = self._build(position, dims, side)
+                self.values[key] = self._build(node, dims, side)
         return self.values[key]
 
-    def _build(self, position: int, dims: Dims, side: Domain | None) -> Expr:
-        op, args, attr, _, domain = self.tape[position]
+    def _build(self, node: Node, dims: Dims, side: Domain | None) -> Expr:
+        args, attr = node.args, node.attr
 
         def arg(index: int, arg_dims: Dims = dims) -> Expr:
-            shape = self.tape[args[index]][3]
-            aligned = arg_dims[len(arg_dims) - len(shape) :]
-            return self._value(
-                args[index], tuple(() if n == 1 else d for n, d in zip(shape, aligned, strict=True)), side
-            )
+            shape = args[index].shape
+            aligned = zip(shape, arg_dims[len(arg_dims) - len(shape) :], strict=True)
+            return self._value(args[index], tuple(() if n == 1 else d for n, d in aligned), side)
 
-        match op:
+        if node in self.stored:
+            value = self._operand(node, dims)
+            # A node without edges may compute NaN. The mask keeps that out of the gradients, as gathering would.
+            if side:
+                return expr.where(expr.degree(side), value, 0)
+            return expr.expand(value, Domain.EDGE) if node.domain in ENDS else value
+        match node.op:
             case "const":
-                return expr.const(attr)
-            case "leaf" | "number":
-                value = self._operand(position, dims)
-                # A node without edges may compute NaN. The mask keeps that out of the gradients, as gathering would.
-                if side and op == "leaf":
-                    return expr.where(expr.degree(side), value, 0)
-                return expr.expand(value, Domain.EDGE) if domain in ("source", "target") else value
+                return expr.const(value_of(node))
+            case "number":
+                return self._operand(node, dims)
             case "cast" | "expand":
                 return arg(0)
             case "gather":
                 return expr.expand(arg(0), Domain.EDGE)
             case "reshape":
-                return arg(0, self._regroup(_flat(dims), self.tape[args[0]][3]))
+                return arg(0, self._regroup(_flat(dims), args[0].shape))
             case "permute":
                 return arg(0, tuple(dims[attr.index(i)] for i in range(len(dims))))
             case "fold":
-                kind, folded = attr
-                shape, inner = self.tape[args[0]][3], list(dims)
+                (kind, folded), shape, inner = attr, args[0].shape, list(dims)
                 for i in folded:
                     outer = any(n > 1 and j not in folded for j, n in enumerate(shape) if j > i)
                     inner[i] = self._new_axes(shape[i], _flat(inner), outer)
@@ -168,22 +163,25 @@ class _Lowering:
                 if list(_flat(dims)) != sorted(_flat(dims)):  # the mask depends on the order of the axes
                     raise TraceError("dropout of a value that is then transposed")
                 value = expr.expand(arg(0), Domain.EDGE, _flat(dims))
-                return fn.dropout(value, self._operand(args[1], (), integer=True), arg(2))
+                return fn.dropout(value, self._operand(args[1], (), is_index=True), arg(2))
             case "lookup":
-                return expr.lookup(self._operand(args[0], dims), self._operand(args[1], (), integer=True))
+                if args[1] not in self.stored:
+                    raise TraceError("a look-up by an index that is computed from features")
+                return expr.lookup(self._operand(args[0], dims), self._operand(args[1], (), is_index=True))
             case "cat":
-                raise TraceError("cat is fused only before a linear layer, a slice or the aggregation")
-        return fn.FUNCTIONS[op](*map(arg, range(len(args))))
+                raise TraceError("cat is fused only before a linear layer, a slice, a sum or the aggregation")
+            case "slice":
+                raise TraceError(f"a slice of the result of {args[0].op}")
+        return fn.FUNCTIONS[node.op](*map(arg, range(len(args))))
 
-    def _operand(self, position: int, dims: Dims, integer: bool = False) -> Expr:
+    def _operand(self, node: Node, dims: Dims, is_index: bool = False) -> Expr:
         axes = _flat(dims)
-        if (position, axes, integer) not in self.operands:
-            name, domain = f"operand {len(self.operands)}", self.tape[position][4]
-            home = Domain.TARGET if domain == "row" else Domain(domain)
-            value = expr.integer(name, home) if integer else expr.operand(name, home, *axes)
-            binding = Binding(name, position, tuple(self.extents[a] for a in axes), tuple(map(axes.index, value.axes)))
-            self.operands[position, axes, integer] = value, binding
-        return self.operands[position, axes, integer][0]
+        if (node, axes, is_index) not in self.operands:
+            name, home = f"operand {len(self.operands)}", Domain.TARGET if node.domain == "row" else Domain(node.domain)
+            value = expr.integer(name, home) if is_index else expr.operand(name, home, *axes)
+            operand = Operand(node, tuple(self.extents[a] for a in axes), tuple(map(axes.index, value.axes)), is_index)
+            self.operands[node, axes, is_index] = value, operand
+        return self.operands[node, axes, is_index][0]
 
     def _regroup(self, axes: tuple[Axis, ...], shape: tuple[int, ...]) -> Dims:
         remaining, dims = list(axes), []

@@ -1,19 +1,19 @@
-"""torch's functions and methods, by name, over nodes. Each takes torch's own arguments."""
+"""The table of operations: torch's functions and methods, by name, over nodes. Each takes torch's own arguments."""
 
 import math
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
 from typing import Any
 
 import torch
 
 from fusedgnn.program.functions import UNARY
-from fusedgnn.tracing import linear, nodes, shapes
-from fusedgnn.tracing.nodes import Node, TraceError, call, cast, item_dim
+from fusedgnn.tracing import indexing, nodes, shapes
+from fusedgnn.tracing.nodes import Given, add, call, cast, item_dim, mul, sub
+from fusedgnn.tracing.tape import Node, TraceError, node
 
-
-def _typed_as(input: Any, result: Node) -> Node:
-    """For the operations whose other arguments take no part in type promotion."""
-    return result if input.dtype in (None, result.dtype) else cast(result, input.dtype)
+where = partial(call, "where")
 
 
 def _unary(name: str) -> Callable[..., Node]:
@@ -27,7 +27,9 @@ def _binary(name: str, swap: bool = False) -> Callable[..., Node]:
 def _scaled(name: str, swap: bool = False) -> Callable[..., Node]:
     def operation(input: Any, other: Any, *, alpha: float = 1) -> Node:
         first, second = (other, input) if swap else (input, other)
-        return call(name, first, second if alpha == 1 else second * alpha)
+        if alpha != 1:
+            second = second * alpha if isinstance(second, (int, float)) else mul(nodes.lift(second, first), alpha)
+        return call(name, first, second)
 
     return operation
 
@@ -41,13 +43,9 @@ def _div(input: Any, other: Any, *, rounding_mode: str | None = None) -> Node:
 def _pow(input: Any, exponent: Any) -> Node:
     if isinstance(exponent, (int, float)):
         input = nodes.as_floating(input) if isinstance(exponent, float) else input
-        for value, name in ((2, "square"), (0.5, "sqrt"), (-0.5, "rsqrt"), (-1, "reciprocal")):
-            if exponent == value:
-                return call(name, input)
-        if exponent == 1:
-            return input * exponent
-        if exponent == 3:
-            return input * input * input
+        name = {2: "square", 0.5: "sqrt", -0.5: "rsqrt", -1: "reciprocal"}.get(exponent)
+        if name or exponent in (1, 3):
+            return call(name, input) if name else mul(input, mul(input, input) if exponent == 3 else 1)
     return call("pow", input, exponent)
 
 
@@ -61,63 +59,90 @@ def _logical(name: str) -> Callable[..., Node]:
     return operation
 
 
-def _invert(input: Node) -> Node:
-    return _logical("eq")(input, False)
+def _flat(input: Node, value: Node) -> Node:
+    """A step function of `input`. Its gradient is zero, which autograd and optimisers tell from none."""
+    return where(False, input, value) if input.floating else value
+
+
+def _sign(input: Node) -> Node:
+    return _flat(input, sub(cast(call("lt", 0, input), input.dtype), cast(call("lt", input, 0), input.dtype)))
+
+
+@cache
+def _share_at_bound(by_tensor: bool) -> float:
+    """How much of the gradient a clamped value gets at its bound. Releases of torch differ, so this one is asked."""
+
+    def ask() -> float:
+        value = torch.zeros((), device="cpu", requires_grad=True)
+        backward: Any = value.clamp(min=torch.zeros_like(value, requires_grad=True) if by_tensor else 0).grad_fn
+        shares = backward(torch.ones_like(value))
+        return float((shares[0] if isinstance(shares, tuple) else shares).detach())
+
+    with ThreadPoolExecutor(1) as fresh:  # a thread on which none of the caller's modes and hooks is set
+        return fresh.submit(ask).result()
+
+
+def _bounded(input: Node, bound: Any, below: bool) -> Node:
+    by_tensor = isinstance(bound, (Node, Given))
+    extreme = call("max" if below else "min", input, bound)
+    share, (input, bound) = _share_at_bound(by_tensor), extreme.args
+    if share == 0.5 or not extreme.floating:
+        return extreme
+    inside, outside = ((bound, input), (input, bound))[:: 1 if below else -1]
+    rest = call("detach", extreme)  # which carries NaN
+    rest = where(call("lt", *outside), bound, rest) if by_tensor else rest
+    return cast(where(call("le" if share else "lt", *inside), input, rest), extreme.dtype)
 
 
 def _clamp(input: Node, min: Any = None, max: Any = None) -> Node:
-    # A NaN passes through, and a value at a bound keeps its gradient.
-    if min is not None:
-        input = call("where", call("lt", input, min), min, input)
-    return input if max is None else call("where", call("lt", max, input), max, input)
+    input = input if min is None else _bounded(input, min, below=True)
+    return input if max is None else _bounded(input, max, below=False)
 
 
 def _hardtanh(input: Node, min_val: float = -1.0, max_val: float = 1.0) -> Node:
-    return call("where", call("le", input, min_val), min_val, call("where", call("le", max_val, input), max_val, input))
+    return where(call("le", input, min_val), min_val, where(call("le", max_val, input), max_val, input))
 
 
 def _gelu(input: Node, approximate: str = "none") -> Node:
     if approximate == "none":
         return call("gelu", input)
-    return input * 0.5 * (call("tanh", (input + input * input * input * 0.044715) * math.sqrt(2 / math.pi)) + 1)
+    inner = mul(add(input, mul(_pow(input, 3), 0.044715)), math.sqrt(2 / math.pi))
+    return mul(mul(input, 0.5), add(call("tanh", inner), 1))
 
 
-def _prelu(input: Node, weight: torch.Tensor) -> Node:
-    return linear.autocast(call("leaky_relu", input, weight.reshape([-1] + [1] * (len(input.shape) - 1))))
+def _prelu(input: Node, weight: Given) -> Node:
+    slope = nodes.reshape(
+        weight.over("param"), [math.prod(weight.shape), *[1] * len(input.shape[1:])][: len(input.shape)]
+    )
+    return nodes.autocast(call("leaky_relu", input, slope))
 
 
 def _logaddexp(input: Any, other: Any) -> Node:
     peak = call("detach", call("max", input, other))
-    peak = call("where", call("eq", call("abs", peak), math.inf), 0, peak)
-    return peak + call("log", call("exp", call("sub", input, peak)) + call("exp", call("sub", other, peak)))
+    peak = where(call("eq", call("abs", peak), math.inf), 0, peak)
+    return add(peak, call("log", add(call("exp", sub(input, peak)), call("exp", sub(other, peak)))))
 
 
 def _dims(input: Node, dim: Any, name: str) -> list[int]:
-    if dim is None or (isinstance(dim, (tuple, list)) and not dim):
+    if dim in (None, ()):
         raise TraceError(f"{name} over all dimensions mixes edges; give dim")
-    return [item_dim(input, d, name) for d in (dim if isinstance(dim, (tuple, list)) else [dim])]
+    return [item_dim(input, d, name) for d in (dim if isinstance(dim, tuple) else [dim])]
 
 
-def _folding(kind: str) -> Callable[..., Node]:
-    def operation(input: Node, dim: Any = None, keepdim: bool = False, *, axis: Any = None) -> Node:
-        dims = _dims(input, dim if axis is None else axis, kind)
-        if kind != "mean":
-            return nodes.fold(kind, input, dims, keepdim)
-        return nodes.fold("sum", input, dims, keepdim) / math.prod([input.shape[d] for d in dims])
-
-    return operation
+def _fold(kind: str, input: Node, dim: Any = None, keepdim: bool = False, *, axis: Any = None) -> Node:
+    dims = _dims(input, dim if axis is None else axis, kind)
+    if kind != "mean":
+        return nodes.fold(kind, input, dims, keepdim)
+    return call("div", nodes.fold("sum", input, dims, keepdim), math.prod(input.shape[d] for d in dims))
 
 
-_sum, _mean = _folding("sum"), _folding("mean")
+_sum, _mean = partial(_fold, "sum"), partial(_fold, "mean")
 
 
-def _extreme(name: str) -> Callable[..., Node]:
-    def operation(input: Any, other: Any = None, keepdim: bool = False, *, dim: Any = None) -> Node:
-        if not isinstance(other, (Node, torch.Tensor)):
-            raise TraceError(f"{name} with indices or over all edges; use a{name}(dim)")
-        return call(name, input, other)
-
-    return operation
+def _extreme(name: str, input: Any, other: Any = None, keepdim: bool = False, *, dim: Any = None) -> Node:
+    if not isinstance(other, (Node, Given)):
+        raise TraceError(f"{name} with indices or over all edges; use a{name}(dim)")
+    return call(name, input, other)
 
 
 def _norm(
@@ -128,40 +153,47 @@ def _norm(
         raise TraceError(f"norm with p={p}, out or dtype")
     if p in (1, math.inf):
         return nodes.fold("sum" if p == 1 else "max", call("abs", input), dims, keepdim)
-    return call("root_of_squares", nodes.fold("sum", input * input, dims, keepdim))
+    return call("root_of_squares", nodes.fold("sum", mul(input, input), dims, keepdim))
 
 
 def _vector_norm(x: Node, ord: Any = 2, dim: Any = None, keepdim: bool = False) -> Node:
-    if isinstance(dim, (tuple, list)) and len(dim) > 1 and ord is not None:
+    if isinstance(dim, tuple) and len(dim) > 1 and ord is not None:
         raise TraceError("a norm of a given order over several dimensions")
     return _norm(x, ord, dim, keepdim)
 
 
 def _normalize(input: Node, p: float = 2.0, dim: int = 1, eps: float = 1e-12, out: None = None) -> Node:
-    return input / _clamp(_norm(input, p, dim, True, out), eps)
+    return call("div", input, _clamp(_norm(input, p, dim, True, out), eps))
 
 
 def _cosine_similarity(x1: Any, x2: Any, dim: int = 1, eps: float = 1e-8) -> Node:
-    both = call("mul", x1, x2)
-    first, second = [nodes.expand(arg, both.shape, None if arg.domain != "param" else "edge") for arg in both.args]
-    return _sum(both, dim) / (_clamp(_norm(first, 2, dim), eps) * _clamp(_norm(second, 2, dim), eps))
+    both = mul(x1, x2)
+    norms = [
+        _norm(nodes.expand(x, both.shape, both.domain if x.domain == "param" else None), 2, dim) for x in both.args
+    ]
+    # torch raises the norms to `eps` outside autograd.
+    raised = [add(norm, call("detach", call("relu", sub(eps, norm)))) for norm in norms]
+    return call("div", _sum(both, dim), mul(*raised))
 
 
 def _softmax(input: Node, dim: int, _stacklevel: int = 3, dtype: None = None) -> Node:
     if dtype is not None or dim is None or not isinstance(_stacklevel, int):
         raise TraceError("softmax needs a dim and no dtype")
-    weight = call("exp", input - call("detach", _folding("max")(input, dim, True)))
-    return weight / _sum(weight, dim, True)
+    weight = call("exp", sub(input, call("detach", _fold("max", input, dim, True))))
+    return call("div", weight, _sum(weight, dim, True))
+
+
+def _affine(input: Node, normalised: Node, weight: Any, bias: Any) -> Node:
+    scaled = normalised if weight is None else mul(normalised, weight)
+    return cast(scaled if bias is None else add(scaled, bias), input.dtype)
 
 
 def _layer_norm(input: Node, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Node:
-    dims = list(range(-len(normalized_shape), 0))
-    if tuple(normalized_shape) != input.shape[len(input.shape) - len(dims) :]:
-        raise TraceError(f"layer_norm over {list(normalized_shape)} does not fit {nodes.describe(input)}")
-    centred = input - _mean(input, dims, True)
-    result = centred * call("rsqrt", _mean(centred * centred, dims, True) + eps)
-    result = result if weight is None else result * weight
-    return _typed_as(input, result if bias is None else result + bias)
+    dims = tuple(range(-len(normalized_shape), 0))
+    if normalized_shape != input.shape[-len(dims) :] or Node in (type(weight), type(bias)):
+        raise TraceError(f"layer_norm over {list(normalized_shape)} does not fit {input}")
+    centred = sub(input, _mean(input, dims, True))
+    return _affine(input, mul(centred, call("rsqrt", add(_mean(mul(centred, centred), dims, True), eps))), weight, bias)
 
 
 def _batch_norm(
@@ -176,69 +208,90 @@ def _batch_norm(
 ) -> Node:
     if training or len(input.shape) != 1:
         raise TraceError("batch_norm takes statistics over all edges, or has more than one feature dimension")
-    gain = (running_var + eps).rsqrt()
-    result = (input - running_mean) * (gain if weight is None else gain * weight)
-    return _typed_as(input, result if bias is None else result + bias)
+    gain = call("rsqrt", add(running_var.over("param"), eps))
+    return _affine(input, sub(input, running_mean), gain if weight is None else mul(gain, weight), bias)
 
 
-def _dropout(input: Node, p: float = 0.5, training: bool = True) -> Node:
+def is_random(input: Any, p: float = 0.5, training: bool = True, inplace: bool = False, train: bool = True) -> bool:
+    """Whether dropout with these arguments needs a `seed`."""
+    return bool(training and train and p != 0)
+
+
+def _dropout(input: Node, p: float = 0.5, training: bool = True, *, seed: Given | None = None) -> Node:
     if not 0 <= p <= 1:
         raise TraceError(f"dropout probability must be between 0 and 1, not {p}")
-    if training and p > 0 and input.domain == "row":
+    if seed is None:
+        return input
+    if input.domain == "row":
         raise TraceError("dropout of a value per node")
-    return nodes.dropout(input, p) if training and p > 0 else input
+    args = (nodes.as_floating(input), seed.over("param"), nodes.number(float(p)))
+    return node("dropout", args, None, input.shape, "edge", args[0].dtype)
+
+
+def _linear(input: Node, weight: Given, bias: Given | None = None) -> Node:
+    if not isinstance(input, Node) or Node in (type(weight), type(bias)):
+        raise TraceError("linear with a weight or a bias per edge")
+    return nodes.autocast(nodes.linear(input, weight.over("param"), bias and bias.over("param")))
+
+
+def _matmul(input: Any, other: Any) -> Node:
+    """The product of each edge's rows with a shared matrix or vector, or with the edge's own matrices."""
+    if isinstance(input, Node) and isinstance(other, Given) and len(other.shape) in (1, 2):
+        columns = nodes.reshape(other.over("param"), (other.shape[0], math.prod(other.shape[1:])))
+        product = nodes.linear(input, nodes.permute(columns, (1, 0)))
+        return nodes.autocast(nodes.reshape(product, input.shape[:-1] + other.shape[1:]))
+    like = input if isinstance(input, Node) else other
+    left, right = nodes.lift(input, like), nodes.lift(other, like)
+    if len(left.shape) < 2 or len(right.shape) < 2:
+        raise TraceError("a matrix product over the edges")
+    if left.shape[-1] != right.shape[-2]:
+        raise TraceError(f"matmul: items of shapes {list(left.shape)} and {list(right.shape)} do not fit")
+    terms = mul(nodes.reshape(left, (*left.shape, 1)), nodes.reshape(right, (*right.shape[:-2], 1, *right.shape[-2:])))
+    return nodes.autocast(nodes.fold("sum", terms, [len(terms.shape) - 2], keepdim=False))
 
 
 def _to(input: Node, *args: Any, **kwargs: Any) -> Node:
+    """The recorder has dealt with devices."""
     if kwargs.get("copy") or [flag for flag in args if isinstance(flag, bool)][1:] == [True]:
         raise TraceError("to with copy=True; use clone")
     for value in (*args, *kwargs.values()):
-        if isinstance(value, (Node, torch.Tensor, torch.dtype)):
-            dtype = value if isinstance(value, torch.dtype) else value.dtype or torch.get_default_dtype()
+        if isinstance(value, (Node, Given, torch.dtype)):
+            dtype = value if isinstance(value, torch.dtype) else value.dtype
             if dtype.itemsize < 4 and dtype not in (input.dtype, torch.bool) and input.dtype is not torch.bool:
                 raise TraceError(f"rounding to {dtype}, since a kernel keeps full precision to the end")
             input = cast(input, dtype)
-        if isinstance(value, (str, torch.device, torch.Tensor)):
-            device = value.device if isinstance(value, torch.Tensor) else torch.device(value)
-            if device.type != input.trace.device.type:
-                raise TraceError(f"a move to {device}")
     return input
 
 
 def _full_like(input: Node, fill_value: float, *, dtype: torch.dtype | None = None) -> Node:
-    filled = nodes.expand(
-        input.trace.number(float(fill_value)), input.shape, "row" if input.domain == "row" else "edge"
-    )
-    filled.dtype = dtype or input.dtype
-    if not filled.floating and fill_value not in (0, 1):
-        raise TraceError("full_like of an integer type")
-    return filled
+    return nodes.filled(fill_value, input.shape, "row" if input.domain == "row" else "edge", dtype or input.dtype)
 
 
-def _embedding(
-    input: Node, weight: torch.Tensor, padding_idx: Any = None, max_norm: Any = None, *rest: Any, **options: Any
-) -> Node:
-    if (
-        padding_idx is not None
-        or max_norm is not None
-        or any(rest[1:])
-        or options.get("sparse")
-        or options.get("scale_grad_by_freq")
-    ):
-        raise TraceError("embedding with padding_idx, max_norm, scale_grad_by_freq or sparse")
-    return nodes.lookup(weight, input)
+def _combine(message: Node, result: Node, first: Node, second: Node) -> Node:
+    """A reduction runs in any grouping and has a derived gradient, so only the known ones can be compiled."""
+    kind = {"add": "sum", "mul": "prod", "max": "max", "min": "min"}.get(result.op)
+    if kind is None or set(result.args) != {first, second}:
+        raise TraceError(
+            f"aop must be the sum, product, maximum or minimum of its two arguments, but ends in {result.op}"
+        )
+    return nodes.aggregate(kind, message)
 
 
-def _index_select(input: Any, dim: int, index: Any) -> Node:
-    if isinstance(input, Node) or dim % input.dim() != 0:
-        raise TraceError("index_select other than of a tensor's rows")
-    return nodes.lookup(input, index)
-
-
+CONVERSIONS: dict[str, Callable[..., Node]] = {
+    "to": _to,
+    "type_as": _to,
+    "float": lambda input: cast(input, torch.float32),
+    "double": lambda input: cast(input, torch.float64),
+    "long": lambda input: cast(input, torch.int64),
+    "bool": lambda input: cast(input, torch.bool),
+    "dropout": _dropout,
+}
 OPERATIONS: dict[str, Callable[..., Any]] = {
     **{name: _unary(name) for name in UNARY},
     **{name: _binary(name) for name in ("mul", "lt", "le", "eq", "ne")},
     **shapes.OPERATIONS,
+    **indexing.OPERATIONS,
+    **CONVERSIONS,  # each returns its argument itself when it has nothing to do
     "add": _scaled("add"),
     "sub": _scaled("sub"),
     "rsub": _scaled("sub", swap=True),
@@ -250,20 +303,19 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "ge": _binary("le", swap=True),
     "maximum": _binary("max"),
     "minimum": _binary("min"),
-    "max": _extreme("max"),
-    "min": _extreme("min"),
+    "max": partial(_extreme, "max"),
+    "min": partial(_extreme, "min"),
     "and": _logical("mul"),
     "or": _logical("max"),
-    "invert": _invert,
+    "invert": lambda input: _logical("eq")(input, False),
     "logaddexp": _logaddexp,
-    "detach": _unary("detach"),
-    "floor": _unary("floor"),
-    "sign": lambda input: cast(call("lt", 0, input), input.dtype or torch.get_default_dtype()) - call("lt", input, 0),
+    "floor": lambda input: _flat(input, call("floor", input)),
+    "sign": _sign,
     "isnan": lambda input: call("ne", input, input),
-    "where": lambda condition, input, other: call("where", condition, input, other),
-    "where_self": lambda input, condition, other: call("where", condition, input, other),
-    "masked_fill": lambda input, mask, value: _typed_as(input, call("where", mask, value, input)),
-    "lerp": lambda input, end, weight: call("add", input, call("sub", end, input) * weight),
+    "where": lambda condition, input, other: where(condition, input, other),
+    "where_self": lambda input, condition, other: where(condition, input, other),
+    "masked_fill": lambda input, mask, value: cast(where(mask, value, input), input.dtype),
+    "lerp": lambda input, end, weight: add(input, mul(sub(end, input), weight)),
     "clamp": _clamp,
     "clamp_min": lambda input, min: _clamp(input, min),
     "clamp_max": lambda input, max: _clamp(input, None, max),
@@ -271,40 +323,41 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "relu6": lambda input: _hardtanh(input, 0.0, 6.0),
     "leaky_relu": lambda input, negative_slope=0.01: call("leaky_relu", input, negative_slope),
     "elu": lambda input, alpha=1.0: call("elu", input, alpha),
-    "selu": lambda input: call("elu", input, 1.6732632423543772) * 1.0507009873554805,
+    "selu": lambda input: mul(call("elu", input, 1.6732632423543772), 1.0507009873554805),
     "softplus": lambda input, beta=1.0, threshold=20.0: call("softplus", input, beta, threshold),
-    "softsign": lambda input: input / (call("abs", input) + 1),
-    "mish": lambda input: input * call("tanh", call("softplus", input, 1.0, 40.0)),
+    "softsign": lambda input: call("div", input, add(call("abs", input), 1)),
+    "mish": lambda input: mul(input, call("tanh", call("softplus", input, 1.0, 40.0))),
     "gelu": _gelu,
     "prelu": _prelu,
     "sum": _sum,
     "mean": _mean,
-    "prod": _folding("prod"),
-    "amax": _folding("max"),
-    "amin": _folding("min"),
+    "prod": partial(_fold, "prod"),
+    "amax": partial(_fold, "max"),
+    "amin": partial(_fold, "min"),
     "norm": _norm,
     "linalg_norm": _vector_norm,
     "linalg_vector_norm": _vector_norm,
-    "linalg_vecdot": lambda x, y, dim=-1: linear.autocast(_sum(call("mul", x, y), dim)),
+    "linalg_vecdot": lambda x, y, dim=-1: nodes.autocast(_sum(mul(x, y), dim)),
     "normalize": _normalize,
     "cosine_similarity": _cosine_similarity,
     "softmax": _softmax,
     "layer_norm": _layer_norm,
     "batch_norm": _batch_norm,
-    "dropout": _dropout,
-    "linear": lambda input, weight, bias=None: linear.linear(input, weight, bias),
-    "matmul": lambda input, other: linear.matmul(input, other),
-    "rmatmul": lambda input, other: linear.matmul(other, input),
-    "embedding": _embedding,
-    "index_select": _index_select,
-    "to": _to,
-    "float": lambda input: cast(input, torch.float32),
-    "double": lambda input: cast(input, torch.float64),
-    "bool": lambda input: cast(input, torch.bool),
+    "linear": _linear,
+    "matmul": _matmul,
+    "rmatmul": lambda input, other: _matmul(other, input),
     "clone": lambda input: input,
     "zeros_like": lambda input, **options: _full_like(input, 0.0, **options),
     "ones_like": lambda input, **options: _full_like(input, 1.0, **options),
     "full_like": _full_like,
+    # This library's own, under names that torch cannot have.
+    "fg.input": Given.over,
+    "fg.ids": lambda index, end: node("ids", (), (index.slot, end), (), "edge", index.dtype),
+    "fg.aggregate": lambda input, reducer: nodes.aggregate(reducer, input),
+    "fg.softmax": lambda input: nodes.as_floating(input).then("softmax", domain="edge"),
+    "fg.call": call,
+    "fg.distinct": lambda input, number: input.then("cast", number),
+    "fg.combine": _combine,
 }
 _SYNONYMS = {
     "add": "radd",
@@ -318,7 +371,6 @@ _SYNONYMS = {
     "sigmoid": "special_expit",
     "logsigmoid": "log_sigmoid",
     "matmul": "mm bmm",
-    "to": "type_as",
     "and": "logical_and",
     "or": "logical_or",
     "invert": "logical_not",

@@ -1,6 +1,6 @@
-"""Hand one pass's tensors to its kernel."""
+"""One pass with its tensors: what chooses a schedule, and what the tuner and the profiler see."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache, lru_cache
 from typing import Any
 
@@ -19,7 +19,6 @@ from fusedgnn.native import Kernel, ffi, find_compiler, machine, runtime, usable
 from fusedgnn.program.expr import Domain
 
 _CACHE_LINE = 64
-_PARALLEL_WORK = 1 << 16  # values; less is done before a second thread wakes
 
 WINNERS = Winners(lambda: repr(machine()), Schedule)
 
@@ -31,15 +30,24 @@ def _key(step: TypedPass, kind: GraphKind, threads: int) -> str:
 
 
 @cache
-def _c_types() -> tuple[Any, ...]:
-    """Looked up once: a small kernel takes no longer than the Python around it."""
-    return ffi(), *map(ffi().typeof, ("int64_t[]", "uintptr_t[]", "void **", "fg_call *"))
-
-
-@cache
 def _single_row() -> Layout:
     """For passes that compute with parameters alone."""
     return Structure(np.empty((2, 0), np.int32), 1, 1).layout("target")
+
+
+def layout_of(structure: Structure, side: Domain, edge_ids: bool) -> Layout:
+    return _single_row() if side is Domain.PARAM else structure.layout(side, edge_ids)
+
+
+def new_output(step: TypedPass, buffer: Buffer, structure: Structure, slots: Any) -> torch.Tensor:
+    value = buffer.value
+    if value.domain is Domain.PARAM:
+        return memory.empty(buffer.item, buffer.dtype)
+    if value.domain is Domain.TABLE:
+        return memory.empty(slots[step.reads[step.program.operands.index(value.args[2])]].shape, buffer.dtype)
+    output = memory.empty((structure.count(value.domain), *buffer.item), buffer.dtype)
+    has_gaps = value.domain is Domain.EDGE and structure.layout(step.side, True).num_edges < structure.num_edges
+    return output.zero_() if has_gaps else output
 
 
 class Launch:
@@ -49,7 +57,7 @@ class Launch:
         self.step = step
         self.structure = structure
         self.inputs = list(map(readable, inputs, step.inputs))
-        self.layout = _single_row() if step.side is Domain.PARAM else structure.layout(step.side, step.needs_edge_ids)
+        self.layout = layout_of(structure, step.side, step.needs_edge_ids)
         self.kind = GraphKind.of(self.layout.num_rows, structure.count(step.far_side), self.layout.num_edges)
         self.threads = usable_threads(torch.get_num_threads())
         for table, index in step.lookups:
@@ -97,13 +105,9 @@ class Launch:
         step, layout = self.step, self.layout
         if schedule.ordered and step.may_reorder:
             layout = ordered_layout(self.structure, step.side, step.needs_edge_ids)
-        outputs = [self._output(buffer) for buffer in step.outputs]
-        addresses = [tensor.data_ptr() for tensor in (*self.inputs, *outputs)]
-        strides = [tensor.stride(0) if tensor.dim() else 0 for tensor in self.inputs]
-        strides += [
-            out.numel() if b.value.op in ("total", "scatter") else b.size
-            for out, b in zip(outputs, step.outputs, strict=True)
-        ]
+        slots = dict(zip(step.reads, self.inputs, strict=True))
+        outputs = [new_output(step, buffer, self.structure, slots) for buffer in step.outputs]
+        addresses, strides = list(map(memory.address, (*self.inputs, *outputs))), self.strides(outputs)
         if not (schedule.panel and step.gathered):
             return outputs, self._call(schedule, layout, addresses, strides, step.extents)
         width = step.extents[0] if step.splits_into_panels else 1
@@ -123,38 +127,34 @@ class Launch:
             )
         return outputs, kernel
 
-    def _output(self, buffer: Buffer) -> torch.Tensor:
-        value = buffer.value
-        if value.domain is Domain.PARAM:
-            return memory.empty(buffer.item, buffer.dtype)
-        if value.domain is Domain.TABLE:
-            return memory.empty(self.inputs[self.step.program.operands.index(value.args[2])].shape, buffer.dtype)
-        output = memory.empty((self.structure.count(value.domain), *buffer.item), buffer.dtype)
-        has_gaps = value.domain is Domain.EDGE and self.layout.num_edges < self.structure.num_edges
-        return output.zero_() if has_gaps else output
+    def strides(self, outputs: Sequence[torch.Tensor]) -> list[int]:
+        written = zip(outputs, self.step.outputs, strict=True)
+        sizes = [out.numel() if buffer.value.op in ("total", "scatter") else buffer.size for out, buffer in written]
+        read = zip(self.inputs, self.step.inputs, strict=True)
+        return [buffer.size if tensor.is_contiguous() else tensor.stride(0) for tensor, buffer in read] + sizes
 
-    def _call(
-        self, schedule: Schedule, layout: Layout, addresses: list[int], strides: list[int], extents: tuple[int, ...]
-    ) -> Kernel:
-        step, (c, numbers_type, pointers_type, buffers_type, call_type) = self.step, _c_types()
+    def bound(
+        self, schedule: Schedule, slots: Sequence[int], strides: list[int], extents: tuple[int, ...]
+    ) -> tuple[tuple[Any, ...], Kernel]:
+        """The fields of an `fg_pass`, which own the arrays that it points to; and its kernel."""
+        step, c = self.step, ffi()
         if schedule.specialised:
             contiguous = extents == step.extents and all(
-                stride == buffer.size or buffer.value.domain is Domain.PARAM
-                for stride, buffer in zip(strides, step.inputs, strict=False)
+                stride == buffer.size for stride, buffer in zip(strides, step.inputs, strict=False)
             )
             kernel = kernel_of(step, schedule.tile, extents, schedule.prefetch > 0, contiguous)
         else:
             kernel = kernel_of(step, schedule.tile, None, True)
-        work = (layout.num_edges + layout.num_rows) * (8 + (extents[-1] if extents else 0))
-        threads = self.threads if work > _PARALLEL_WORK else 1
         stream = schedule.stream and bool(step.streamed) and extents[-1] * step.real.itemsize % _CACHE_LINE == 0
-        numbers = c.new(numbers_type, [*strides, *extents])
-        pointers = c.new(pointers_type, addresses)
-        options = (threads, schedule.block, schedule.prefetch, stream)
-        call = c.new(
-            call_type, (layout.struct, c.cast(buffers_type, pointers), numbers, numbers + len(strides), *options)
-        )
-        if kernel.function(call):
+        arrays = c.new("int64_t[]", strides), c.new("int64_t[]", extents)
+        call = (c.NULL, c.NULL, *arrays, self.threads, schedule.block, schedule.prefetch, stream)
+        return (kernel.function, c.new("int32_t[]", slots), len(slots), 8 + sum(extents[-1:]), call), kernel
+
+    def _call(
+        self, schedule: Schedule, layout: Layout, addresses: list[int], strides: list[int], extents: tuple[int, ...]
+    ) -> Kernel:
+        fields, kernel = self.bound(schedule, list(range(len(addresses))), strides, extents)
+        if runtime().fg_run_passes([fields], 1, [layout.struct], addresses):
             raise MemoryError("not enough memory for a kernel's scratch space")
         return kernel
 

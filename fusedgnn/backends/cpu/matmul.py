@@ -65,7 +65,7 @@ def _rows(tensor: Tensor) -> Tensor:
 def _call(tensors: tuple[Tensor | None, ...], strides_and_extents: tuple[int, ...]) -> None:
     c, kernel = ffi(), _kernel(current_target())
     assert kernel is not None
-    pointers = c.new("uintptr_t[]", [0 if tensor is None else tensor.data_ptr() for tensor in tensors])
+    pointers = c.new("uintptr_t[]", [0 if tensor is None else memory.address(tensor) for tensor in tensors])
     numbers = c.new("int64_t[]", strides_and_extents)
     threads = usable_threads(torch.get_num_threads())
     if kernel.function(c.new("fg_call *", (c.NULL, c.cast("void **", pointers), numbers, numbers + 5, threads))):

@@ -12,6 +12,7 @@ from fusedgnn.backends.buffers import Buffer, lookups
 from fusedgnn.backends.protocol import Job, accumulation_dtype
 from fusedgnn.codegen.c import DEFAULT_TILE, Variant, kernel_source
 from fusedgnn.native import Kernel, Target, Unavailable, load_kernel
+from fusedgnn.program import dump
 from fusedgnn.program.expr import SIDES, Domain, Expr
 from fusedgnn.program.form import Program
 from fusedgnn.program.passes import split
@@ -77,7 +78,9 @@ class TypedPass:
 
 @lru_cache(maxsize=4096)
 def source_of(program: Program, side: Domain, variant: Variant) -> str:
-    return kernel_source(program, side, variant)
+    source = kernel_source(program, side, variant)
+    dump.write(f"kernel_{program.digest}", "c", lambda: source)
+    return source
 
 
 @lru_cache(maxsize=4096)

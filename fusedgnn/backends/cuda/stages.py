@@ -12,6 +12,7 @@ from fusedgnn.backends.buffers import Buffer, lookups
 from fusedgnn.backends.protocol import accumulation_dtype
 from fusedgnn.codegen.triton import Stage, Tile, Tiling, kernel_source, stages_of
 from fusedgnn.native import Unavailable
+from fusedgnn.program import dump
 from fusedgnn.program.expr import SIDES, Domain
 from fusedgnn.program.form import Program
 from fusedgnn.program.passes import split
@@ -66,7 +67,9 @@ class TypedStage:
 
 @lru_cache(maxsize=4096)
 def source_of(step: TypedStage, tile: Tile, finishing: bool) -> str:
-    return kernel_source(step.stage, step.tiling, tile, 8 * step.real.itemsize, step.fixed_order, finishing)
+    source = kernel_source(step.stage, step.tiling, tile, 8 * step.real.itemsize, step.fixed_order, finishing)
+    dump.write(f"kernel_{step.stage.program.digest}", "py", lambda: source)
+    return source
 
 
 @lru_cache(maxsize=4096)

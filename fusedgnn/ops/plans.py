@@ -1,0 +1,161 @@
+"""Run a tape's plan: its programs, and the steps of torch around them. Under torch.compile this code is traced."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedgnn.backends.log import record
+from fusedgnn.backends.memory import is_plain_eager, snapshot
+from fusedgnn.graph import Graph, internal
+from fusedgnn.ops import dense
+from fusedgnn.ops.run import Scalar, run_in_order, signature
+from fusedgnn.program import catalogue
+from fusedgnn.tracing.recorder import PINNED
+from fusedgnn.tracing.regions import Plan, plan
+from fusedgnn.tracing.tape import ENDS, Node, TraceError
+
+_SAMPLED_EDGES = 256
+_MOST_CANCELLED = 100  # features may be this many times their differences: seven bits of a float's 24
+
+
+class _TooClose(Exception):
+    """The ends of the edges differ so little that a product of each would lose the digits of their difference."""
+
+
+def evaluate(graph: Graph, name: str, outputs: Sequence[Node], inputs: list[Tensor]) -> list[Tensor]:
+    try:
+        return _follow(plan(name, tuple(outputs), internal.is_whole(graph)), graph, inputs)
+    except _TooClose:
+        return _follow(plan(name, tuple(outputs), False), graph, inputs)
+
+
+@torch.compiler.assume_constant_result
+def _pinned_plan(name: str, positions: tuple[int, ...]) -> Any:
+    try:
+        return plan(name, tuple(PINNED[position] for position in positions), False)
+    except TraceError as error:
+        return str(error)
+
+
+def evaluate_pinned(graph: Graph, name: str, positions: tuple[int, ...], inputs: list[Tensor]) -> list[Tensor]:
+    found = _pinned_plan(name, positions)
+    if isinstance(found, str):
+        raise TraceError(found)
+    return _follow(found, graph, inputs)
+
+
+def _follow(plan: Plan, graph: Graph, inputs: list[Tensor]) -> list[Tensor]:
+    steps, outputs, numbers = plan
+    slots: dict[int, Any] = dict(enumerate(inputs))
+    for i, number in enumerate(numbers):
+        slots[-1 - i] = number
+    for op, args, attr, results, dead in steps:
+        given = [slots[slot] for slot in args]
+        for slot in dead:
+            del slots[slot]
+        if op == "program":
+            operands = [Scalar(each) if isinstance(each, float) else each for each in given]
+            for i, tensor in enumerate(run_in_order(attr[0], graph, operands, attr[1], attr[2])):
+                slots[results[i]] = tensor
+        else:
+            slots[results[0]] = _STEPS[op](graph, attr, *given)
+    return [slots[slot] for slot in outputs]
+
+
+def _left_to_torch(name: str, reason: str) -> None:
+    if not torch.compiler.is_compiling():
+        record(name, "torch", reason)
+
+
+def _linear(graph: Graph, attr: Any, x: Tensor, *parameters: Tensor) -> Tensor:
+    name, domain, dtype, borrowed = attr
+    if domain == "edge":
+        _left_to_torch(name, f"torch is faster at a product of {list(parameters[0].shape)} for each edge")
+    if parameters[0].requires_grad and torch.is_grad_enabled():
+        readable = domain in ENDS and x.is_cpu and is_plain_eager() and internal.is_whole(graph)
+        if readable and not math.isfinite(x.detach().sum()):  # a node without edges must not reach the gradient
+            used = torch.bincount(internal.index(graph)[int(domain == "target")], minlength=len(x)) > 0
+            x = torch.where(used.view(-1, *[1] * (x.dim() - 1)), x, 0)
+        elif borrowed:  # PyG's gather would have made its own copy
+            x = snapshot(x)
+    return dense.linear(*[each if each.dtype is dtype else each.to(dtype) for each in (x, *parameters)])
+
+
+def _apart(graph: Graph, attr: Any, first: Tensor, second: Tensor) -> Tensor:
+    op, *ends = attr
+    edges = internal.index(graph)[:, :: graph.num_edges // _SAMPLED_EDGES + 1].to(graph.device)
+    with torch.no_grad():
+        a, b = (x.index_select(0, edges[int(end == "target")]) for x, end in zip((first, second), ends, strict=True))
+        sizes = [
+            torch.linalg.vector_norm(x) / math.sqrt(max(len(x), 1)) for x in (first, a + b if op == "add" else a - b)
+        ]
+    if len(a) and not sizes[0] <= _MOST_CANCELLED * sizes[1]:
+        raise _TooClose
+    return first
+
+
+def _spmm(graph: Graph, reducer: str, *operands: Tensor) -> Tensor:
+    return run_in_order(signature(catalogue.spmm, reducer, len(operands) > 1), graph, list(operands[::-1]))[0]
+
+
+def _aggregate(graph: Graph, attr: Any, messages: Tensor) -> Tensor:
+    name, reducer = attr
+    _left_to_torch(name, "kernels compute in floating point, which would round these integers")
+    targets = internal.index(graph)[1].to(graph.device, torch.int64).view(-1, *[1] * (messages.dim() - 1))
+    zeros, kind = (
+        messages.new_zeros(graph.num_targets, *messages.shape[1:]),
+        {"max": "amax", "min": "amin"}.get(reducer),
+    )
+    return zeros.scatter_reduce(0, targets.expand_as(messages), messages, kind or reducer, include_self=False)
+
+
+def _tensor(graph: Graph, value: Any) -> Tensor:
+    if isinstance(value, Tensor):
+        return value
+    return torch.full((), value, dtype=torch.float64 if isinstance(value, float) else None, device=graph.device)
+
+
+def _call(graph: Graph, attr: Any, *args: Any) -> Tensor:
+    name, dtype = attr
+    function = getattr(torch, {"max": "maximum", "min": "minimum", "detach": "clone"}.get(name, name))
+    return function(*[_tensor(graph, arg) for arg in args]).to(dtype)
+
+
+def _expand(graph: Graph, attr: Any, value: Any) -> Tensor:
+    domain, shape, dtype = attr
+    x = _tensor(graph, value).to(dtype)
+    return x.expand({"edge": graph.num_edges, "source": graph.num_sources}.get(domain, graph.num_targets), *shape)
+
+
+def _fold(graph: Graph, attr: Any, x: Tensor) -> Tensor:
+    for dim in attr[1]:
+        x = getattr(x, {"max": "amax", "min": "amin"}.get(attr[0], attr[0]))(dim, keepdim=True)
+    return x
+
+
+def _rows(graph: Graph, wraps: bool, table: Tensor, index: Tensor) -> Tensor:
+    return table[index] if wraps else table.index_select(0, index.flatten()).view(*index.shape, *table.shape[1:])
+
+
+_STEPS: dict[str, Callable[..., Any]] = {
+    "const": lambda graph, value: value,
+    "reshape": lambda graph, attr, x: x.reshape((*x.shape[: attr[0]], *attr[1])),
+    "permute": lambda graph, order, x: x.permute(order),
+    "slice": lambda graph, attr, x: x.narrow(*attr),
+    "cast": lambda graph, dtype, x: x.to(dtype),
+    "copy": lambda graph, _, x: x.clone(memory_format=torch.contiguous_format),
+    "cat": lambda graph, dim, *parts: torch.cat(parts, 1 + dim),
+    "at": lambda graph, end, x: internal.rows_at(graph, end, x),
+    "wrap": lambda graph, _, index, table: torch.where(index < 0, index + table.shape[0], index),
+    "rows": _rows,
+    "call": _call,
+    "expand": _expand,
+    "fold": _fold,
+    "aggregate": _aggregate,
+    "apart": _apart,
+    "linear": _linear,
+    "spmm": _spmm,
+}

@@ -1,0 +1,71 @@
+"""What a call depends on or does beside its arguments and results: torch's modes, and writes to memory."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import DispatchKey, _autograd
+
+from fusedgnn.tracing.lazy import found
+
+# Their names do not tell that they write, or that they hand out memory to write to.
+_MAY_WRITE = frozenset(
+    {"batch_norm", "instance_norm", "numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage", "storage"}
+)
+_AUTOGRAD_KEYS = (DispatchKey.AutogradFunctionality, DispatchKey.ADInplaceOrView)
+_SMALL = 1 << 12  # values
+
+
+def modes(device: str) -> tuple[Any, ...]:
+    """Forward-mode gradients are off inside an autograd.Function, and a checkpoint sets the hooks."""
+    autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+    hooks = _autograd._top_saved_tensors_default_hooks(True)
+    return torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled(), torch.is_inference_mode_enabled(), autocast, hooks
+
+
+def restored(earlier: tuple[Any, ...], device: str) -> AbstractContextManager[None]:
+    return nullcontext() if modes(device) == earlier else _restored(device, *earlier)
+
+
+@contextmanager
+def _restored(device: str, grad: bool, forward: bool, inference: bool, autocast: Any, hooks: Any) -> Iterator[None]:
+    with ExitStack() as undo:
+        while (top := _autograd._top_saved_tensors_default_hooks(True)) not in (hooks, None):
+            _autograd._pop_saved_tensors_default_hooks()
+            undo.callback(_autograd._push_saved_tensors_default_hooks, *top)
+        undo.enter_context(torch.inference_mode(inference))
+        undo.enter_context(torch.set_grad_enabled(grad))
+        undo.enter_context(torch.autograd.forward_ad._set_fwd_grad_enabled(forward))
+        undo.enter_context(torch.autocast(device, autocast, enabled=autocast is not None))
+        yield
+
+
+@contextmanager
+def autograd_again() -> Iterator[None]:
+    """Within `__torch_dispatch__`, where autograd has had its turn."""
+    with ExitStack() as undo:
+        for key in _AUTOGRAD_KEYS:
+            undo.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
+        yield
+
+
+def written(name: str, in_place: bool, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    """The tensors that a call may change."""
+    if " " in name or name in _MAY_WRITE or kwargs.get("max_norm") is not None:
+        return found(Tensor, (args, kwargs))
+    if in_place or kwargs.get("inplace"):
+        return found(Tensor, args[0] if args else kwargs)
+    return found(Tensor, kwargs["out"]) if "out" in kwargs else []
+
+
+def overlap(first: Tensor, second: Tensor) -> bool:
+    with torch._C.DisableTorchFunction():
+        return first is second or torch._C._is_alias_of(first, second)  # type: ignore[attr-defined]
+
+
+def is_written_unseen(tensor: Tensor) -> bool:
+    """Whether it is a small buffer that NumPy shares, and so may be written with no call of torch."""
+    plain = type(tensor) is Tensor and tensor.layout is torch.strided and tensor.numel() <= _SMALL
+    return plain and not tensor.untyped_storage().resizable()

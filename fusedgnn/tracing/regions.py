@@ -1,0 +1,211 @@
+"""Cut a rewritten tape into regions, each one program, and the steps that are left to torch around them.
+
+The result is a plan: plain values, which torch.compile can hold as a constant.
+"""
+
+import os
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import torch
+
+from fusedgnn.program import dump
+from fusedgnn.program.form import signature_of
+from fusedgnn.tracing import nodes, tape
+from fusedgnn.tracing.costs import is_exact_in_kernel
+from fusedgnn.tracing.lowering import lower
+from fusedgnn.tracing.rewrites import GUARDED, REWRITES, rewritten
+from fusedgnn.tracing.tape import VIEWS, Node, walk
+
+# A step: its operation, the slots of its arguments, an attribute, the slots of its results, and those then dead.
+Step = tuple[str, tuple[int, ...], Any, tuple[int, ...], tuple[int, ...]]
+# The steps, the slots of the outputs, and the tape's numbers. Number i is in slot -1 - i, and input i in slot i.
+Plan = tuple[tuple[Step, ...], tuple[int, ...], tuple[float, ...]]
+
+_TORCHS_OWN = ("input", "ids", "linear", "spmm", "rows", "wrap", "apart")
+_FIRST_TEMPORARY = 1 << 20
+
+
+@lru_cache(maxsize=1024)
+def plan(name: str, outputs: tuple[Node, ...], guarded: bool) -> Plan:
+    """`guarded` allows the rewrites that check their data."""
+    numbers: list[float] = []
+
+    def numbered(each: Node) -> Node | None:
+        if each.op != "number":
+            return None
+        numbers.append(nodes.value_of(each))
+        return each.but(attr=len(numbers) - 1)
+
+    return *_steps(name, rewritten(outputs, numbered), guarded), tuple(numbers)
+
+
+@lru_cache(maxsize=1024)
+def _steps(name: str, outputs: tuple[Node, ...], guarded: bool) -> tuple[tuple[Step, ...], tuple[int, ...]]:
+    history = [("as recorded", outputs)]
+    for rule in REWRITES:
+        if guarded or rule not in GUARDED:
+            outputs = tuple(map(_whole, rewritten(outputs, rule)))
+            history += [(rule.__name__, outputs)] * (outputs != history[-1][1])
+    for _, version in history if os.environ.get("FUSEDGNN_VERIFY") == "1" else ():
+        tape.verify(version)
+    dump.write(name, "tape", lambda: "\n".join(f"# {title}\n{tape.text(version)}" for title, version in history))
+    planner = _Planner(name, outputs)
+    return planner.finished([planner.own_copy(output) for output in outputs])
+
+
+def _whole(output: Node) -> Node:
+    """A rewrite may find that an output, or a part of it, depends on one end alone. It still needs a row per edge."""
+    return (
+        output.but(args=tuple(map(_whole, output.args)))
+        if output.op == "cat" and output.domain == "edge"
+        else nodes.in_full(output)
+    )
+
+
+def _root(each: Node) -> Node:
+    return _root(each.args[0]) if each.op in (*VIEWS, "apart") else each
+
+
+class _Planner:
+    def __init__(self, name: str, outputs: Sequence[Node]) -> None:
+        self.name = name
+        self.steps: list[tuple[str, tuple[int, ...], Any, tuple[int, ...]]] = []
+        self.slots: dict[Node, int] = {}
+        self.handed_out: set[Node] = set()
+        self.by_torch: set[Node] = set()
+        every = walk(outputs)
+        for each in every:
+            if self._is_torchs(each):
+                self.by_torch.add(each)
+        for output in outputs:
+            self._join_by_torch(output)
+        stored = {*outputs, *(arg for each in self.by_torch for arg in each.args)}
+        # A region holds all the stored values that wait for the same number of earlier regions.
+        level: dict[Node, int] = {}
+        for each in every:
+            waits = each in self.by_torch
+            level[each] = max((level[arg] + (waits and self._is_computed(arg)) for arg in each.args), default=0)
+        for turn in range(max(level.values()) + 1):
+            now = [each for each in every if level[each] == turn]
+            for each in now:
+                if each in self.by_torch or (each in stored and not each.args):
+                    self.slots[each] = self._by_torch(each)
+            if region := [each for each in now if each in stored and self._is_computed(each)]:
+                self._region(region)
+
+    def _is_torchs(self, each: Node) -> bool:
+        stored = [arg in self.by_torch for arg in each.args]
+        if each.op in _TORCHS_OWN or (each.op == "cat" and each.domain != "edge"):
+            return True
+        if each.op == "cast":  # a wider copy per edge would only add traffic
+            widens = each.args[0].floating and each.args[0].dtype.itemsize <= each.dtype.itemsize
+            if stored[0] and not (widens and each.domain == "edge"):
+                return True
+        if each.op in VIEWS or (each.domain == "param" and each.op in ("add", "mul", "neg", "rsqrt")):
+            return any(stored)
+        if each.op == "add" and all(stored) and all(arg.op in ("linear", "add") for arg in each.args):
+            return each.domain in tape.ENDS
+        return bool(each.args) and not is_exact_in_kernel(each)
+
+    def _join_by_torch(self, output: Node) -> None:
+        if output.op == "cat":
+            self.by_torch.add(output)
+            for part in output.args:
+                self._join_by_torch(part)
+
+    def _is_computed(self, each: Node) -> bool:
+        return bool(each.args) and each not in self.by_torch
+
+    def _add(self, op: str, args: Sequence[int], attr: Any = None, results: int = 1) -> int:
+        first = self.steps[-1][3][-1] + 1 if self.steps else _FIRST_TEMPORARY
+        self.steps.append((op, tuple(args), attr, tuple(range(first, first + results))))
+        return first
+
+    def _by_torch(self, each: Node) -> int:
+        op, lead, args = each.op, int(each.domain != "param"), [self.slots[arg] for arg in each.args]
+        match op:
+            case "input" | "ids":
+                return each.attr if op == "input" else each.attr[0]
+            case "number":
+                return -1 - each.attr
+            case "const":
+                return self._add("const", [], nodes.value_of(each))
+            case "reshape":
+                return self._add(op, args, (lead, each.shape))
+            case "permute":
+                return self._add(op, args, (*range(lead), *(lead + dim for dim in each.attr)))
+            case "slice":
+                return self._add(op, args, (lead + each.attr[0], each.attr[1], each.shape[each.attr[0]]))
+            case "cast":
+                return self._add(op, args, each.dtype)
+            case "linear":
+                borrowed = _root(each.args[0]).op == "input"
+                return self._add(op, args, (self.name, each.domain, each.dtype, borrowed))
+            case "spmm" | "rows" | "wrap" | "apart":
+                return self._add(op, args, each.attr)
+            case "aggregate":
+                return self._add(op, [self._aligned(each.args[0], "edge", each.shape)], (self.name, each.attr))
+            case "gather":
+                return self._add("at", args, "target")
+        args = [self._aligned(arg, each.domain, each.shape) for arg in each.args]
+        attr = (each.attr[0], tuple(1 + dim for dim in each.attr[1])) if op == "fold" else each.attr
+        if op == "expand":
+            return self._add(op, args, (each.domain, each.shape, each.dtype))
+        return self._add(op, args, attr) if op in ("fold", "cat") else self._add("call", args, (op, each.dtype))
+
+    def _aligned(self, arg: Node, domain: str, shape: tuple[int, ...]) -> int:
+        """An argument with the rows and the dimensions that torch's broadcasting needs."""
+        slot = self.slots[arg]
+        if arg.domain == "param":
+            return slot
+        if len(arg.shape) < len(shape):
+            slot = self._add("reshape", [slot], (1, (1,) * (len(shape) - len(arg.shape)) + arg.shape))
+        return slot if arg.domain == domain else self._add("at", [slot], arg.domain)
+
+    def _region(self, outputs: list[Node]) -> None:
+        lowered = lower(self.name, outputs, self.by_torch)
+        inside = [each for each in walk(outputs, self.by_torch.__contains__) if each.floating and each.args]
+        wide = any(each.dtype is torch.float64 for each in inside) or any(output.integral for output in outputs)
+        floats = {output.dtype for output in outputs if output.floating}
+        dtype = torch.float64 if wide else floats.pop() if len(floats) == 1 else torch.float32
+        operands = []
+        for each, extents, order, is_index in lowered.operands:
+            slot, lead = (
+                self.slots[each] if each in self.by_torch else self._by_torch(each),
+                int(each.domain != "param"),
+            )
+            if not (each.floating or is_index):
+                slot = self._add("cast", [slot], dtype)
+            if each.shape != extents:
+                slot = self._add("reshape", [slot], (lead, extents))
+            operands.append(self._ordered(slot, lead, order))
+        first = self._add("program", operands, (signature_of(lowered.program), dtype, lowered.extents), len(outputs))
+        for slot, (output, order) in enumerate(zip(outputs, lowered.orders, strict=True), first):
+            extents = [
+                lowered.extents[lowered.program.axes.index(axis)] for axis in lowered.program.outputs[slot - first].axes
+            ]
+            ordered = self._ordered(slot, 1, order)
+            ordered = ordered if ordered == slot else self._add("copy", [ordered])
+            if tuple(extents[i] for i in order) != output.shape:
+                ordered = self._add("reshape", [ordered], (1, output.shape))
+            self.slots[output] = ordered if output.dtype is dtype else self._add("cast", [ordered], output.dtype)
+
+    def _ordered(self, slot: int, lead: int, order: tuple[int, ...]) -> int:
+        in_order = list(order) == sorted(order)
+        return slot if in_order else self._add("permute", [slot], (*range(lead), *(lead + axis for axis in order)))
+
+    def own_copy(self, output: Node) -> int:
+        """The caller may write to each result, so none may share memory with an input or with another."""
+        root, slot = _root(output), self.slots[output]
+        shared = root in self.handed_out or (root.op in ("input", "ids", "expand") and root in self.by_torch)
+        self.handed_out.add(root)
+        if root.op in ("linear", "add"):  # autocast may have chosen their type
+            slot = self._add("cast", [slot], output.dtype)
+        return self._add("copy", [slot]) if shared else slot
+
+    def finished(self, outputs: list[int]) -> tuple[tuple[Step, ...], tuple[int, ...]]:
+        last_use = {slot: i for i, step in enumerate(self.steps) for slot in step[1] if slot not in outputs}
+        dead = [tuple(slot for slot in set(step[1]) if last_use.get(slot) == i) for i, step in enumerate(self.steps)]
+        return tuple((*step, dead[i]) for i, step in enumerate(self.steps)), tuple(outputs)
