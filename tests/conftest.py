@@ -29,6 +29,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    os.environ["FUSEDGNN_VERIFY"] = "1"
     # Workers inherit this. Their idle OpenMP threads would spin on each other's cores, and training take 20x as long.
     if getattr(config.option, "numprocesses", None):
         os.environ.setdefault("OMP_WAIT_POLICY", "passive")
@@ -69,6 +70,7 @@ def kernels(request, monkeypatch):
         pytest.skip("about the C kernels")
     else:
         monkeypatch.setattr("fusedgnn.backends.cpu.backend.CpuBackend.run", _run_by_triton)
+        monkeypatch.setattr("fusedgnn.backends.cpu.backend.CpuBackend.prepares", False)
         monkeypatch.setattr("fusedgnn.graph.cache.on_host", lambda tensor: False)
     return chosen
 

@@ -190,7 +190,7 @@ def test_several_results_and_one_weight_per_edge(edge_index):
 
 
 def test_a_changed_closure_takes_effect_without_a_new_program(edge_index):
-    from fusedgnn.tracing.lowering import lower
+    from fusedgnn.tracing.regions import _steps
 
     graph, x = fg.Graph.from_edge_index(edge_index, NODES), torch.randn(NODES, 5)
     misses = set()
@@ -200,7 +200,7 @@ def test_a_changed_closure_takes_effect_without_a_new_program(edge_index):
             return x_j / temperature  # noqa: B023
 
         torch.testing.assert_close(fg.propagate(graph, message, x=x), gathered(edge_index, message, "sum", x=x))
-        misses.add(lower.cache_info().misses)
+        misses.add(_steps.cache_info().misses)
     assert len(misses) == 1
 
 
