@@ -9,6 +9,7 @@ import torch
 
 import fusedgnn as fg
 from fusedgnn.backends import selection
+from fusedgnn.backends.tuning import observing
 from fusedgnn.graph import internal
 from fusedgnn.ops.run import run, signature
 from fusedgnn.program import catalogue, expr
@@ -210,3 +211,8 @@ def fused():
         yield log
     assert log
     assert [entry for entry in log if not entry.fused] == []
+
+
+def scheduled(schedule):
+    """A context in which every pass runs on this schedule."""
+    return observing(lambda _, launch: setattr(launch, "schedule", lambda: schedule))

@@ -5,13 +5,12 @@ from functools import cache
 import pytest
 import torch
 
-from fusedgnn.backends.cpu.launch import Launch
 from fusedgnn.backends.cpu.schedule import Schedule
 from fusedgnn.program import catalogue, expr
 from fusedgnn.program import functions as fn
 from fusedgnn.program.catalogue import EDGE, SOURCE, TARGET, WIDTH
 from tests.oracles import random_graph
-from tests.random_programs import Case, fused
+from tests.random_programs import Case, fused, scheduled
 from tests.slow import slow_except
 
 
@@ -46,8 +45,7 @@ def bits(name, schedule, threads):
     # The cotangent must not depend on the thread count either, as torch's sums do.
     inputs = [tensor.requires_grad_() for tensor in case.floats.values()]
     before = torch.get_num_threads()
-    with pytest.MonkeyPatch.context() as patch, fused():
-        patch.setattr(Launch, "schedule", lambda self: schedule)
+    with scheduled(schedule), fused():
         torch.set_num_threads(threads)
         try:
             (out,) = case(*inputs)

@@ -83,10 +83,10 @@ ABSURD = {
     "wide sum": (lambda y: summed([-y for _ in range(1001)]), (2,), limits.MAX_OPERATIONS),
     "doubled cat": (lambda y: repeated(lambda z: torch.cat([z, z], 1), 100, y), (2,), limits.MAX_OPERATIONS),
     "cat of a million": (lambda y: torch.cat([y] * 10**6, 1), (2,), limits.MAX_OPERATIONS),
-    "nested cat": (lambda y: repeated(joined_both_ways, 40, y).unsqueeze(1), (2, 2), limits.MAX_TRACED),
+    "nested cat": (lambda y: repeated(joined_both_ways, 40, y).unsqueeze(1), (2, 2), limits.MAX_ITEM_VALUES),
     "repeat": (lambda y: y.repeat(1, 10**12).sum(1), (2,), limits.MAX_ITEM_VALUES),
     "doubled repeat": (lambda y: repeated(lambda z: z.repeat(1, 2), 60, y), (2,), limits.MAX_ITEM_VALUES),
-    "split": (lambda y: y.expand(-1, 10**12).split(1, 1), (1,), limits.MAX_OPERATIONS),
+    "split": (lambda y: y.expand(-1, 10**7).split(1, 1), (1,), limits.MAX_OPERATIONS),
     "every order of the axes": (lambda y: repeated(shuffled, 60, y), (2,) * 10, limits.MAX_STEPS),
 }
 
@@ -97,6 +97,7 @@ def test_an_absurd_function_is_refused(name, refusal):
     assert refusal(lambda: fused(function, features(*shape))).endswith(f"the limit is {limit}")
 
 
+@pytest.mark.slow
 def test_an_absurd_derivative_is_refused(refusal):
     def differentiate():
         x = features(2)

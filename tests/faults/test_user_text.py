@@ -40,6 +40,7 @@ def sources_of(class_name, argument, monkeypatch):
     edge_index, data = torch.tensor([[0, 1, 2], [1, 2, 0]]), {argument: torch.ones(3, 4, requires_grad=True)}
     with monkeypatch.context() as patch, fg.explain() as log:
         patch.setattr(CpuBackend, "run", generate)
+        patch.setattr(CpuBackend, "prepares", False)
         layer.propagate(edge_index, **data).sum().backward()
         fg.propagate(fg.Graph.from_edge_index(edge_index, 3), layer.message, **data).sum().backward()
     assert [(entry.op, entry.fused) for entry in log[:2]] == [(class_name, True), (f"{class_name}.backward", True)]

@@ -16,6 +16,7 @@ from torch_geometric.utils import segment, softmax, to_torch_coo_tensor
 
 import fusedgnn as fg
 from benchmarks.pyg_convolutions import CONVOLUTIONS, build, inputs, tensors_in
+from tests.slow import slow_except
 
 NODES, EDGES, WIDTH = 30, 150, 24
 TABLE = dict(
@@ -78,7 +79,7 @@ def plain(layer, x_i, x_j, **_):
     return x_j - 0.5 * x_i
 
 
-@pytest.mark.parametrize("name", CONVOLUTIONS)
+@pytest.mark.parametrize("name", slow_except(CONVOLUTIONS, "APPNP", "GINEConv", "EdgeConv", "AGNNConv", "RGCNConv"))
 def test_every_convolution_matches_and_is_fused_as_the_docs_say(graph, name):
     try:
         x = graph["x"].detach().float().requires_grad_() if name == "PANConv" else graph["x"]  # it has no float64
@@ -109,6 +110,16 @@ def test_aggregators(graph, aggr):
 
 def test_pygs_softmax_runs_in_the_same_kernel(graph):
     def attend(layer, x_i, x_j, index, size_i, **_):
+        return softmax((x_i * x_j).sum(-1), index, num_nodes=size_i)[:, None] * x_j
+
+    stock = Custom(attend)
+    with fg.explain() as log:
+        torch.testing.assert_close(fg.accelerate(copy.deepcopy(stock))(**graph), stock(**graph))
+    assert [entry.fused for entry in log] == [True]
+
+
+def test_kept_tensors_are_real_and_lie_on_the_path_of_the_gradient(graph):
+    def attend(layer, x_i, x_j, index, size_i, **_):
         layer.alpha = softmax((x_i * x_j).sum(-1), index, num_nodes=size_i)
         layer.seen.append(layer.alpha * 2)
         return layer.alpha[:, None] * x_j
@@ -116,8 +127,14 @@ def test_pygs_softmax_runs_in_the_same_kernel(graph):
     stock = Custom(attend)
     fused = fg.accelerate(copy.deepcopy(stock))
     with fg.explain() as log:
-        torch.testing.assert_close(fused(**graph), stock(**graph))
-    assert [entry.fused for entry in log] == [True]
+        outs = fused(**graph), stock(**graph)
+    assert [entry.fused for entry in log] == [True] * 3
+    torch.testing.assert_close(*outs)
+    through = [
+        torch.autograd.grad(out.sum(), each.alpha, retain_graph=True)
+        for out, each in zip(outs, (fused, stock), strict=True)
+    ]
+    torch.testing.assert_close(*through)
     assert type(fused.alpha) is type(fused.seen[0]) is Tensor
     torch.testing.assert_close(fused.alpha, stock.alpha)
     kept = [torch.autograd.grad(layer.seen[0].square().sum(), graph["x"]) for layer in (fused, stock)]
@@ -165,7 +182,9 @@ def test_bipartite_and_sparse_input(graph):
     assert not compare(Custom(gated), {**graph, "x": (graph["x"], targets)})
     assert not compare(Custom(gated), {**graph, "edge_index": to_torch_coo_tensor(graph["edge_index"], size=NODES)})
     assert not compare(Custom(gated), {**graph, "edge_index": graph["edge_index"][:, :0]})
-    compare(Custom(plain, "mean"), {**graph, "edge_index": graph["edge_index"][:, :NODES]})  # as many edges as nodes
+    assert not compare(
+        Custom(plain, "mean"), {**graph, "edge_index": graph["edge_index"][:, :NODES]}
+    )  # as many edges as nodes
 
 
 class Reverse(torch.autograd.Function):
@@ -236,19 +255,21 @@ def read_before_a_change(layer, x_j, index, size_i, **_):
     return x_j.sort()[0] + before[index]
 
 
-@pytest.mark.parametrize("edges", [EDGES, 1])
 @pytest.mark.parametrize(
-    "function",
+    ("function", "edges", "reason"),
     [
-        lambda layer, x_j, **_: x_j * layer.lin.bias.to(x_j) * layer.count.type_as(x_j),
-        lambda layer, x_j, **_: x_j * x_j.squeeze().dim(),
-        reshaped_in_place,
-        read_before_a_change,
+        (lambda layer, x_j, **_: x_j * layer.lin.bias.to(x_j) * layer.count.type_as(x_j), EDGES, ""),
+        (lambda layer, x_j, **_: x_j * layer.lin.bias.to(x_j) * layer.count.type_as(x_j), 1, ""),
+        (lambda layer, x_j, **_: x_j * x_j.squeeze().dim(), EDGES, ""),
+        (lambda layer, x_j, **_: x_j * x_j.squeeze().dim(), 1, "lone edge"),
+        *((reshaped_in_place, edges, "in place") for edges in (EDGES, 1)),
+        *((read_before_a_change, edges, "sort") for edges in (EDGES, 1)),
     ],
 )
-def test_conversions_and_changes_in_place(graph, function, edges):
-    with fg.backend("reference"):
-        compare(Custom(function), {**graph, "edge_index": graph["edge_index"][:, :edges]}, calls=1)
+def test_conversions_and_changes_in_place(graph, function, edges, reason):
+    found = compare(Custom(function), {**graph, "edge_index": graph["edge_index"][:, :edges]}, calls=1)
+    assert reason in found
+    assert bool(found) == bool(reason)
 
 
 def test_edge_update_may_concatenate_both_ends(graph):
@@ -268,8 +289,7 @@ def test_an_aggregation_that_needs_ptr_gets_it(graph):
             return segment(inputs, ptr)
 
     edge_index = torch_geometric.EdgeIndex(graph["edge_index"], sparse_size=(NODES, NODES)).sort_by("col")[0]
-    with fg.backend("reference"):
-        compare(Segments(plain), {**graph, "edge_index": edge_index.fill_cache_()})
+    assert "has no fused form" in compare(Segments(plain), {**graph, "edge_index": edge_index.fill_cache_()})
 
 
 @pytest.mark.parametrize("name", ["FAConv", "GMMConv", "PointTransformerConv"])
@@ -277,7 +297,9 @@ def test_reversed_flow_with_pairs_of_features(graph, name):
     stock = build(name, WIDTH).double()
     stock.flow = "target_to_source"
     with fg.backend("reference"):
-        compare(stock, inputs(name, **graph), calls=1)
+        reasons = set(compare(stock, inputs(name, **graph), calls=1).split("; "))
+    paired = "flow is reversed on a pair of different tensors"
+    assert reasons == {"the reference back end was chosen" if name == "GMMConv" else paired}
 
 
 @pytest.mark.parametrize(
@@ -290,8 +312,9 @@ def test_reversed_flow_with_pairs_of_features(graph, name):
 )
 def test_autocast_gives_pygs_types(graph, function):
     stock, x = Custom(function, "max").float().eval(), graph["x"].float()
-    with fg.backend("reference"), torch.autocast("cpu"):
+    with fg.backend("reference"), torch.autocast("cpu"), fg.explain() as log:
         outs = [layer(x, graph["edge_index"]) for layer in (fg.accelerate(copy.deepcopy(stock)), stock)]
+    assert {entry.backend for entry in log} == {"reference"}
     torch.testing.assert_close(*outs, rtol=0.05, atol=0.1)
 
 
@@ -326,7 +349,9 @@ def test_hooks_explain_mode_compile_and_restore(graph):
         hook.remove()
     for layer in (stock, fused):
         layer.explain, layer._edge_mask = True, torch.linspace(-1, 1, EDGES)
-    torch.testing.assert_close(fused(**graph), stock(**graph))
+    with fg.explain() as log:
+        torch.testing.assert_close(fused(**graph), stock(**graph))
+    assert [entry.reason for entry in log] == ["the layer is in explain mode"]
     stock.explain = fused.explain = False
     assert not compare(stock, graph, fused)
     torch.testing.assert_close(torch.compile(fused, fullgraph=True, backend="aot_eager")(**graph), stock(**graph))

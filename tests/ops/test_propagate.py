@@ -11,6 +11,7 @@ from torch_geometric.utils import scatter
 from torch_geometric.utils import softmax as pyg_softmax
 
 import fusedgnn as fg
+from tests.slow import slow_except
 
 NODES, EDGES, WIDTH = 23, 140, 24
 
@@ -92,7 +93,7 @@ MESSAGES = {
 }
 
 
-@pytest.mark.parametrize("name", MESSAGES)
+@pytest.mark.parametrize("name", slow_except(MESSAGES, *list(MESSAGES)[::2]))
 def test_messages(edge_index, name):
     check(edge_index, MESSAGES[name], x=random(NODES, WIDTH))
 
@@ -270,6 +271,7 @@ GAIN = torch.linspace(1, 2, 6, dtype=torch.float64)
         lambda x_j, k: k.sum(1),
         lambda x_j, k: (x_j > 0).masked_fill(k > 1, 0),
         lambda x_j, k: F.layer_norm(x_j, [6], GAIN.float()),
+        lambda x_j, k: (x_j > 0).to(torch.uint8) - 1,
         _or_in_place,
     ],
 )
@@ -321,7 +323,6 @@ def _changes_a_view(x_j):
         (_changes_a_closed_over_tensor, "changed in place"),
         (lambda x_j: torch.no_grad()(torch.sigmoid)(x_j), "no_grad"),
         (lambda x_j: x_j.to(x_j.dtype, copy=True), "copy"),
-        (lambda x_j: (x_j > 0).to(torch.uint8) - 1, "wraps around"),
     ],
 )
 def test_what_cannot_be_traced_is_named(edge_index, message, named):
