@@ -40,7 +40,7 @@ class AttentionLayer(FusedLayer):
     def _edge_projection(self, features: Tensor) -> Tensor:
         """The weight of `lin_edge`, as [heads, width, features]."""
         if hasattr(self.lin_edge, "_hook"):  # a lazy Linear takes its size from its first call
-            self.lin_edge(features[:0])
+            self.lin_edge(features.new_empty(0, features.shape[1]))
         weight = self.lin_edge.weight
         if weight.shape[1] != features.shape[1]:
             raise ValueError(f"edge_attr has {features.shape[1]} features, but edge_dim is {weight.shape[1]}")
@@ -56,7 +56,7 @@ class AttentionLayer(FusedLayer):
             return out if len(outputs) == 1 else out.view(-1, self.heads * self.out_channels)
         return out if self.heads == 1 else out.mean(dim=1)
 
-    def _with_weights(self, out: Tensor, edges: Any, weights: Tensor) -> tuple[Tensor, Any]:
+    def _with_weights(self, edges: Any, weights: Tensor) -> Any:
         if isinstance(edges, SparseTensor):
-            return out, edges.set_value(weights, layout="coo")
-        return out, (edges.edge_index if isinstance(edges, Graph) else edges, weights)
+            return edges.set_value(weights, layout="coo")
+        return edges.edge_index if isinstance(edges, Graph) else edges, weights

@@ -41,18 +41,22 @@ class _Additive(AttentionLayer):
         accumulates = is_plain(self.res) and len(reducers_of(self.aggr_module)) == 1  # into the kernel's own output
         return None if accumulates else self.res(x_dst)
 
+    def _joined(self, graph: Graph, of_edges: Tensor, of_loops: Tensor) -> Tensor:
+        return torch.cat([of_edges, of_loops.expand(min(graph.num_sources, graph.num_targets), -1)])
+
+    def _not_loops(self, graph: Graph) -> Tensor:
+        return (internal.index(graph)[0] != internal.index(graph)[1]).to(graph.device)
+
     def _loop_features(self, graph: Graph, features: Tensor) -> Tensor:
-        count, fill = min(graph.num_sources, graph.num_targets), self.fill_value
-        if isinstance(fill, Tensor):
-            return fill.to(features).expand(count, features.shape[1])
+        """A row for each new loop, or one for them all."""
+        fill = 1.0 if self.fill_value is None else self.fill_value
         if not isinstance(fill, str):
-            return features.new_full((count, features.shape[1]), 1.0 if fill is None else fill)
+            rows = fill.to(features) if isinstance(fill, Tensor) else features.new_full((), fill)
+            return torch.atleast_2d(rows).expand(-1, features.shape[1])
         # PyG combines the edges of each node in the index's second row, whatever the flow.
         program = signature(layers.loop_features, _FILLS[fill], self.flow != "source_to_target")
-        counts = (internal.index(graph)[0] != internal.index(graph)[1]).to(
-            graph.device, torch.promote_types(features.dtype, torch.float32)
-        )
-        return run(program, graph, {"edge_attr": features, "counts": counts}, features.dtype)[0][:count]
+        counts = self._not_loops(graph).to(torch.promote_types(features.dtype, torch.float32))
+        return run(program, graph, {"edge_attr": features, "counts": counts}, features.dtype)[0][: graph.num_sources]
 
     def _attend(
         self,
@@ -71,34 +75,40 @@ class _Additive(AttentionLayer):
         if fuses_bias:  # averaging the heads leaves a bias that all of them have
             tensors["bias"] = bias.view(-1, self.out_channels).expand(self.heads, -1)
         looped = internal.with_loops(graph) if self.add_self_loops else graph
-        built = signature(*program, reducers, len(random) > 0, fuses_bias, with_weights)
-        outputs = run(built, looped, {**tensors, **random, "slope": Scalar(self.negative_slope)})
+        program = (*program, reducers, len(random) > 0, fuses_bias)
+        tensors.update(random, slope=Scalar(self.negative_slope))
+        if with_weights:  # in two programs, so that the output depends on the weights
+            (weights,) = run(signature(layers.weights_alone, *program), looped, tensors)
+            returned, tensors["weights"] = self._rewritten(edges, graph, weights)
+            program = (layers.given_weights, *program)
 
-        out = self._merged(outputs[: len(reducers)])
+        out = self._merged(run(signature(*program), looped, tensors))
         if residual is None and self.res is not None and x_dst is not None:
             out = project(self.res, x_dst, add_to=out)
         out = out.flatten(1) if residual is None else out.flatten(1) + residual
         out = out if bias is None or fuses_bias else out + bias
-        return self._with_rewritten_weights(out, edges, graph, outputs[-1]) if with_weights else out
+        return (out, returned) if with_weights else out
 
-    def _with_rewritten_weights(self, out: Tensor, edges: Any, graph: Graph, weights: Tensor) -> tuple[Tensor, Any]:
-        """The edges as PyG rewrites them, with the weights in that order: new loops come last, or sorted in."""
+    def _rewritten(self, edges: Any, graph: Graph, weights: Tensor) -> tuple[Any, Tensor]:
+        """PyG's edges and weights, with new loops last or sorted in; and those weights back in the graph's order."""
         edges = edges.edge_index if isinstance(edges, Graph) else edges
         torch_matrix = isinstance(edges, Tensor) and is_matrix(edges)
         if torch_matrix and edges.layout == torch.sparse_coo:
             edges = edges.coalesce()
+        listed = weights
         if self.add_self_loops:
-            index, count = internal.index(graph), min(graph.num_sources, graph.num_targets)
-            kept = torch.cat([index[0] != index[1], index.new_ones(count, dtype=torch.bool)]).to(graph.device)
-            weights = weights[kept]
+            count = min(graph.num_sources, graph.num_targets)
+            ids = torch.cat([self._not_loops(graph), weights.new_ones(count, dtype=torch.bool)]).nonzero()[:, 0]
             if is_matrix(edges):
-                sources, targets = internal.with_loops(graph).edge_index[:, kept]
-                weights = weights[(targets * graph.num_sources + sources).argsort(stable=True)]
+                sources, targets = internal.with_loops(graph).edge_index[:, ids]
+                ids = ids[(targets * graph.num_sources + sources).argsort(stable=True)]
+            listed = weights.index_select(0, ids)
+            weights = torch.zeros_like(weights).index_put((ids,), listed)
             if isinstance(edges, SparseTensor):
                 edges = torch_sparse.set_diag(edges)
             else:
                 edges = add_self_loops(remove_self_loops(edges)[0], num_nodes=count)[0]
-        return self._with_weights(out, set_sparse_value(edges, weights) if torch_matrix else edges, weights)
+        return self._with_weights(set_sparse_value(edges, listed) if torch_matrix else edges, listed), weights
 
 
 class GATConv(_Additive, pyg.GATConv):
@@ -136,7 +146,7 @@ class GATConv(_Additive, pyg.GATConv):
             to_scores = (self._edge_projection(features) * self.att_edge.movedim(0, -1)).sum(1).T
             scores = features @ to_scores
             if self.add_self_loops:
-                scores = torch.cat([scores, self._loop_features(graph, features) @ to_scores])
+                scores = self._joined(graph, scores, self._loop_features(graph, features) @ to_scores)
             tensors["edge_attr"] = scores
         program = (layers.gat, x_dst is not None, "edge_attr" in tensors)
         return self._attend(program, graph, tensors, edge_index, x_dst, residual, return_attention_weights)
@@ -174,7 +184,7 @@ class GATv2Conv(_Additive, pyg.GATv2Conv):
         if features is not None:
             tensors["projection"] = self._edge_projection(features).movedim(-1, 0)
             if self.add_self_loops:
-                features = torch.cat([features, self._loop_features(graph, features)])
+                features = self._joined(graph, features, self._loop_features(graph, features))
             tensors["edge_attr"] = features
         program = (layers.gatv2, features is not None)
         return self._attend(program, graph, tensors, edge_index, x_dst, residual, return_attention_weights)

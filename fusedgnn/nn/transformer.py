@@ -44,27 +44,25 @@ class TransformerConv(AttentionLayer, pyg.TransformerConv):
         if features is None and self.lin_edge is not None:
             raise ValueError("edge_attr is missing, but the layer has an edge_dim")
         query = self._in_heads(self.lin_query, x_dst)
-        tensors = {
-            "query": query,
-            "key": self._in_heads(self.lin_key, x_src),
-            "value": self._in_heads(self.lin_value, x_src),
-            "scale": Scalar(self.out_channels**-0.5),
-            "edge_attr": features,
-        }
-        reducers, edges = reducers_of(self.aggr_module), ""
+        tensors: dict[str, Any] = {"query": query, "scale": Scalar(self.out_channels**-0.5), "edge_attr": features}
+        tensors["key"], tensors["value"] = self._in_heads(self.lin_key, x_src), self._in_heads(self.lin_value, x_src)
+        reducers, edges, dtype = reducers_of(self.aggr_module), "", query.dtype
         if features is not None and reducers in LINEAR_REDUCERS:
             edges, blocks = "raw", torch.block_diag(*self._edge_projection(features).unbind())
             tensors["edge_query"] = linear(query.flatten(1), blocks.T).unflatten(1, (self.heads, features.shape[1]))
         elif features is not None:
             edges, tensors["projection"] = "projected", self._edge_projection(features).movedim(-1, 0)
 
-        with_weights, random = isinstance(return_attention_weights, bool), self._dropout_operands(graph)
-        program = signature(layers.transformer, edges, reducers, len(random) > 0, with_weights)
-        outputs = list(run(program, graph, {**tensors, **random}, query.dtype))
+        tensors.update(random := self._dropout_operands(graph))
+        program: tuple[Any, ...] = (layers.transformer, edges, reducers, len(random) > 0)
+        if isinstance(return_attention_weights, bool):  # in two programs, so that the output depends on the weights
+            (tensors["weights"],) = run(signature(layers.weights_alone, *program), graph, tensors, dtype)
+            program = (layers.given_weights, *program)
+        outputs = list(run(signature(*program), graph, tensors, dtype))
         if edges == "raw":
             outputs[0] = linear(outputs[1].flatten(1), blocks, add_to=outputs[0])
         out = self._with_root(self._merged(outputs[: len(reducers)]), x_dst, is_ours=len(reducers) == 1)
-        return self._with_weights(out, edge_index, outputs[-1]) if with_weights else out
+        return (out, self._with_weights(edge_index, tensors["weights"])) if "weights" in tensors else out
 
     def _with_root(self, out: Tensor, x_dst: Tensor, is_ours: bool) -> Tensor:
         if self.root_weight and self.lin_beta is None and is_ours and is_plain(self.lin_skip):

@@ -1,7 +1,7 @@
 """The programs behind the layers. Each gives one output per reducer, then any extras."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from fusedgnn.program import functions as fn
 from fusedgnn.program.catalogue import (
@@ -17,7 +17,7 @@ from fusedgnn.program.catalogue import (
     program,
     spmm,
 )
-from fusedgnn.program.expr import NEUTRAL, Axis, Expr, apply, fold, operand, reduce, where
+from fusedgnn.program.expr import NEUTRAL, Axis, Expr, apply, fold, operand, reduce, substitute, where
 from fusedgnn.program.form import Program
 
 RAW_FEATURE = Axis(4, wide=True)  # of edge features that are never projected per edge, so it varies fastest
@@ -63,7 +63,9 @@ def _additive_attention(
     return program(name, *outputs, *([weights] if with_weights else []))
 
 
-def gat(targets: bool, edges: bool, reducers: Reducers, dropout: bool, biased: bool, with_weights: bool) -> Program:
+def gat(
+    targets: bool, edges: bool, reducers: Reducers, dropout: bool, biased: bool, with_weights: bool = False
+) -> Program:
     """`targets` and `edges` tell whether those add to the score. An edge's share comes ready, one per head."""
     score = _dot(operand("x_src", SOURCE, HEAD, WIDTH), "att_src")
     if targets:
@@ -74,7 +76,7 @@ def gat(targets: bool, edges: bool, reducers: Reducers, dropout: bool, biased: b
     return _additive_attention("gat", score, reducers, dropout, biased, with_weights)
 
 
-def gatv2(edges: bool, reducers: Reducers, dropout: bool, biased: bool, with_weights: bool) -> Program:
+def gatv2(edges: bool, reducers: Reducers, dropout: bool, biased: bool, with_weights: bool = False) -> Program:
     hidden = operand("x_dst", TARGET, HEAD, WIDTH) + operand("x_src", SOURCE, HEAD, WIDTH)
     if edges:
         hidden = hidden + _projected_edges()
@@ -82,7 +84,7 @@ def gatv2(edges: bool, reducers: Reducers, dropout: bool, biased: bool, with_wei
     return _additive_attention("gatv2", score, reducers, dropout, biased, with_weights)
 
 
-def transformer(edges: str, reducers: Reducers, dropout: bool, with_weights: bool) -> Program:
+def transformer(edges: str, reducers: Reducers, dropout: bool, with_weights: bool = False) -> Program:
     """`edges` is "" for no edge features, "projected" to project each edge's, or "raw" to leave that to the caller.
 
     With "raw", the query comes projected back onto the edge features, and a second output aggregates them.
@@ -98,6 +100,18 @@ def transformer(edges: str, reducers: Reducers, dropout: bool, with_weights: boo
     weights = fn.softmax(score * operand("scale", PARAM))
     outputs = [fn.aggregate(reducer, _dropped(weights, dropout) * value) for value in values for reducer in reducers]
     return program("attention", *outputs, *([weights] if with_weights else []))
+
+
+def weights_alone(build: Callable[..., Program], *options: object) -> Program:
+    """The first half of an attention program: its weights."""
+    whole = build(*options, True)
+    return program(f"{whole.name}.weights", whole.outputs[-1])
+
+
+def given_weights(build: Callable[..., Program], *options: object) -> Program:
+    """The second half, which takes the weights as an operand."""
+    whole = build(*options, True)
+    return program(whole.name, *substitute(whole.outputs[:-1], {whole.outputs[-1]: operand("weights", EDGE, HEAD)}))
 
 
 def common_uses() -> Iterator[tuple[Program, list[set[str]]]]:
