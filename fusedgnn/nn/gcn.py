@@ -42,11 +42,14 @@ class GCNConv(FusedLayer, pyg.GCNConv):
         normalises, reducers = self.normalize and cache is None, reducers_of(self.aggr_module)
         counts = node_counts(edge_index, x, x if normalises else None, None)
         graph = graph_of(edge_index, counts, self.flow, additive=reducers == ("sum",))
-        weight, scale = weights_of(self, edge_index, graph, edge_weight, x.dtype), None
-        if normalises:
-            if self.add_self_loops:
-                graph, weight = internal.with_loops(graph), self._with_loop_weights(edge_index, graph, weight, x.dtype)
-            scale = _degree_scale(graph, weight, x.dtype)
+        weight = weights_of(self, edge_index, graph, edge_weight, x.dtype)
+        if normalises and self.add_self_loops:
+            if weight is None and self.improved and is_matrix(edge_index):
+                weight = torch.ones(graph.num_edges, dtype=x.dtype, device=graph.device)
+            if weight is not None:
+                weight = self._with_loop_weights(edge_index, graph, weight, 2.0 if self.improved else 1.0)
+            graph = internal.with_loops(graph)
+        scale = _degree_scale(graph, weight, x.dtype) if normalises else None
 
         lin, bias = self.lin, self.bias
         if commutes(lin, reducers, x, weight) and lin.bias is None and x.shape[-1] <= lin.weight.shape[0]:
@@ -72,13 +75,9 @@ class GCNConv(FusedLayer, pyg.GCNConv):
             self._cached_edge_index = gcn_norm(edges, weight, *options)
         return self._cached_edge_index
 
-    def _with_loop_weights(self, edges: Any, graph: Graph, weight: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    def _with_loop_weights(self, edges: Any, graph: Graph, weight: Tensor, fill: float) -> Tensor:
         """The weights, then one per node for its loop. What becomes of an existing loop depends on the format."""
-        if weight is None:
-            if not (self.improved and is_matrix(edges)):
-                return None
-            weight = torch.ones(graph.num_edges, dtype=dtype, device=graph.device)
-        loops = weight.new_full((graph.num_targets + 1,), 2.0 if self.improved else 1.0)
+        loops = weight.new_full((graph.num_targets + 1,), fill)
         if not isinstance(edges, SparseTensor):
             ids, nodes = _existing_loops(graph)
             loops = loops.index_put((nodes,), weight[ids], accumulate=is_matrix(edges))

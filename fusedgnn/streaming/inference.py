@@ -20,11 +20,12 @@ from fusedgnn.graph.structure import plain_tensors
 from fusedgnn.native.files import write_atomically
 from fusedgnn.streaming.layers import recorded_layers
 from fusedgnn.streaming.plan import Plan
-from fusedgnn.streaming.recording import Recording, Rows, refuse
+from fusedgnn.streaming.recording import Recording, refuse, value_of
 from fusedgnn.streaming.scratch import Folder, bytes_of, disk_folder, naming_a_full_disk
 from fusedgnn.streaming.sizes import parse_size
 from fusedgnn.streaming.tables import as_tensor
 from fusedgnn.streaming.values import Value
+from fusedgnn.tracing.lazy import Lazy
 
 
 def infer(
@@ -109,10 +110,10 @@ def _record(model: Module, x: Any, graph: Any, arguments: dict[str, Any]) -> tup
         data.x, inputs = x, (data,)
     with recorded_layers(model, recording):
         result = model(*inputs, **arguments)
-    if not isinstance(result, Rows):
+    if not isinstance(result, Lazy):
         refuse(type(model).__name__, f"it returns a {type(result).__name__}, not one tensor computed for each node")
     recording.check_constants()
-    return result.value, recording.nodes
+    return value_of(result), recording.count
 
 
 def _takes_one_argument(model: Module) -> bool:

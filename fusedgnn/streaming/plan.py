@@ -67,7 +67,8 @@ class Plan:
 
     def _row_bytes(self, value: Value) -> int:
         """Of a row-wise step. Each call may make one temporary beside its result."""
-        return 2 * sum(each.row_bytes for each in self._needs(value) | {value}) + 1
+        spare = max(member.spare_bytes for member in self._steps[value])
+        return 2 * sum(each.row_bytes for each in self._needs(value) | {value}) + spare + 1
 
     def _edges_at_once(self, edge_bytes: int) -> int:
         return max(int(_EDGES_SHARE * self._room) // edge_bytes, 16)

@@ -19,7 +19,7 @@ BROADCASTING = _names("""
     invert logical_and logical_or logical_not radd rsub rmul rdiv rtruediv rpow iadd isub imul idiv itruediv ipow
     sigmoid relu relu6 leaky_relu elu selu celu gelu silu mish softplus softsign log_sigmoid hardtanh hardsigmoid
     hardswish hardshrink softshrink tanhshrink threshold clone detach contiguous zeros_like ones_like full_like
-    cat concat concatenate stack cosine_similarity max min
+    cat concat concatenate stack cosine_similarity max min where_self
 """)
 CASTS = _names("to type type_as float double half bfloat16 long int bool cpu")
 RESHAPES = _names("view reshape")

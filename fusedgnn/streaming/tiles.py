@@ -24,9 +24,8 @@ class Edges(NamedTuple):
     target: np.ndarray
     ids: np.ndarray
 
-    def where(self, mask: np.ndarray) -> "Edges":
-        kept = np.flatnonzero(mask)
-        return Edges(*(column.take(kept) for column in self))
+    def take(self, positions: np.ndarray) -> "Edges":
+        return Edges(*(column.take(positions) for column in self))
 
 
 class Tiles:

@@ -13,6 +13,8 @@ _serials = count()
 
 
 class Value:
+    spare_bytes = 0  # of temporaries, for each row that is being computed
+
     def __init__(self, like: Tensor, inputs: Sequence[Value] = ()) -> None:
         self.item: tuple[int, ...] = tuple(like.shape[1:])
         self.dtype: torch.dtype = like.dtype
@@ -38,6 +40,8 @@ class Given(Value):
 class RowWise(Value):
     """Each row depends on the same row of the inputs alone."""
 
-    def __init__(self, like: Tensor, inputs: Sequence[Value], compute: Callable[[list[Tensor]], Tensor]) -> None:
+    def __init__(
+        self, like: Tensor, inputs: Sequence[Value], compute: Callable[[list[Tensor]], Tensor], spare: int = 0
+    ) -> None:
         super().__init__(like, inputs)
-        self.compute = compute
+        self.compute, self.spare_bytes = compute, spare

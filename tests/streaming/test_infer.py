@@ -73,6 +73,12 @@ LAYERS = [
     ("GATv2Conv", {"heads": 2, "edge_dim": 3, "fill_value": "max"}, FEATURES),
     ("TransformerConv", {"heads": 2, "beta": True}, {}),
     ("TransformerConv", {"heads": 2, "edge_dim": 3, "concat": False}, FEATURES),
+    ("GCNConv", {"aggr": "max"}, {}),
+    ("GCNConv", {"aggr": "mean", "cached": True}, WEIGHT),
+    ("GATConv", {"heads": 2, "aggr": "max"}, {}),
+    ("GATConv", {"edge_dim": 1, "fill_value": torch.tensor([0.25])}, {"edge_attr": (EDGES,)}),
+    ("GATv2Conv", {"heads": 2, "aggr": "mean", "edge_dim": 3, "fill_value": 2.0}, FEATURES),
+    ("TransformerConv", {"heads": 2, "aggr": "min", "edge_dim": 3}, FEATURES),
 ]
 
 
@@ -84,6 +90,54 @@ def test_layers(name, options, shapes, graph):
         assert_exact(getattr(home, name)(WIDTH, 4, **options), *graph, **arguments)
     assert len(log) > 10
     assert all(entry.fused for entry in log)
+
+
+@pytest.mark.parametrize("name", ["GATConv", "GATv2Conv", "TransformerConv"])
+def test_a_hooked_edge_projection(name, graph):
+    layer = getattr(pyg, name)(WIDTH, 4, heads=2, edge_dim=3)
+    layer.lin_edge.register_forward_hook(lambda module, inputs, output: output.tanh())
+    assert_exact(layer, *graph, edge_attr=torch.rand(EDGES, 3))
+
+
+def test_a_graphs_own_weights(graph):
+    x, edges = graph
+    weighted = fg.Graph.from_edge_index(edges, NODES)
+    weighted.weight = torch.randint(1, 5, (EDGES,))
+    layer = pyg.GCNConv(WIDTH, 3)
+    expected = copy.deepcopy(layer).double()(x.double(), edges, weighted.weight.double())
+    torch.testing.assert_close(infer(layer, x, weighted, BUDGET), expected.float())
+
+
+def test_pairs_of_features(graph):
+    def forward(x, edges, sage, gat):
+        return sage((x, x[:, :2]), edges) + gat((x.tanh(), None), edges, size=(NODES, NODES))
+
+    assert_exact(Net(forward, sage=pyg.SAGEConv((WIDTH, 2), 3), gat=pyg.GATConv((WIDTH, 2), 3)), *graph)
+
+
+def test_stock_layers_are_left_as_they_were(graph):
+    layer = pyg.GCNConv(WIDTH, 3, cached=True)
+    before = dict(vars(layer))
+    infer(layer, *graph, BUDGET)
+    assert type(layer) is pyg.GCNConv
+    assert vars(layer) == before
+
+
+def test_layers_share_their_weighted_degrees(graph):
+    def degree_runs(layers):
+        with fg.explain() as log:
+            infer(pyg.GCN(WIDTH, WIDTH, layers), *graph, 1 << 20, edge_weight=torch.rand(EDGES))
+        return sum(entry.op == "degree" for entry in log)
+
+    assert degree_runs(3) == degree_runs(1) > 0
+
+
+def test_scores_of_minus_infinity(graph):
+    layer, features = pyg.GATConv(WIDTH, 2, edge_dim=1, fill_value=0.0), torch.zeros(EDGES, 1)
+    nn.init.ones_(layer.lin_edge.weight), nn.init.ones_(layer.att_edge)
+    features[graph[1][0] < 40] = -torch.inf  # whole tiles
+    expected = copy.deepcopy(layer).double()(graph[0].double(), graph[1], features.double())
+    torch.testing.assert_close(infer(layer, *graph, BUDGET, edge_attr=features), expected.float())
 
 
 def test_scores_far_apart(graph):
@@ -131,11 +185,22 @@ def shapes(x, edges, conv, **_):
     return (1 - top / x.norm(dim=1, keepdim=True) + per_node @ x.new_ones(1, 2))[..., :1].squeeze()
 
 
+class Swish(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * x.sigmoid()
+
+
+def own_function(x, edges, conv, **_):
+    return Swish.apply(conv(x, edges)).where(x > 0, x)
+
+
 def two_graphs(x, edges, conv, **_):
     return conv(x, edges) - conv(x=x, edge_index=edges.flip(0)[:, :100])
 
 
-@pytest.mark.parametrize("forward", [residuals, same_tensor_twice, shapes, two_graphs])
+@pytest.mark.parametrize("forward", [residuals, same_tensor_twice, shapes, own_function, two_graphs])
 def test_ordinary_forwards(forward, graph):
     assert_exact(Net(forward, conv=fg.nn.GCNConv(WIDTH, WIDTH), norm=nn.LayerNorm(WIDTH), act=nn.PReLU()), *graph)
 
@@ -193,6 +258,8 @@ REFUSED = [
     ("block by block", lambda x, e, m: pyg.global_mean_pool(x, None), nn.Identity()),
     ("APPNP `parts.m`", lambda x, e, m: m(x, e), pyg.APPNP(2, 0.1)),
     ("SAGEConv `parts.m`.*aggregator", lambda x, e, m: m(x, e), pyg.SAGEConv(WIDTH, 2, aggr="median")),
+    ("block by block", lambda x, e, m: fg.spmm(fg.Graph.from_edge_index(e, NODES), x), nn.Identity()),
+    ("from node features", lambda x, e, m: m(x, e, x[:, 0]), pyg.GCNConv(WIDTH, 2)),
     ("flow", lambda x, e, m: m(x, e), pyg.GCNConv(WIDTH, 2, flow="target_to_source")),
     ("attention weights", lambda x, e, m: m(x, e, return_attention_weights=True)[0], pyg.GATConv(WIDTH, 2)),
 ]
@@ -232,7 +299,7 @@ def test_bad_input(graph, tmp_path):
         ("x must be a tensor", (None, edges), {}),
         ("must have shape", (x, edges.T), {}),
         ("but the graph has", (x, fg.Graph.from_edge_index(edges, NODES + 1)), {}),
-        ("edge_weight has shape", graph, {"edge_weight": torch.ones(3)}),
+        ("edge_weight must have shape", graph, {"edge_weight": torch.ones(3)}),
         ("out must be", graph, {"out": tmp_path / "out.csv"}),
     ]:
         with pytest.raises(ValueError, match=message):
