@@ -10,6 +10,7 @@ from torch_geometric.typing import SparseTensor, torch_sparse
 from torch_geometric.utils import add_self_loops, remove_self_loops
 from torch_geometric.utils.sparse import set_sparse_value
 
+from fusedgnn.backends.memory import snapshot
 from fusedgnn.graph import Graph, internal
 from fusedgnn.nn.attention import AttentionLayer
 from fusedgnn.nn.edges import Features, Size, graph_of, is_matrix, node_counts, pair
@@ -49,10 +50,11 @@ class _Additive(AttentionLayer):
 
     def _loop_features(self, graph: Graph, features: Tensor) -> Tensor:
         """A row for each new loop, or one for them all."""
-        fill = 1.0 if self.fill_value is None else self.fill_value
+        fill = self.fill_value
+        if isinstance(fill, Tensor):  # autograd must not save the caller's own
+            return torch.atleast_2d(fill.to(features, copy=torch.is_grad_enabled())).expand(-1, features.shape[1])
         if not isinstance(fill, str):
-            rows = fill.to(features) if isinstance(fill, Tensor) else features.new_full((), fill)
-            return torch.atleast_2d(rows).expand(-1, features.shape[1])
+            return features.new_full((1, features.shape[1]), 1.0 if fill is None else fill)
         # PyG combines the edges of each node in the index's second row, whatever the flow.
         program = signature(layers.loop_features, _FILLS[fill], self.flow != "source_to_target")
         counts = self._not_loops(graph).to(torch.promote_types(features.dtype, torch.float32))
@@ -144,7 +146,7 @@ class GATConv(_Additive, pyg.GATConv):
         if features is not None and self.lin_edge is not None:
             # Projection and attention vector are both linear, so one small matrix takes features to scores.
             to_scores = (self._edge_projection(features) * self.att_edge.movedim(0, -1)).sum(1).T
-            scores = features @ to_scores
+            scores = (snapshot(features) if to_scores.requires_grad else features) @ to_scores  # PyG saves a copy
             if self.add_self_loops:
                 scores = self._joined(graph, scores, self._loop_features(graph, features) @ to_scores)
             tensors["edge_attr"] = scores

@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 from torch.nn import functional
 from torch_geometric import nn as pyg
 
+from fusedgnn.backends.memory import snapshot
 from fusedgnn.graph import Graph
 from fusedgnn.nn.edges import Features, Size, graph_of, is_matrix, node_counts, pair, weights_of
 from fusedgnn.nn.layer import FusedLayer
@@ -31,8 +32,10 @@ class _Neighbourhood(FusedLayer):
     ) -> Tensor:
         """`lin(aggregate of x) + root(x_dst)`, aggregating on the narrower side of `lin`."""
         plain_root = x_dst is not None and is_plain(root)
-        if commutes(lin, reducers_of(self.aggr_module), x, weight) and lin.weight.shape[0] < x.shape[-1]:
-            hidden = linear(x, lin.weight)
+        if commutes(lin, reducers_of(self.aggr_module), x, weight) and (left := lin.weight).shape[0] < x.shape[-1]:
+            # PyG saves x for the root's gradient alone. Otherwise the caller may change it before the backward pass.
+            unsaved = is_grad_enabled() and not (x is x_dst and plain_root and root.weight.requires_grad)
+            hidden = linear(snapshot(x) if unsaved and left.requires_grad else x, left)
             if x_dst is not None and plain_root and root.bias is None:
                 return linear(x_dst, root.weight, lin.bias, add_to=self._aggregated(graph, hidden, weight))
             out = self._aggregated(graph, hidden, weight)
