@@ -44,7 +44,7 @@ class Backend(Protocol):
 
 def prepare(backend: Any, job: Job, operands: Tensors) -> Executable | None:
     """None for a back end that only runs jobs, as a subclass that overrides `run` does."""
-    author = next((vars(cls) for cls in type(backend).__mro__ if "run" in vars(cls)), {})
+    author: Any = next((vars(cls) for cls in type(backend).__mro__ if "run" in vars(cls)), {})
     return backend.prepare(job, operands) if author.get("prepares") else None
 
 

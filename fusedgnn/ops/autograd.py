@@ -26,14 +26,15 @@ from fusedgnn.program.expr import Domain
 from fusedgnn.program.form import Program, parse
 
 Dtypes = tuple[Any, ...]
-PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter, type(None)})
+_LEGACY_VMAP: Any = torch._C._parse_dispatch_key("VmapMode")
+_PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter, type(None)})
 
 
 class Site(NamedTuple):
     """Where a program runs."""
 
     structure: Structure | None  # None while compiling
-    index: torch.Tensor
+    edges: torch.Tensor
     size: tuple[int, int, bool]  # sources, targets, and whether each node gets one self-loop
     key: str
     backend: Backend  # held, so that it lives until the backward pass
@@ -49,7 +50,7 @@ class Operator:
         self._forwards: dict[derive.Mask, Forward] = {}
 
     def job(self, site: Site) -> Job:
-        return Job(self.program, site.structure or _find_structure(site.index, *site.size), self.extents, self.dtypes)
+        return Job(self.program, site.structure or _find_structure(site.edges, *site.size), self.extents, self.dtypes)
 
     def run(self, site: Site, operands: Tensors) -> list[torch.Tensor]:
         """Outside autograd."""
@@ -65,8 +66,8 @@ class Operator:
 class Forward:
     """An operator of whose operands some want gradients. It also gives the reductions that those need."""
 
-    def __init__(self, plain: Operator, wanted: derive.Mask) -> None:
-        program = plain.program if plain.program.saved else derive.saving(plain.program, wanted)
+    def __init__(self, plain: Operator, wanted: derive.Mask, has_run: bool = False) -> None:
+        program = plain.program if plain.program.saved or has_run else derive.saving(plain.program, wanted)
         dtypes = plain.dtypes + (plain.real,) * (program.saved - plain.program.saved)
         self.operator, self.wanted = Operator(program, plain.extents, plain.operand_dtypes, dtypes), wanted
         self.varying = derive.varying_outputs(program, wanted)
@@ -77,7 +78,7 @@ class Forward:
     def remember(self, ctx: Any, site: Site, operands: Tensors, outputs: Sequence[torch.Tensor]) -> None:
         ctx.forward, ctx.site = self, site
         kept = [operand if flag else None for operand, flag in zip(operands, self.retained, strict=True)]
-        ctx.save_for_backward(*kept, *outputs[self.first_saved :], None if site.structure else site.index)
+        ctx.save_for_backward(*kept, *outputs[self.first_saved :], None if site.structure else site.edges)
         ctx.set_materialize_grads(False)
 
     def backward(self, cotangents: Tensors) -> tuple[Operator, tuple[int, ...]]:
@@ -105,16 +106,17 @@ def execute(op: Operator, site: Site, operands: Any, borrowed: bool = False) -> 
     if site.structure is not None:
         if (backend := site.structure.routed(site.backend)).differentiable:
             return backend.run(op.job(site), operands)
-        if reason := _beyond_kernels(transforms or (), operands) if transforms or _is_batching() else "":
+        batching = torch._C._dispatch_tls_is_dispatch_key_included(_LEGACY_VMAP)
+        if (transforms or batching) and (reason := _beyond_kernels(transforms or (), operands)):
             return interpret(op.job(site), operands, reason)
-        plain = not transforms and forward_ad._current_level < 0 and PLAIN_TYPES.issuperset(map(type, operands))
+        plain = not transforms and forward_ad._current_level < 0 and _PLAIN_TYPES.issuperset(map(type, operands))
     recording = torch.is_grad_enabled()
     if plain and not recording:
         return op.run(site, operands)
     wanted = tuple([recording and each is not None and each.requires_grad for each in operands])
     forward = op.forward(wanted)
     if not plain:
-        return _Transformable.apply(_Boxed(forward, site), site.index, *operands)[: len(op.dtypes)]
+        return _Transformable.apply(_Boxed(forward, site), site.edges, *operands)[: len(op.dtypes)]
     if True not in forward.varying:
         return op.run(site, operands)
     if borrowed and True in forward.retained:  # PyG's gather would have made its own copy
@@ -122,13 +124,6 @@ def execute(op: Operator, site: Site, operands: Any, borrowed: bool = False) -> 
         copies = {key: snapshot(each) for key, each in read.items()}
         operands = [copies.get(id(each), each) for each in operands]
     return _Eager.apply(forward, site, *operands)[: len(op.dtypes)]
-
-
-def _is_batching() -> bool:
-    return torch._C._dispatch_tls_is_dispatch_key_included(_LEGACY_VMAP)
-
-
-_LEGACY_VMAP = torch._C._parse_dispatch_key("VmapMode")
 
 
 def _beyond_kernels(transforms: Sequence[Any], operands: Tensors) -> str:
@@ -153,7 +148,7 @@ def _backward(ctx: Any, *cotangents: torch.Tensor | None) -> tuple[torch.Tensor 
     gradients: list[torch.Tensor | None] = [None] * len(ctx.forward.wanted)
     if positions:
         *saved, index = ctx.saved_tensors
-        site = ctx.site if index is None else ctx.site._replace(index=index)
+        site = ctx.site if index is None else ctx.site._replace(edges=index)
         for position, gradient in zip(positions, execute(backward, site, (*saved, *cotangents)), strict=True):
             gradients[position] = gradient
     return None, None, *gradients
@@ -186,8 +181,8 @@ class _Transformable(torch.autograd.Function):
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, ...]) -> None:
         boxed, index, *operands = inputs
         # Each level of a transform wants its own gradients, of the same saved reductions.
-        forward = boxed.forward.operator.forward(tuple(ctx.needs_input_grad[2:]))
-        forward.remember(ctx, boxed.site._replace(index=index), operands, output)
+        forward = Forward(boxed.forward.operator, tuple(ctx.needs_input_grad[2:]), has_run=True)
+        forward.remember(ctx, boxed.site._replace(edges=index), operands, output)
         ctx.save_for_forward(index, *operands)
         ctx.output_shapes = [tensor.shape for tensor in output]
 
@@ -200,7 +195,7 @@ class _Transformable(torch.autograd.Function):
         varying = derive.varying_outputs(op.program, given)
         dtypes = tuple(dtype for dtype, varies in zip(op.dtypes, varying, strict=True) if varies)
         tangent = Operator(derive.tangent(op.program, given), op.extents, dtypes_of(operands), dtypes)
-        results = iter(execute(tangent, ctx.site._replace(index=index), operands) if dtypes else ())
+        results = iter(execute(tangent, ctx.site._replace(edges=index), operands) if dtypes else ())
         device = next(tangent.device for tangent in tangents if tangent is not None)
         return tuple(
             next(results) if varies else torch.zeros(shape, dtype=dtype, device=device)
@@ -211,7 +206,7 @@ class _Transformable(torch.autograd.Function):
     def vmap(info: Any, dims: tuple[int | None, ...], boxed: _Boxed, index: torch.Tensor, *operands: Any) -> Any:
         def member(pick: Any) -> Sequence[torch.Tensor]:
             picked = [t if dim is None else pick(t, dim) for t, dim in zip(operands, dims[2:], strict=True)]
-            return execute(boxed.forward.operator, boxed.site._replace(index=index), picked)
+            return execute(boxed.forward.operator, boxed.site._replace(edges=index), picked)
 
         if info.batch_size == 0:  # one member of zeros gives the shapes
             return tuple(output[None][:0] for output in member(torch.sum)), 0
@@ -250,33 +245,14 @@ _library.define(
 )
 
 
-def _run(
-    text: str,
-    key: str,
-    index: torch.Tensor,
-    sources: int,
-    targets: int,
-    loops: bool,
-    extents: Any,
-    dtypes: Any,
-    operands: Tensors,
-) -> list[torch.Tensor]:
-    structure = _find_structure(index, sources, targets, loops)
-    return by_key(key).run(Job(parse(text), structure, tuple(extents), tuple(_DTYPES[i] for i in dtypes)), operands)
+def _run(text: str, key: str, index: torch.Tensor, *rest: Any) -> list[torch.Tensor]:
+    *size, extents, dtypes, operands = rest
+    job = Job(parse(text), _find_structure(index, *size), tuple(extents), tuple(_DTYPES[i] for i in dtypes))
+    return by_key(key).run(job, operands)
 
 
-def _run_fake(
-    text: str,
-    key: str,
-    index: torch.Tensor,
-    sources: int,
-    targets: int,
-    loops: bool,
-    extents: Any,
-    dtypes: Any,
-    operands: Tensors,
-) -> list[torch.Tensor]:
-    program = parse(text)
+def _run_fake(text: str, key: str, index: torch.Tensor, *rest: Any) -> list[torch.Tensor]:
+    program, (sources, targets, loops, extents, dtypes, operands) = parse(text), rest
     edges = index.shape[1] + (torch.sym_min(sources, targets) if loops else 0)
     counts = {Domain.SOURCE: sources, Domain.TARGET: targets, Domain.EDGE: edges}
     like = next((operand for operand in operands if operand is not None), index)

@@ -28,7 +28,7 @@ class Listener(Protocol):
 class Lazy(torch.Tensor):
     """`value` is the recorder's own. `known` is the real tensor, if this object could not become it."""
 
-    recorder: Listener
+    recorder: Any  # a Listener
     value: Any
     known: torch.Tensor | None = None
 
@@ -101,4 +101,4 @@ def _intercept_functions() -> None:
             return found(Lazy, (args, kwargs))[0].recorder.call(FUNCTION, function, args, kwargs)
         return function(*args, **kwargs)
 
-    _SingleLevelFunction.apply = classmethod(apply)
+    _SingleLevelFunction.apply = classmethod(apply)  # type: ignore[attr-defined]

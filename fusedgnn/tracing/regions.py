@@ -182,13 +182,12 @@ class _Planner:
                 slot = self._add("reshape", [slot], (lead, extents))
             operands.append(self._ordered(slot, lead, order))
         first = self._add("program", operands, (signature_of(lowered.program), dtype, lowered.extents), len(outputs))
+        extent_of = dict(zip(lowered.program.axes, lowered.extents, strict=True))
         for slot, (output, order) in enumerate(zip(outputs, lowered.orders, strict=True), first):
-            extents = [
-                lowered.extents[lowered.program.axes.index(axis)] for axis in lowered.program.outputs[slot - first].axes
-            ]
+            sizes = [extent_of[axis] for axis in lowered.program.outputs[slot - first].axes]
             ordered = self._ordered(slot, 1, order)
             ordered = ordered if ordered == slot else self._add("copy", [ordered])
-            if tuple(extents[i] for i in order) != output.shape:
+            if tuple(sizes[i] for i in order) != output.shape:
                 ordered = self._add("reshape", [ordered], (1, output.shape))
             self.slots[output] = ordered if output.dtype is dtype else self._add("cast", [ordered], output.dtype)
 

@@ -177,4 +177,4 @@ VIEWS: dict[str, Callable[..., Any]] = {
     "chunk": _chunk,
     "getitem": _getitem,
 }
-OPERATIONS: dict[str, Callable[..., Any]] = {**VIEWS, "repeat": _repeat, "cat": _cat, "concat": _cat, "stack": _stack}
+OPERATIONS: dict[str, Callable[..., Any]] = dict(VIEWS, repeat=_repeat, cat=_cat, concat=_cat, stack=_stack)

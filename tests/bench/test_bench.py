@@ -10,8 +10,9 @@ import pytest
 import torch
 
 import fusedgnn as fg
+from fusedgnn.backends.cpu.backend import _Executable
 from fusedgnn.backends.cpu.launch import Launch
-from fusedgnn.backends.cpu.schedule import Schedule
+from fusedgnn.backends.winners import Stored
 from fusedgnn.bench import checks, fresh, layers, memory, runner
 from fusedgnn.bench.case import Spec
 from fusedgnn.bench.workload import Workload
@@ -167,9 +168,9 @@ def test_every_step_on_a_collection_builds_its_graph(monkeypatch):
 
 
 def test_tuned_and_default_schedules_take_turns(bench, monkeypatch):
-    winner, used, run = Schedule(block=24), [], Launch.run
-    monkeypatch.setitem(vars(fg), "tune", lambda *_, **__: monkeypatch.setattr(Launch, "schedule", lambda _: winner))
-    monkeypatch.setattr(Launch, "run", lambda self, schedule: used.append(schedule is winner) or run(self, schedule))
+    winners, used, run = Stored(), [], _Executable.__call__
+    monkeypatch.setitem(vars(fg), "tune", lambda *_, **__: monkeypatch.setattr(Launch.winners, "stored", winners))
+    monkeypatch.setattr(_Executable, "__call__", lambda *a: used.append(Launch.winners.stored is winners) or run(*a))
     status, report, _, errors = bench("spmm --tuned --peers none")
     assert status == 0, errors
     assert used[-6:] == [False, True] * 3

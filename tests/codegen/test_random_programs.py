@@ -11,10 +11,9 @@ import pytest
 import torch
 
 import fusedgnn as fg
-from fusedgnn.backends.cpu.launch import Launch
 from fusedgnn.backends.cpu.schedule import Schedule
 from fusedgnn.native import supported_targets
-from tests.random_programs import Case, assert_agree, fused
+from tests.random_programs import Case, assert_agree, fused, scheduled
 from tests.slow import slow
 
 SEEDS = range(*map(int, os.environ.get("FUSEDGNN_SEEDS", "0:20").split(":")))
@@ -34,7 +33,6 @@ def test_random_program(seed, monkeypatch):
         ordered=rng.random() < 0.5,
     )
     monkeypatch.setenv("FUSEDGNN_TARGET", target.name)
-    monkeypatch.setattr(Launch, "schedule", lambda self: schedule)
     # Second derivatives are many times larger than their programs.
     order, depth = (2, 2) if seed % 4 == 1 else (1, 3)
     case = Case.random(seed, depth, hubs=rng.random() < 0.3, dtype=torch.float64)
@@ -44,9 +42,10 @@ def test_random_program(seed, monkeypatch):
 
     with fg.backend("reference"):
         expected = results()
-    with fused() as log:
+    with scheduled(schedule), fused() as log:
         actual = results()
     assert_agree(actual, expected)
     assert {entry.target for entry in log} == {target.name}
     schedule = replace(schedule, block=33, panel=0, stream=False, ordered=not schedule.ordered)
-    assert_agree(results(), actual, tolerance=0)
+    with scheduled(schedule):
+        assert_agree(results(), actual, tolerance=0)

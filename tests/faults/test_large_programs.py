@@ -80,7 +80,7 @@ ABSURD = {
     "chain of softmaxes": (lambda y: repeated(fg.softmax, 10**12, y), (2,), limits.MAX_DEPTH),
     "sliced chain": (lambda y: repeated(torch.neg, 5000, y)[:, :1], (2,), limits.MAX_DEPTH),
     "endless unused work": (lambda y: repeated(lambda z: (-z, z)[1], 10**12, y), (2,), limits.MAX_TRACED),
-    "wide sum": (lambda y: summed([-y for _ in range(1001)]), (2,), limits.MAX_OPERATIONS),
+    "wide sum": (lambda y: summed([y * i for i in range(1001)]), (2,), limits.MAX_OPERATIONS),
     "doubled cat": (lambda y: repeated(lambda z: torch.cat([z, z], 1), 100, y), (2,), limits.MAX_OPERATIONS),
     "cat of a million": (lambda y: torch.cat([y] * 10**6, 1), (2,), limits.MAX_OPERATIONS),
     "nested cat": (lambda y: repeated(joined_both_ways, 40, y).unsqueeze(1), (2, 2), limits.MAX_ITEM_VALUES),
@@ -109,7 +109,7 @@ def test_an_absurd_derivative_is_refused(refusal):
 
 WITHIN = {
     "deepest": lambda y: repeated(torch.sin, limits.MAX_DEPTH - 2, y),
-    "largest": lambda y: summed([y.sin() for _ in range(limits.MAX_OPERATIONS // 2 - 1)]),
+    "largest": lambda y: summed([y * (i + 0.1) for i in range(limits.MAX_OPERATIONS // 3 - 1)]),
     "most rounds": lambda y: repeated(lambda z: z / z.sum(1, keepdim=True), 60, y),
     "shared and sliced": lambda y: repeated(lambda z: (z + z) * 0.5, 95, y)[:, 1:],
 }

@@ -7,6 +7,7 @@ from torch_geometric import nn as pyg
 
 import fusedgnn as fg
 from fusedgnn.backends.cpu import passes
+from fusedgnn.backends.tuning import observing
 from fusedgnn.codegen import prebuilt
 from fusedgnn.native import current_target
 from tests.layer_cases import (
@@ -200,6 +201,7 @@ def test_common_models_need_only_prebuilt_kernels(monkeypatch):
     shipped = set(prebuilt.prebuilt_sources(current_target()))
     for name, options in [*MODELS, ("GCNConv", {"cached": True}), *((name, {"dropout": 0.5}) for name in ATTENDING)]:
         used.clear()
-        losses(fg.nn, name, 1, torch.float32, **options)
+        with observing(lambda *_: None):  # so that each pass asks for its kernel again
+            losses(fg.nn, name, 1, torch.float32, **options)
         assert used, name
         assert len(used - shipped) == 0, (name, options)

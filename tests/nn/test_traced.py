@@ -299,7 +299,7 @@ def test_reversed_flow_with_pairs_of_features(graph, name):
     with fg.backend("reference"):
         reasons = set(compare(stock, inputs(name, **graph), calls=1).split("; "))
     paired = "flow is reversed on a pair of different tensors"
-    assert reasons == {"the reference back end was chosen" if name == "GMMConv" else paired}
+    assert reasons == {paired}
 
 
 @pytest.mark.parametrize(

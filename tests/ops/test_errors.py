@@ -48,12 +48,12 @@ def test_bad_arguments_are_named(call, message):
         call()
 
 
-def test_an_input_changed_before_the_backward_pass_is_noticed():
+def test_an_input_changed_before_the_backward_pass_keeps_its_gradient():
     x, weight = ones(3, 2), ones(4, requires_grad=True)
     out = fg.spmm(G, x, weight)
     x += 1
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        out.sum().backward()
+    out.sum().backward()
+    assert weight.grad.tolist() == [2.0] * 4
 
 
 def test_an_edge_index_changed_before_the_backward_pass_does_no_harm():

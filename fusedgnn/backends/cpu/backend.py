@@ -17,7 +17,7 @@ from fusedgnn.backends.reference import fall_back, interpret
 from fusedgnn.backends.tuning import is_observed, show
 from fusedgnn.backends.winners import GraphKind
 from fusedgnn.graph.structure import Structure
-from fusedgnn.native import Target, Unavailable, current_target, ffi, runtime
+from fusedgnn.native import Target, Unavailable, current_target, ffi, runtime, usable_threads
 from fusedgnn.program.expr import SIDES
 
 _MOST_VARIANTS = 256
@@ -63,7 +63,7 @@ class _Executable:
                     return interpret(self.job._replace(structure=structure), operands, "a feature dimension is empty")
                 self._lay_out(typed_passes(self.job, self.operand_dtypes, target))
             layouts, kinds, _ = structure.launches.get(self.sides) or self._layouts(structure)
-            key = [kinds, torch.get_num_threads(), target.name, WINNERS.stored]
+            key = [kinds, usable_threads(torch.get_num_threads()), target.name, WINNERS.stored]
             tensors = []
             for slot, buffer in self.inputs:
                 tensor = operands[slot]

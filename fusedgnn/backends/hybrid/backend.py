@@ -75,11 +75,9 @@ class HybridBackend:
             with self._lock, torch.no_grad():
                 outputs = run_passes(job, operands, partial(self._run_pass, job.program.name, log))
         reasons, targets, tiers = (
-            {getattr(e, name) for e in log} - {None, ""} for name in ("reason", "target", "tier")
+            sorted({getattr(e, name) for e in log} - {None, ""}) for name in ("reason", "target", "tier")
         )
-        record(
-            job.program.name, self.name, "; ".join(sorted(reasons)), *("+".join(sorted(s)) for s in (targets, tiers))
-        )
+        record(job.program.name, self.name, "; ".join(reasons), "+".join(targets), "+".join(tiers))
         return outputs
 
     def searcher(self, structure: Structure) -> SwitchingSearcher:

@@ -1,0 +1,111 @@
+"""Training on a fresh batch of small graphs at each step, and a single small SpMM: what a call itself costs."""
+
+import itertools
+import statistics
+import sys
+
+import torch
+from common import located
+from torch import nn
+from torch_geometric import nn as pyg
+from torch_geometric.data import Batch, Data
+from torch_geometric.utils import subgraph
+
+import fusedgnn as fg
+from fusedgnn.bench.timing import interleave
+
+NODES, LAYERS = 600, 3
+
+
+def mlp(width):
+    return nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, width))
+
+
+CONVOLUTIONS = {
+    "GCN": lambda width: pyg.GCNConv(width, width),
+    "GIN": lambda width: pyg.GINConv(mlp(width)),
+    "GINE": lambda width: pyg.GINEConv(mlp(width)),
+    "GAT": lambda width: pyg.GATConv(width, width // 4, heads=4),
+    "SAGE": lambda width: pyg.SAGEConv(width, width),
+}
+
+
+class Classifier(nn.Module):
+    def __init__(self, name, features, width):
+        super().__init__()
+        self.first, self.last = nn.Linear(features, width), nn.Linear(width, 6)
+        self.bonds = nn.Linear(4, width) if name == "GINE" else None
+        self.convs = nn.ModuleList(CONVOLUTIONS[name](width) for _ in range(LAYERS))
+
+    def forward(self, batch):
+        x, extra = self.first(batch.x), () if self.bonds is None else (self.bonds(batch.edge_attr),)
+        for conv in self.convs:
+            x = conv(x, batch.edge_index, *extra).relu()
+        return self.last(pyg.global_mean_pool(x, batch.batch, batch.num_graphs))
+
+
+def batches(count):
+    """More of them than the graph cache holds, so each one's layouts are built anew."""
+    data = fg.load(located("ENZYMES"))
+    graphs = []
+    for number in range(int(data.batch.max()) + 1):
+        own = data.batch == number
+        edges = subgraph(own, data.edge_index, relabel_nodes=True)[0]
+        graphs.append(Data(data.x[own], edges, torch.randn(edges.shape[1], 4), data.y[number : number + 1]))
+    size = round(NODES * len(graphs) / data.num_nodes)
+    return [Batch.from_data_list([graphs[i] for i in torch.randperm(len(graphs))[:size]]) for _ in range(count)]
+
+
+def trainer(model, data):
+    optimiser, stream = torch.optim.Adam(model.parameters()), itertools.cycle(data)
+
+    def step():
+        batch = next(stream)
+        optimiser.zero_grad()
+        nn.functional.cross_entropy(model(batch), batch.y).backward()
+        optimiser.step()
+
+    for _ in range(30):
+        step()
+    return step
+
+
+def medians(steps):
+    samples = [interleave(steps, 2.0, 50) for _ in range(3)]
+    return [statistics.median(time for run in samples for time in run[name]) for name in steps]
+
+
+def training(widths):
+    data, ratios = batches(300), {width: [] for width in widths}
+    print(
+        f"| Model | {' | '.join(f'Width {width}: PyG, ms | Speed-up' for width in widths)} |\n|---|{'--:|' * 2 * len(widths)}"
+    )
+    for name in CONVOLUTIONS:
+        cells = []
+        for width in widths:
+            stock, ours = (Classifier(name, data[0].num_features, width) for _ in range(2))
+            theirs, fused = medians({"pyg": trainer(stock, data), "ours": trainer(fg.accelerate(ours), data)})
+            ratios[width].append(theirs / fused)
+            cells += [f"{theirs * 1e3:.2f}", f"{theirs / fused:.2f}x"]
+        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+    print(
+        f"| Geometric mean | {' | '.join(f' | {statistics.geometric_mean(each):.2f}x' for each in ratios.values())} |"
+    )
+
+
+def one_product(width, repeats=20):
+    x, edges = torch.randn(30, width), torch.randint(30, (2, 100))
+    graph, (source, target) = fg.Graph.from_edge_index(edges, 30), edges
+    calls = {
+        "torch": lambda: torch.zeros_like(x).index_add_(0, target, x.index_select(0, source)),
+        "ours": lambda: fg.spmm(graph, x),
+    }
+    times = medians({name: lambda call=call: [call() for _ in range(repeats)] for name, call in calls.items()})
+    return " against ".join(f"{time / repeats * 1e6:.1f} us" for time in times[::-1])
+
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    training([int(width) for width in sys.argv[1:]] or [64, 128])
+    found = "; ".join(f"{one_product(width)} at width {width}" for width in (16, 64))
+    print(f"\n`spmm` on 100 edges, against `index_select` with `index_add_`: {found}.")
