@@ -77,9 +77,8 @@ def medians(steps):
 
 def training(widths):
     data, ratios = batches(300), {width: [] for width in widths}
-    print(
-        f"| Model | {' | '.join(f'Width {width}: PyG, ms | Speed-up' for width in widths)} |\n|---|{'--:|' * 2 * len(widths)}"
-    )
+    headings = [f"Width {width}: PyG, ms | Speed-up" for width in widths]
+    print(f"| Model | {' | '.join(headings)} |\n|---|{'--:|' * 2 * len(widths)}")
     for name in CONVOLUTIONS:
         cells = []
         for width in widths:

@@ -2,38 +2,42 @@
 
 #include <string.h>
 
-#include "call.h"
-
 enum {
     PARALLEL_IDS = 1 << 16, /* fewer are done before a second thread wakes */
+    FIRST_IDS = 64,         /* tell most different graphs apart */
     ROW_WORK = 3,           /* what starting and storing a row costs, in edges */
     CHUNK_WORK = 1024
 };
 
-static inline int64_t id_at(const void *ids, int bytes, int64_t i)
+static inline int64_t id_at(uintptr_t ids, int bytes, int64_t i)
 {
     return bytes == 4 ? ((const int32_t *)ids)[i] : ((const int64_t *)ids)[i];
 }
 
-int64_t fg_copy_ids(const void *ids, int bytes, int64_t count, int64_t limit, int32_t *copy, int threads)
+int64_t fg_copy_ids(uintptr_t ids, int bytes, int64_t count, const int64_t limits[2], int32_t *copy, int threads)
 {
-    int outside = 0;
     (void)threads;
+    for (int64_t row = 0, first = 0; row < 2; row++, first += count) {
+        const uint64_t limit = limits[row];
+        int outside = 0;
 #pragma omp parallel for reduction(| : outside) num_threads(threads) if (count > PARALLEL_IDS)
-    for (int64_t i = 0; i < count; i++) {
-        const int64_t id = id_at(ids, bytes, i);
-        outside |= (uint64_t)id >= (uint64_t)limit;
-        copy[i] = (int32_t)id;
+        for (int64_t i = first; i < first + count; i++) {
+            const int64_t id = id_at(ids, bytes, i);
+            outside |= (uint64_t)id >= limit;
+            copy[i] = (int32_t)id;
+        }
+        for (int64_t i = first; outside && i < first + count; i++)
+            if ((uint64_t)id_at(ids, bytes, i) >= limit) return i;
     }
-    for (int64_t i = 0; outside && i < count; i++)
-        if ((uint64_t)id_at(ids, bytes, i) >= (uint64_t)limit) return i;
     return -1;
 }
 
-int fg_same_ids(const void *ids, int bytes, int64_t count, const int32_t *copy, int threads)
+int fg_same_ids(uintptr_t ids, int bytes, int64_t count, const int32_t *copy, int threads)
 {
-    if (bytes == 4) return count == 0 || memcmp(ids, copy, count * sizeof *copy) == 0;
-    const int64_t *wide = ids;
+    if (bytes == 4) return count == 0 || memcmp((const void *)ids, copy, count * sizeof *copy) == 0;
+    const int64_t *wide = (const int64_t *)ids;
+    for (int64_t i = 0; i < count && i < FIRST_IDS; i++)
+        if (wide[i] != copy[i]) return 0;
     int64_t differences = 0;
     (void)threads;
 #ifdef __clang__ /* which vectorises unasked where it can, and warns about `simd` where it cannot */
@@ -45,9 +49,10 @@ int fg_same_ids(const void *ids, int bytes, int64_t count, const int32_t *copy, 
     return differences == 0;
 }
 
-int64_t fg_share_work(const int64_t *offsets, int64_t num_rows, int64_t most, int64_t *chunks, int64_t *hubs,
-                      int64_t *hub_segments, int64_t *num_hubs)
+void fg_share_work(fg_layout *layout, int64_t num_rows, int64_t most, int64_t most_hubs, int64_t *room)
 {
+    const int64_t *offsets = layout->offsets;
+    int64_t *chunks = room, *hubs = chunks + most + 2, *hub_segments = hubs + most_hubs + 2;
     int64_t share = (offsets[num_rows] + ROW_WORK * num_rows) / most + 1;
     if (share < CHUNK_WORK) share = CHUNK_WORK;
     int64_t num_chunks = 0, work = 0, found = 0;
@@ -65,8 +70,8 @@ int64_t fg_share_work(const int64_t *offsets, int64_t num_rows, int64_t most, in
             work = 0;
         }
     }
-    *num_hubs = found;
-    return num_chunks;
+    layout->chunks = chunks, layout->hubs = hubs, layout->hub_segments = hub_segments;
+    layout->num_chunks = num_chunks, layout->num_hubs = found;
 }
 
 void fg_reorder_rows(const int64_t *offsets, const int32_t *neighbours, const int64_t *edge_ids, const int32_t *order,

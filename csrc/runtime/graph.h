@@ -1,15 +1,18 @@
 /* Building a graph's layouts. Edges are two arrays: the sources, then the targets. */
 #include <stdint.h>
 
-/* Copy ids of `bytes` (4 or 8) each. Returns the first position whose id is outside [0, limit), or -1. */
-int64_t fg_copy_ids(const void *ids, int bytes, int64_t count, int64_t limit, int32_t *copy, int threads);
+#include "call.h"
+
+/* Copy the two rows of `count` ids, of `bytes` (4 or 8) each, at the address `ids`.
+ * Returns the first position whose id is outside [0, its row's limit), or -1. */
+int64_t fg_copy_ids(uintptr_t ids, int bytes, int64_t count, const int64_t limits[2], int32_t *copy, int threads);
 
 /* Whether the ids still equal a copy. */
-int fg_same_ids(const void *ids, int bytes, int64_t count, const int32_t *copy, int threads);
+int fg_same_ids(uintptr_t ids, int bytes, int64_t count, const int32_t *copy, int threads);
 
-/* Cut the rows into at most `most` chunks of about equal work, and list the hubs. Returns the number of chunks. */
-int64_t fg_share_work(const int64_t *offsets, int64_t num_rows, int64_t most, int64_t *chunks, int64_t *hubs,
-                      int64_t *hub_segments, int64_t *num_hubs);
+/* Cut the rows into at most `most` chunks of about equal work, and list the hubs. Their arrays lie in `room`, which
+ * has most + 2 * most_hubs + 6 entries. */
+void fg_share_work(fg_layout *layout, int64_t num_rows, int64_t most, int64_t most_hubs, int64_t *room);
 
 /* Copy a layout with its rows in the given order. `edge_ids` may be NULL for positions, `new_edge_ids` to skip them. */
 void fg_reorder_rows(const int64_t *offsets, const int32_t *neighbours, const int64_t *edge_ids, const int32_t *order,

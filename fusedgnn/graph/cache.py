@@ -10,6 +10,7 @@ is taken to be unchanged.
 import threading
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +19,7 @@ import torch
 
 from fusedgnn.graph.layout import pointer
 from fusedgnn.graph.structure import Structure, plain_tensors
-from fusedgnn.native import Unavailable, ffi, runtime, usable_threads
+from fusedgnn.native import Unavailable, runtime, usable_threads
 from fusedgnn.native.process import after_fork
 
 MAX_GRAPHS = 64  # a heterogeneous model has one per edge type
@@ -29,6 +30,7 @@ MAX_EDGES = 1 << 26  # in all; the newest graph stays whatever its size
 @dataclass
 class _Entry:
     structure: Structure
+    form: tuple[Any, ...]  # its counts, and where its edges are
     tensor: weakref.ref[torch.Tensor]
     stamp: object = None  # of a tensor on a device
 
@@ -59,18 +61,14 @@ def own_index(structure: Structure) -> torch.Tensor:
 def structure_of(edge_index: torch.Tensor, num_sources: int, num_targets: int, versioned: bool = True) -> Structure:
     """Not `versioned` is a tensor that compiled code may own, and write again with no change of version."""
     index = _readable(edge_index)
-    shape = (index.shape[1], num_sources, num_targets)
-
-    def fits(structure: Structure) -> bool:
-        return _fits(structure, shape, index)
-
-    owner = _owners.get(index.data_ptr()) if index.numel() else None  # all empty tensors have one address
-    if owner is not None and (owner.num_edges, owner.num_sources, owner.num_targets) == shape:
+    form = (index.shape[1], num_sources, num_targets, index.device, on_host(index))
+    owner = _owners.get(index.data_ptr()) if form[0] else None  # all empty tensors have one address
+    if owner is not None and (owner.num_edges, owner.num_sources, owner.num_targets) == form[:3]:
         return owner
     return _find(
         edge_index,
-        _stamp(index),
-        fits,
+        None if form[-1] else _stamp(index),
+        form,
         lambda structure: _same(index, structure.stored),
         lambda: Structure(_validated_copy(index, num_sources, num_targets), num_sources, num_targets),
         versioned,
@@ -81,24 +79,19 @@ def structure_of_rows(
     matrix: Any, offsets: torch.Tensor, columns: torch.Tensor, build: Callable[[], Structure]
 ) -> Structure:
     """The same for a CSR matrix. Comparing its two arrays costs far less than expanding them into edges again."""
-    shape, columns = (len(columns), matrix.size(1), matrix.size(0)), _readable(columns)
+    form, columns = (len(columns), matrix.size(1), matrix.size(0), columns.device, on_host(columns)), _readable(columns)
 
     def same(structure: Structure) -> bool:
         known = structure._derived.get("given offsets")
         return known is not None and torch.equal(known, offsets) and _same(columns, structure.stored[0])
 
-    found = _find(matrix, _stamp(offsets, columns), lambda structure: _fits(structure, shape, columns), same, build)
+    found = _find(matrix, _stamp(offsets, columns), form, same, build)
     found.derived("given offsets", lambda: _readable(offsets).clone())
     return found
 
 
 def on_host(tensor: torch.Tensor) -> bool:
     return tensor.is_cpu
-
-
-def _fits(structure: Structure, shape: tuple[int, int, int], ids: torch.Tensor) -> bool:
-    same_place = structure.device == ids.device and on_host(ids) == isinstance(structure.stored, np.ndarray)
-    return same_place and (structure.num_edges, structure.num_sources, structure.num_targets) == shape
 
 
 def _stamp(*tensors: torch.Tensor) -> object:
@@ -111,18 +104,21 @@ def _stamp(*tensors: torch.Tensor) -> object:
 def _find(
     holder: Any,
     stamp: object,
-    fits: Callable[[Structure], bool],
+    form: tuple[Any, ...],
     same: Callable[[Structure], bool],
     build: Callable[[], Structure],
     versioned: bool = True,
 ) -> Structure:
+    for newest in _entries[:1]:  # each layer of a model asks again
+        if newest.tensor() is holder and newest.form == form and not (stamp or newest.stamp) and same(newest.structure):
+            return newest.structure
     with _lock:
-        candidates = [entry for entry in _entries if fits(entry.structure)]
+        candidates = [entry for entry in _entries if entry.form == form]
     found = next((e.structure for e in candidates if stamp and e.stamp == stamp and e.tensor() is holder), None)
     if found is None:
         found = next((entry.structure for entry in candidates if same(entry.structure)), None) or build()
         stamp = stamp if versioned else None
-    _remember(_Entry(found, weakref.ref(holder), stamp))
+    _remember(_Entry(found, form, weakref.ref(holder), stamp))
     return found
 
 
@@ -169,39 +165,34 @@ def _same(index: torch.Tensor, edges: np.ndarray | torch.Tensor) -> bool:
     except Unavailable:
         with plain_tensors():
             return np.array_equal(index.numpy(), edges)
-    ids, size, copy = ffi().cast("char *", index.data_ptr()), index.element_size(), pointer(edges)
     threads = usable_threads(torch.get_num_threads())
-    return bool(same_ids(ids, size, min(edges.size, 64), copy, 1) and same_ids(ids, size, edges.size, copy, threads))
+    return bool(same_ids(index.data_ptr(), index.element_size(), edges.size, pointer(edges), threads))
 
 
 def _validated_copy(index: torch.Tensor, num_sources: int, num_targets: int) -> np.ndarray | torch.Tensor:
-    with plain_tensors():
-        edges = np.empty(index.shape, np.int32) if on_host(index) else index.new_empty(index.shape, dtype=torch.int32)
-    for row, (role, limit) in enumerate((("source", num_sources), ("target", num_targets))):
-        bad = _copy_row(index, row, limit, edges[row])
-        if bad >= 0:
-            source, target = index[:, bad].tolist()
-            raise IndexError(
-                f"edge_index: edge {bad} ({source} -> {target}) has {role} {(source, target)[row]}, "
-                f"but the graph has {limit} {role} nodes"
-            )
+    edges, bad = _copied(index, num_sources, num_targets)
+    if bad >= 0:
+        row, bad = divmod(bad, index.shape[1])
+        role, limit, (source, target) = (
+            ("source", "target")[row],
+            (num_sources, num_targets)[row],
+            index[:, bad].tolist(),
+        )
+        raise IndexError(
+            f"edge_index: edge {bad} ({source} -> {target}) has {role} {(source, target)[row]}, "
+            f"but the graph has {limit} {role} nodes"
+        )
     return edges
 
 
-def _copy_row(index: torch.Tensor, row: int, limit: int, copy: np.ndarray | torch.Tensor) -> int:
-    """Copy one row of ids, and return the position of the first one out of range, or -1."""
-    if isinstance(copy, torch.Tensor):
-        with plain_tensors():
-            copy.copy_(index[row])
-            wrong = ((index[row] < 0) | (index[row] >= limit)).nonzero()
-        return int(wrong[0]) if len(wrong) else -1
-    try:
-        copy_ids = runtime().fg_copy_ids
-    except Unavailable:
-        with plain_tensors():
-            copy[:] = values = index.numpy()[row]
-        outside = np.flatnonzero((values < 0) | (values >= limit))
-        return int(outside[0]) if outside.size else -1
-    size, threads = index.element_size(), usable_threads(torch.get_num_threads())
-    ids = ffi().cast("char *", index.data_ptr() + row * len(copy) * size)
-    return int(copy_ids(ids, size, len(copy), limit, pointer(copy), threads))
+def _copied(index: torch.Tensor, *limits: int) -> tuple[np.ndarray | torch.Tensor, int]:
+    """The ids as int32, and the flat position of the first that is out of range, or -1."""
+    with suppress(Unavailable):
+        if on_host(index):
+            edges, threads = np.empty(index.shape, np.int32), usable_threads(torch.get_num_threads())
+            ids = index.data_ptr(), index.element_size(), index.shape[1]
+            return edges, runtime().fg_copy_ids(*ids, limits, pointer(edges), threads)
+    with plain_tensors():
+        wrong = torch.cat([(row < 0) | (row >= limit) for row, limit in zip(index, limits, strict=True)]).nonzero()
+        copy = index.to(torch.int32, copy=True, memory_format=torch.contiguous_format)
+        return copy.numpy() if on_host(index) else copy, int(wrong[0]) if len(wrong) else -1

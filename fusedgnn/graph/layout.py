@@ -12,10 +12,12 @@ from fusedgnn.native import ffi, runtime, usable_threads
 
 # Fixed, like every other block that partial sums are formed over, so that the thread count changes no result.
 MAX_CHUNKS = 1024
+FEW_EDGES = 1 << 16  # for these, saving memory costs more time than it is worth
 
 
 def pointer(array: np.ndarray | None) -> Any:
-    return ffi().NULL if array is None else ffi().cast("void *", ffi().from_buffer(array))
+    c = ffi()
+    return c.NULL if array is None else c.cast("void *", c.from_buffer(array))
 
 
 class Layout:
@@ -50,23 +52,24 @@ class Layout:
         arrays = pointer(offsets), pointer(neighbours), pointer(ids)
         used = c.fg_group_edges(*given, *arrays, in_order, usable_threads(torch.get_num_threads()))
         neighbours = neighbours[: used + c.FG_PADDING]
-        if twin and np.array_equal(twin.offsets, offsets) and np.array_equal(twin.neighbours, neighbours):
+        if (
+            twin
+            and used >= FEW_EDGES
+            and np.array_equal(twin.offsets, offsets)
+            and np.array_equal(twin.neighbours, neighbours)
+        ):
             offsets, neighbours = twin.offsets, twin.neighbours
         return cls(offsets, neighbours, None if in_order[0] else ids, with_ids or bool(in_order[0]))
 
     @cached_property
     def struct(self) -> Any:
         """This layout as an `fg_layout *`, valid while the layout lives."""
-        c = runtime()
-        most_hubs = self.num_edges // c.FG_SEGMENT + 1
-        chunks, hubs, segments = (ffi().new("int64_t[]", n + 2) for n in (MAX_CHUNKS, most_hubs, most_hubs))
-        num_hubs = ffi().new("int64_t *")
-        offsets = pointer(self.offsets)
-        num_chunks = c.fg_share_work(offsets, self.num_rows, MAX_CHUNKS, chunks, hubs, segments, num_hubs)
-        edges = pointer(self.neighbours), pointer(self.edge_ids), pointer(self.row_ids)
-        struct = ffi().new("fg_layout *", (offsets, *edges, chunks, hubs, segments, num_chunks, num_hubs[0]))
+        c, most_hubs = ffi(), self.num_edges // runtime().FG_SEGMENT + 1
+        room = c.new("int64_t[]", MAX_CHUNKS + 2 * most_hubs + 6)
+        struct = c.new("fg_layout *", [*map(pointer, (self.offsets, self.neighbours, self.edge_ids, self.row_ids))])
+        runtime().fg_share_work(struct, self.num_rows, MAX_CHUNKS, most_hubs, room)
         # Threads that race here each make one, and may be running a kernel on it when the last replaces it.
-        self.__dict__.setdefault("_alive", []).append((struct, chunks, hubs, segments))
+        self.__dict__.setdefault("_alive", []).append((struct, room))
         return struct
 
     def reordered(self, order: np.ndarray, with_ids: bool) -> Layout:

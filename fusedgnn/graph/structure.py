@@ -2,26 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
-from functools import cached_property
+from collections.abc import Callable, Hashable
+from contextlib import ContextDecorator
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 
-from fusedgnn.graph.layout import Layout
+from fusedgnn.graph.layout import FEW_EDGES, Layout
 
 T = TypeVar("T")
-_FEW_EDGES = 1 << 16  # their ids cost less than grouping them a second time would
 HOST = torch.device("cpu")
 
 
-@contextmanager
-def plain_tensors() -> Iterator[None]:
+class plain_tensors(ContextDecorator):
     """Tensors made here outlive the call, so they must not belong to inference mode or to a `torch.func` transform."""
-    with torch.inference_mode(False), torch.no_grad(), torch._C._DisableFuncTorch():
-        yield
+
+    def __enter__(self) -> None:
+        # torch's guards in C++: its Python ones would cost a fresh graph more than its sort does.
+        self._guards: list[Any] = [torch._C._InferenceMode(False), torch._C._DisableFuncTorch()]
+        for guard in self._guards:
+            guard.__enter__()
+        torch._C._set_grad_enabled(False)  # until the first guard ends
+
+    def __exit__(self, *error: Any) -> None:
+        for guard in reversed(self._guards):
+            guard.__exit__(*error)
+
+    def _recreate_cm(self) -> plain_tensors:
+        return plain_tensors()
 
 
 class Endpoints(NamedTuple):
@@ -56,10 +65,11 @@ class Structure:
     def __reduce__(self) -> tuple[Any, ...]:
         return Structure, (self.edges, self.num_sources, self.num_targets, self.loops)
 
-    @cached_property
+    @property
     def edges(self) -> np.ndarray:
         """The edges on the host."""
-        return self.stored.cpu().numpy() if isinstance(self.stored, torch.Tensor) else self.stored
+        stored = self.stored
+        return stored if isinstance(stored, np.ndarray) else self.derived("on the host", lambda: stored.cpu().numpy())
 
     def moved(self, device: torch.device, zero_copy: bool = False) -> Structure:
         """The same edges for another device."""
@@ -67,7 +77,6 @@ class Structure:
             return self
         twin = object.__new__(type(self))
         vars(twin).update(vars(self), device=device, zero_copy=zero_copy, _derived={}, launches={})
-        vars(twin).pop("edges", None)
         with plain_tensors():
             on_host = zero_copy or device == HOST
             twin.stored = self.edges.copy() if on_host else torch.as_tensor(self.stored, device=device)
@@ -112,7 +121,7 @@ class Structure:
         if layout is None or (edge_ids and not layout.knows_edge_ids):
             if layout is not None:
                 self.launches.clear()
-            layout = self._derived[side] = self._group(side, edge_ids or self.num_edges < _FEW_EDGES)
+            layout = self._derived[side] = self._group(side, edge_ids or self.num_edges < FEW_EDGES)
         return layout
 
     def _group(self, side: str, edge_ids: bool) -> Layout:

@@ -42,26 +42,14 @@ def signature(build: Callable[..., Program], *options: Any) -> Signature:
 
 
 def run(
-    program: Signature,
-    graph: Graph,
-    tensors: Mapping[str, Any],
-    dtype: torch.dtype | None = None,
-    borrowed: bool = True,
+    program: Signature, graph: Graph, tensors: Mapping[str, Any], dtype: torch.dtype | None = None
 ) -> Sequence[torch.Tensor]:
-    """The outputs, in `dtype` or else the operands' common type. `tensors` has one per operand, and may have more.
-
-    Unless `borrowed`, nothing writes to them before the backward pass, or stock PyG would not allow it either.
-    """
-    return run_in_order(program, graph, [tensors[operand[0]] for operand in program[2]], dtype, None, borrowed)
+    """The outputs, in `dtype` or else the operands' common type. `tensors` has one per operand, and may have more."""
+    return run_in_order(program, graph, [tensors[operand[0]] for operand in program[2]], dtype)
 
 
 def run_in_order(
-    program: Signature,
-    graph: Graph,
-    operands: list[Any],
-    dtype: torch.dtype | None = None,
-    extents: tuple[int, ...] | None = None,
-    borrowed: bool = True,
+    program: Signature, graph: Graph, operands: list[Any], dtype: torch.dtype | None = None, extents: Any = None
 ) -> Sequence[torch.Tensor]:
     """`run`, with the operands in order. `extents` is for programs with axes that no operand has."""
     text, _, described = program
@@ -95,7 +83,7 @@ def run_in_order(
             _operators[tuple(kind)] = op
     if Scalar in kind:
         operands = [_constant(repr(float(x.value)), op.real, device) if type(x) is Scalar else x for x in operands]
-    return execute(op, Site(structure, internal.index(graph), size, key, by_key(key)), operands, borrowed)
+    return execute(op, Site(structure, internal.index(graph), size, key, by_key(key)), operands, borrowed=True)
 
 
 @lru_cache(maxsize=256)

@@ -111,9 +111,7 @@ class _Executable:
         self.sides = tuple((step.side, step.needs_edge_ids) for step in steps)
 
     def _layouts(self, structure: Structure) -> tuple[Any, ...]:
-        for side in self.sides:  # a layout with edge ids replaces one without
-            layout_of(structure, *side)
-        layouts = [layout_of(structure, *side) for side in self.sides]
+        layouts = [layout_of(structure, side, (side, True) in self.sides) for side, _ in self.sides]
         edges, counts = max(layout.num_edges for layout in layouts), list(map(structure.count, SIDES))
         kinds = GraphKind.of(counts[0], counts[1], edges), GraphKind.of(counts[1], counts[0], edges)
         found = structure.launches[self.sides] = (
