@@ -101,4 +101,4 @@ def current_key(device: torch.device) -> str:
 
 
 def by_key(key: str) -> Backend:
-    return _by_key[key]
+    return _BUILT_IN[key] if key in _BUILT_IN else _by_key[key]

@@ -17,6 +17,9 @@ class Target:
     vector_bytes: int
     registers: int
 
+    def __hash__(self) -> int:
+        return hash(self.name)
+
 
 def _target(name: str, extensions: str, vector_bytes: int, registers: int) -> Target:
     flags = (*(f"-m{extension}" for extension in extensions.split()), f"-DFG_TARGET_{name.upper()}")
@@ -58,12 +61,16 @@ def supported_targets() -> tuple[Target, ...]:
 
 def current_target() -> Target:
     """The target that FUSEDGNN_TARGET names, or else the best one that this processor runs."""
-    return _choose(os.environ.get("FUSEDGNN_TARGET", ""))
+    # Each launch asks, and `os.environ.get` takes longer to miss than a small kernel takes to run.
+    return _choose(os.environ._data.get(_VARIABLE, ""))  # type: ignore[attr-defined]
+
+
+_VARIABLE = os.environ.encodekey("FUSEDGNN_TARGET")
 
 
 @cache
-def _choose(name: str) -> Target:
-    supported = supported_targets()
+def _choose(setting: str | bytes) -> Target:
+    name, supported = os.fsdecode(setting), supported_targets()
     if not name:
         return supported[-1]
     if TARGETS.get(name) not in supported:

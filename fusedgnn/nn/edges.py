@@ -26,6 +26,8 @@ def pair(x: Features) -> tuple[Tensor, Any]:
 
 def node_counts(edges: Any, x_src: Tensor, x_dst: Tensor | None, size: Size) -> tuple[int, int]:
     """Sources and targets. A format that knows its size overrules `size`, and the features must agree."""
+    if size is None and type(edges) is Tensor and edges.layout is torch.strided:
+        return x_src.shape[-2], (x_src if x_dst is None else x_dst).shape[-2]
     if isinstance(edges, Graph):
         size = (edges.num_sources, edges.num_targets)
     elif isinstance(edges, EdgeIndex):

@@ -10,7 +10,7 @@ from torch_geometric.nn import MessagePassing
 from fusedgnn.backends.log import Place, record
 from fusedgnn.graph import Graph
 from fusedgnn.nn.edges import Size, is_matrix, node_counts
-from fusedgnn.nn.modules import is_unpatched, reducers_of
+from fusedgnn.nn.modules import reducers_of, unpatched
 from fusedgnn.ops.named import run_batched
 from fusedgnn.ops.run import FLOATS, run, signature
 from fusedgnn.program import layers
@@ -20,6 +20,7 @@ __all__ = ["FusedLayer"]
 
 _STAGES = ("message", "aggregate", "message_and_aggregate", "update", "edge_update")
 DRIVERS = ("propagate", "edge_updater")  # PyG replaces these, class by class, with generated code
+_METHODS = (*_STAGES, *DRIVERS)
 
 
 def is_pygs(name: str, method: Any) -> bool:
@@ -88,6 +89,7 @@ class FusedLayer(MessagePassing):
     """
 
     _stock: ClassVar[Any]
+    _stock_methods: ClassVar[tuple[Any, ...]]
     _own_driver: ClassVar[str] = ""
     _aggregates_input: ClassVar[bool] = False  # rather than a Linear's output
 
@@ -95,6 +97,8 @@ class FusedLayer(MessagePassing):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
+        if "_stock" in vars(cls):
+            cls._stock_methods = tuple(unpatched(cls._stock, name) for name in (*_STAGES, "forward"))
         for name in DRIVERS:
             if any(name in vars(base) and not is_pygs(name, vars(base)[name]) for base in cls.__mro__):
                 cls._own_driver = name
@@ -108,7 +112,7 @@ class FusedLayer(MessagePassing):
             return reason
         if not reducers_of(self.aggr_module):
             return "the aggregator is not a plain sum, mean, max or min, or a list of those"
-        if torch.jit.is_tracing() or (torch.compiler.is_compiling() and _exports_onnx()):
+        if _exports_onnx() if torch.compiler.is_compiling() else torch._C._is_tracing():
             return "torch.jit.trace and ONNX cannot record kernels"
         if not isinstance(x_src, Tensor) or not has_kernels(x_src):
             return "the features are not a tensor on the CPU or a CUDA device"
@@ -123,20 +127,15 @@ class FusedLayer(MessagePassing):
         return ""
 
     def _customisation(self) -> str:
-        reason = interception(self)
-        if reason:
-            return reason
-        cls, own = type(self), self.__dict__
-        for name in _STAGES:
-            method = getattr(cls, name)
-            if name in own or not (is_unpatched(method, cls._stock) or is_unpatched(method, MessagePassing)):
-                return f"{name} is overridden"
-        if not is_unpatched(cls._stock.forward, cls._stock):
-            return "PyG's forward is patched"
-        for name in DRIVERS:
-            if name == cls._own_driver or (name in own and not is_pygs(name, own[name])):
-                return f"{name} is overridden"
-        return ""
+        cls, own, stock = type(self), self.__dict__, self._stock_methods
+        methods = cls.message, cls.aggregate, cls.message_and_aggregate, cls.update, cls.edge_update, cls._stock.forward
+        usual = not torch.compiler.is_compiling() and methods == stock and own.keys().isdisjoint(_METHODS)
+        if usual and not cls._own_driver:
+            return interception(self)
+        changed = [name for i, name in enumerate(_STAGES) if name in own or methods[i] is not stock[i]]
+        changed += [n for n in DRIVERS if n == cls._own_driver or (n in own and not is_pygs(n, own[n]))]
+        changed += [] if methods[-1] is stock[-1] else ["PyG's forward"]
+        return interception(self) or (f"{changed[0]} is overridden" if changed else "")
 
     def _for_pyg(self, reason: str, edges: Any, size: Size = None, weight: Any = None) -> tuple[Any, Size, Any]:
         """Note why PyG's path is taken, and give the edges, size and weights in a form that it accepts."""

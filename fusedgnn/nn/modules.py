@@ -20,33 +20,36 @@ _REDUCERS = {
 LINEAR_REDUCERS = (("sum",), ("mean",))
 
 
-def is_unpatched(method: Any, owner: type) -> bool:
-    """Whether it is the function that `owner` was defined with. A wrapper may copy its names, but not its code."""
-    return getattr(getattr(method, "__code__", None), "co_filename", None) == _file_of(owner)
+def unpatched(owner: type, name: str) -> Any:
+    """The method as its library defines it, or None if it has been replaced. A wrapper may copy names, but not code."""
+    method, homes = getattr(owner, name), {vars(sys.modules[base.__module__]).get("__file__") for base in owner.__mro__}
+    return method if getattr(getattr(method, "__code__", None), "co_filename", "") in homes else None
 
 
-@torch.compiler.assume_constant_result
-def _file_of(owner: type) -> str | None:
-    return getattr(sys.modules.get(owner.__module__), "__file__", "")
+_KNOWN = (Linear, torch.nn.Linear, torch.nn.Sequential, aggr.MultiAggregation, *_REDUCERS)
+_FORWARDS: dict[type, Any] = {cls: unpatched(cls, "forward") for cls in _KNOWN}
 
 
-def _own_hooks(module: Module) -> int:
-    forward = len(module._forward_pre_hooks) + len(module._forward_hooks) + ("forward" in module.__dict__)
-    return forward + len(module._backward_pre_hooks) + len(module._backward_hooks)
+def _is_stock(module: Module, pre_hooks: int = 0) -> bool:
+    """Whether a call of it runs its library's `forward`, and nothing else but that many hooks of its own."""
+    return type(module).forward is _FORWARDS.get(type(module)) and not (
+        len(module._forward_pre_hooks) != pre_hooks
+        or module._forward_hooks
+        or module._backward_pre_hooks
+        or module._backward_hooks
+        or "forward" in module.__dict__
+    )
 
 
 def _global_hooks() -> bool:
-    forward = len(torch_module._global_forward_pre_hooks) + len(torch_module._global_forward_hooks)
-    return forward + len(torch_module._global_backward_pre_hooks) + len(torch_module._global_backward_hooks) > 0
+    forward = torch_module._global_forward_pre_hooks or torch_module._global_forward_hooks
+    return len(forward or torch_module._global_backward_pre_hooks or torch_module._global_backward_hooks) > 0
 
 
 def is_plain(module: Module, allow_lazy: bool = False) -> bool:
     """Whether calling `module` does a stock Linear's product and nothing else. A parametrisation changes its type."""
-    if type(module) is not Linear and type(module) is not torch.nn.Linear:
-        return False
-    if not is_unpatched(type(module).forward, type(module)):
-        return False
-    return _own_hooks(module) == (1 if allow_lazy and hasattr(module, "_hook") else 0) and not _global_hooks()
+    is_linear = type(module) is Linear or type(module) is torch.nn.Linear
+    return is_linear and _is_stock(module, 1 if allow_lazy and hasattr(module, "_hook") else 0) and not _global_hooks()
 
 
 def project(module: Linear, x: Tensor, add_to: Tensor | None = None) -> Tensor:
@@ -58,10 +61,8 @@ def project(module: Linear, x: Tensor, add_to: Tensor | None = None) -> Tensor:
 
 def through(network: Module, x: Tensor) -> Tensor:
     """`network(x)`, with the Linears of a plain Sequential run by `project`."""
-    if is_plain(network):
+    if type(network) is not torch.nn.Sequential or not _is_stock(network) or _global_hooks():
         return project(network, x)
-    if type(network) is not torch.nn.Sequential or _own_hooks(network) or _global_hooks():
-        return network(x)
     for module in network:
         x = through(module, x) if isinstance(x, Tensor) else module(x)
     return x
@@ -75,7 +76,7 @@ def commutes(module: Linear, reducers: tuple[str, ...], x: Tensor, weight: Tenso
 
 def reducers_of(aggregator: aggr.Aggregation | None) -> tuple[str, ...]:
     """The names of an aggregation module's reducers; empty if kernels cannot stand in for it."""
-    if aggregator is None or _own_hooks(aggregator) or not is_unpatched(type(aggregator).forward, type(aggregator)):
+    if aggregator is None or not _is_stock(aggregator):
         return ()
     if type(aggregator) is not aggr.MultiAggregation:
         return (_REDUCERS[type(aggregator)],) if type(aggregator) in _REDUCERS else ()

@@ -15,7 +15,7 @@ from torch_geometric.utils import is_sparse
 from fusedgnn.backends.log import Place, users_line
 from fusedgnn.graph import Graph
 from fusedgnn.nn.layer import DRIVERS, has_kernels, interception, is_pygs, left_to_pyg, refuse_scripting
-from fusedgnn.nn.modules import is_unpatched, reducers_of
+from fusedgnn.nn.modules import reducers_of, unpatched
 from fusedgnn.ops import spmm
 from fusedgnn.ops.plans import evaluate
 from fusedgnn.ops.run import FLOATS
@@ -25,6 +25,7 @@ from fusedgnn.tracing.recording import Recording
 
 _ENDS = {"_j": "source", "_i": "target"}
 _REMEMBERED_CALLS = 64
+_STOCK = {name: unpatched(MessagePassing, name) for name in ("message", "aggregate", "update")}
 
 
 class _Unfit(Exception):
@@ -178,7 +179,7 @@ def _plain(index: Any) -> Tensor:
 
 
 def _is_stock(layer: Any, method: str) -> bool:
-    return method not in vars(layer) and is_unpatched(getattr(type(layer), method), MessagePassing)
+    return method not in vars(layer) and getattr(type(layer), method) is _STOCK[method]
 
 
 def _plain_reducer(layer: Any) -> str | None:

@@ -123,7 +123,7 @@ def execute(op: Operator, site: Site, operands: Any, borrowed: bool = False) -> 
         read = {id(each): each for each, flag in zip(operands, forward.retained, strict=True) if flag}
         copies = {key: snapshot(each) for key, each in read.items()}
         operands = [copies.get(id(each), each) for each in operands]
-    return _Eager.apply(forward, site, *operands)[: len(op.dtypes)]
+    return _apply_eager(forward, site, *operands)[: len(op.dtypes)]
 
 
 def _beyond_kernels(transforms: Sequence[Any], operands: Tensors) -> str:
@@ -168,6 +168,10 @@ class _Eager(torch.autograd.Function):
         return tuple(outputs)
 
     backward = staticmethod(_backward)
+
+
+# Straight to C++: what `Function.apply` first does in Python is for the transforms.
+_apply_eager = vars(torch._C._FunctionBase)["apply"].__get__(None, _Eager)
 
 
 class _Transformable(torch.autograd.Function):

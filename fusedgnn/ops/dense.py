@@ -25,8 +25,11 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, add_to: Tensor
         add_to: A temporary that the caller gives up, since it may be overwritten. It may hold each row of the
             result split into heads, and the result then does too.
     """
-    if not torch.compiler.is_compiling() and _writes_in_place(x, weight, bias, add_to):
-        return _Linear.apply(x, weight, bias, add_to)
+    if not torch.compiler.is_compiling() and x.dim() == 2:
+        if (x.shape[0] * max(weight.shape) >= _LARGE or _uses_kernel(x, weight)) and _fits(x, weight, bias, add_to):
+            return _Linear.apply(x, weight, bias, add_to)
+        if bias is None and add_to is not None and add_to.dim() == 2 and _fits(x, weight, bias, add_to):
+            return add_to.addmm_(x, weight.t())
     product = functional.linear(x, weight, bias)
     if add_to is None:
         return product
@@ -37,10 +40,9 @@ def _is_split(add_to: Tensor, x: Tensor, weight: Tensor) -> bool:
     return x.dim() == 2 and add_to.shape[0] == x.shape[0] and add_to.numel() == x.shape[0] * weight.shape[0]
 
 
-def _writes_in_place(x: Tensor, weight: Tensor, bias: Tensor | None, add_to: Tensor | None) -> bool:
-    if x.dim() != 2 or x.shape[1] != weight.shape[1] or (bias is not None and bias.shape != weight.shape[:1]):
-        return False
-    if x.shape[0] * max(weight.shape) < _LARGE and not _uses_kernel(x, weight):
+def _fits(x: Tensor, weight: Tensor, bias: Tensor | None, add_to: Tensor | None) -> bool:
+    """Whether the product may be written into memory of our own choice."""
+    if x.shape[1] != weight.shape[1] or (bias is not None and bias.shape != weight.shape[:1]):
         return False
     if add_to is not None and not (add_to.is_contiguous() and _is_split(add_to, x, weight)):
         return False

@@ -6,7 +6,16 @@ from typing import Any
 import torch
 
 from fusedgnn.graph import Graph
-from fusedgnn.ops.run import Scalar, check_choice, check_graph, check_tensor, dropout_operands, run, signature
+from fusedgnn.ops.run import (
+    Scalar,
+    check_choice,
+    check_graph,
+    check_tensor,
+    dropout_operands,
+    run,
+    run_in_order,
+    signature,
+)
 from fusedgnn.program import catalogue
 from fusedgnn.program.functions import REDUCERS
 
@@ -19,6 +28,9 @@ def spmm(graph: Graph, x: torch.Tensor, weight: torch.Tensor | None = None, redu
         weight: [edges] or [edges, 1]. The default is the graph's own, if it came from a sparse matrix, else 1.
         reduce: "sum", "mean", "max" or "min". Tied extremes share their gradient evenly.
     """
+    unweighted = weight is None and type(graph) is Graph and graph.weight is None
+    if unweighted and type(x) is torch.Tensor and x.dim() == 2 and reduce in REDUCERS:  # `run` checks the rest
+        return run_in_order(signature(catalogue.spmm, reduce, False), graph, [x])[0]
     check_graph(graph)
     check_tensor("x", x, graph)
     check_choice("reduce", reduce, REDUCERS)

@@ -32,11 +32,10 @@ def _beats_blas(target: Target) -> bool:
 
 def suits(x: Tensor, weight: Tensor) -> bool:
     """Whether `x @ weight.T` and its gradients should run here. Both are plain matrices of one type."""
-    rows, weights = x.shape[0], weight.numel()
-    if x.dtype is not torch.float32 or rows < _FEWEST_ROWS or rows * weights < _LEAST_WORK or weights > _MOST_WEIGHTS:
+    if not _beats_blas(target := current_target()) or x.dtype is not torch.float32:
         return False
-    target = current_target()
-    return _beats_blas(target) and _kernel(target) is not None
+    rows, weights = x.shape[0], weight.numel()
+    return rows >= _FEWEST_ROWS and rows * weights >= _LEAST_WORK and weights <= _MOST_WEIGHTS and bool(_kernel(target))
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None, into: Tensor | None = None) -> Tensor:
