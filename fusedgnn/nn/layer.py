@@ -32,6 +32,17 @@ def left_to_pyg(layer: Any, reason: str, place: Place | None = None) -> None:
     """Tell `explain`."""
     if not torch.compiler.is_compiling():
         record(type(layer).__name__, "pyg", reason, at=place, module=layer)
+    elif not torch.compiler.is_exporting():
+        torch.ops.fusedgnn.note(type(layer).__name__, reason, torch.empty(0))
+
+
+# Compiled code runs no Python of the layer's, so it tells by an operator that the compiler may not drop.
+_library = torch.library.Library("fusedgnn", "FRAGMENT")
+_library.define("note(str layer, str reason, Tensor anchor) -> ()")
+_library.impl("note", lambda layer, reason, anchor: record(layer, "pyg", reason), "CompositeExplicitAutograd")
+torch.library.register_fake("fusedgnn::note", lambda *_: None, lib=_library)
+torch.fx.has_side_effect(torch.ops.fusedgnn.note.default)
+torch.fx.has_side_effect(torch.ops.fusedgnn.note)
 
 
 def refuse_scripting(*_: Any) -> NoReturn:
