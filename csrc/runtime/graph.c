@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+#include "runtime/grouping.h"
+
 enum {
     PARALLEL_IDS = 1 << 16, /* fewer are done before a second thread wakes */
     FIRST_IDS = 64,         /* tell most different graphs apart */
@@ -72,6 +74,22 @@ void fg_share_work(fg_layout *layout, int64_t num_rows, int64_t most, int64_t mo
     }
     layout->chunks = chunks, layout->hubs = hubs, layout->hub_segments = hub_segments;
     layout->num_chunks = num_chunks, layout->num_hubs = found;
+}
+
+int64_t fg_pack_layout(const int32_t *edges, int64_t count, int side, int64_t num_rows, int64_t loops, int64_t most,
+                       fg_layout *room)
+{
+    const int64_t length = count + loops + FG_PADDING, most_hubs = length / FG_SEGMENT + 1;
+    const int64_t words = num_rows + 1 + length + most + 2 * most_hubs + 6;
+    if (!room) return 2 + (words * sizeof(int64_t) + length * sizeof(int32_t)) / sizeof *room;
+    int64_t *offsets = (int64_t *)(room + 1), *ids = offsets + num_rows + 1;
+    int32_t *neighbours = (int32_t *)(offsets + words);
+    int in_order;
+    const int32_t *rows = edges + side * count, *columns = edges + !side * count;
+    const int64_t used = fg_group_edges(rows, columns, count, num_rows, loops, offsets, neighbours, ids, &in_order, 1);
+    *room = (fg_layout){.offsets = offsets, .neighbours = neighbours, .edge_ids = in_order ? NULL : ids};
+    fg_share_work(room, num_rows, most, most_hubs, ids + length);
+    return used;
 }
 
 void fg_reorder_rows(const int64_t *offsets, const int32_t *neighbours, const int64_t *edge_ids, const int32_t *order,

@@ -14,6 +14,11 @@ int fg_same_ids(uintptr_t ids, int bytes, int64_t count, const int32_t *copy, in
  * has most + 2 * most_hubs + 6 entries. */
 void fg_share_work(fg_layout *layout, int64_t num_rows, int64_t most, int64_t most_hubs, int64_t *room);
 
+/* A small graph's whole layout in one piece of memory, at the start of which it stands. `edges` has the sources and
+ * then the targets; `side` is 1 to group them by target. Returns the number of edges, or with no `room` its size. */
+int64_t fg_pack_layout(const int32_t *edges, int64_t count, int side, int64_t num_rows, int64_t loops, int64_t most,
+                       fg_layout *room);
+
 /* Copy a layout with its rows in the given order. `edge_ids` may be NULL for positions, `new_edge_ids` to skip them. */
 void fg_reorder_rows(const int64_t *offsets, const int32_t *neighbours, const int64_t *edge_ids, const int32_t *order,
                      int64_t num_rows, int64_t *new_offsets, int32_t *new_neighbours, int64_t *new_edge_ids);

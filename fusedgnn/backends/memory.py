@@ -11,12 +11,13 @@ from fusedgnn.native import advise_huge_pages
 from fusedgnn.native.process import fork_safe_lock
 
 HUGE_PAGE = 2 << 20
+_WORTH_SHARING = 32 << 10  # bytes
 _CPU = torch.device("cpu")
 _sharing = fork_safe_lock()  # torch leaves it to the caller that two threads do not start to share one storage
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    tensor = torch.empty(shape, dtype=dtype, device=_CPU)
+    tensor = torch.empty(*shape or [()], dtype=dtype, device=_CPU)  # torch parses separate sizes faster
     if tensor.nbytes >= 2 * HUGE_PAGE:
         advise_huge_pages(tensor.data_ptr(), tensor.nbytes)
     return tensor
@@ -33,7 +34,7 @@ def snapshot(tensor: torch.Tensor) -> torch.Tensor:
     """A differentiable copy that later writes to `tensor` do not reach. A large one is made only if a write comes."""
     if not (tensor.is_cpu and type(tensor) in (torch.Tensor, torch.nn.Parameter) and is_plain_eager()):
         return tensor.clone()
-    if tensor.nbytes < HUGE_PAGE // 2 or tensor.is_neg() or tensor._is_zerotensor():
+    if tensor.nbytes < _WORTH_SHARING or tensor.is_neg() or tensor._is_zerotensor():
         return tensor.clone()
     storage = tensor.untyped_storage()
     if storage.resizable() and not storage.is_shared():  # else NumPy or another process may write it unseen

@@ -17,9 +17,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from fusedgnn.graph.layout import pointer
 from fusedgnn.graph.structure import Structure, plain_tensors
-from fusedgnn.native import Unavailable, runtime, usable_threads
+from fusedgnn.native import Unavailable, ffi, runtime, usable_threads
 from fusedgnn.native.process import after_fork
 
 MAX_GRAPHS = 64  # a heterogeneous model has one per edge type
@@ -27,7 +26,7 @@ MAX_ORPHANS = 4  # graphs whose tensor is gone: past mini-batches, or an index t
 MAX_EDGES = 1 << 26  # in all; the newest graph stays whatever its size
 
 
-@dataclass
+@dataclass(eq=False, slots=True)
 class _Entry:
     structure: Structure
     form: tuple[Any, ...]  # its counts, and where its edges are
@@ -62,7 +61,7 @@ def structure_of(edge_index: torch.Tensor, num_sources: int, num_targets: int, v
     """Not `versioned` is a tensor that compiled code may own, and write again with no change of version."""
     index = _readable(edge_index)
     form = (index.shape[1], num_sources, num_targets, index.device, on_host(index))
-    owner = _owners.get(index.data_ptr()) if form[0] else None  # all empty tensors have one address
+    owner = _owners.get(index.data_ptr()) if form[0] and not versioned else None  # empty tensors share one
     if owner is not None and (owner.num_edges, owner.num_sources, owner.num_targets) == form[:3]:
         return owner
     return _find(
@@ -129,19 +128,28 @@ def clear() -> None:
 
 def _remember(newest: _Entry) -> None:
     with _lock:
-        kept, edges, orphans = [newest], newest.structure.num_edges, 0
-        for entry in _entries:
-            if entry.structure is newest.structure:
-                # Equal tensors on a device, such as the two directions of an edge type, each keep their stamp.
-                if entry.stamp and entry.tensor() is not None and entry.tensor() is not newest.tensor():
-                    kept.append(entry)
-            else:
-                orphan = entry.tensor() is None
-                orphans += orphan
-                if not (orphan and orphans > MAX_ORPHANS) and edges + entry.structure.num_edges <= MAX_EDGES:
-                    edges += entry.structure.num_edges
-                    kept.append(entry)
-        _entries[:] = kept[:MAX_GRAPHS]
+        # Equal tensors on a device, such as the two directions of an edge type, each keep their stamp.
+        found, holder = newest.structure, newest.tensor()
+        kept = [
+            e
+            for e in _entries
+            if e.structure is not found or (e.stamp and (t := e.tensor()) is not None and t is not holder)
+        ]
+        for orphan in [entry for entry in kept if entry.tensor() is None][MAX_ORPHANS:]:
+            kept.remove(orphan)
+        if sum([entry.form[0] for entry in kept], found.num_edges) > MAX_EDGES:
+            kept = _within(kept, MAX_EDGES - found.num_edges, found)
+        _entries[:] = [newest, *kept[: MAX_GRAPHS - 1]]
+
+
+def _within(entries: list[_Entry], room: int, counted: Structure) -> list[_Entry]:
+    kept = []
+    for entry in entries:
+        size = 0 if entry.structure is counted else entry.form[0]
+        if size <= max(room, 0):
+            kept.append(entry)
+            room -= size
+    return kept
 
 
 def _readable(index: torch.Tensor) -> torch.Tensor:
@@ -166,7 +174,7 @@ def _same(index: torch.Tensor, edges: np.ndarray | torch.Tensor) -> bool:
         with plain_tensors():
             return np.array_equal(index.numpy(), edges)
     threads = usable_threads(torch.get_num_threads())
-    return bool(same_ids(index.data_ptr(), index.element_size(), edges.size, pointer(edges), threads))
+    return bool(same_ids(index.data_ptr(), index.itemsize, edges.size, ffi().from_buffer("int32_t[]", edges), threads))
 
 
 def _validated_copy(index: torch.Tensor, num_sources: int, num_targets: int) -> np.ndarray | torch.Tensor:
@@ -191,7 +199,7 @@ def _copied(index: torch.Tensor, *limits: int) -> tuple[np.ndarray | torch.Tenso
         if on_host(index):
             edges, threads = np.empty(index.shape, np.int32), usable_threads(torch.get_num_threads())
             ids = index.data_ptr(), index.element_size(), index.shape[1]
-            return edges, runtime().fg_copy_ids(*ids, limits, pointer(edges), threads)
+            return edges, runtime().fg_copy_ids(*ids, limits, ffi().from_buffer("int32_t[]", edges), threads)
     with plain_tensors():
         wrong = torch.cat([(row < 0) | (row >= limit) for row, limit in zip(index, limits, strict=True)]).nonzero()
         copy = index.to(torch.int32, copy=True, memory_format=torch.contiguous_format)

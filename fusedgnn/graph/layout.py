@@ -52,12 +52,7 @@ class Layout:
         arrays = pointer(offsets), pointer(neighbours), pointer(ids)
         used = c.fg_group_edges(*given, *arrays, in_order, usable_threads(torch.get_num_threads()))
         neighbours = neighbours[: used + c.FG_PADDING]
-        if (
-            twin
-            and used >= FEW_EDGES
-            and np.array_equal(twin.offsets, offsets)
-            and np.array_equal(twin.neighbours, neighbours)
-        ):
+        if twin and np.array_equal(twin.offsets, offsets) and np.array_equal(twin.neighbours, neighbours):
             offsets, neighbours = twin.offsets, twin.neighbours
         return cls(offsets, neighbours, None if in_order[0] else ids, with_ids or bool(in_order[0]))
 
@@ -79,3 +74,30 @@ class Layout:
         old = pointer(self.offsets), pointer(self.neighbours), pointer(self.edge_ids)
         runtime().fg_reorder_rows(*old, pointer(order), self.num_rows, *map(pointer, (offsets, neighbours, ids)))
         return Layout(offsets, neighbours, ids, with_ids, order)
+
+
+class PackedLayout(Layout):
+    """A small graph's, with its edge ids. A fresh batch is used once, so Python sees its arrays only if it asks."""
+
+    knows_edge_ids, row_ids, passes = True, None, 0
+
+    def __init__(self, edges: np.ndarray, by_target: bool, num_rows: int, loops: int) -> None:
+        c, pack = ffi(), runtime().fg_pack_layout
+        given = (
+            c.from_buffer("int32_t[]", np.ascontiguousarray(edges)),
+            edges.shape[1],
+            by_target,
+            num_rows,
+            loops,
+            MAX_CHUNKS,
+        )
+        self.struct = c.new("fg_layout[]", pack(*given, c.NULL))
+        self.num_rows, self.num_edges = num_rows, pack(*given, self.struct)
+
+    def __getattr__(self, name: str) -> np.ndarray | None:
+        if name not in ("offsets", "neighbours", "edge_ids"):
+            raise AttributeError(name)
+        count = self.num_rows + 1 if name == "offsets" else self.num_edges + runtime().FG_PADDING
+        start, dtype = getattr(self.struct[0], name), np.dtype(np.int32 if name == "neighbours" else np.int64)
+        array = np.frombuffer(ffi().buffer(start, count * dtype.itemsize), dtype).copy() if start else None
+        return vars(self).setdefault(name, array)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import torch
 
-from fusedgnn.graph.layout import FEW_EDGES, Layout
+from fusedgnn.graph.layout import FEW_EDGES, Layout, PackedLayout
 
 T = TypeVar("T")
 HOST = torch.device("cpu")
@@ -121,10 +121,12 @@ class Structure:
         if layout is None or (edge_ids and not layout.knows_edge_ids):
             if layout is not None:
                 self.launches.clear()
-            layout = self._derived[side] = self._group(side, edge_ids or self.num_edges < FEW_EDGES)
+            layout = self._derived[side] = self._group(side, edge_ids)
         return layout
 
     def _group(self, side: str, edge_ids: bool) -> Layout:
+        if self.num_edges + self.num_sources + self.num_targets < FEW_EDGES:
+            return PackedLayout(self.edges, side == "target", self.count(side), self.num_loops)
         rows, columns = self.edges[::-1] if side == "target" else self.edges
         twin = self._derived.get("source" if side == "target" else "target")
         return Layout.group(rows, columns, self.count(side), self.num_loops, edge_ids, twin)

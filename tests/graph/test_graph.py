@@ -201,7 +201,7 @@ def test_new_self_loops_replace_the_given_ones(size):
 
 
 def test_a_symmetric_graph_shares_its_layout_but_not_its_edge_order(monkeypatch):
-    monkeypatch.setattr("fusedgnn.graph.layout.FEW_EDGES", 0)
+    monkeypatch.setattr("fusedgnn.graph.structure.FEW_EDGES", 0)
     dense = randn(9, 9)
     graph = Graph.from_edge_index((dense + dense.T > 0).nonzero().T, 9)
     check(fg.spmm, dense_spmm, graph, randn(9, 5), randn(graph.num_edges))

@@ -15,10 +15,8 @@ from fusedgnn.backends.log import record
 from fusedgnn.backends.protocol import Executable, Job, Tensors
 from fusedgnn.backends.reference import fall_back, interpret
 from fusedgnn.backends.tuning import is_observed, show
-from fusedgnn.backends.winners import GraphKind
 from fusedgnn.graph.structure import Structure
 from fusedgnn.native import Target, Unavailable, current_target, ffi, runtime, usable_threads
-from fusedgnn.program.expr import SIDES
 
 _MOST_VARIANTS = 256
 
@@ -62,8 +60,8 @@ class _Executable:
                 if 0 in self.job.extents:
                     return interpret(self.job._replace(structure=structure), operands, "a feature dimension is empty")
                 self._lay_out(typed_passes(self.job, self.operand_dtypes, target))
-            layouts, kinds, _ = structure.launches.get(self.sides) or self._layouts(structure)
-            key = [kinds, usable_threads(torch.get_num_threads()), target.name, WINNERS.stored]
+            layouts, kind, _ = structure.launches.get(self.sides) or self._layouts(structure)
+            key = [kind, usable_threads(torch.get_num_threads()), target.name, WINNERS.stored]
             tensors = []
             for slot, buffer in self.inputs:
                 tensor = operands[slot]
@@ -84,8 +82,7 @@ class _Executable:
                 given = {slot: tensor for (slot, _), tensor in zip(self.inputs, tensors, strict=True)}
                 results, tier = self._pass_by_pass(structure, given, target, tuple(key))
             else:
-                for step, buffer in self.outputs:
-                    tensors.append(new_output(step, buffer, structure, operands))
+                tensors += [new_output(step, buffer, structure, operands) for step, buffer in self.outputs]
                 if self.run(variant.passes, len(self.sides), layouts, list(map(memory.address, tensors))):
                     raise MemoryError("not enough memory for a kernel's scratch space")
                 results, tier = tensors[self.results], variant.tier
@@ -112,13 +109,14 @@ class _Executable:
 
     def _layouts(self, structure: Structure) -> tuple[Any, ...]:
         layouts = [layout_of(structure, side, (side, True) in self.sides) for side, _ in self.sides]
-        edges, counts = max(layout.num_edges for layout in layouts), list(map(structure.count, SIDES))
-        kinds = GraphKind.of(counts[0], counts[1], edges), GraphKind.of(counts[1], counts[0], edges)
-        found = structure.launches[self.sides] = (
-            ffi().new("fg_layout *[]", [each.struct for each in layouts]),
-            kinds,
-            layouts,
+        edges, sources, targets = (
+            max([each.num_edges for each in layouts]),
+            structure.num_sources,
+            structure.num_targets,
         )
+        degrees = edges // (sources or 1), edges // (targets or 1)
+        kind = tuple(map(int.bit_length, (sources, targets, *degrees)))  # all that a `GraphKind` of either side holds
+        found = structure.launches[self.sides] = [layout.struct for layout in layouts], kind, layouts
         return found
 
     def _pass_by_pass(
