@@ -1,0 +1,108 @@
+"""Random layers, accelerated against stock. FUSEDGNN_SEEDS=1000:21000 tries other seeds."""
+
+import os
+import traceback
+from collections import Counter
+
+import pytest
+import torch
+
+import fusedgnn as fg
+from fusedgnn.backends import selection
+from fusedgnn.backends.reference import interpret
+from tests.random_layers import random_case
+
+SEEDS = range(*map(int, os.environ.get("FUSEDGNN_SEEDS", "0:500").split(":")))
+FLOAT64 = torch.finfo(torch.float64).eps
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+class Interpreted:
+    """Needs no compiler, but takes the kernels' route: derived gradients, and snapshots of the inputs."""
+
+    name = "interpreted"
+    differentiable = False
+
+    def run(self, job, operands):
+        with torch.no_grad():
+            return interpret(job, operands, "")
+
+
+def _largest(tensor):
+    return tensor.double().nan_to_num(0, 0, 0).abs().max().item() if tensor.numel() else 0
+
+
+def _difference(got, want, truth, eps):
+    """`truth` is stock's result in float64. Its distance from `want` shows how far rounding can move this value."""
+    if not (isinstance(got, tuple) and isinstance(want, tuple)):
+        return "" if type(got) is type(want) and got == want else f"{got} is not {want}"
+    forms = [(type(tensor), tensor.dtype, tensor.shape, requires_grad) for tensor, requires_grad in (got, want)]
+    if forms[0] != forms[1]:
+        return f"{forms[0]} is not {forms[1]}"
+    got, want = got[0], want[0]
+    if torch.equal(got, want):
+        return ""
+    if want.is_floating_point():
+        bound = max(1e-9, 16 * eps) * max(1, _largest(want)) + 8 * _largest(want.double() - truth[0])
+        if torch.allclose(got.double(), want.double(), rtol=0, atol=bound, equal_nan=True):
+            return ""
+    return f"\n{got}\nis not\n{want}"
+
+
+def _differences(got, want, truth, eps):
+    for ours, stock, true in zip(got, want, truth, strict=False):
+        for name in {**stock, **ours}:
+            if len(ours[name]) != len(stock[name]):
+                yield f"{name} is noted {len(ours[name])} times, not {len(stock[name])}"
+                continue
+            for i, values in enumerate(zip(ours[name], stock[name], true[name], strict=True)):
+                if difference := _difference(*values, eps):
+                    yield f"{name}[{i}]: {difference}"
+
+
+def compare(case, counts):
+    """How the accelerated layer differs, in the passes that stock PyG gets right."""
+    stock = case.run()
+    want = stock.passes
+    if case.changes_inputs and not stock.error:
+        unchanged = case.run(change=False).passes
+        if any(_differences(unchanged, want, want, 0)):
+            want = want[:1]  # stock's own gradient has read the new values
+    truth = want if case.eps == FLOAT64 else case.run(widen=True).passes
+    with fg.explain() as log:
+        ours = case.run(fg.accelerate)
+    counts["stock raises"] += stock.error is not None
+    counts["with gradients"] += min(len(want), len(truth)) == 2
+    counts["fused"] += any(entry.fused for entry in log) and all(entry.backend != "pyg" for entry in log)
+    if len(ours.passes) < len(want):
+        return ["".join(traceback.format_exception(ours.error, limit=-6))]
+    return list(_differences(ours.passes, want, truth, case.eps))
+
+
+def sweep(seeds):
+    counts, failures = Counter(), {}
+    for seed in seeds:
+        case = random_case(seed)
+        if found := compare(case, counts):
+            failures[seed] = "\n".join([f"# seed {seed}", case.source, *found[:3]])
+    print(f"{len(seeds)} seeds: {dict(counts)}")
+    if failures:
+        pytest.fail("\n\n".join([*list(failures.values())[:5], f"Seeds that differ: {list(failures)}"]), pytrace=False)
+    return counts
+
+
+@pytest.mark.needs_c
+def test_random_layers(monkeypatch):
+    monkeypatch.setitem(selection._FACTORIES, Interpreted.name, Interpreted)
+    with fg.backend(Interpreted.name):
+        counts = sweep(SEEDS)
+    if len(SEEDS) >= 200:
+        assert counts["fused"] > 0.5 * len(SEEDS)
+        assert counts["with gradients"] > 0.85 * len(SEEDS)
+        assert counts["stock raises"] < 0.07 * len(SEEDS)
+
+
+def test_random_layers_on_kernels():
+    counts = sweep(range(SEEDS.start, SEEDS.start + 5))
+    assert counts["fused"] or SEEDS.start
