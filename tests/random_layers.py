@@ -18,7 +18,8 @@ from torch_geometric.nn import MessagePassing, aggr
 from torch_geometric.utils import scatter, softmax
 
 # In a piece, {a} and {b} are values; {A} and {B} are values in the parameters' type; {x} and {y} are exact values;
-# {p} and {q} are values that are off every kink and tie; {u} is a free value; and {v} is the result.
+# {p} and {q} are values that are off every kink and tie; {u} is a free value; {i} is an integer and {c} a mask,
+# each of shape [edges]; and {v} is the result.
 # These save nothing for the backward pass, and round nothing on the inputs' grid.
 LINEAR = """
 {a} + {b}
@@ -49,6 +50,20 @@ torch.ones_like({a})
 {a}.new_ones({a}.size(0), F) - {b}
 {a} + k.view(-1, 1)
 {a} + self.zero_dim
+{a} + {i}[:, None]
+{a} * 0
+torch.cat([{a}, {b}], -1)[:, :F] * 1
+torch.stack([{a}, {b}], -1)[..., 1] * 1
+torch.cat([{a}, {b}], 1).split([1, F, F - 1], 1)[1].clone()
+torch.cat([{a}, {b}.detach()], 1).chunk(2, 1)[1] + 1
+torch.cat([{a}, {b}], 1).view(-1, 2, F).sum(1)
+torch.cat([{a}[:, 1:], w.view(-1, 1)], 1)
+torch.cat([{a}[:, 1:], k.view(-1, 1)], 1)
+torch.cat([{a}[:, :D], self.shift[:D].expand(E, D)], 1)
+self.shift.expand_as({a}).clone()
+self.shift.type_as({a}) - {a}
+{a}.double().to({b}.dtype) * 1
+torch.full_like({a}, 0.25) - {b}
 """
 VIEWS = """
 {a}
@@ -61,6 +76,9 @@ VIEWS = """
 {a}[:, :]
 {a}.to({a}.dtype)
 {a}.view_as({b})
+{a}.split(F, 1)[0]
+{a}[..., None][..., 0]
+{a}.expand(-1, F)
 nn.functional.dropout({a}, 0.5, training=False)
 """
 # These save their arguments.
@@ -101,6 +119,26 @@ self.table.index_select(0, k) - {a}
 {a} + scatter({b}, edge_index_i, 0, size_i, 'mean')[edge_index_i]
 {a} - scatter({b}, edge_index_i, 0, size_i, 'sum').index_select(0, edge_index_i)
 {a} * m.view(-1, 1)
+{a} * {i}.view(-1, 1)
+{a} * ({i} / 4).view(-1, 1)
+{a} * {c}.unsqueeze(1)
+torch.where({c}[:, None], {a}, 0)
+{a} + self.table[{i}.clamp(0, 2)]
+{a} * self.embedding({c}.long())
+{a} * self.gain[k.clamp(max=1)].view(-1, 1)
+{a} + self.table[({x}[:, 0] > 0).long()]
+{a} * ({x} > 0).sum(-1, keepdim=True)
+{a} ** 0 + {b} ** 1
+{a} ** 3 / 4
+2 ** {a}.tanh() + 1
+self.lin(torch.ones_like({A}))
+self.lin({A})[:, :1] * {b}
+self.lin({A} + self.shift)
+self.lin(self.lin({A}))
+self.wide(torch.cat([{A}, self.embedding(k)], 1))
+self.wide(torch.cat([{A}, {B}], 1).tanh())
+nn.functional.linear({A}, self.matrix * 2, self.shift)
+nn.functional.prelu({x}.to(T), self.gain)
 {a} * (k.view(-1, 1) / 2)
 {a} * (k * 2 - 1).unsqueeze(1)
 {a} * (m & (k > 0)).to({a}.dtype)[:, None]
@@ -146,6 +184,8 @@ nn.functional.elu({x})
 {x}.norm(dim=-1, keepdim=True) * {a}
 {a}[:, :1].expand_as({b})
 {a}.detach()
+{a}.masked_fill(torch.arange(F) == 0, -torch.inf).softmax(1)
+({x}.abs() ** self.gain.abs().add(1)).tanh()
 """
 # Rounding could move these far, so they are for float64 alone.
 SENSITIVE = """
@@ -179,6 +219,9 @@ WRITES = """
 {u}[:, 0] = w
 {u}[m] = 0.25
 {u}.zero_()
+{u}.chunk(2, 1)[1].detach().neg_()
+{u}.add_(self.shift).sub_(1)
+{u} += {i}[:, None]
 {u}.copy_({a} * 2)
 nn.init.constant_({u}, 0.75)
 torch.add({a}.detach() * 1, 1, out={u}.detach())
@@ -191,6 +234,10 @@ self.kept.append({a})
 self.last = {a}
 self.last = {a}[:, :1]
 self.last = {a}.detach()
+self.last = {a}.view(-1, 2, D).transpose(1, 2)
+self.kept.extend({a}.chunk(2, 1))
+self.kept.append({i})
+self.kept.append({c})
 self.kept.append({a}.sum(-1))
 """
 # Most of these have no fused form.
@@ -233,6 +280,54 @@ if {a}.requires_grad:; {a}.register_hook(lambda grad: grad * 2 if grad is not No
 if {a}.requires_grad:; {a}.register_hook(lambda grad: self.note('hook of {v}', grad))
 if {a}.requires_grad:; {a}.retain_grad() or self.kept.append({a})
 """
+INTEGERS = """
+k
+(k - 1)
+(-k).abs()
+(k ** 2)
+(k * m)
+(k + edge_index_j)
+(edge_index_i - edge_index_j)
+(t - 1_700_000_000_000_000_002)
+(t % 3)
+(t // 2 - 850_000_000_000_000_000)
+(t.int() - t.int().clamp(max=2**31 - 1) + 1)
+(k.int() * 2**30 * 4 + k)
+((k + 2**24) - 2**24)
+((m * 2**24 + m) - m * 2**24)
+torch.where(m, k, -1)
+torch.maximum(k, edge_index_i)
+torch.where(m, t, t + 1).sub(t)
+m.long()
+(~m).int()
+(k.to(torch.uint8) - 1).clamp(max=3).long()
+torch.stack([k, edge_index_i], 1).sum(1)
+torch.stack([t, t - k], 1).amin(1).sub(t)
+scatter(k, edge_index_i, 0, size_i)[edge_index_i]
+scatter(t, edge_index_i, 0, size_i, 'max')[edge_index_i].sub(t)
+k.sign()
+(k & 1)
+w.long()
+"""
+MASKS = """
+m
+(~m)
+(m | (w > 0))
+(m ^ (k == 1))
+(m == (w <= 0.25))
+(m + (k > 1))
+k.bool()
+w.bool()
+(k > 0.5)
+(t == 1_700_000_000_000_000_001)
+(t.double() > 1.7e18)
+((k + 2**24).float() > 2**24)
+(h[:, 0] <= torch.tensor(0.1, dtype=torch.float64))
+(h[:, 0].float() > 0.1)
+(h[:, 0] < w)
+torch.logical_and(k, w)
+(edge_index_i < edge_index_j)
+"""
 HOOKS = """
 self.lin.register_forward_hook(lambda module, args, out: self.kept.append(out))
 self.mlp[0].register_forward_hook(lambda module, args, out: self.kept.append(out))
@@ -268,12 +363,13 @@ self.calls += 1; self.kept.append(inputs); return inputs * self.scale
 CHANGES = """
 {}.detach().mul_(2)
 {}.data.add_(1)
-{}.data.view(torch.uint8).numpy()[...] = 0
+{}.data.unsqueeze(-1).view(torch.uint8).numpy()[...] = 0
 """
 SMOOTH_AGGREGATORS = ["'sum'"] * 4 + ["'mean'"] * 3 + ["['sum', 'mean']", "'softmax'", "aggr.SoftmaxAggregation(learn=True)"]
 TIED_AGGREGATORS = ["'max'", "'max'", "'min'", "['mean', 'min', 'max']"]
 SENSITIVE_AGGREGATORS = ["'mul'", "'var'", "'std'", "'median'", "'powermean'"]
-ARGUMENTS = ("x_i", "x_j", "e", "s", "w", "k", "t", "m", "h", "gate", "edge_index_i", "edge_index_j", "size_i", "size_j")
+ARGUMENTS = ("x_i", "x_j", "e", "s", "w", "k", "t", "m", "h", "u", "gate", "edge_index_i", "edge_index_j", "size_i", "size_j")
+CHANGED = ("shift", "buffer", "zero_dim", "table", "per_source", "lin.bias", "lin.weight", "embedding.weight", "gain")
 MODULES = {
     "lin": "nn.Linear(F, F)",
     "wide": "nn.Linear(2 * F, F, bias=False)",
@@ -329,10 +425,17 @@ class _Stage:
 
     def __init__(self, rng, name, precise, mixed, gate):
         self.rng, self.name, self.precise, self.mixed, self.lines = rng, name, precise, mixed, []
-        self.values = ["x_i", "x_j", "e", "x_j"] + ["gate"] * gate
+        self.values = ["x_i", "x_j", "e", "x_j"] + ["gate"] * bool(gate)
         self.exact, self.free = {"x_i", "x_j", "e"}, {"x_i", "x_j"}
         self.memory = {name: name for name in self.values}
-        self.unused = ["gate"] * gate
+        self.unused = ["gate"] * bool(gate)
+        if gate and gate.memory[gate.result] in gate.free:
+            self.free.add("gate")
+        if name == "message" and not gate and rng.random() < 0.3:  # the caller's own memory
+            self.values.append("u")
+            self.unused.append("u")
+            self.memory["u"] = "u"
+            self.free.add("u")
 
     def pick(self, among=None):
         """Mostly one that nothing has read, so that little of the code is dead."""
@@ -344,8 +447,8 @@ class _Stage:
 
     def add(self, kind):
         piece, result = self.rng.choice(_lines(kind)), f"{self.name[0]}{len(self.lines)}"
-        fields, picked = {"v": result}, {}
-        for key in dict.fromkeys(re.findall(r"{([^v])}", piece)):
+        fields, picked = {"v": result, "i": self.rng.choice(_lines(INTEGERS)), "c": self.rng.choice(_lines(MASKS))}, {}
+        for key in dict.fromkeys(re.findall(r"{([^vic])}", piece)):
             among = self.exact if key in "xy" else self.free if key == "u" else None
             if among is not None and not among:
                 return
@@ -376,9 +479,13 @@ class _Stage:
     def fill(self, count):
         kinds = {LINEAR: 5, VIEWS: 2, PRODUCTS: 9, FINAL: 3, SENSITIVE: 2 * self.precise, WRITES: 2.5, EFFECTS: 2.5}
         kinds[UNUSUAL] = self.rng.choice([0, 0, 2, 10])
+        if self.rng.random() < 0.3:  # memory and history go wrong only where several of these meet
+            kinds |= {VIEWS: 10, WRITES: 10, EFFECTS: 10}
+            count += 2
         for kind in self.rng.choices(list(kinds), list(kinds.values()), k=count):
             self.add(kind)
-        return self.unused[-1] if self.unused else self.values[-1]
+        self.result = self.unused[-1] if self.unused else self.values[-1]
+        return self.result
 
     def source(self, result):
         body = [*self.lines, f"return {result}"]
@@ -420,12 +527,12 @@ class Case:
 
 def _methods(rng, precise, mixed):
     """The aggregator, whether there is an `edge_update`, and the lines of the methods."""
-    lines, gate = [], rng.random() < 0.25
-    if gate:
-        stage = _Stage(rng, "edge_update", precise, mixed, False)
-        lines += stage.source(stage.fill(rng.randint(0, 3)))
+    lines, gate = [], None
+    if rng.random() < 0.25:
+        gate = _Stage(rng, "edge_update", precise, mixed, None)
+        lines += gate.source(gate.fill(rng.randint(0, 3)))
     stage = _Stage(rng, "message", precise, mixed, gate)
-    result = stage.fill(rng.randint(1, 6 - 2 * gate))
+    result = stage.fill(rng.randint(1, 4 if gate else 6))
     custom, exact = rng.random() < 0.2, stage.memory[result] in stage.exact
     tied = TIED_AGGREGATORS * (precise or exact)
     aggregator = rng.choice(SMOOTH_AGGREGATORS + tied + SENSITIVE_AGGREGATORS * (precise and rng.random() < 0.5))
@@ -433,12 +540,15 @@ def _methods(rng, precise, mixed):
         result += " + 1 / 64" if not precise else " + 2**-20"  # PyG counts a phantom tie at 0
     elif aggregator not in SMOOTH_AGGREGATORS:
         result += " + self.jitter[1].square()"
+    elif not custom and rng.random() < 0.15:
+        other = rng.choice(_lines(INTEGERS)) + "[:, None]"
+        result = rng.choice([f"torch.cat([{result}, x_j], 1)", f"{result}[:, :1]", other if "max" not in aggregator else result])
     lines += stage.source(result)
     if custom:
         lines += ["def aggregate(self, inputs, index, dim_size):", *_block(rng.choice(_lines(AGGREGATES)).split("; "), 1)]
     if rng.random() < 0.15:
         lines += ["def update(self, inputs):", *_block(rng.choice(_lines(UPDATES)).split("; "), 1)]
-    return aggregator, gate, lines
+    return aggregator, bool(gate), lines
 
 
 def _experiment(rng, dtypes, bipartite, flipped, code):
@@ -460,17 +570,22 @@ def _experiment(rng, dtypes, bipartite, flipped, code):
         f"k = torch.randint(3, (E,), dtype=torch.{rng.choice(['int32', 'int64'])})",
         "t, m = 1_700_000_000_000_000_000 + torch.randint(4, (E,)), torch.rand(E) < 0.5",
         "h = (torch.randint(5, (E, 1)) / 10).bfloat16()",
+        "def fresh():",
+        "    given.append(e * 1)",
+        "    return given[-1]",
+        "given = []",
         "inputs = dict(x=x, y=y, e=e, w=w, s=s, **dict(layer.named_parameters()))",
     ]
     features = ("(y, x)" if flipped else "(x, y)") if bipartite else "x"
-    call = f"layer(edge_index, x={features}, e=e, s=s, w=w, k=k, t=t, m=m, h=h)"
+    call = f"layer(edge_index, x={features}, e=e, s=s, u=fresh(), w=w, k=k, t=t, m=m, h=h)"
     mode = rng.random()
     lines += ["with torch.no_grad():", f"    outs = [{call}]"] if mode < 0.05 else [f"outs = [{call}]"]
     if rng.random() < 0.2:
-        lines += ["layer.train(not layer.training)"] * (rng.random() < 0.3) + [f"outs.append({call})"]
+        toggles = rng.random() < 0.3 and "self.norm" not in code  # whose backward pass would read the new statistics
+        lines += ["layer.train(not layer.training)"] * toggles + [f"outs.append({call})"]
     lines += [
         "kept = layer.kept + [layer.last] * (layer.last is not None)",
-        "for name, values in dict(out=outs, kept=kept, calls=[layer.calls], buffer=layer.buffers()).items():",
+        "for name, values in dict(out=outs, kept=kept, u=given, calls=[layer.calls], buffer=layer.buffers()).items():",
         "    for value in values:",
         "        note(name, value)",
         "for name, value in inputs.items():",
@@ -479,11 +594,13 @@ def _experiment(rng, dtypes, bipartite, flipped, code):
     ]
     changes = rng.random() < 0.25
     if changes:
-        targets = ["x", "x", "y", "e", "w", "s"] + [f"layer.{name}" for name in ("shift", "buffer") if name in code]
+        targets = ["x", "x", "y", "e", "w", "s", "given[0]"] + [f"layer.{name}" for name in CHANGED if f"self.{name.split('.')[0]}" in code] * 2
         lines += ["if change:"]
         for target in rng.sample(targets, 2):
-            flat = ".unsqueeze(-1)" if target in "xyew" else ""
-            lines += ["    " + rng.choice(_lines(CHANGES)).replace(".view(", flat + ".view(").format(target)]
+            lines += ["    " + rng.choice(_lines(CHANGES)).format(target)]
+        lines += [f"    {each}" for each in ("k.data.clamp_(max=1)", "m.data.fill_(True)", "t += 1") if rng.random() < 0.2]
+    if rng.random() < 0.1:
+        lines += [f"outs[0].{rng.choice(['mul_(2)', 'add_(1)'])}"]
     lines += ["loss = sum(map(weighed, outs))", "kept = [each for each in kept if each.requires_grad]"]
     use = rng.choice(["retain", "grad", "loss", "both"]) if "kept" in code or "last" in code else ""
     if use in ("retain", "both"):
@@ -495,6 +612,12 @@ def _experiment(rng, dtypes, bipartite, flipped, code):
             "if kept and loss.requires_grad:",
             "    for grad in torch.autograd.grad(loss, kept, retain_graph=True, allow_unused=True):",
             "        note('gradient by kept', grad)",
+        ]
+    if dtypes == ["float64"] * 4 and rng.random() < 0.06 and not re.search("hook|retain_grad|checkpoint", code) and not use:
+        lines += [
+            "if x.requires_grad and loss.requires_grad:",
+            "    (slope,) = torch.autograd.grad(loss, x, create_graph=True, allow_unused=True)",
+            "    loss = loss if slope is None else loss + weighed(slope.sin())",
         ]
     lines += ["if loss.requires_grad:", "    loss.backward()"]
     lines += ["for name, value in inputs.items():", "    note(f'{name}.grad', value.grad)"]
