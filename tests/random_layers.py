@@ -77,6 +77,8 @@ VIEWS = """
 {a}.to({a}.dtype)
 {a}.view_as({b})
 {a}.split(F, 1)[0]
+torch.reshape(input={a}, shape=(-1, F))
+torch.as_tensor({a})
 {a}[..., None][..., 0]
 {a}.expand(-1, F)
 nn.functional.dropout({a}, 0.5, training=False)
@@ -112,6 +114,11 @@ torch.bmm({A}.view(-1, 2, D), {B}.view(-1, D, 2)).sum(1).repeat(1, D)
 {a} * self.table[k]
 {a} + self.table[k - 3]
 {a} + self.embedding(k)
+{a} + self.embedding(n_j)
+{a} * self.table[n_i]
+{a} + self.table[n_j - n_i]
+{a} + self.table[k.clone()]
+{a} + self.table[torch.stack([k, n_j], 1)].sum(1)
 self.table.index_select(0, k) - {a}
 {a} * self.per_target[edge_index_i]
 {a} + self.per_source.index_select(0, edge_index_j)
@@ -183,6 +190,9 @@ nn.functional.elu({x})
 {x}.amax(-1, keepdim=True).expand(-1, F)
 {x}.norm(dim=-1, keepdim=True) * {a}
 {a}[:, :1].expand_as({b})
+{a}.unsqueeze(1).expand(-1, 3, -1).prod(1)
+{a}.unsqueeze(-1).expand(-1, F, 3).amax(-1)
+{a} * ({x}[..., None].expand(-1, F, 5).sum(-1) > 0)
 {a}.detach()
 {a}.masked_fill(torch.arange(F) == 0, -torch.inf).softmax(1)
 ({x}.abs() ** self.gain.abs().add(1)).tanh()
@@ -251,6 +261,12 @@ with torch.no_grad():; self.shift.mul_(0.5)
 with torch.no_grad():; self.buffer.add_({a}.tanh().sum(0) > 100).add_(0.25)
 {v} = {a} - {b}.sum(0)
 {v} = {a}.cumsum(1)
+{v} = scripted({a})
+{v} = torch.tensor({a}) * {b}
+{v} = torch.as_tensor({a}, dtype=torch.float64).to({b}.dtype) * {b}
+{v} = torch.func.vmap(lambda row: row * row.sum())({a})
+{v} = {a} * torch.func.grad(lambda gain: (gain * {b}).sum())(self.gain)
+{v} = {a} + scatter(e.detach() * 1, edge_index_i, 0, size_i).tanh().cumsum(1)[edge_index_i] * 0.5
 {v} = {a}.flip(0)
 {v} = {a}.t().contiguous().t() * 1
 {v} = {a} * self.calls
@@ -306,6 +322,10 @@ torch.stack([t, t - k], 1).amin(1).sub(t)
 scatter(k, edge_index_i, 0, size_i)[edge_index_i]
 scatter(t, edge_index_i, 0, size_i, 'max')[edge_index_i].sub(t)
 k.sign()
+nn.functional.relu6(k)
+n_j
+(n_i - n_j)
+(n_i * 2)
 (k & 1)
 w.long()
 """
@@ -317,6 +337,8 @@ m
 (m == (w <= 0.25))
 (m + (k > 1))
 k.bool()
+(n_i == n_j)
+(n_j > 0)
 w.bool()
 (k > 0.5)
 (t == 1_700_000_000_000_000_001)
@@ -365,10 +387,30 @@ CHANGES = """
 {}.data.add_(1)
 {}.data.unsqueeze(-1).view(torch.uint8).numpy()[...] = 0
 """
-SMOOTH_AGGREGATORS = ["'sum'"] * 4 + ["'mean'"] * 3 + ["['sum', 'mean']", "'softmax'", "aggr.SoftmaxAggregation(learn=True)"]
+SMOOTH_AGGREGATORS = (
+    ["'sum'"] * 4 + ["'mean'"] * 3 + ["['sum', 'mean']", "'softmax'", "aggr.SoftmaxAggregation(learn=True)"]
+)
 TIED_AGGREGATORS = ["'max'", "'max'", "'min'", "['mean', 'min', 'max']"]
 SENSITIVE_AGGREGATORS = ["'mul'", "'var'", "'std'", "'median'", "'powermean'"]
-ARGUMENTS = ("x_i", "x_j", "e", "s", "w", "k", "t", "m", "h", "u", "gate", "edge_index_i", "edge_index_j", "size_i", "size_j")
+ARGUMENTS = (
+    "x_i",
+    "x_j",
+    "e",
+    "s",
+    "w",
+    "k",
+    "t",
+    "m",
+    "h",
+    "n_i",
+    "n_j",
+    "u",
+    "gate",
+    "edge_index_i",
+    "edge_index_j",
+    "size_i",
+    "size_j",
+)
 CHANGED = ("shift", "buffer", "zero_dim", "table", "per_source", "lin.bias", "lin.weight", "embedding.weight", "gain")
 MODULES = {
     "lin": "nn.Linear(F, F)",
@@ -400,6 +442,11 @@ class Base(MessagePassing):
 
     def _set_jittable_templates(self, raise_on_error=False):
         """PyG would search this file for the source of each generated class."""
+
+
+@torch.jit.script
+def scripted(x):
+    return (x * x.sigmoid()).view(x.size(0), 2, x.size(1) // 2).transpose(1, 2).reshape(x.shape)
 
 
 def grid(*shape):
@@ -465,6 +512,8 @@ class _Stage:
             self.unused.append(picked["u"])
         elif kind not in (LINEAR, VIEWS, EFFECTS) or "detach" in piece:
             self.free -= read | {name for name in ("x_i", "x_j") if name in piece}
+        if kind in (LINEAR, PRODUCTS, FINAL) and self.rng.random() < 0.05:  # an equal value with a gradient of its own
+            self.lines += [f"self.kept += [{result}, {self.lines[-1].partition(' = ')[2]}]"]
         if "{v} =" in piece:
             self.values.append(result)
             self.unused.append(result)
@@ -513,6 +562,7 @@ class Case:
 
         names = {"torch": torch, "nn": nn, "aggr": aggr, "scatter": scatter, "softmax": softmax, "Base": Base}
         names |= {"checkpoint": checkpoint, "Reverse": Reverse, "grid": grid, "weighed": weighed, "__name__": __name__}
+        names["scripted"] = scripted
         for dtype in ("float64", "float32", "bfloat16"):
             names[dtype] = torch.float64 if widen else getattr(torch, dtype)
         exec(compile(self.source, f"<seed {self.seed}>", "exec"), names)
@@ -542,10 +592,15 @@ def _methods(rng, precise, mixed):
         result += " + self.jitter[1].square()"
     elif not custom and rng.random() < 0.15:
         other = rng.choice(_lines(INTEGERS)) + "[:, None]"
-        result = rng.choice([f"torch.cat([{result}, x_j], 1)", f"{result}[:, :1]", other if "max" not in aggregator else result])
+        result = rng.choice(
+            [f"torch.cat([{result}, x_j], 1)", f"{result}[:, :1]", other if "max" not in aggregator else result]
+        )
     lines += stage.source(result)
     if custom:
-        lines += ["def aggregate(self, inputs, index, dim_size):", *_block(rng.choice(_lines(AGGREGATES)).split("; "), 1)]
+        lines += [
+            "def aggregate(self, inputs, index, dim_size):",
+            *_block(rng.choice(_lines(AGGREGATES)).split("; "), 1),
+        ]
     if rng.random() < 0.15:
         lines += ["def update(self, inputs):", *_block(rng.choice(_lines(UPDATES)).split("; "), 1)]
     return aggregator, bool(gate), lines
@@ -570,14 +625,18 @@ def _experiment(rng, dtypes, bipartite, flipped, code):
         f"k = torch.randint(3, (E,), dtype=torch.{rng.choice(['int32', 'int64'])})",
         "t, m = 1_700_000_000_000_000_000 + torch.randint(4, (E,)), torch.rand(E) < 0.5",
         "h = (torch.randint(5, (E, 1)) / 10).bfloat16()",
+        "n = torch.randint(3, (S,))" + ", torch.randint(3, (N,))" * bipartite,
         "def fresh():",
         "    given.append(e * 1)",
         "    return given[-1]",
         "given = []",
         "inputs = dict(x=x, y=y, e=e, w=w, s=s, **dict(layer.named_parameters()))",
     ]
+    if rng.random() < 0.1:  # what a node without edges holds must reach nothing
+        used = f"edge_index[{int(flipped)}]" if bipartite else "edge_index"
+        lines += [f"x.data[~torch.isin(torch.arange(S), {used})] = torch.{rng.choice(['nan', 'inf'])}"]
     features = ("(y, x)" if flipped else "(x, y)") if bipartite else "x"
-    call = f"layer(edge_index, x={features}, e=e, s=s, u=fresh(), w=w, k=k, t=t, m=m, h=h)"
+    call = f"layer(edge_index, x={features}, e=e, s=s, u=fresh(), w=w, k=k, t=t, m=m, h=h, n={'n[::-1]' if flipped and bipartite else 'n'})"
     mode = rng.random()
     lines += ["with torch.no_grad():", f"    outs = [{call}]"] if mode < 0.05 else [f"outs = [{call}]"]
     if rng.random() < 0.2:
@@ -592,13 +651,19 @@ def _experiment(rng, dtypes, bipartite, flipped, code):
         "    note(name, value)",
         "yield",
     ]
-    changes = rng.random() < 0.25
+    changes = rng.random() < 0.3
     if changes:
-        targets = ["x", "x", "y", "e", "w", "s", "given[0]"] + [f"layer.{name}" for name in CHANGED if f"self.{name.split('.')[0]}" in code] * 2
+        targets = ["x", "x", "y", "e", "w", "s", "given[0]"] + [
+            f"layer.{name}" for name in CHANGED if f"self.{name.split('.')[0]}" in code
+        ] * 2
         lines += ["if change:"]
         for target in rng.sample(targets, 2):
             lines += ["    " + rng.choice(_lines(CHANGES)).format(target)]
-        lines += [f"    {each}" for each in ("k.data.clamp_(max=1)", "m.data.fill_(True)", "t += 1") if rng.random() < 0.2]
+        lines += [
+            f"    {each}"
+            for each in ("k.data.clamp_(max=1)", "m.data.fill_(True)", "t += 1", f"n{'[0]' * bipartite}.zero_()")
+            if rng.random() < 0.2
+        ]
     if rng.random() < 0.1:
         lines += [f"outs[0].{rng.choice(['mul_(2)', 'add_(1)'])}"]
     lines += ["loss = sum(map(weighed, outs))", "kept = [each for each in kept if each.requires_grad]"]
@@ -613,7 +678,12 @@ def _experiment(rng, dtypes, bipartite, flipped, code):
             "    for grad in torch.autograd.grad(loss, kept, retain_graph=True, allow_unused=True):",
             "        note('gradient by kept', grad)",
         ]
-    if dtypes == ["float64"] * 4 and rng.random() < 0.06 and not re.search("hook|retain_grad|checkpoint", code) and not use:
+    if (
+        dtypes == ["float64"] * 4
+        and rng.random() < 0.06
+        and not re.search("hook|retain_grad|checkpoint", code)
+        and not use
+    ):
         lines += [
             "if x.requires_grad and loss.requires_grad:",
             "    (slope,) = torch.autograd.grad(loss, x, create_graph=True, allow_unused=True)",
@@ -642,7 +712,7 @@ def random_case(seed):
     code += "\n".join(hooks)
     flow = ", flow='target_to_source'" * flipped
     setup = [
-        f"super().__init__({aggregator}, node_dim={rng.choice([0, -2])}{flow})",
+        f"super().__init__({aggregator}, node_dim={0 if re.search(r'n_[ij]', code) else rng.choice([0, -2])}{flow})",
         "self.note, self.kept = note, []",
         *(f"self.{name} = {made}" for name, made in MODULES.items() if f"self.{name}" in code),
         "self.to(T)",

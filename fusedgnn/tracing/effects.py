@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import DispatchKey, _autograd
+from torch._C._functorch import maybe_current_level
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 
 from fusedgnn.tracing.lazy import found
 
@@ -22,11 +24,12 @@ def modes(device: str) -> tuple[Any, ...]:
     """Forward-mode gradients are off inside an autograd.Function, and a checkpoint sets the hooks."""
     autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
     hooks = _autograd._top_saved_tensors_default_hooks(True)
-    return torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled(), torch.is_inference_mode_enabled(), autocast, hooks
+    forward, level = torch._C._is_fwd_grad_enabled(), maybe_current_level()
+    return torch.is_grad_enabled(), forward, torch.is_inference_mode_enabled(), autocast, hooks, level
 
 
 def restored(earlier: tuple[Any, ...], device: str) -> AbstractContextManager[None]:
-    return nullcontext() if modes(device) == earlier else _restored(device, *earlier)
+    return nullcontext() if modes(device) == earlier else _restored(device, *earlier[:-1])
 
 
 @contextmanager
@@ -35,6 +38,7 @@ def _restored(device: str, grad: bool, forward: bool, inference: bool, autocast:
         while (top := _autograd._top_saved_tensors_default_hooks(True)) not in (hooks, None):
             _autograd._pop_saved_tensors_default_hooks()
             undo.callback(_autograd._push_saved_tensors_default_hooks, *top)
+        undo.enter_context(temporarily_clear_interpreter_stack())  # no recording starts within a transform
         undo.enter_context(torch.inference_mode(inference))
         undo.enter_context(torch.set_grad_enabled(grad))
         undo.enter_context(torch.autograd.forward_ad._set_fwd_grad_enabled(forward))

@@ -154,7 +154,12 @@ class _Lowering:
                 for i in folded:
                     outer = any(n > 1 and j not in folded for j, n in enumerate(shape) if j > i)
                     inner[i] = self._new_axes(shape[i], _flat(inner), outer)
-                return expr.fold(kind, arg(0, tuple(inner)), _flat(inner[i] for i in folded))
+                value, axes = arg(0, tuple(inner)), _flat(inner[i] for i in folded)
+                # An axis that only repeats the value is no operand's, so a derived program might not have it.
+                copies = math.prod(self.extents[axis] for axis in axes if axis not in value.axes)
+                value = expr.fold(kind, value, [axis for axis in axes if axis in value.axes])
+                repeat = {"sum": "mul", "prod": "pow"}.get(kind)
+                return fn.FUNCTIONS[repeat](value, expr.const(copies)) if repeat and copies > 1 else value
             case "aggregate":
                 return fn.aggregate(attr, arg(0))
             case "softmax":

@@ -100,6 +100,8 @@ def _clamp(input: Node, min: Any = None, max: Any = None) -> Node:
 
 
 def _hardtanh(input: Node, min_val: float = -1.0, max_val: float = 1.0) -> Node:
+    if not input.floating:
+        min_val, max_val = int(min_val), int(max_val)
     return where(call("le", input, min_val), min_val, where(call("le", max_val, input), max_val, input))
 
 

@@ -27,6 +27,7 @@ from fusedgnn.tracing.recorder import Recorder, node_of, operation_name
 from fusedgnn.tracing.shapes import VIEWS
 from fusedgnn.tracing.tape import Node, TraceError
 
+_BYPASSED = "a kept or hooked per-edge tensor misses part of its gradient in this call"
 _serials = count()
 _operation = lru_cache(maxsize=4096)(operation_name)
 
@@ -124,9 +125,7 @@ class Recording(Recorder, TorchFunctionMode):
     def _settle(self, later: list[_Value]) -> None:
         kept = self._alive()
         if self._bypassed and any(value.tensor in self._bypassed for value in kept):
-            warnings.warn(
-                "a kept per-edge tensor misses part of its gradient in this call", RuntimeWarning, stacklevel=2
-            )
+            warnings.warn(_BYPASSED, RuntimeWarning, stacklevel=2)
             self.stop("a per-edge tensor is kept after a kernel has computed from it", later)
         self._compute(kept, later)
 
@@ -168,17 +167,21 @@ class Recording(Recorder, TorchFunctionMode):
                 return self._put_off(*_operation(name), function, args, kwargs)
             except TraceError as error:
                 roots = [each.value.root for each in found(Lazy, (args, kwargs)) if each.recorder is self]
+                if name in ("register_hook", "retain_grad") and any(root.tensor in self._bypassed for root in roots):
+                    warnings.warn(_BYPASSED, RuntimeWarning, stacklevel=2)
                 # Values per node are small: they are computed, and the edges stay fused.
                 if not self.strict or any(root.call and root.node.domain != "row" for root in roots):
                     self.stop(str(error))
         return self._call_now(name, function, *mapped(Lazy, _real, (args, kwargs)))
 
     def dispatch(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if not self.stopped:
-            self.stop(f"compiled code calls {function}")
         if function._schema.is_mutable and args and type(args[0]) is not Lazy and torch.is_grad_enabled():
             raise RuntimeError(f"compiled code writes a per-edge tensor with {function}; undo with fusedgnn.restore")
+        if function is torch.ops.aten.view.default:  # which `reshape` chooses, since stand-ins look contiguous
+            function = torch.ops.aten.reshape.default
         with effects.autograd_again():
+            if not self.stopped:
+                self.stop(f"compiled code calls {function}")
             result = function(*mapped(Lazy, _real, args), **mapped(Lazy, _real, kwargs))
         # The autograd above this call would overwrite the results' history, so it gets stand-ins.
         return mapped(Tensor, lambda tensor: self._forwarding(tensor) if tensor.requires_grad else tensor, result)
@@ -202,6 +205,8 @@ class Recording(Recorder, TorchFunctionMode):
         return tensor.clone() if effects.is_written_unseen(tensor) else tensor
 
     def _put_off(self, name: str, in_place: bool, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if not args and "input" in kwargs:
+            args, kwargs = (kwargs["input"],), {key: value for key, value in kwargs.items() if key != "input"}
         first = args[0] if args else None
         if effects.modes(self.device.type) != self._modes:
             raise TraceError(f"{name} under no_grad, in a checkpoint, or in another gradient or autocast mode")

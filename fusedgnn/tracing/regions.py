@@ -4,6 +4,7 @@ The result is a plan: plain values, which torch.compile can hold as a constant.
 """
 
 import os
+from collections import Counter
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
@@ -52,7 +53,14 @@ def _steps(name: str, outputs: tuple[Node, ...], guarded: bool) -> tuple[tuple[S
         tape.verify(version)
     dump.write(name, "tape", lambda: "\n".join(f"# {title}\n{tape.text(version)}" for title, version in history))
     planner = _Planner(name, outputs)
-    return planner.finished([planner.own_copy(output) for output in outputs])
+    lost = [_varying_with(before) - _varying_with(after) for before, after in zip(history[0][1], outputs, strict=True)]
+    return planner.finished(list(map(planner.own_copy, outputs, lost)))
+
+
+def _varying_with(output: Node) -> set[int]:
+    """The slots of the inputs that autograd would reach."""
+    reached = walk([output], lambda each: each.op == "detach" or not each.floating)
+    return {each.attr for each in reached if each.op == "input" and each.floating}
 
 
 def _whole(output: Node) -> Node:
@@ -73,7 +81,6 @@ class _Planner:
         self.name = name
         self.steps: list[tuple[str, tuple[int, ...], Any, tuple[int, ...]]] = []
         self.slots: dict[Node, int] = {}
-        self.handed_out: set[Node] = set()
         self.by_torch: set[Node] = set()
         every = walk(outputs)
         for each in every:
@@ -82,6 +89,8 @@ class _Planner:
         for output in outputs:
             self._join_by_torch(output)
         stored = {*outputs, *(arg for each in self.by_torch for arg in each.args)}
+        read = [arg for each in every if each.op not in VIEWS for arg in each.args if {each, arg} & self.by_torch]
+        self.uses = Counter(map(_root, (*outputs, *read)))
         # A region holds all the stored values that wait for the same number of earlier regions.
         level: dict[Node, int] = {}
         for each in every:
@@ -195,14 +204,15 @@ class _Planner:
         in_order = list(order) == sorted(order)
         return slot if in_order else self._add("permute", [slot], (*range(lead), *(lead + axis for axis in order)))
 
-    def own_copy(self, output: Node) -> int:
-        """The caller may write to each result, so none may share memory with an input or with another."""
+    def own_copy(self, output: Node, lost: set[int]) -> int:
+        """The caller may write to each result or ask for its gradient, so none may be an input or feed another."""
         root, slot = _root(output), self.slots[output]
-        shared = root in self.handed_out or (root.op in ("input", "ids", "expand") and root in self.by_torch)
-        self.handed_out.add(root)
+        shared = self.uses[root] > 1 or (root.op in ("input", "ids", "expand") and root in self.by_torch)
         if root.op in ("linear", "add"):  # autocast may have chosen their type
             slot = self._add("cast", [slot], output.dtype)
-        return self._add("copy", [slot]) if shared else slot
+        slot = self._add("copy", [slot]) if shared else slot
+        # Inputs that a rewrite has cut off still get zeros, which optimisers and DDP tell from no gradient.
+        return self._add("tie", [slot, *sorted(lost)]) if lost else slot
 
     def finished(self, outputs: list[int]) -> tuple[tuple[Step, ...], tuple[int, ...]]:
         last_use = {slot: i for i, step in enumerate(self.steps) for slot in step[1] if slot not in outputs}

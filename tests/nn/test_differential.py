@@ -98,7 +98,7 @@ def test_random_layers(monkeypatch):
     with fg.backend(Interpreted.name):
         counts = sweep(SEEDS)
     if len(SEEDS) >= 200:
-        assert counts["fused"] > 0.5 * len(SEEDS)
+        assert counts["fused"] > 0.4 * len(SEEDS)
         assert counts["with gradients"] > 0.85 * len(SEEDS)
         assert counts["stock raises"] < 0.07 * len(SEEDS)
 
