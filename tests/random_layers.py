@@ -636,7 +636,8 @@ def _experiment(rng, dtypes, bipartite, flipped, code):
         used = f"edge_index[{int(flipped)}]" if bipartite else "edge_index"
         lines += [f"x.data[~torch.isin(torch.arange(S), {used})] = torch.{rng.choice(['nan', 'inf'])}"]
     features = ("(y, x)" if flipped else "(x, y)") if bipartite else "x"
-    call = f"layer(edge_index, x={features}, e=e, s=s, u=fresh(), w=w, k=k, t=t, m=m, h=h, n={'n[::-1]' if flipped and bipartite else 'n'})"
+    kinds = "n[::-1]" if flipped and bipartite else "n"
+    call = f"layer(edge_index, x={features}, n={kinds}, e=e, s=s, u=fresh(), w=w, k=k, t=t, m=m, h=h)"
     mode = rng.random()
     lines += ["with torch.no_grad():", f"    outs = [{call}]"] if mode < 0.05 else [f"outs = [{call}]"]
     if rng.random() < 0.2:

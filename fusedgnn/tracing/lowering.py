@@ -172,21 +172,22 @@ class _Lowering:
             case "lookup":
                 if args[1] not in self.stored:
                     raise TraceError("a look-up by an index that is computed from features")
-                return expr.lookup(self._operand(args[0], dims), self._operand(args[1], (), is_index=True))
+                table = self._operand(args[0], dims, use=args[1])  # a kernel scatters its gradient by one index only
+                return expr.lookup(table, self._operand(args[1], (), is_index=True))
             case "cat":
                 raise TraceError("cat is fused only before a linear layer, a slice, a sum or the aggregation")
             case "slice":
                 raise TraceError(f"a slice of the result of {args[0].op}")
         return fn.FUNCTIONS[node.op](*map(arg, range(len(args))))
 
-    def _operand(self, node: Node, dims: Dims, is_index: bool = False) -> Expr:
+    def _operand(self, node: Node, dims: Dims, is_index: bool = False, use: Node | None = None) -> Expr:
         axes = _flat(dims)
-        if (node, axes, is_index) not in self.operands:
+        if (key := (node, axes, is_index, use)) not in self.operands:
             name, home = f"operand {len(self.operands)}", Domain.TARGET if node.domain == "row" else Domain(node.domain)
             value = expr.integer(name, home) if is_index else expr.operand(name, home, *axes)
             operand = Operand(node, tuple(self.extents[a] for a in axes), tuple(map(axes.index, value.axes)), is_index)
-            self.operands[node, axes, is_index] = value, operand
-        return self.operands[node, axes, is_index][0]
+            self.operands[key] = value, operand
+        return self.operands[key][0]
 
     def _regroup(self, axes: tuple[Axis, ...], shape: tuple[int, ...]) -> Dims:
         remaining, dims = list(axes), []

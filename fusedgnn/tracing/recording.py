@@ -299,7 +299,7 @@ class Recording(Recorder, TorchFunctionMode):
     def real_of(self, value: _Value) -> Tensor:
         if value.call is not None:
             alive = self._alive()
-            upstream = set(_pending([value])).intersection(alive)
+            upstream = {each for each in _pending([value]) if each.node.floating}.intersection(alive)
             # The result must depend on each tensor that the code may yet keep or hook. Stage arguments are too large.
             skipped = {each for each in upstream if each.tensor in self._arguments and each is not value}
             self._compute([value, *upstream - skipped], alive)

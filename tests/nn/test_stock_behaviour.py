@@ -34,12 +34,12 @@ def outcome(layer):
     return [out, *(each.grad for each in (x, e, *layer.parameters(), *layer.kept))]
 
 
-def assert_as_stock(function, fused=True):
+def assert_as_stock(function, fused=True, kind=Layer):
     torch.manual_seed(0)
-    want = outcome(Layer(function))
+    want = outcome(kind(function))
     torch.manual_seed(0)
     with fg.explain() as log:
-        got = outcome(fg.accelerate(Layer(function)))
+        got = outcome(fg.accelerate(kind(function)))
     torch.testing.assert_close(got, want)
     assert not fused or all(entry.backend != "pyg" for entry in log)
 
@@ -60,6 +60,25 @@ def test_equal_kept_tensors_have_their_own_gradients(second):
         return layer.kept[0] * layer.kept[1].cos()
 
     assert_as_stock(message)
+
+
+def test_one_table_at_two_indices():
+    class Typed(Layer):
+        def forward(self, x, e):
+            return self.propagate(EDGES, x=x, a=EDGES[0], b=EDGES[1])
+
+        def message(self, x_j, a, b):
+            return x_j * self.lin.weight[a] + self.lin.weight[b]
+
+    assert_as_stock(None, kind=Typed)
+
+
+def test_a_scatter_onto_the_layers_own_zeros_is_fused():
+    class Own(Layer):
+        def aggregate(self, inputs, index):
+            return torch.zeros(3, 4, dtype=inputs.dtype).scatter_add_(0, index[:, None].expand_as(inputs), inputs)
+
+    assert_as_stock(lambda layer, x_j, e: x_j * e, kind=Own)
 
 
 def test_a_view_of_a_keyword_argument():
