@@ -137,6 +137,8 @@ def _fold(graph: Graph, attr: Any, x: Tensor) -> Tensor:
 
 
 def _rows(graph: Graph, wraps: bool, table: Tensor, index: Tensor) -> Tensor:
+    if table.requires_grad and torch.is_grad_enabled():  # PyG's gather would have made its own copy
+        index = snapshot(index)
     return table[index] if wraps else table.index_select(0, index.flatten()).view(*index.shape, *table.shape[1:])
 
 

@@ -73,6 +73,20 @@ def test_one_table_at_two_indices():
     assert_as_stock(None, kind=Typed)
 
 
+def test_node_types_may_change_before_the_backward_pass():
+    class Retyped(Layer):
+        def forward(self, x, e):
+            kind = torch.tensor([3, 1, 2])
+            out = self.propagate(EDGES, x=x, kind=kind[:, None])
+            kind.zero_()
+            return out
+
+        def message(self, x_j, kind_j):
+            return x_j * self.lin.weight[kind_j[:, 0]]
+
+    assert_as_stock(None, kind=Retyped)
+
+
 def test_a_scatter_onto_the_layers_own_zeros_is_fused():
     class Own(Layer):
         def aggregate(self, inputs, index):
