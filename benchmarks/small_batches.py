@@ -37,15 +37,14 @@ class Classifier(nn.Module):
         self.bonds = nn.Linear(4, width) if name == "GINE" else None
         self.convs = nn.ModuleList(CONVOLUTIONS[name](width) for _ in range(LAYERS))
 
-    def forward(self, batch):
+    def forward(self, batch, edges):
         x, extra = self.first(batch.x), () if self.bonds is None else (self.bonds(batch.edge_attr),)
         for conv in self.convs:
-            x = conv(x, batch.edge_index, *extra).relu()
+            x = conv(x, edges, *extra).relu()
         return self.last(pyg.global_mean_pool(x, batch.batch, batch.num_graphs))
 
 
 def batches(count):
-    """More of them than the graph cache holds, so each one's layouts are built anew."""
     data = fg.load(located("ENZYMES"))
     graphs = []
     for number in range(int(data.batch.max()) + 1):
@@ -61,8 +60,9 @@ def trainer(model, data):
 
     def step():
         batch = next(stream)
+        edges = batch.edge_index.clone()  # a new tensor that is gone after the step, as a loader's is
         optimiser.zero_grad()
-        nn.functional.cross_entropy(model(batch), batch.y).backward()
+        nn.functional.cross_entropy(model(batch, edges), batch.y).backward()
         optimiser.step()
 
     for _ in range(30):

@@ -17,7 +17,7 @@ _sharing = fork_safe_lock()  # torch leaves it to the caller that two threads do
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    tensor = torch.empty(*shape or [()], dtype=dtype, device=_CPU)  # torch parses separate sizes faster
+    tensor = torch.empty(shape, dtype=dtype, device=_CPU)
     if tensor.nbytes >= 2 * HUGE_PAGE:
         advise_huge_pages(tensor.data_ptr(), tensor.nbytes)
     return tensor

@@ -60,7 +60,7 @@ class Structure:
         self.num_loops = min(num_sources, num_targets) if loops else 0
         self.num_edges = edges.shape[1] + self.num_loops
         self._derived: dict[Hashable, Any] = {}
-        self.launches: dict[Hashable, Any] = {}  # what executables have looked up in the layouts
+        self.launches: dict[Hashable, Any] = {}  # what calls have looked up: layouts and operators
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Structure, (self.edges, self.num_sources, self.num_targets, self.loops)

@@ -106,8 +106,8 @@ class GINConv(_Neighbourhood, pyg.GINConv):
         graph, weight = self._implicitly_weighted(edge_index, node_counts(edge_index, x_src, x_dst, size), x_src)
         reducers = reducers_of(self.aggr_module)
         alike = x_dst is not None and x_dst.dim() == x_src.dim() == 2 and x_dst.shape[1] == x_src.shape[1]
-        if alike and x_dst.is_floating_point() and len(reducers) == 1 and self.eps.numel() == 1:
-            tensors = {"x": x_src, "root": x_dst, "eps": self.eps.view(()), "weight": weight}
+        if alike and x_dst.is_floating_point() and len(reducers) == 1 and (eps := self.eps).numel() == 1:
+            tensors = {"x": x_src, "root": x_dst, "eps": eps.view(()), "weight": weight}
             return through(self.nn, run(signature(layers.gin, reducers[0], weight is not None), graph, tensors)[0])
         out = self._aggregated(graph, x_src, weight)
         return through(self.nn, out if x_dst is None else out + (1 + self.eps) * x_dst)

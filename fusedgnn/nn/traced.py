@@ -89,9 +89,10 @@ class TracedDriver:
             return "a traced layer runs under torch.compile or torch.export"
         if not is_pygs(self.name, getattr(type(layer), self.name)):
             return f"{self.name} is overridden"
-        if torch.jit.is_tracing() or torch._C._are_functorch_transforms_active():
+        if torch._C._is_tracing() or torch._C._are_functorch_transforms_active():
             return "a transform or torch.jit.trace is at work"
-        if self.name == "propagate" and layer.fuse and is_sparse(edge_index):
+        dense = type(edge_index) is Tensor and edge_index.layout is torch.strided
+        if self.name == "propagate" and layer.fuse and not dense and is_sparse(edge_index):
             return "the layer has its own message_and_aggregate for sparse matrices"
         if self.name == "propagate" and layer._decomposed_layers > 1:
             return "decomposed_layers gives each call of message only some of the features"
@@ -153,13 +154,15 @@ def _kind_of(value: Any) -> Any:
 
 def _graph_of(layer: Any, given: dict[str, Any]) -> Graph:
     sources, targets = given["edge_index_j"], given["edge_index_i"]
-    gathered = [value.tensor for value in given.values() if type(value) is _Gather]
-    if not has_kernels(sources) or not all(_is_dense_beside(tensor, sources) for tensor in gathered):
-        raise _Unfit("the graph or the features are not dense tensors on the CPU or on one CUDA device")
-    if any(type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.is_complex() for tensor in gathered):
-        raise _Unfit("the features are complex, or of a subclass of Tensor")
-    if any(layer.node_dim not in (0, -tensor.dim()) for tensor in gathered):
-        raise _Unfit("the nodes are not the features' first dimension")
+    for tensor in [value.tensor for value in given.values() if type(value) is _Gather]:
+        if not _is_dense_beside(tensor, sources):
+            raise _Unfit("the graph and the features are not dense tensors on one device")
+        if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.is_complex():
+            raise _Unfit("the features are complex, or of a subclass of Tensor")
+        if layer.node_dim not in (0, -tensor.dim()):
+            raise _Unfit("the nodes are not the features' first dimension")
+    if not has_kernels(sources):
+        raise _Unfit("the graph is not on the CPU or a CUDA device")
     if given["dim_size"] is None:
         raise _Unfit("nothing gives the number of nodes")
     as_given = given["edge_index"] is not None and layer.flow == "source_to_target"
@@ -238,7 +241,7 @@ def _reattach(layer: Any, args: Any) -> None:
         return
     for name in DRIVERS:
         driver = vars(layer).get(name)
-        if driver is None or is_pygs(name, driver) or (type(driver) is TracedDriver and driver.layer() is not layer):
+        if driver.layer() is not layer if type(driver) is TracedDriver else driver is None or is_pygs(name, driver):
             vars(layer)[name] = TracedDriver(layer, name)
 
 

@@ -26,7 +26,7 @@ from fusedgnn.program.expr import Domain
 from fusedgnn.program.form import Program, parse
 
 Dtypes = tuple[Any, ...]
-_LEGACY_VMAP: Any = torch._C._parse_dispatch_key("VmapMode")
+_transforms_at_work = torch._C._are_functorch_transforms_active
 _PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter, type(None)})
 
 
@@ -51,6 +51,10 @@ class Operator:
 
     def job(self, site: Site) -> Job:
         return Job(self.program, site.structure or _find_structure(site.edges, *site.size), self.extents, self.dtypes)
+
+    def extents_of(self, derived: Program) -> tuple[int, ...]:
+        """A derivative may lack an axis that no operand has."""
+        return tuple(self.extents[self.program.axes.index(axis)] for axis in derived.axes)
 
     def run(self, site: Site, operands: Tensors) -> list[torch.Tensor]:
         """Outside autograd."""
@@ -90,7 +94,7 @@ class Forward:
             program, positions = derive.gradient(own.program, self.wanted, used)
             kept = (dtype if flag else None for dtype, flag in zip(own.operand_dtypes, self.retained, strict=True))
             reads, writes = (*kept, *own.dtypes[self.first_saved :], *given), (own.operand_dtypes[i] for i in positions)
-            self._backwards[given] = Operator(program, own.extents, reads, tuple(writes)), positions
+            self._backwards[given] = Operator(program, own.extents_of(program), reads, tuple(writes)), positions
         return self._backwards[given]
 
 
@@ -101,16 +105,14 @@ def _find_structure(index: torch.Tensor, sources: int, targets: int, loops: bool
 
 def execute(op: Operator, site: Site, operands: Any, borrowed: bool = False) -> Sequence[torch.Tensor]:
     """The program's outputs, differentiable in every way. `borrowed` operands may change before the backward pass."""
-    transforms = get_interpreter_stack()
-    plain = site.structure is not None
-    if site.structure is not None:
-        if (backend := site.structure.routed(site.backend)).differentiable:
+    structure, recording, plain = site[0], torch.is_grad_enabled(), False
+    if structure is not None:
+        if (backend := structure.routed(site.backend)).differentiable:
             return backend.run(op.job(site), operands)
-        batching = torch._C._dispatch_tls_is_dispatch_key_included(_LEGACY_VMAP)
-        if (transforms or batching) and (reason := _beyond_kernels(transforms or (), operands)):
+        plain = not _transforms_at_work() and forward_ad._current_level < 0
+        if not (plain and borrowed) and (reason := _beyond_kernels(operands)):
             return interpret(op.job(site), operands, reason)
-        plain = not transforms and forward_ad._current_level < 0 and _PLAIN_TYPES.issuperset(map(type, operands))
-    recording = torch.is_grad_enabled()
+        plain = plain and _PLAIN_TYPES.issuperset(map(type, operands))
     if plain and not recording:
         return op.run(site, operands)
     wanted = tuple([recording and each is not None and each.requires_grad for each in operands])
@@ -126,14 +128,17 @@ def execute(op: Operator, site: Site, operands: Any, borrowed: bool = False) -> 
     return _apply_eager(forward, site, *operands)[: len(op.dtypes)]
 
 
-def _beyond_kernels(transforms: Sequence[Any], operands: Tensors) -> str:
-    kinds = [level.key() for level in transforms]
-    if kinds.count(TransformType.Jvp) > 1:  # an autograd.Function drops the outer tangent without a word
-        return "nested forward-mode derivatives"
-    if TransformType.Functionalize in kinds:
-        return "torch.func.functionalize"
-    batched = any(operand is not None and is_legacy_batchedtensor(operand) for operand in operands)
-    return "derivatives batched by is_grads_batched or vectorize" if batched else ""
+def _beyond_kernels(operands: Tensors) -> str:
+    if _transforms_at_work():
+        kinds = [level.key() for level in get_interpreter_stack()]
+        if kinds.count(TransformType.Jvp) > 1:  # an autograd.Function drops the outer tangent without a word
+            return "nested forward-mode derivatives"
+        if TransformType.Functionalize in kinds:
+            return "torch.func.functionalize"
+    for operand in operands:
+        if operand is not None and is_legacy_batchedtensor(operand):
+            return "derivatives batched by is_grads_batched or vectorize"
+    return ""
 
 
 class _Boxed:
@@ -198,7 +203,8 @@ class _Transformable(torch.autograd.Function):
         given, operands = tuple(tangent is not None for tangent in tangents), [*operands, *tangents]
         varying = derive.varying_outputs(op.program, given)
         dtypes = tuple(dtype for dtype, varies in zip(op.dtypes, varying, strict=True) if varies)
-        tangent = Operator(derive.tangent(op.program, given), op.extents, dtypes_of(operands), dtypes)
+        program = derive.tangent(op.program, given)
+        tangent = Operator(program, op.extents_of(program), dtypes_of(operands), dtypes)
         results = iter(execute(tangent, ctx.site._replace(edges=index), operands) if dtypes else ())
         device = next(tangent.device for tangent in tangents if tangent is not None)
         return tuple(

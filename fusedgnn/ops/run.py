@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import lru_cache
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -17,14 +18,16 @@ FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 _ITEMS = {"source": "source nodes", "target": "target nodes", "edge": "edges"}
 _MOST_OPERATORS = 4096
 
-# By all that the checks look at, so a call that finds its operator here has passed them.
-_operators: dict[Hashable, Operator] = {}
+_FORM = attrgetter("shape", "dtype", "layout", "device", "__class__")
+
+_operators: dict[Hashable, tuple[Operator, list[int]]] = {}
 
 
 class Scalar(NamedTuple):
     """A Python number as an operand. It takes the accumulation type, and does not widen the result's."""
 
     value: float
+    shape = dtype = layout = device = ()  # type: ignore[misc]
 
 
 @lru_cache(maxsize=4096)
@@ -51,8 +54,8 @@ def run(
 def run_in_order(
     program: Signature, graph: Graph, operands: list[Any], dtype: torch.dtype | None = None, extents: Any = None
 ) -> Sequence[torch.Tensor]:
-    """`run`, with the operands in order. `extents` is for programs with axes that no operand has."""
-    text, _, described = program
+    """`run`, with a list of operands that it may change. `extents` is for axes that no operand has."""
+    text = program[0]
     device, sources, targets = graph.device, graph.num_sources, graph.num_targets
     size, key = (sources, targets, internal.has_loops(graph)), current_key(device)
     if torch.compiler.is_compiling():
@@ -61,29 +64,37 @@ def run_in_order(
         return execute_compiled(text, key, internal.index(graph), size, found, common, *tensors)
 
     structure = internal.structure(graph)
-    counts = {"source": sources, "target": targets, "edge": structure.num_edges}
-    kind: list[Any] = [text, dtype, extents]
-    for operand, (_, domain, _, _) in zip(operands, described, strict=True):
-        if isinstance(operand, torch.Tensor):
-            shape = operand.shape
-            if domain != "param":
-                shape = shape[1:] if shape and shape[0] == counts.get(domain, shape[0]) else None  # type: ignore[assignment]
-            kind += shape, operand.dtype, operand.layout, operand.device == device
-        else:
-            kind.append(type(operand))
-    try:
-        op = _operators[tuple(kind)]
-    except (KeyError, TypeError) as unknown:  # a symbolic size cannot be hashed
-        found, common, real = _checked(program, graph, operands, dtype, extents)
-        parsed, dtypes = parse(text), tuple(real if isinstance(each, Scalar) else each.dtype for each in operands)
-        op = Operator(parsed, tuple(found), dtypes, (common,) * len(parsed.outputs))
-        if len(_operators) > _MOST_OPERATORS:
-            _operators.clear()
-        if isinstance(unknown, KeyError):
-            _operators[tuple(kind)] = op
-    if Scalar in kind:
-        operands = [_constant(repr(float(x.value)), op.real, device) if type(x) is Scalar else x for x in operands]
-    return execute(op, Site(structure, internal.index(graph), size, key, by_key(key)), operands, borrowed=True)
+    try:  # the layers of a model repeat one another
+        call = (text, dtype, extents, *map(_FORM, operands))
+        op, numbers = structure.launches.get(call) or structure.launches.setdefault(
+            call, _operator(program, graph, operands, dtype, extents)
+        )
+    except (AttributeError, TypeError):  # what is no tensor, or has a symbolic size
+        op, numbers = _new_operator(program, graph, operands, dtype, extents)
+    for i in numbers:
+        operands[i] = _constant(repr(float(operands[i].value)), op.real, device)
+    return execute(op, Site(structure, internal.index(graph), size, key, by_key(key)), operands, True)
+
+
+def _operator(program: Signature, graph: Graph, operands: list[Any], *options: Any) -> tuple[Operator, list[int]]:
+    """It is found by all that the checks look at, and that is the same for any graph."""
+    counts = {"source": graph.num_sources, "target": graph.num_targets, "edge": graph.num_edges}
+    kind = [program[0], graph.device, *options]
+    for (shape, *rest), (_, domain, _, _) in zip(map(_FORM, operands), program[2], strict=True):
+        has_rows = domain != "param" and shape and shape[0] == counts.get(domain, shape[0])
+        kind += has_rows, shape[1:] if has_rows else shape, *rest
+    if len(_operators) > _MOST_OPERATORS:
+        _operators.clear()
+    key = tuple(kind)
+    return _operators.get(key) or _operators.setdefault(key, _new_operator(program, graph, operands, *options))
+
+
+def _new_operator(program: Signature, graph: Graph, operands: list[Any], *options: Any) -> tuple[Operator, list[int]]:
+    """With the positions of the operands that are numbers."""
+    (extents, common, real), parsed = _checked(program, graph, operands, *options), parse(program[0])
+    dtypes = tuple(real if isinstance(each, Scalar) else each.dtype for each in operands)
+    numbers = [i for i, each in enumerate(operands) if isinstance(each, Scalar)]
+    return Operator(parsed, tuple(extents), dtypes, (common,) * len(parsed.outputs)), numbers
 
 
 @lru_cache(maxsize=256)

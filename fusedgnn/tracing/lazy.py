@@ -47,8 +47,11 @@ class Lazy(torch.Tensor):
         return found(Lazy, (args, kwargs))[0].recorder.dispatch(function, args, kwargs or {})
 
 
+STAND_INS: set[type] = {Lazy}
+
+
 def lazy(recorder: Listener, value: Any, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Lazy:
-    _intercept_functions()
+    intercept_functions()
     tensor: Any = torch.Tensor._make_wrapper_subclass(Lazy, shape, dtype=dtype, device=device)
     tensor.recorder, tensor.value = recorder, value
     return tensor
@@ -91,14 +94,15 @@ name_of = lru_cache(maxsize=4096)(spelling)
 
 
 @cache
-def _intercept_functions() -> None:
+def intercept_functions() -> None:
     """An autograd.Function links its inputs into the graph before any hook of a tensor subclass runs, so it would
     take a lazy tensor for a constant. Every `apply` ends in its base class, and is looked at there."""
 
     def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
         function = super(_SingleLevelFunction, cls).apply
-        if Lazy in map(type, (*args, *kwargs.values()) if kwargs else args):
-            return found(Lazy, (args, kwargs))[0].recorder.call(FUNCTION, function, args, kwargs)
+        for each in (*args, *kwargs.values()) if kwargs else args:
+            if type(each) in STAND_INS:
+                return each.recorder.call(FUNCTION, function, args, kwargs)
         return function(*args, **kwargs)
 
     _SingleLevelFunction.apply = classmethod(apply)  # type: ignore[attr-defined]

@@ -354,7 +354,6 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "full_like": _full_like,
     # This library's own, under names that torch cannot have.
     "fg.input": Given.over,
-    "fg.ids": lambda index, end: node("ids", (), (index.slot, end), (), "edge", index.dtype),
     "fg.aggregate": lambda input, reducer: nodes.aggregate(reducer, input),
     "fg.softmax": lambda input: nodes.as_floating(input).then("softmax", domain="edge"),
     "fg.call": call,

@@ -18,6 +18,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._dynamo.eval_frame import set_code_exec_strategy
+from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch.overrides import TorchFunctionMode
 
 from fusedgnn.tracing import effects, nodes, tape
@@ -100,8 +102,7 @@ class Recording(Recorder, TorchFunctionMode):
             return tensor if index is None else tensor.index_select(0, index)
         if tensor.layout is not torch.strided or tensor.is_complex():
             raise TraceError(f"a {tensor.dtype} tensor in layout {tensor.layout} cannot be an operand")
-        described = ("tensor", self.slot_of(tensor), (0, *tensor.shape[1:]), tensor.dtype, ())
-        node = node_of((name, (described, domain), (), False, False, None, None))
+        node = _input(self.slot_of(tensor), tensor.shape[1:], domain, tensor.dtype, name == "fg.ids")
         gather = None if domain == "edge" or name == "fg.ids" else _Call("", torch.index_select, (tensor, 0, index), {})
         return self.argument_again(self._lazy(_Value(node, gather, real=None if gather else tensor)))
 
@@ -127,7 +128,8 @@ class Recording(Recorder, TorchFunctionMode):
         if self._bypassed and any(value.tensor in self._bypassed for value in kept):
             warnings.warn(_BYPASSED, RuntimeWarning, stacklevel=2)
             self.stop("a per-edge tensor is kept after a kernel has computed from it", later)
-        self._compute(kept, later)
+        if kept:
+            self._compute(kept, later)
 
     def finish(self, holder: list[Any]) -> list[Any]:
         """The real tensors of those in `holder`, which is emptied. Any that the code has kept becomes real too."""
@@ -155,7 +157,9 @@ class Recording(Recorder, TorchFunctionMode):
             return Lazy.__torch_function__(function, types, args, kwargs)
         return self._call_now(name_of(function), function, args, kwargs or {})
 
-    __torch_function__ = torch.compiler.disable(__torch_function__)  # the code may call a compiled function
+    # The code may call a compiled function. This is `torch.compiler.disable`, without a wrapper on every call.
+    __torch_function__._torchdynamo_disable = True  # type: ignore[attr-defined]
+    set_code_exec_strategy(__torch_function__.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
 
     def call(self, name: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if not self.stopped:
@@ -223,7 +227,10 @@ class Recording(Recorder, TorchFunctionMode):
         in_place = in_place or bool(kwargs.get("inplace"))
         if in_place and not (self._is_ours(first) and self._may_overwrite(first.value)):  # type: ignore[union-attr]
             raise TraceError(f"{name} in place, on a tensor that is shared or has views")
-        captured = mapped(Tensor, self._captured, args)
+        captured = [
+            each.value if type(each) is Lazy and each.recorder is self else mapped(Tensor, self._captured, each)
+            for each in args
+        ]
         call = _Call(name, function, captured, kwargs and mapped(Tensor, self._captured, kwargs), in_place)
         if name == "dropout":
             call.kwargs = self.with_seed(name, args, call.kwargs)
@@ -359,7 +366,14 @@ class Recording(Recorder, TorchFunctionMode):
         value.real, value.call = tensor, None
         if not self.stopped:
             domain = "row" if value.node.domain == "row" else "edge"
-            value.node = value.node.but(op="input", args=(), attr=self.slot_of(tensor), domain=domain)
+            value.node = _input(self.slot_of(tensor), value.node.shape, domain, value.node.dtype)
+
+
+@lru_cache(maxsize=4096)
+def _input(slot: int, item: Sequence[int], domain: str, dtype: torch.dtype, is_ids: bool = False) -> Node:
+    if is_ids:
+        return tape.node("ids", (), (slot, domain), (), "edge", dtype)
+    return tape.node("input", (), slot, tuple(item), domain, dtype)
 
 
 def _real(tensor: Any) -> Tensor:

@@ -9,9 +9,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch._dynamo.variables.misc import AutogradFunctionVariable
 from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value
 
-from fusedgnn.tracing.lazy import spelling
+from fusedgnn.tracing.lazy import FUNCTION, STAND_INS, intercept_functions, spelling
 from fusedgnn.tracing.operations import CONVERSIONS, OPERATIONS
 from fusedgnn.tracing.recorder import IN_PLACE_OPERATORS, PINNED, Recorder, node_of, operation_name
 from fusedgnn.tracing.shapes import VIEWS
@@ -47,10 +48,28 @@ def _pinned(call: tuple[Any, ...]) -> Any:
     return type(result) is tuple, tuple((_positions[node], node.shape, node.domain, node.dtype) for node in nodes)
 
 
+@torch.compiler.assume_constant_result
+def _refuse_functions() -> None:
+    """An autograd.Function finds no tensor among symbols, so it would lose its `backward` without a word."""
+    if Symbol in STAND_INS:
+        return
+    STAND_INS.add(Symbol)
+    intercept_functions()
+    call_apply = AutogradFunctionVariable.call_apply
+
+    def checked(self: Any, translator: Any, args: Any, kwargs: Any) -> Any:
+        if any(getattr(each, "value_type", None) is Symbol for each in (*args, *kwargs.values())):
+            raise TraceError("an autograd.Function of a traced value has no fused form under torch.compile")
+        return call_apply(self, translator, args, kwargs)
+
+    AutogradFunctionVariable.call_apply = checked  # type: ignore[method-assign,assignment]
+
+
 class Symbols(Recorder):
     def __init__(self, counts: dict[str, int], device: torch.device, evaluate: Callable[..., Any]) -> None:
         super().__init__(counts, device, evaluate, False)
         self.differentiates = torch.is_grad_enabled()
+        _refuse_functions()
 
     def argument(self, name: str, tensor: torch.Tensor, domain: str, index: Any = None) -> Symbol:
         return self.call(name, None, (tensor, domain), {})
@@ -62,6 +81,10 @@ class Symbols(Recorder):
         return self.evaluate(tuple([symbol.position for symbol in holder]), self.inputs)
 
     def call(self, spelled: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if not args and "input" in kwargs:
+            args, kwargs = (kwargs["input"],), {key: value for key, value in kwargs.items() if key != "input"}
+        if spelled in (FUNCTION, "custom_function_call"):
+            raise TraceError("an autograd.Function of a traced value has no fused form under a torch.func transform")
         (name, in_place), first = operation_name(spelled), args[0] if args else None
         if name in ("to", "type_as") and isinstance(first, torch.Tensor):  # it reads only the type and the device
             like = next(iter([each for each in (*args, *kwargs.values()) if isinstance(each, Symbol)]))

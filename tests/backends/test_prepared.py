@@ -35,7 +35,7 @@ def test_a_new_graph_of_a_known_kind_crosses_to_c_once_for_each_program(monkeypa
     check_mean(*problem(40, 200))
     crossings, cross = [], runtime().fg_run_passes
     for op in [
-        op for plain in run._operators.values() for forward in plain._forwards.values() for op in operators(forward)
+        op for plain, _ in run._operators.values() for forward in plain._forwards.values() for op in operators(forward)
     ]:
         if executable := op._executables.get("cpu"):
             monkeypatch.setattr(executable, "run", lambda *a: crossings.append(a[1]) or cross(*a), raising=False)

@@ -364,3 +364,9 @@ def test_hooks_explain_mode_compile_and_restore(graph):
 def test_a_bad_index_gets_pygs_error(graph):
     with pytest.raises(IndexError, match="edge_index"):
         fg.accelerate(Custom(plain))(graph["x"], graph["edge_index"] + 5)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_compiled_function_inside_a_message(graph):
+    swish = torch.compile(lambda x: x * x.sigmoid(), backend="aot_eager")
+    compare(Custom(lambda layer, x_i, x_j, **_: swish(x_j - x_i) * x_j), graph)
