@@ -8,11 +8,13 @@
  *
  * This code is the same for all kernels of a precision, so it can be compiled once: see prelude.h. */
 #include "kernel.h"
+#include "product.h"
 
 enum {
     PARTIAL_VALUES = 1 << 20, /* large sums get fewer groups, to stay near this much memory */
     FEWEST_GROUPS = 8,
-    MOST_GROUPS = 256
+    MOST_GROUPS = 256,
+    SUMS_AT_ONCE = 256
 };
 
 typedef struct {
@@ -108,15 +110,17 @@ static void run_thread(const fg_job *job, int *failed)
     tile.carry = allocate(sizes.carry, failed);
     tile.kept = allocate(tile.kept_items * sizes.kept, failed);
     tile.block = allocate(tile.block_items * sizes.block, failed);
+    tile.packed = allocate(sizes.packed, failed);
 #pragma omp barrier
     if (!*failed) {
+        job->nests->row_step(PACK, job->call, &tile);
         share(job, &tile, run_chunk, layout->num_chunks, 0);
         for (int step = 0; layout->num_hubs && step <= job->nests->sweeps; step++) {
             share(job, &tile, run_hub, layout->num_hubs, step);
             if (step < job->nests->sweeps) share(job, &tile, run_segment, layout->hub_segments[layout->num_hubs], step);
         }
     }
-    free(tile.rows), free(tile.carry), free(tile.kept), free(tile.block);
+    free(tile.rows), free(tile.carry), free(tile.kept), free(tile.block), free(tile.packed);
 }
 
 static void add_partials(const fg_job *job)
@@ -124,11 +128,16 @@ static void add_partials(const fg_job *job)
     const int num_summed = job->nests->num_summed, *summed = job->nests->summed;
     for (int i = 0; i < num_summed; i++) {
         real *out = job->call->buffers[summed[i]];
-        for (int64_t k = 0; k < job->call->strides[summed[i]]; k++) {
-            double sum = 0;
-            for (int64_t group = 0; group < job->groups; group++)
-                sum += job->partials[group * job->partial_starts[num_summed] + job->partial_starts[i] + k];
-            out[k] = (real)sum;
+        const int64_t count = job->call->strides[summed[i]];
+#pragma omp parallel for num_threads(job->call->threads) if (count * job->groups > PARTIAL_VALUES / 16)
+        for (int64_t first = 0; first < count; first += SUMS_AT_ONCE) {
+            double sums[SUMS_AT_ONCE] = {0};
+            const int64_t size = smaller(SUMS_AT_ONCE, count - first);
+            for (int64_t group = 0; group < job->groups; group++) {
+                const real *partial = job->partials + group * job->partial_starts[num_summed] + job->partial_starts[i];
+                for (int64_t k = 0; k < size; k++) sums[k] += partial[first + k];
+            }
+            for (int64_t k = 0; k < size; k++) out[first + k] = (real)sums[k];
         }
     }
 }

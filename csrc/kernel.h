@@ -16,6 +16,7 @@ enum { FG_GROUP = 4 }; /* scalar sums take this many edges at once, so blocks ho
 /* Values per item in each area of scratch memory. */
 typedef struct {
     int64_t rows, carry, kept, block;
+    int64_t packed; /* in all: the weights of the products */
 } fg_sizes;
 
 /* Some whole rows, one long row, or one segment of a hub; and the block of their edges that is at hand. */
@@ -24,7 +25,7 @@ typedef struct {
     int64_t origin;      /* the tile's first edge */
     int64_t begin, end;  /* the block's edges */
     int resume, finish;  /* whether the row has accumulators from an earlier block, and whether it ends in this one */
-    real *rows, *carry, *kept, *block;
+    real *rows, *carry, *kept, *block, *packed;
     int64_t rows_items, kept_items, block_items; /* room in each array of an area */
     real **partials;
 } fg_tile;
@@ -47,6 +48,34 @@ typedef struct {
 #define FG_DRIVER static FG_MAYBE_UNUSED
 #endif
 #define fg_drive FG_BY_PRECISION(fg_drive32, fg_drive64) /* one library may hold both */
+#define fg_panel FG_BY_PRECISION(fg_panel32, fg_panel64)
+#define fg_pack FG_BY_PRECISION(fg_pack32, fg_pack64)
+#define fg_multiply FG_BY_PRECISION(fg_multiply32, fg_multiply64)
+#define fg_add_outer FG_BY_PRECISION(fg_add_outer32, fg_add_outer64)
+
+#if defined(FG_TARGET_AVX512) || defined(FG_TARGET_NEON)
+enum { TILE_ROWS = 6, TILE_VECTORS = 4 };
+#else
+enum { TILE_ROWS = 6, TILE_VECTORS = 2 };
+#endif
+enum { PANEL = TILE_VECTORS * LANES, DEPTH_BLOCK = 128, LINE = 64 };
+enum { PACK = -1 }; /* the row step that each thread runs once, before any other */
+
+/* out = start + a b, for at most PANEL columns of b. */
+typedef struct {
+    const real *a, *b, *start; /* the results start from `start`, or from zero if it is NULL */
+    real *out;
+    int64_t a_row, a_depth, b_row, start_row, out_row, depth;
+    const char *soon, *soon_end; /* memory for the next block, fetched a little with each tile */
+} fg_product;
+
+FG_DRIVER void fg_panel(fg_product *p, int64_t rows, int64_t columns);
+/* Copy a matrix as panels, into room for (columns + PANEL) * depth values. */
+FG_DRIVER void fg_pack(real *packed, const real *b, int64_t depth, int64_t depth_stride, int64_t columns, int64_t column_stride);
+/* out[rows, columns] = a[rows, depth] times a packed matrix. */
+FG_DRIVER void fg_multiply(real *out, const real *a, int64_t rows, int64_t depth, const real *packed, int64_t columns);
+/* sums[rows, columns] += the transpose of a[depth, rows] times b[depth, columns]. */
+FG_DRIVER void fg_add_outer(real *sums, const real *a, int64_t rows, const real *b, int64_t columns, int64_t depth);
 
 FG_INLINE void sweep(fg_step sweep_block, int step, const fg_call *call, fg_tile *tile, int64_t end, int finishes)
 {

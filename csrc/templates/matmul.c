@@ -7,73 +7,14 @@
  * add to out, and whether the long side is the depth. strides: of out's rows, a's rows, a's depth, b's rows and
  * b's columns. out's columns are contiguous, and so are b's when the depth is long.
  *
- * A tile of ROWS x VECTORS results stays in registers, while a's values are broadcast against a panel of b that
- * stays in L1. A long depth is cut into groups that are fixed by the shapes, so threads change no bits. */
-
-#if defined(FG_TARGET_AVX512) || defined(FG_TARGET_NEON)
-enum { ROWS = 6, VECTORS = 4 };
-#else
-enum { ROWS = 6, VECTORS = 2 };
+ * A long depth is cut into groups that are fixed by the shapes, so threads change no bits. */
+#ifndef FG_DRIVER_LINKED
+#include "product.h"
 #endif
-enum {
-    PANEL = VECTORS * LANES,
-    ROW_BLOCK = 8 * ROWS,
-    DEPTH_BLOCK = 128,
-    LONG_DEPTH_BLOCK = 64,
-    GROUP_DEPTH = 512,
-    MOST_GROUPS = 64,
-    PARTIAL_VALUES = 1 << 22,
-    LINE = 64
-};
 
-typedef struct {
-    const real *a, *b, *start; /* the results start from `start`, or from zero if it is NULL */
-    real *out;
-    int64_t a_row, a_depth, b_row, start_row, out_row, depth;
-    const char *soon, *soon_end; /* memory for the next block, fetched one line per step */
-} operands;
+enum { ROW_BLOCK = 8 * TILE_ROWS, LONG_DEPTH_BLOCK = 64, GROUP_DEPTH = 512, MOST_GROUPS = 64, PARTIAL_VALUES = 1 << 22 };
 
-FG_INLINE void tile(int rows, int vectors, int tail, operands *p, int64_t row)
-{
-    const real *a = p->a + row * p->a_row, *b = p->b;
-    const int64_t a_row = p->a_row, a_depth = p->a_depth, b_row = p->b_row;
-    const char *soon = p->soon, *soon_end = p->soon_end;
-    vec sums[ROWS][VECTORS];
-#define EACH(i, count) _Pragma("GCC unroll 8") for (int i = 0; i < (count); i++)
-#define COUNT(v) ((v) + 1 < vectors ? LANES : tail)
-    EACH(r, rows) EACH(v, vectors)
-        sums[r][v] = p->start ? vload_part_real(p->start + (row + r) * p->start_row + v * LANES, COUNT(v)) : vsplat(0);
-    for (int64_t k = p->depth; k > 0; k--, a += a_depth, b += b_row) {
-        vec right[VECTORS];
-        EACH(v, vectors) right[v] = vload_part_real(b + v * LANES, COUNT(v));
-        if (soon < soon_end) __builtin_prefetch(soon, 0, 2), soon += LINE;
-        EACH(r, rows) {
-            const vec left = vsplat(a[r * a_row]);
-            EACH(v, vectors) sums[r][v] = vfma(left, right[v], sums[r][v]);
-        }
-    }
-    p->soon = soon;
-    real *out = p->out + row * p->out_row;
-    const int64_t out_row = p->out_row;
-    EACH(r, rows) EACH(v, vectors) vstore_part_real(out + r * out_row + v * LANES, sums[r][v], COUNT(v));
-}
-
-FG_INLINE void tiles(int vectors, int tail, operands *p, int64_t rows)
-{
-    int64_t row = 0;
-    for (; row + ROWS <= rows; row += ROWS) tile(ROWS, vectors, tail, p, row);
-    for (; row + 2 <= rows; row += 2) tile(2, vectors, tail, p, row);
-    if (row < rows) tile(1, vectors, tail, p, row);
-}
-
-static __attribute__((noinline)) void panel(operands *p, int64_t rows, int64_t columns)
-{
-    const int tail = (columns - 1) % LANES + 1;
-    if (columns >= PANEL) return tiles(VECTORS, LANES, p, rows);
-    EACH(v, VECTORS) if ((columns - 1) / LANES == v) tiles(v + 1, tail, p, rows);
-}
-
-static void fetch_next(operands *p, const real *next, int64_t count, int64_t stride, int64_t width)
+static void fetch_next(fg_product *p, const real *next, int64_t count, int64_t stride, int64_t width)
 {
     const int dense = count > 0 && stride == width;
     p->soon = dense ? (const char *)next : NULL;
@@ -90,13 +31,11 @@ static int long_rows(const fg_call *call)
     {
 #pragma omp for
         for (int64_t c = 0; c < columns; c += PANEL)
-            for (int64_t k = 0; k < depth; k++)
-                for (int64_t i = 0; i < smaller(PANEL, columns - c); i++)
-                    packed[c * depth + k * PANEL + i] = b[k * strides[3] + (c + i) * strides[4]];
+            fg_pack(packed + c * depth, b + c * strides[4], depth, strides[3], smaller(PANEL, columns - c), strides[4]);
 #pragma omp for schedule(guided, 4)
         for (int64_t first = 0; first < rows; first += ROW_BLOCK) {
             const int64_t count = smaller(ROW_BLOCK, rows - first);
-            operands p = {.a_row = strides[1], .a_depth = strides[2], .b_row = PANEL, .out_row = strides[0]};
+            fg_product p = {.a_row = strides[1], .a_depth = strides[2], .b_row = PANEL, .out_row = strides[0]};
             fetch_next(&p, a + (first + count) * p.a_row, smaller(ROW_BLOCK, rows - first - count), p.a_row, depth);
             for (int64_t r = first; bias && call->extents[3] && r < first + count; r++)
                 for (int64_t c = 0; c < columns; c++) out[r * p.out_row + c] += bias[c];
@@ -109,7 +48,7 @@ static int long_rows(const fg_call *call)
                     p.start = adds ? p.out : bias ? bias + c : NULL;
                     p.start_row = adds ? p.out_row : 0;
                     p.depth = smaller(DEPTH_BLOCK, depth - k);
-                    panel(&p, count, columns - c);
+                    fg_panel(&p, count, columns - c);
                 }
         }
     }
@@ -131,7 +70,7 @@ static int long_depth(const fg_call *call)
 #pragma omp for schedule(dynamic)
         for (int64_t group = 0; group < groups; group++) {
             const int64_t first = group * depth / groups, last = (group + 1) * depth / groups;
-            operands p = {.a_row = strides[1], .a_depth = strides[2], .b_row = strides[3], .start_row = width, .out_row = width};
+            fg_product p = {.a_row = strides[1], .a_depth = strides[2], .b_row = strides[3], .start_row = width, .out_row = width};
             for (int64_t k = first; k == first || k < last; k += LONG_DEPTH_BLOCK) {
                 p.depth = smaller(LONG_DEPTH_BLOCK, last - k);
                 const int64_t next = k + p.depth, count = smaller(LONG_DEPTH_BLOCK, last - next);
@@ -142,7 +81,7 @@ static int long_depth(const fg_call *call)
                     p.b = b + k * p.b_row + c;
                     p.out = partials + group * size + c;
                     p.start = k > first ? p.out : NULL;
-                    panel(&p, rows, columns - c);
+                    fg_panel(&p, rows, columns - c);
                 }
             }
         }

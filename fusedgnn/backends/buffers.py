@@ -22,8 +22,9 @@ class Buffer:
 
     @classmethod
     def of(cls, value: Expr, dtype: torch.dtype | None, real: torch.dtype, extents: dict[Axis, int]) -> "Buffer":
-        """Half types are read and written as they are, except in sums over all rows and beside float64."""
-        native = real is torch.float32 and value.op not in ("total", "scatter")
+        """Half types are read and written as they are, except in sums over all rows, in matrices and beside float64."""
+        is_matrix = value.domain is Domain.PARAM and len(value.axes) > 1
+        native = real is torch.float32 and value.op not in ("total", "scatter") and not is_matrix
         stored = dtype if dtype and (native or value.op == "integer") else real
         return cls(value, stored, tuple(extents[axis] for axis in value.axes))
 

@@ -110,7 +110,7 @@ def _cells(row: Row, report: dict[str, Any]) -> Iterator[tuple[str, str]]:
     for name, result in row["rivals"].items():
         if result.get("peak_bytes") is not None:
             yield f"{name} MiB", _number(result["peak_bytes"] / 2**20)
-    if ours.get("peak_bytes") is not None and row["op"] != "layers":
+    if ours.get("peak_bytes") is not None and not row["model"]:
         yield "outputs MiB", _number(row["output_bytes"] / 2**20)
         rest = (ours["peak_bytes"] - row["output_bytes"]) / (row["edges"] * row["heads"])
         yield "other bytes per edge and head", _number(rest)

@@ -25,6 +25,7 @@ _COMMANDS: dict[str, tuple[str, set[str], dict[str, Any]]] = {
     "gated": ("A user's message: sum of sigmoid(k_i + q_j) * v_j.", _OPERATION, {"first_call": True}),
     "roofline": ("Four kernels against this machine's bandwidth and FMA peak.", set(), {"peers": "none"}),
     "layers": ("A training step of a 3-layer model, beside PyG's.", _RIVALRY | {"models", "edge_dim"}, {}),
+    "edges": ("A training step of a layer with a network on every edge.", _RIVALRY | {"models"}, {}),
 }
 
 bench = typer.Typer(
@@ -74,14 +75,19 @@ def _run(
     reduce: Annotated[str, Option(help="sum, mean, max or min.")] = "sum",
     weighted: Annotated[bool, Option("--weighted", help="Give each edge a constant weight.")] = False,
     models: Annotated[
-        str | None, Option(help="Of gcn, sage-mean, sage-max, graphconv, gin, gat, gatv2, transformer. Default: all.")
+        str | None,
+        Option(
+            help="For layers: gcn, sage-mean, sage-max, graphconv, gin, gat, gatv2, transformer. For edges: "
+            "two-layers, edgeconv, meshgraphnet, egnn, egnn-forces, schnet. Default: all."
+        ),
     ] = None,
     edge_dim: Annotated[int | None, Option(min=1, help="Give the attention models edge features this wide.")] = None,
     peers: Annotated[
         str | None,
         Option(
             help="none, or some of: torch-csr (csr @ x), torch-reduce (torch.sparse.mm with a reduction), pyg (gather "
-            "and scatter), pyg-csr, torch-sparse, scipy. Default: all that apply."
+            "and scatter), pyg-csr, pyg-split (the first Linear split by hand), pyg-compiled, torch-sparse, scipy. "
+            "Default: all that apply."
         ),
     ] = None,
     threads: Annotated[str | None, Option(help="Thread counts, as in 1,2. Default: torch's choice.")] = None,

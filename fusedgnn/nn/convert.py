@@ -12,6 +12,7 @@ from fusedgnn.nn.gcn import GCNConv
 from fusedgnn.nn.layer import FusedLayer, change_class
 from fusedgnn.nn.neighbourhood import GINConv, GraphConv, SAGEConv
 from fusedgnn.nn.transformer import TransformerConv
+from fusedgnn.ops.run import check_choice
 
 Model = TypeVar("Model", bound=Module)
 
@@ -19,13 +20,19 @@ _STOCK = {fused: fused._stock for fused in (GCNConv, SAGEConv, GraphConv, GINCon
 _FUSED = {stock: fused for fused, stock in _STOCK.items()}
 
 
-def accelerate(model: Model) -> Model:
-    """Run the PyG layers of `model` on fused kernels. It is converted in place, and returned."""
+def accelerate(model: Model, *, prefer: str = "speed") -> Model:
+    """Run the PyG layers of `model` on fused kernels. It is converted in place, and returned.
+
+    Args:
+        prefer: "speed" or "memory". For speed, a network on the edges may store values per edge instead of computing
+            them again.
+    """
+    check_choice("prefer", prefer, ("speed", "memory"))
     for layer in _layers(model):
         if type(layer) in _FUSED:
             change_class(layer, _FUSED[type(layer)])
         elif not isinstance(layer, FusedLayer):
-            traced.attach(layer)
+            traced.attach(layer, prefer)
     return model
 
 

@@ -25,6 +25,7 @@ from fusedgnn.tracing.recording import Recording
 
 _ENDS = {"_j": "source", "_i": "target"}
 _REMEMBERED_CALLS = 64
+_PREFERS_MEMORY = "_fusedgnn_prefers_memory"  # on the layer, since PyG may overwrite its drivers
 _STOCK = {name: unpatched(MessagePassing, name) for name in ("message", "aggregate", "update")}
 
 
@@ -106,8 +107,8 @@ class TracedDriver:
         if reducer and _is_stock(layer, "message") and type(x_j) is _Gather and _is_matrix_of_floats(x_j.tensor):
             result = spmm(graph, x_j.tensor, None, reducer)  # nothing to record
         else:
-            name = type(layer).__name__
-            recording = Recording(counts_of(graph), graph.device, partial(evaluate, graph, name), strict=True)
+            compute = partial(evaluate, graph, type(layer).__name__, saves_memory=_PREFERS_MEMORY in vars(layer))
+            recording = Recording(counts_of(graph), graph.device, compute, strict=True)
             recording.on_stop = partial(self._stopped, layer, edge_index, kwargs)
             (result,) = recording.finish(_edge_stages(layer, propagates, reducer, recording, given))
         if propagates and not _is_stock(layer, "update"):
@@ -245,7 +246,10 @@ def _reattach(layer: Any, args: Any) -> None:
             vars(layer)[name] = TracedDriver(layer, name)
 
 
-def attach(layer: Any) -> None:
+def attach(layer: Any, prefer: str) -> None:
+    vars(layer).pop(_PREFERS_MEMORY, None)
+    if prefer == "memory":
+        vars(layer)[_PREFERS_MEMORY] = True
     if _reattach not in layer._forward_pre_hooks.values():
         layer.register_forward_pre_hook(_reattach)
     _reattach(layer, ())
@@ -253,6 +257,7 @@ def attach(layer: Any) -> None:
 
 
 def detach(layer: Any) -> None:
+    vars(layer).pop(_PREFERS_MEMORY, None)
     for key in [key for key, hook in layer._forward_pre_hooks.items() if hook is _reattach]:
         del layer._forward_pre_hooks[key]
     for name in DRIVERS:

@@ -13,6 +13,7 @@ from fusedgnn.graph import Graph, internal
 from fusedgnn.ops import dense
 from fusedgnn.ops.run import Scalar, run_in_order, signature
 from fusedgnn.program import catalogue
+from fusedgnn.tracing.costs import Setting
 from fusedgnn.tracing.recorder import PINNED
 from fusedgnn.tracing.regions import Plan, plan
 from fusedgnn.tracing.tape import ENDS, Node, TraceError
@@ -25,23 +26,26 @@ class _TooClose(Exception):
     """The ends of the edges differ so little that a product of each would lose the digits of their difference."""
 
 
-def evaluate(graph: Graph, name: str, outputs: Sequence[Node], inputs: list[Tensor]) -> list[Tensor]:
+def evaluate(
+    graph: Graph, name: str, outputs: Sequence[Node], inputs: list[Tensor], saves_memory: bool = False
+) -> list[Tensor]:
+    setting = Setting(graph.device.type == "cpu", saves_memory, internal.is_whole(graph))
     try:
-        return _follow(plan(name, tuple(outputs), internal.is_whole(graph)), graph, inputs)
+        return _follow(plan(name, tuple(outputs), setting), graph, inputs)
     except _TooClose:
-        return _follow(plan(name, tuple(outputs), False), graph, inputs)
+        return _follow(plan(name, tuple(outputs), setting._replace(may_look=False)), graph, inputs)
 
 
 @torch.compiler.assume_constant_result
-def _pinned_plan(name: str, positions: tuple[int, ...]) -> Any:
+def _pinned_plan(name: str, positions: tuple[int, ...], on_cpu: bool) -> Any:
     try:
-        return plan(name, tuple(PINNED[position] for position in positions), False)
+        return plan(name, tuple(PINNED[position] for position in positions), Setting(on_cpu, False, False))
     except TraceError as error:
         return str(error)
 
 
 def evaluate_pinned(graph: Graph, name: str, positions: tuple[int, ...], inputs: list[Tensor]) -> list[Tensor]:
-    found = _pinned_plan(name, positions)
+    found = _pinned_plan(name, positions, graph.device.type == "cpu")
     if isinstance(found, str):
         raise TraceError(found)
     return _follow(found, graph, inputs)

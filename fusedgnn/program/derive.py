@@ -134,7 +134,8 @@ def gradient(program: Program, wanted: Mask, given: Mask) -> tuple[Program, tupl
     private = program.outputs[len(program.outputs) - program.saved :]
     saved = {value: _like(value, "saved", i, program) for i, value in enumerate(private)}
     outputs = substitute((value for value in gradients if value), saved)
-    backward = Program(f"{program.name}.backward", (*program.operands, *saved.values(), *cotangents), outputs)
+    operands = (*program.operands, *saved.values(), *cotangents)
+    backward = replace(program, name=f"{program.name}.backward", operands=operands, outputs=outputs, saved=0)
     return backward, tuple(i for i, value in enumerate(gradients) if value)
 
 
@@ -165,4 +166,6 @@ def tangent(program: Program, given: Mask) -> Program:
         if shares:
             tangents[value] = sum(shares[1:], shares[0])
     outputs = tuple(expand(tangents[out], out.domain, out.axes) for out in program.outputs if out in tangents)
-    return Program(f"{program.name}.tangent", (*program.operands, *inputs), outputs)
+    return replace(
+        program, name=f"{program.name}.tangent", operands=(*program.operands, *inputs), outputs=outputs, saved=0
+    )

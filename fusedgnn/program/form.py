@@ -19,12 +19,14 @@ class Program:
     """Computes `outputs` from tensors given in the order of `operands`.
 
     The last `saved` outputs are private to the backward pass and stay in accumulation precision.
+    With `stores_terms`, a pass may store a wide value per edge so that no later one repeats its matrix products.
     """
 
     name: str
     operands: tuple[Expr, ...]
     outputs: tuple[Expr, ...]
     saved: int = 0
+    stores_terms: bool = False
 
     def __hash__(self) -> int:
         return self._hash
@@ -34,7 +36,7 @@ class Program:
 
     @cached_property
     def _hash(self) -> int:
-        return hash((self.name, self.operands, self.outputs, self.saved))
+        return hash((self.name, self.operands, self.outputs, self.saved, self.stores_terms))
 
     @cached_property
     def nodes(self) -> list[Expr]:
@@ -63,7 +65,10 @@ class Program:
         position = {value: index for index, value in enumerate(nodes)}
         rows = [[n.op, [position[arg] for arg in n.args], n.attr, n.domain, n.axes] for n in nodes]
         operands, outputs = ([position[value] for value in values] for values in (self.operands, self.outputs))
-        return json.dumps([__version__, self.name, rows, operands, outputs, self.saved], separators=(",", ":"))
+        flags = (
+            [self.saved, True] if self.stores_terms else [self.saved]
+        )  # stored tuning results name programs without it
+        return json.dumps([__version__, self.name, rows, operands, outputs, *flags], separators=(",", ":"))
 
     @cached_property
     def digest(self) -> str:
@@ -73,11 +78,11 @@ class Program:
 
 @lru_cache(maxsize=1024)
 def parse(text: str) -> Program:
-    _version, name, rows, operands, outputs, saved = json.loads(text)
+    _version, name, rows, operands, outputs, *flags = json.loads(text)
     nodes: list[Expr] = []
     for op, args, attr, domain, axes in rows:
         nodes.append(node(op, tuple(nodes[arg] for arg in args), attr, Domain(domain), (Axis(*a) for a in axes)))
-    return Program(name, tuple(nodes[i] for i in operands), tuple(nodes[i] for i in outputs), saved)
+    return Program(name, tuple(nodes[i] for i in operands), tuple(nodes[i] for i in outputs), *flags)
 
 
 # A program as plain values, which torch.compile can hold as a constant:

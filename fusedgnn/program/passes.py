@@ -11,6 +11,7 @@ from fusedgnn.program import dump
 from fusedgnn.program.expr import IDENTITIES, SIDES, TRANSCENDENTAL, Domain, Expr, node, substitute, walk
 from fusedgnn.program.form import Program
 from fusedgnn.program.limits import check_compilable
+from fusedgnn.program.products import repeated_terms
 
 _ROTATION = (Domain.TARGET, Domain.SOURCE, Domain.PARAM)
 _LEAVES = ("operand", "integer")
@@ -51,6 +52,7 @@ def _edge_side(program: Program) -> Domain:
 def split(program: Program) -> tuple[Pass, ...]:
     check_compilable(program)
     edge_side = _edge_side(program)
+    repeated = repeated_terms(program) if program.stores_terms and edge_side is Domain.TARGET else set()
 
     def side_of(root: Expr) -> Domain:
         domain = root.args[0].domain if root.op == "total" else root.domain
@@ -60,7 +62,8 @@ def split(program: Program) -> tuple[Pass, ...]:
     def stored_inputs(root: Expr) -> tuple[Expr, ...]:
         def is_stored(value: Expr) -> bool:
             far = value.domain in SIDES and value.domain is not side_of(root)
-            return value is not root and (value.op == "total" or (far and _worth_storing(value)))
+            handed_over = value in repeated and side_of(root) is Domain.SOURCE
+            return value is not root and (value.op == "total" or handed_over or (far and _worth_storing(value)))
 
         return tuple(filter(is_stored, walk([root], stop=is_stored)))
 

@@ -1,21 +1,49 @@
 """The cost model: what torch does faster than a kernel. It reads sizes alone, so a call always gets the same answer."""
 
 import math
+from collections.abc import Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
 import torch
 
 from fusedgnn.tracing.nodes import value_of
-from fusedgnn.tracing.tape import VIEWS, Node
+from fusedgnn.tracing.tape import VIEWS, Node, walk
 
-_MOST_WEIGHTS = 96 * 96
+_MOST_WEIGHTS = 384 * 384
+_MOST_WEIGHTS_ON_A_GPU = 1024
+_WORTH_STORING = 1024
 _EXACT_IN_FLOAT32 = 1 << 24
 _KEEP_MAGNITUDE = (*VIEWS, "expand", "cat", "gather", "detach", "neg", "abs", "relu", "floor", "max", "min", "where")
 
 
-def is_cheaper_in_kernel(product: Node) -> bool:
-    """A kernel multiplies edge by edge and again for each gradient, which repays its saved traffic only if small."""
-    return math.prod(product.args[1].shape) <= _MOST_WEIGHTS
+class Setting(NamedTuple):
+    """All that a plan depends on beside its tape."""
+
+    on_cpu: bool
+    saves_memory: bool  # rather than time
+    may_look: bool  # at the data, which compiled code cannot, nor a rank that sees only its part
+
+
+def multiplies_in_kernel(outputs: Sequence[Node], setting: Setting) -> bool:
+    """A kernel computes a product again for the gradient, which beats storing it only while the weights are small.
+
+    A GPU's kernels have no tiled product, and nest each in the loop of the next, so they get one small one at most.
+    """
+    sizes = _weights(outputs)
+    if setting.on_cpu:
+        return setting.saves_memory or max(sizes, default=0) <= _MOST_WEIGHTS
+    return len(sizes) <= 1 and sum(sizes) <= _MOST_WEIGHTS_ON_A_GPU
+
+
+def stores_terms(outputs: Sequence[Node], setting: Setting) -> bool:
+    """Whether one transient tensor per edge should spare the gradient's second pass its products."""
+    return not setting.saves_memory and sum(_weights(outputs)) >= _WORTH_STORING
+
+
+def _weights(outputs: Sequence[Node]) -> list[int]:
+    products = [each for each in walk(outputs) if each.op in ("linear", "product") and each.domain == "edge"]
+    return [math.prod(each.args[1].shape) for each in products]
 
 
 @lru_cache(maxsize=16384)

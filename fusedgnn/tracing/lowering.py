@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from fusedgnn.program import expr
 from fusedgnn.program import functions as fn
-from fusedgnn.program.expr import Axis, Domain, Expr
+from fusedgnn.program.expr import Axes, Axis, Domain, Expr
 from fusedgnn.program.form import Program
 from fusedgnn.program.limits import MAX_STEPS
 from fusedgnn.tracing.nodes import value_of
@@ -46,7 +46,7 @@ class _Factor(Exception):
         self.size, self.outer = size, outer
 
 
-def lower(name: str, outputs: Sequence[Node], stored: Container[Node]) -> Lowered:
+def lower(name: str, outputs: Sequence[Node], stored: Container[Node], stores_terms: bool) -> Lowered:
     """The program that computes `outputs` from the nodes in `stored`."""
     costly: set[Node] = set()
     for node in walk(outputs, stored.__contains__):
@@ -57,7 +57,7 @@ def lower(name: str, outputs: Sequence[Node], stored: Container[Node]) -> Lowere
     factors: dict[int, int] = {}
     while True:
         try:
-            return _Lowering(stored, costly, factors).program(name, outputs)
+            return _Lowering(stored, costly, factors).program(name, outputs, stores_terms)
         except _Factor as cut:
             factors[cut.size] = cut.outer
 
@@ -79,7 +79,7 @@ class _Lowering:
         self.operands: dict[tuple[object, ...], tuple[Expr, Operand]] = {}
         self.values: dict[tuple[Node, Dims, Domain | None], Expr] = {}
 
-    def program(self, name: str, nodes: Sequence[Node]) -> Lowered:
+    def program(self, name: str, nodes: Sequence[Node], stores_terms: bool) -> Lowered:
         outputs, orders = [], []
         for node in nodes:
             dims: Dims = ()
@@ -94,20 +94,22 @@ class _Lowering:
             )
             orders.append(tuple(map(outputs[-1].axes.index, _flat(dims))))
         values, operands = tuple(v for v, _ in self.operands.values()), tuple(o for _, o in self.operands.values())
-        program = Program(name, values, tuple(outputs))
+        program = Program(name, values, tuple(outputs), stores_terms=stores_terms)
         _check_steps(len(program.nodes))
         return Lowered(program, operands, tuple(orders), tuple(self.extents[axis] for axis in program.axes))
 
-    def _new_axes(self, size: int, taken: tuple[Axis, ...], outer: bool) -> tuple[Axis, ...]:
+    def _new_axes(self, size: int, taken: Axes, outer: bool, after: Axes = ()) -> Axes:
         """Axes for a dimension. Those of other dimensions are used again where possible, so that loads are shared."""
         if size == 1:
             return ()
         if size in self.factors:
-            first = self._new_axes(self.factors[size], taken, outer)
-            return first + self._new_axes(size // self.factors[size], taken + first, outer)
-        free = (a for a, extent in self.extents.items() if extent == size and a not in taken and (a.order < 0) == outer)
+            first = self._new_axes(self.factors[size], taken, outer, after)
+            return first + self._new_axes(size // self.factors[size], taken + first, outer, after and after + first)
+        alike = (
+            a for a, extent in self.extents.items() if extent == size and a not in taken and (a.order < 0) == outer
+        )
         order = -1 - len(self.extents) if outer else len(self.extents)
-        axis = next(free, Axis(order, wide=size > _MOST_HEADS))
+        axis = next((a for a in alike if all(a > other for other in after)), Axis(order, wide=size > _MOST_HEADS))
         self.extents[axis] = size
         return (axis,)
 
@@ -160,6 +162,10 @@ class _Lowering:
                 value = expr.fold(kind, value, [axis for axis in axes if axis in value.axes])
                 repeat = {"sum": "mul", "prod": "pow"}.get(kind)
                 return fn.FUNCTIONS[repeat](value, expr.const(copies)) if repeat and copies > 1 else value
+            case "product":
+                depth = self._new_axes(args[0].shape[-1], _flat(dims), outer=False, after=_flat(dims[:-1]))
+                product = expr.fold("sum", arg(0, (*dims[:-1], depth)) * arg(1, (dims[-1], depth)), depth)
+                return product + arg(2, dims[-1:]) if len(args) > 2 else product
             case "aggregate":
                 return fn.aggregate(attr, arg(0))
             case "softmax":

@@ -14,9 +14,9 @@ import torch
 from fusedgnn.program import dump
 from fusedgnn.program.form import signature_of
 from fusedgnn.tracing import nodes, tape
-from fusedgnn.tracing.costs import is_exact_in_kernel
+from fusedgnn.tracing.costs import Setting, is_exact_in_kernel, stores_terms
 from fusedgnn.tracing.lowering import lower
-from fusedgnn.tracing.rewrites import GUARDED, REWRITES, rewritten
+from fusedgnn.tracing.rewrites import REWRITES, applies, rewritten
 from fusedgnn.tracing.tape import VIEWS, Node, walk
 
 # A step: its operation, the slots of its arguments, an attribute, the slots of its results, and those then dead.
@@ -29,8 +29,7 @@ _FIRST_TEMPORARY = 1 << 20
 
 
 @lru_cache(maxsize=1024)
-def plan(name: str, outputs: tuple[Node, ...], guarded: bool) -> Plan:
-    """`guarded` allows the rewrites that check their data."""
+def plan(name: str, outputs: tuple[Node, ...], setting: Setting) -> Plan:
     numbers: list[float] = []
 
     def numbered(each: Node) -> Node | None:
@@ -39,20 +38,20 @@ def plan(name: str, outputs: tuple[Node, ...], guarded: bool) -> Plan:
         numbers.append(nodes.value_of(each))
         return each.but(attr=len(numbers) - 1)
 
-    return *_steps(name, rewritten(outputs, numbered), guarded), tuple(numbers)
+    return *_steps(name, rewritten(outputs, numbered), setting), tuple(numbers)
 
 
 @lru_cache(maxsize=1024)
-def _steps(name: str, outputs: tuple[Node, ...], guarded: bool) -> tuple[tuple[Step, ...], tuple[int, ...]]:
+def _steps(name: str, outputs: tuple[Node, ...], setting: Setting) -> tuple[tuple[Step, ...], tuple[int, ...]]:
     history = [("as recorded", outputs)]
     for rule in REWRITES:
-        if guarded or rule not in GUARDED:
+        if applies(rule, outputs, setting):
             outputs = tuple(map(_whole, rewritten(outputs, rule)))
             history += [(rule.__name__, outputs)] * (outputs != history[-1][1])
     for _, version in history if os.environ.get("FUSEDGNN_VERIFY") == "1" else ():
         tape.verify(version)
     dump.write(name, "tape", lambda: "\n".join(f"# {title}\n{tape.text(version)}" for title, version in history))
-    planner = _Planner(name, outputs)
+    planner = _Planner(name, outputs, stores_terms(outputs, setting))
     lost = [_varying_with(before) - _varying_with(after) for before, after in zip(history[0][1], outputs, strict=True)]
     return planner.finished(list(map(planner.own_copy, outputs, lost)))
 
@@ -77,8 +76,8 @@ def _root(each: Node) -> Node:
 
 
 class _Planner:
-    def __init__(self, name: str, outputs: Sequence[Node]) -> None:
-        self.name = name
+    def __init__(self, name: str, outputs: Sequence[Node], stores_terms: bool) -> None:
+        self.name, self.stores_terms = name, stores_terms
         self.steps: list[tuple[str, tuple[int, ...], Any, tuple[int, ...]]] = []
         self.slots: dict[Node, int] = {}
         self.by_torch: set[Node] = set()
@@ -174,7 +173,7 @@ class _Planner:
         return slot if arg.domain == domain else self._add("at", [slot], arg.domain)
 
     def _region(self, outputs: list[Node]) -> None:
-        lowered = lower(self.name, outputs, self.by_torch)
+        lowered = lower(self.name, outputs, self.by_torch, self.stores_terms)
         inside = [each for each in walk(outputs, self.by_torch.__contains__) if each.floating and each.args]
         wide = any(each.dtype is torch.float64 for each in inside) or any(output.integral for output in outputs)
         floats = {output.dtype for output in outputs if output.floating}

@@ -10,8 +10,8 @@ from functools import lru_cache, reduce
 from fusedgnn.program.functions import FUNCTIONS, REDUCERS
 from fusedgnn.program.limits import MAX_OPERATIONS
 from fusedgnn.tracing import nodes
-from fusedgnn.tracing.costs import is_cheaper_in_kernel
-from fusedgnn.tracing.nodes import add, cast, concatenate, linear, resized
+from fusedgnn.tracing.costs import Setting, multiplies_in_kernel
+from fusedgnn.tracing.nodes import add, concatenate, linear, resized
 from fusedgnn.tracing.tape import ENDS, Node, Shape, TraceError, walk
 
 Rule = Callable[[Node], Node | None]
@@ -175,12 +175,8 @@ def aggregate_on_the_narrower_side(each: Node) -> Node | None:
 
 
 def multiply_in_kernel(each: Node) -> Node | None:
-    """A product that is left per edge becomes a sum over an axis, unless torch's is faster."""
-    if each.op != "linear" or each.domain != "edge" or not is_cheaper_in_kernel(each):
-        return None
-    inner, weight, *bias = each.args
-    terms = nodes.mul(nodes.reshape(inner, (*inner.shape, 1)), nodes.permute(weight, (1, 0)))
-    return cast(reduce(add, bias, nodes.fold("sum", terms, [len(terms.shape) - 2], keepdim=False)), each.dtype)
+    """A product that is left per edge joins the program, unless the cost model leaves this rewrite out."""
+    return each.but(op="product") if (each.op, each.domain) == ("linear", "edge") else None
 
 
 def recognise_plain_sums(each: Node) -> Node | None:
@@ -211,5 +207,9 @@ REWRITES: tuple[Rule, ...] = (
     multiply_in_kernel,
     recognise_plain_sums,
 )
-#: Those that need a look at the data, which compiled code and a rank that sees only its part cannot take.
-GUARDED = (split_product_over_ends,)
+
+
+def applies(rule: Rule, outputs: Sequence[Node], setting: Setting) -> bool:
+    if rule is multiply_in_kernel:
+        return multiplies_in_kernel(outputs, setting)
+    return setting.may_look or rule is not split_product_over_ends

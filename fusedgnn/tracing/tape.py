@@ -124,7 +124,7 @@ def _has_right_shape(each: Node) -> bool:
             return each.shape[dim] == sum(shape[dim] for shape in shapes)
         case "fold", (_, dims):
             return each.shape == tuple(1 if i in dims else size for i, size in enumerate(first))
-        case "linear", _:
+        case "linear" | "product", _:
             return (each.shape[:-1], (each.shape[-1], first[-1])) == (first[:-1], shapes[1])
         case "expand", _:
             return torch.broadcast_shapes(first, each.shape) == each.shape

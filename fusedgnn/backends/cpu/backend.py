@@ -87,7 +87,7 @@ class _Executable:
         except Unavailable as error:
             return fall_back(self.job._replace(structure=structure), operands, error)
         record(self.job.program.name, "cpu", "", target.name, tier)
-        return list(map(Tensor.to, results, self.job.dtypes)) if self.converts else results  # type: ignore[arg-type]
+        return list(map(Tensor.to, results, self.job.dtypes)) if self.converts else results
 
     def _made_readable(self, operands: Any, key: tuple[Any, ...]) -> tuple[list[Tensor], Any]:
         """The inputs, and the key with all else that is compiled or bound into a variant."""

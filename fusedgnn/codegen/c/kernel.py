@@ -5,13 +5,14 @@ from functools import cache, lru_cache
 import jinja2
 
 from fusedgnn.codegen.c.blocks import Term, plus
-from fusedgnn.codegen.c.loops import NestWriter, summed_outputs
+from fusedgnn.codegen.c.loops import NestWriter, packed_sizes, packing, summed_outputs
 from fusedgnn.codegen.c.nests import Area, LoopOrder, Nest
 from fusedgnn.codegen.c.values import size
 from fusedgnn.codegen.c.variant import Variant
 from fusedgnn.native import CSRC
 from fusedgnn.program.expr import Axis, Domain, Expr
 from fusedgnn.program.form import Program
+from fusedgnn.program.products import with_products
 
 
 @cache
@@ -23,7 +24,7 @@ def _template() -> jinja2.Template:
 
 @lru_cache(maxsize=1024)
 def loop_order(program: Program, side: Domain) -> LoopOrder:
-    return LoopOrder(program, side)
+    return LoopOrder(with_products(program), side)
 
 
 def matmul_source() -> str:
@@ -64,7 +65,9 @@ def kernel_source(program: Program, side: Domain, variant: Variant) -> str:
         bodies=bodies,
         sweeps=sweeps,
         row_steps=row_steps,
-        areas={area.value: plus(*terms) for area, terms in sizes.items()},
+        areas={area.value: plus(*terms) for area, terms in sizes.items()}
+        | {"packed": plus(*packed_sizes(order, extents))},
+        packing=list(packing(order, variant, extents)),
         carried=carried,
         summed=[len(program.operands) + i for i in summed_outputs(order)],
     )

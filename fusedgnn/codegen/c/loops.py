@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from fusedgnn.codegen.c.blocks import Code, Term, Text, fill, plus, product
-from fusedgnn.codegen.c.nests import Area, Kind, LoopOrder, Nest
+from fusedgnn.codegen.c.nests import Area, LoopOrder, Nest
 from fusedgnn.codegen.c.tiles import Slot, outer_indices, row_tiles, tiles
 from fusedgnn.codegen.c.values import Place, Values, literal, size
 from fusedgnn.codegen.c.variant import Variant
@@ -19,7 +19,26 @@ _ID_BYTES_AHEAD = 1024
 
 def summed_outputs(order: LoopOrder) -> list[int]:
     """The outputs that every row adds to, through partial sums."""
-    return [i for i, output in enumerate(order.program.outputs) if output.op in ("total", "scatter")]
+    return [i for i, output in enumerate(order.program.outputs) if output.op in ("total", "scatter", "outer")]
+
+
+def packed_sizes(order: LoopOrder, extents: Mapping[Axis, Term]) -> list[Term]:
+    """The room for each weight of a product, in whole panels."""
+    shapes = [(size(depth, extents), size(_without(weight.axes, depth), extents)) for weight, depth in order.weights]
+    return [fill("({} + PANEL - 1) / PANEL * PANEL * {}", columns, depth) for depth, columns in shapes]
+
+
+def packing(order: LoopOrder, variant: Variant, extents: Mapping[Axis, Term]) -> Iterator[str]:
+    for i, (weight, axes) in enumerate(order.weights):
+        depth, columns = size(axes, extents), size(_without(weight.axes, axes), extents)
+        strides = (columns, 1) if weight.axes[0] in axes else (1, depth)
+        into, buffer = plus("t->packed", *packed_sizes(order, extents)[:i]), order.program.operands.index(weight)
+        assert variant.storage[buffer] == "real"
+        yield f"fg_pack({into}, call->buffers[{buffer}], {depth}, {strides[0]}, {columns}, {strides[1]})"
+
+
+def _without(axes: Axes, others: Axes) -> Axes:
+    return tuple(axis for axis in axes if axis not in others)
 
 
 class NestWriter:
@@ -32,7 +51,7 @@ class NestWriter:
         self.reductions = [value for value in nest.values if value.op == "reduce"]
 
     def write(self) -> list[str]:
-        {Kind.MAP: self._map, Kind.CONTRACT: self._contract, Kind.FLAT: self._flat}[self.nest.kind]()
+        getattr(self, f"_{self.nest.kind.name.lower()}")()
         return self.code.lines
 
     def _tile_vectors(self) -> int:
@@ -204,6 +223,31 @@ class NestWriter:
             if count <= 8:
                 return ({axes[0]: i} for i in range(count))
         return outer_indices(self.code, axes, extents)
+
+    def _product(self) -> None:
+        values, extents = self.values, self.values.extents
+        for value in self.nest.values:
+            (a, weight), batch = value.args, _without(value.args[0].axes, value.attr)
+            packed = plus(
+                "t->packed", *packed_sizes(self.order, extents)[: self.order.weights.index((weight, value.attr))]
+            )
+            left = f"{values.scratch(a)}, {product('(end - begin)', size(batch, extents))}, {size(value.attr, extents)}"
+            columns = size(_without(value.axes, batch), extents)
+            self.code.line(f"fg_multiply({values.scratch(value)}, {left}, {packed}, {columns});")
+
+    def _outer(self) -> None:
+        values, extents = self.values, self.values.extents
+        for index in self.nest.outputs:
+            output = self.order.program.outputs[index]
+            (a, b), rows = output.args, output.attr
+            left, right = (
+                f"{values.scratch(a)}, {size(rows, extents)}",
+                f"{values.scratch(b)}, {size(output.axes[len(rows) :], extents)}",
+            )
+            depth = product("(end - begin)", size(_without(a.axes, rows), extents))
+            self.code.line(
+                f"fg_add_outer(t->partials[{summed_outputs(self.order).index(index)}], {left}, {right}, {depth});"
+            )
 
     def _flat(self) -> None:
         code, values = self.code, self.values

@@ -21,6 +21,8 @@ class Kind(Enum):
     MAP = "one vector per step of the last axis"
     CONTRACT = "the last axis is folded away"
     FLAT = "vectors run across the edges of the block"
+    PRODUCT = "the block's edges are the rows of a matrix product"
+    OUTER = "the block's edges are the depth of a matrix product"
 
 
 class Area(StrEnum):
@@ -28,7 +30,7 @@ class Area(StrEnum):
 
     ROWS = "rows"  # per row, for the tile
     CARRY = "carry"  # the accumulators of a row that continues in the next block
-    KEPT = "kept"  # per edge, for the tile: narrow values that later sweeps read
+    KEPT = "kept"  # per edge, for the tile: narrow values and products that later sweeps read
     BLOCK = "block"  # per edge, for the block
 
 
@@ -69,9 +71,12 @@ class LoopOrder:
             self.stored.add(shared)
             self._arrange()
         self.areas = self._assign_areas()
+        self.weights = list(
+            dict.fromkeys((value.args[1], value.attr) for value in program.nodes if value.op == "product")
+        )
 
     def per_edge(self, value: Expr) -> bool:
-        return value.op != "total" and value.domain not in (self.side, Domain.PARAM)
+        return value.op == "outer" or (value.op != "total" and value.domain not in (self.side, Domain.PARAM))
 
     def cone(self, *roots: Expr) -> list[Expr]:
         """What a nest evaluates to get `roots`, down to the loads and the stored values."""
@@ -90,7 +95,9 @@ class LoopOrder:
         return self.cone(*roots, *(self.program.outputs[i] for i in nest.outputs))
 
     def _first_stored(self) -> set[Expr]:
-        self.stored = {value for value in self.program.nodes if value.op in ("fold", "reduce")}
+        self.stored = {value for value in self.program.nodes if value.op in ("fold", "reduce", "product")}
+        self.stored.update(value.args[0] for value in self.program.nodes if value.op in ("product", "outer"))
+        self.stored.update(value.args[1] for value in self.program.nodes if value.op == "outer")
         for user in self.program.nodes:
             if not self.per_edge(user) and user.op != "reduce":
                 continue
@@ -121,6 +128,8 @@ class LoopOrder:
         return all(map(allowed, self.cone(*roots)))
 
     def _kind(self, value: Expr) -> tuple[Kind, Axes]:
+        if value.op == "product":
+            return Kind.PRODUCT, value.axes
         if value.op == "fold":
             axes = value.args[0].axes
             return (Kind.MAP, value.axes) if axes[-1] in value.axes else (Kind.CONTRACT, axes)
@@ -129,7 +138,9 @@ class LoopOrder:
 
     def _arrange(self) -> None:
         program = self.program
-        finals: dict[tuple[int, Axes], Nest] = {}  # a sweep's reductions and edge outputs, one nest for each shape
+        finals: dict[
+            tuple[int, Axes | None], Nest
+        ] = {}  # a sweep's reductions and edge outputs, one nest for each shape
 
         def final(sweep: int, axes: Axes) -> Nest:
             return finals.setdefault((sweep, axes), Nest(Kind.MAP, True, axes))
@@ -141,7 +152,9 @@ class LoopOrder:
         for index, output in enumerate(program.outputs):
             level, axes = self._level[output], output.axes
             newest = [part for part in self.cone(output) if part in self.stored and self._level[part] == level]
-            if self.per_edge(output):
+            if output.op == "outer":
+                finals.setdefault((level, None), Nest(Kind.OUTER, True, ())).outputs.append(index)
+            elif self.per_edge(output):
                 final(level, axes).outputs.append(index)
             elif newest and all(part.op == "reduce" and part.axes == axes for part in newest):
                 final(level - 1, axes).outputs.append(index)  # straight from the accumulators
@@ -161,7 +174,7 @@ class LoopOrder:
             last = [nest for (when, _), nest in finals.items() if when == sweep]
             needed = self._edge_values([part for nest in last for part in self.reads(nest)], kept)
             self.sweeps.append(self._nests_for(needed, per_edge=True) + last)
-            kept.update(value for value in needed if not value.wide)
+            kept.update(value for value in needed if not value.wide or value.op == "product")
 
     def _edge_values(self, reads: list[Expr], kept: set[Expr]) -> list[Expr]:
         """The stored per-edge values that a sweep must compute, arguments first."""
