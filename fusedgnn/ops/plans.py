@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fusedgnn.backends.log import record
 from fusedgnn.backends.memory import is_plain_eager, snapshot
+from fusedgnn.backends.selection import current_key
 from fusedgnn.graph import Graph, internal
 from fusedgnn.ops import dense
 from fusedgnn.ops.run import Scalar, run_in_order, signature
@@ -26,10 +27,14 @@ class _TooClose(Exception):
     """The ends of the edges differ so little that a product of each would lose the digits of their difference."""
 
 
+def _has_c_kernels(graph: Graph) -> bool:
+    return graph.device.type == "cpu" and not current_key(graph.device).startswith(("cuda", "hybrid"))
+
+
 def evaluate(
     graph: Graph, name: str, outputs: Sequence[Node], inputs: list[Tensor], saves_memory: bool = False
 ) -> list[Tensor]:
-    setting = Setting(graph.device.type == "cpu", saves_memory, internal.is_whole(graph))
+    setting = Setting(_has_c_kernels(graph), saves_memory, internal.is_whole(graph))
     try:
         return _follow(plan(name, tuple(outputs), setting), graph, inputs)
     except _TooClose:
@@ -45,7 +50,7 @@ def _pinned_plan(name: str, positions: tuple[int, ...], on_cpu: bool) -> Any:
 
 
 def evaluate_pinned(graph: Graph, name: str, positions: tuple[int, ...], inputs: list[Tensor]) -> list[Tensor]:
-    found = _pinned_plan(name, positions, graph.device.type == "cpu")
+    found = _pinned_plan(name, positions, _has_c_kernels(graph))
     if isinstance(found, str):
         raise TraceError(found)
     return _follow(found, graph, inputs)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -73,3 +73,23 @@ def is_written_unseen(tensor: Tensor) -> bool:
     """Whether it is a small buffer that NumPy shares, and so may be written with no call of torch."""
     plain = type(tensor) is Tensor and tensor.layout is torch.strided and tensor.numel() <= _SMALL
     return plain and not tensor.untyped_storage().resizable()
+
+
+def moments(batch: Tensor) -> tuple[Tensor, Tensor]:
+    return torch.var_mean(batch.detach().to(torch.promote_types(batch.dtype, torch.float32)), 0, correction=0)
+
+
+class RunningStatistics(NamedTuple):
+    """BatchNorm's, and what stands for the variance and the mean of a batch that they have not yet seen."""
+
+    variance: Tensor
+    mean: Tensor
+    momentum: float
+    moments: list[Any]
+
+    def touches(self, tensor: Tensor) -> bool:
+        return overlap(self.mean, tensor) or overlap(self.variance, tensor)
+
+    def apply(self, variance: Tensor, mean: Tensor, count: int) -> None:
+        for running, batch in ((self.variance, variance.detach() * (count / (count - 1))), (self.mean, mean.detach())):
+            running.data.lerp_(batch.to(running.dtype), self.momentum)  # torch's own kernel leaves the version too

@@ -168,6 +168,9 @@ class _Lowering:
                 return product + arg(2, dims[-1:]) if len(args) > 2 else product
             case "aggregate":
                 return fn.aggregate(attr, arg(0))
+            case "total":
+                terms = self._value(args[0], dims, None)
+                return expr.total(expr.reduce("sum", terms), Domain.TARGET)
             case "softmax":
                 return fn.softmax(arg(0))
             case "dropout":

@@ -12,7 +12,7 @@ import torch
 
 from fusedgnn.program.expr import COMPARISONS
 from fusedgnn.program.limits import MAX_OPERATIONS
-from fusedgnn.tracing.tape import Node, Shape, TraceError, node
+from fusedgnn.tracing.tape import ENDS, Node, Shape, TraceError, node
 
 # Any other number is an operand, so that changing it compiles nothing.
 _COMPILED_IN = {number.hex() for number in (0.0, 1.0, -1.0, 2.0, 0.5, math.inf, -math.inf)}
@@ -62,7 +62,7 @@ def counted(like: Node) -> str:
 
 def in_full(each: Node) -> Node:
     """The node with a row for each edge, if it depends on one end alone."""
-    return each if each.domain in ("row", "edge") else each.then("expand", domain="edge")
+    return each.then("expand", domain="edge") if each.domain in ENDS else each
 
 
 def check_pieces(name: str, count: int) -> None:

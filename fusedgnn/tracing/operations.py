@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from fusedgnn.program.functions import UNARY
-from fusedgnn.tracing import indexing, nodes, shapes
+from fusedgnn.tracing import contractions, indexing, nodes, shapes
 from fusedgnn.tracing.nodes import Given, add, call, cast, item_dim, mul, sub
 from fusedgnn.tracing.tape import Node, TraceError, node
 
@@ -198,6 +198,31 @@ def _layer_norm(input: Node, normalized_shape: Any, weight: Any = None, bias: An
     return _affine(input, mul(centred, call("rsqrt", add(_mean(mul(centred, centred), dims, True), eps))), weight, bias)
 
 
+def _rms_norm(input: Node, normalized_shape: Any, weight: Any = None, eps: float | None = None) -> Node:
+    dims = tuple(range(-len(normalized_shape), 0))
+    if (
+        normalized_shape != input.shape[-len(dims) :]
+        or type(weight) is Node
+        or (eps is None and input.dtype.itemsize < 4)
+    ):
+        raise TraceError(f"rms_norm over {list(normalized_shape)} does not fit {input}, or needs an eps in its type")
+    squares = add(_mean(mul(input, input), dims, True), torch.finfo(input.dtype).eps if eps is None else eps)
+    return _affine(input, mul(input, call("rsqrt", squares)), weight, None)
+
+
+def _moments(input: Node) -> tuple[Node, Node]:
+    """The variance and the mean over all edges."""
+
+    def mean_of(value: Node) -> Node:
+        ones = nodes.filled(1, (1,), "edge", value.dtype)
+        return call("div", *(each.then("total", domain="param") for each in (value, ones)))
+
+    if input.domain == "row" or not input.floating or len(input.shape) != 1:
+        raise TraceError("batch_norm of values per node, of integers, or with more than one feature dimension")
+    mean = mean_of(input := cast(input, torch.promote_types(input.dtype, torch.float32)))
+    return mean_of(call("square", sub(nodes.in_full(input), mean))), mean
+
+
 def _batch_norm(
     input: Node,
     running_mean: Any,
@@ -208,10 +233,12 @@ def _batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Node:
-    if training or len(input.shape) != 1:
-        raise TraceError("batch_norm takes statistics over all edges, or has more than one feature dimension")
-    gain = call("rsqrt", add(running_var.over("param"), eps))
-    return _affine(input, sub(input, running_mean), gain if weight is None else mul(gain, weight), bias)
+    if len(input.shape) != 1 or (training and running_mean is not None):
+        raise TraceError("batch_norm updates running statistics, or has more than one feature dimension")
+    variance, mean = _moments(input) if training else (running_var.over("param"), running_mean)
+    gain = call("rsqrt", add(variance, eps))
+    centred = sub(nodes.in_full(input) if training else input, mean)
+    return _affine(input, centred, gain if weight is None else mul(gain, weight), bias)
 
 
 def is_random(input: Any, p: float = 0.5, training: bool = True, inplace: bool = False, train: bool = True) -> bool:
@@ -228,28 +255,6 @@ def _dropout(input: Node, p: float = 0.5, training: bool = True, *, seed: Given 
         raise TraceError("dropout of a value per node")
     args = (nodes.as_floating(input), seed.over("param"), nodes.number(float(p)))
     return node("dropout", args, None, input.shape, "edge", args[0].dtype)
-
-
-def _linear(input: Node, weight: Given, bias: Given | None = None) -> Node:
-    if not isinstance(input, Node) or Node in (type(weight), type(bias)):
-        raise TraceError("linear with a weight or a bias per edge")
-    return nodes.autocast(nodes.linear(input, weight.over("param"), bias and bias.over("param")))
-
-
-def _matmul(input: Any, other: Any) -> Node:
-    """The product of each edge's rows with a shared matrix or vector, or with the edge's own matrices."""
-    if isinstance(input, Node) and isinstance(other, Given) and len(other.shape) in (1, 2):
-        columns = nodes.reshape(other.over("param"), (other.shape[0], math.prod(other.shape[1:])))
-        product = nodes.linear(input, nodes.permute(columns, (1, 0)))
-        return nodes.autocast(nodes.reshape(product, input.shape[:-1] + other.shape[1:]))
-    like = input if isinstance(input, Node) else other
-    left, right = nodes.lift(input, like), nodes.lift(other, like)
-    if len(left.shape) < 2 or len(right.shape) < 2:
-        raise TraceError("a matrix product over the edges")
-    if left.shape[-1] != right.shape[-2]:
-        raise TraceError(f"matmul: items of shapes {list(left.shape)} and {list(right.shape)} do not fit")
-    terms = mul(nodes.reshape(left, (*left.shape, 1)), nodes.reshape(right, (*right.shape[:-2], 1, *right.shape[-2:])))
-    return nodes.autocast(nodes.fold("sum", terms, [len(terms.shape) - 2], keepdim=False))
 
 
 def _to(input: Node, *args: Any, **kwargs: Any) -> Node:
@@ -293,6 +298,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     **{name: _binary(name) for name in ("mul", "lt", "le", "eq", "ne")},
     **shapes.OPERATIONS,
     **indexing.OPERATIONS,
+    **contractions.OPERATIONS,
     **CONVERSIONS,  # each returns its argument itself when it has nothing to do
     "add": _scaled("add"),
     "sub": _scaled("sub"),
@@ -344,10 +350,8 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "cosine_similarity": _cosine_similarity,
     "softmax": _softmax,
     "layer_norm": _layer_norm,
+    "rms_norm": _rms_norm,
     "batch_norm": _batch_norm,
-    "linear": _linear,
-    "matmul": _matmul,
-    "rmatmul": lambda input, other: _matmul(other, input),
     "clone": lambda input: input,
     "zeros_like": lambda input, **options: _full_like(input, 0.0, **options),
     "ones_like": lambda input, **options: _full_like(input, 1.0, **options),
@@ -356,6 +360,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "fg.input": Given.over,
     "fg.aggregate": lambda input, reducer: nodes.aggregate(reducer, input),
     "fg.softmax": lambda input: nodes.as_floating(input).then("softmax", domain="edge"),
+    "fg.moments": _moments,
     "fg.call": call,
     "fg.distinct": lambda input, number: input.then("cast", number),
     "fg.combine": _combine,

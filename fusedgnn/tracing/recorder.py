@@ -60,6 +60,8 @@ class Recorder:
             kwargs = {key: value for key, value in kwargs.items() if key not in ("shape", "size")}
         elif name == "squeeze" and self.strict and len(args) + len(kwargs) == 1 and 1 in self.counts.values():
             raise TraceError("squeeze removes the dimension of a lone edge or node")
+        elif name == "batch_norm" and kwargs.get("training") and self.counts["edge"] < 2:
+            raise TraceError("batch_norm over fewer than two edges")
         elif name == "to":
             self._check_devices([*args[1:], *kwargs.values()])
         options = tuple([(key, self.describe(value)) for key, value in kwargs.items() if key != "inplace"])

@@ -95,6 +95,7 @@ class Recording(Recorder, TorchFunctionMode):
         self._modes = effects.modes(device.type)
         self._arguments: set[int] = set()
         self._bypassed: set[int] = set()
+        self._updates: list[effects.RunningStatistics] = []  # that are owed
 
     def argument(self, name: str, tensor: Tensor, domain: str, index: Tensor | None = None) -> Any:
         """A stand-in for `tensor` at one end of each edge, which `index` lists; or for a tensor with a row per edge."""
@@ -120,7 +121,7 @@ class Recording(Recorder, TorchFunctionMode):
         """Compute the lazy tensors that the code has kept. `holder` has the only references that do not count."""
         values = [each.value if self._is_ours(each) else None for each in holder]
         holder[:] = [None if value else each for each, value in zip(holder, values, strict=True)]
-        self._settle([value for value in values if value])
+        self._settle([*filter(None, values), *self._moments()])
         holder[:] = [self._holding(value) if value else each for each, value in zip(holder, values, strict=True)]
 
     def _settle(self, later: list[_Value]) -> None:
@@ -136,8 +137,10 @@ class Recording(Recorder, TorchFunctionMode):
         values = [each.value if self._is_ours(each) else each for each in holder]
         holder.clear()
         wanted = [value for value in values if type(value) is _Value]
+        wanted += self._moments()
         self._settle(wanted)
         self._compute(wanted, chained=False)
+        self._update_statistics()
         self.stopped, self.inputs = True, []
         return [value.real if type(value) is _Value else value for value in values]
 
@@ -148,9 +151,29 @@ class Recording(Recorder, TorchFunctionMode):
         self.stopped = True
         self.on_stop(reason)
         with effects.restored(self._modes, self.device.type):
-            pending = _pending([*self._alive(), *also])[::-1]
+            pending = _pending([*self._alive(), *also, *self._moments()])[::-1]
             while pending:  # popped, so that each tensor is freed when the code would have freed it
                 self._replay(pending.pop())
+            self._update_statistics()
+
+    def _moments(self) -> list[_Value]:
+        return [value for update in self._updates for value in update.moments]
+
+    def _update_statistics(self) -> None:
+        while self._updates:
+            update = self._updates.pop(0)
+            variance, mean = update.moments
+            update.apply(variance.real, mean.real, self.counts["edge"])
+
+    def _batch_norm(self, function: Any, input: Any, mean: Tensor, variance: Tensor, **options: Any) -> Any:
+        """Its running statistics are updated when the batch's are known, and before the code can look at them."""
+        result = self._put_off("batch_norm", False, function, (input, None, None), options)
+        call = _Call("fg.moments", effects.moments, (input.value,), {})
+        moments = [
+            _Value(each, call, i) for i, each in enumerate(node_of(self.describe_call(call.name, call.args, {}, False)))
+        ]
+        self._updates.append(effects.RunningStatistics(variance, mean, options["momentum"], moments))
+        return result
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if Lazy in types:
@@ -206,6 +229,8 @@ class Recording(Recorder, TorchFunctionMode):
     def _captured(self, tensor: Tensor) -> Any:
         if type(tensor) is Lazy:
             return tensor.value if tensor.recorder is self else _real(tensor)
+        if any(update.touches(tensor) for update in self._updates):
+            raise TraceError("running statistics are read after batch_norm has updated them")
         return tensor.clone() if effects.is_written_unseen(tensor) else tensor
 
     def _put_off(self, name: str, in_place: bool, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -214,6 +239,8 @@ class Recording(Recorder, TorchFunctionMode):
         first = args[0] if args else None
         if effects.modes(self.device.type) != self._modes:
             raise TraceError(f"{name} under no_grad, in a checkpoint, or in another gradient or autocast mode")
+        if name == "batch_norm" and kwargs.get("training") and len(args) == 3 and args[1] is not None:
+            return self._batch_norm(function, *args, **kwargs)
         if name in ("to", "type_as", "view_as", "expand_as") and (name != "expand_as" or type(first) is Lazy):
             args, kwargs = mapped(Lazy, _of_same_form, (args[1:], kwargs))
             args = (first, *args)
@@ -269,8 +296,10 @@ class Recording(Recorder, TorchFunctionMode):
         return mapped(Tensor, stand_in, function(*mapped(Lazy, _real, args), **mapped(Lazy, _real, kwargs)))
 
     def _call_now(self, name: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if self._updates and any(u.touches(each) for u in self._updates for each in found(Tensor, (args, kwargs))):
+            self.stop("running statistics are used after batch_norm has updated them")
         if not self.stopped and (written := effects.written(name, _operation(name)[1], args, kwargs)):
-            leaves = tape.walk(value.node for value in self._alive(real_too=True))
+            leaves = tape.walk(value.node for value in (*self._alive(real_too=True), *self._moments()))
             slots = {
                 each.attr if each.op == "input" else each.attr[0] for each in leaves if each.op in ("input", "ids")
             }
@@ -309,7 +338,7 @@ class Recording(Recorder, TorchFunctionMode):
             upstream = {each for each in _pending([value]) if each.node.floating}.intersection(alive)
             # The result must depend on each tensor that the code may yet keep or hook. Stage arguments are too large.
             skipped = {each for each in upstream if each.tensor in self._arguments and each is not value}
-            self._compute([value, *upstream - skipped], alive)
+            self._compute([value, *upstream - skipped], [*alive, *self._moments()])
             self._bypassed.update(each.tensor for each in skipped if value.real.requires_grad and self.strict)
         return value.real
 
@@ -365,7 +394,7 @@ class Recording(Recorder, TorchFunctionMode):
                     tensor = stand_in
         value.real, value.call = tensor, None
         if not self.stopped:
-            domain = "row" if value.node.domain == "row" else "edge"
+            domain = "edge" if value.node.domain in tape.ENDS else value.node.domain
             value.node = _input(self.slot_of(tensor), value.node.shape, domain, value.node.dtype)
 
 

@@ -112,7 +112,7 @@ class _Planner:
             if stored[0] and not (widens and each.domain == "edge"):
                 return True
         if each.op in VIEWS or (each.domain == "param" and each.op in ("add", "mul", "neg", "rsqrt")):
-            return any(stored)
+            return any(stored) and not any(map(self._is_computed, each.args))
         if each.op == "add" and all(stored) and all(arg.op in ("linear", "add") for arg in each.args):
             return each.domain in tape.ENDS
         return bool(each.args) and not is_exact_in_kernel(each)
@@ -193,10 +193,11 @@ class _Planner:
         extent_of = dict(zip(lowered.program.axes, lowered.extents, strict=True))
         for slot, (output, order) in enumerate(zip(outputs, lowered.orders, strict=True), first):
             sizes = [extent_of[axis] for axis in lowered.program.outputs[slot - first].axes]
-            ordered = self._ordered(slot, 1, order)
+            lead = int(output.domain != "param")
+            ordered = self._ordered(slot, lead, order)
             ordered = ordered if ordered == slot else self._add("copy", [ordered])
             if tuple(sizes[i] for i in order) != output.shape:
-                ordered = self._add("reshape", [ordered], (1, output.shape))
+                ordered = self._add("reshape", [ordered], (lead, output.shape))
             self.slots[output] = ordered if output.dtype is dtype else self._add("cast", [ordered], output.dtype)
 
     def _ordered(self, slot: int, lead: int, order: tuple[int, ...]) -> int:

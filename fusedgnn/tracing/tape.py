@@ -137,6 +137,8 @@ def _has_right_domain(each: Node) -> bool:
     domains = {arg.domain for arg in each.args} - {"param", "table"}
     if each.op in ("aggregate", "spmm"):
         return each.domain == "row" and "row" not in domains
+    if each.op == "total":
+        return each.domain == "param" and "row" not in domains
     if each.op == "gather":
         return (each.domain, domains) == ("edge", {"row"})
     return each.op == "apart" or domains <= ({"edge", *ENDS} if each.domain == "edge" else {each.domain})

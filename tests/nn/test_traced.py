@@ -224,7 +224,7 @@ def without_gradient(layer, x_j, **_):
         (counting, ""),
         (lambda layer, x_i, x_j, **_: x_j.where(x_i > 0, x_i) + layer.lin.bias.where(x_j > 0, x_i), ""),
         (lambda layer, x_j, **_: layer.norm.eval()(x_j), ""),
-        (lambda layer, x_j, **_: layer.norm(counting(layer, x_j)), "batch_norm"),
+        (lambda layer, x_j, **_: layer.norm(counting(layer, x_j)), ""),
         (lambda layer, x_j, **_: x_j if x_j.sum() > 0 else -x_j, "sum over all"),
         (lambda layer, x_j, **_: x_j - x_j.mean(0), "dimension 0"),
         (lambda layer, x_j, **_: layer.lin(x_j).sort(-1)[0], "sort"),

@@ -313,7 +313,7 @@ def _changes_a_view(x_j):
         (lambda x_j: x_j.view(-1, 12), "mixes edges"),
         (lambda x_j: x_j.to(torch.bfloat16), "rounding to"),
         (lambda x_j: x_j[1:], "indexing along the edges"),
-        (lambda x_j: F.batch_norm(x_j, None, None, training=True), "batch_norm"),
+        (lambda x_j: F.batch_norm(x_j.view(-1, 2, 12), None, None, training=True), "batch_norm"),
         (lambda x_j: x_j * torch.ones(5), "do not broadcast"),
         (lambda x_j: math.exp(x_j), "conversion"),
         (lambda x_j: 1.0, "value per edge"),

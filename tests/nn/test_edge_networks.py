@@ -1,0 +1,211 @@
+"""Networks on edges against their stock selves in float64, and the work that their kernels do."""
+
+import copy
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+import torch_geometric.nn as pyg
+from torch import nn
+
+import fusedgnn as fg
+from fusedgnn.backends.cpu.schedule import Schedule
+from fusedgnn.backends.tuning import observing
+from fusedgnn.program.products import with_products
+from tests.random_programs import scheduled
+from tests.slow import slow, slow_except
+
+NODES = 20
+
+
+class Layer(pyg.MessagePassing):
+    def __init__(self, function, aggr="sum", **parts):
+        super().__init__(aggr)
+        self.function, self.parts = function, nn.ModuleDict(parts)
+        self.double()
+
+    def forward(self, x, edge_index):
+        return self.propagate(edge_index, x=x)
+
+    def message(self, x_i, x_j):
+        return self.function(x_i, x_j, **self.parts)
+
+
+def network(width, aggr="sum", *more):
+    layers = [nn.Linear(2 * width, width), nn.SiLU(), nn.Linear(width, width + 2), nn.GELU(), *more]
+    net = nn.Sequential(*layers, nn.Linear(width + 2, width), nn.Softplus())
+    return Layer(lambda x_i, x_j, net: net(torch.cat([x_i, x_j], -1)), aggr, net=net)
+
+
+def graph(width, edges=150):
+    return torch.randn(NODES, width, dtype=torch.float64, requires_grad=True), torch.randint(NODES - 2, (2, edges))
+
+
+def derivatives(layer, x, edge_index, order):
+    learned, found = [x, *layer.parameters()], [layer(x, edge_index)]
+    loss = found[0].sin().sum()
+    for level in range(order):
+        found += torch.autograd.grad(loss, learned, create_graph=level + 1 < order, materialize_grads=True)
+        loss = found[1].square().sum()
+    return found
+
+
+def check(stock, x, edge_index, order=1, prefer="speed", fuses=True):
+    fused = fg.accelerate(copy.deepcopy(stock), prefer=prefer)
+    with fg.explain() as log:
+        ours = derivatives(fused, x, edge_index, order)
+    torch.testing.assert_close(ours, derivatives(stock, x, edge_index, order))
+    torch.testing.assert_close(fused.state_dict(), stock.state_dict())
+    assert log
+    assert all(entry.fused for entry in log) == fuses, [entry.reason for entry in log]
+    return log
+
+
+def passes_of(layer, x, edge_index):
+    """For each pass of a step: its program's name, its side, and how many products and weight gradients it tiles."""
+    seen = []
+
+    def note(name, launch):
+        ops = [value.op for value in with_products(launch.step.program).nodes]
+        seen.append((name, str(launch.step.side), ops.count("product"), ops.count("outer")))
+
+    with observing(note):
+        layer(x, edge_index).sum().backward()
+    return seen
+
+
+@pytest.mark.parametrize(("width", "edges"), [slow(1, 150), (7, 150), slow(7, 0), (130, 150), (130, 0)])
+def test_values_and_gradients(width, edges):
+    check(network(width), *graph(width, edges))
+
+
+@pytest.mark.parametrize("width", [slow(1), slow(7), 130])
+def test_second_derivatives(width):
+    net = nn.Sequential(nn.Tanh(), nn.Linear(width, width + 1), nn.Tanh())
+    check(Layer(lambda x_i, x_j, net: net(x_i - x_j), net=net), *graph(width), order=2)
+
+
+@pytest.mark.parametrize("aggr", ["max", slow("mean")])
+def test_other_aggregators_with_a_hub(aggr):
+    x, edge_index = graph(33, 5000)
+    edge_index[1, :4500] = 3
+    check(network(33, aggr), x, edge_index)
+
+
+@pytest.mark.needs_c
+def test_the_backward_pass_does_each_product_once_unless_memory_comes_first():
+    x, edge_index = graph(130)
+    quick, lean = (passes_of(fg.accelerate(network(130), prefer=each), x, edge_index) for each in ("speed", "memory"))
+    assert quick == [("Layer", "target", 2, 0), ("Layer.backward", "target", 4, 2), ("Layer.backward", "source", 0, 0)]
+    assert lean == [*quick[:2], ("Layer.backward", "source", 4, 0)]
+    check(network(130), x, edge_index, prefer="memory")
+    with pytest.raises(ValueError, match="prefer must be one of speed, memory"):
+        fg.accelerate(network(3), prefer="both")
+
+
+@pytest.mark.needs_c
+def test_bits_depend_on_neither_threads_nor_blocks():
+    layer, (x, edge_index) = fg.accelerate(network(130)), graph(130, 5000)
+    edge_index[1, :2500] = 3
+    results, threads = [], torch.get_num_threads()
+    try:
+        for count, block in ((1, 7), (2, 256), (3, 2048)):
+            torch.set_num_threads(count)
+            with scheduled(Schedule(block=block)):
+                # Those that no product of torch's follows.
+                out = layer(x, edge_index)
+                results.append([out, *torch.autograd.grad(out.sum(), list(layer.parameters())[2:])])
+    finally:
+        torch.set_num_threads(threads)
+    torch.testing.assert_close(results[1:], results[:1] * 2, rtol=0, atol=0)
+
+
+def weights(*shape):
+    return nn.ParameterList([torch.randn(shape) / math.sqrt(shape[0])])
+
+
+CONTENTS = {
+    "norms": lambda: network(12, "sum", nn.LayerNorm(14), nn.RMSNorm(14)),
+    "vector features": lambda: Layer(
+        lambda x_i, x_j, lin: lin(x_i[:, :3, None] * x_j[:, None]).tanh().flatten(1), lin=nn.Linear(12, 10, bias=False)
+    ),
+    "radial basis": lambda: Layer(
+        lambda x_i, x_j, lin: lin((-(((x_i - x_j).norm(dim=1, keepdim=True) - torch.arange(9.0)) ** 2)).exp()) * x_j,
+        lin=nn.Linear(9, 12),
+    ),
+    "bilinear": lambda: Layer(lambda x_i, x_j, form: form(x_i, x_j * x_i).tanh(), form=nn.Bilinear(12, 12, 5)),
+    "einsum of heads": lambda: Layer(
+        lambda x_i, x_j, w: torch.einsum("ehi,hio,eh->eoh", x_j.view(-1, 3, 4), w[0], x_i[:, :3]).flatten(1),
+        w=weights(3, 4, 5),
+    ),
+    "einsum of a weight": lambda: Layer(
+        lambda x_i, x_j, w: torch.einsum("...ij,jio->...o", (x_i * x_j).view(-1, 3, 4), w[0]).sin(), w=weights(4, 3, 9)
+    ),
+    "a matrix per edge": lambda: Layer(
+        lambda x_i, x_j, lin: torch.matmul(x_j[:, None], lin(x_i * x_j).view(-1, 12, 10)).squeeze(1),
+        lin=nn.Linear(12, 120),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", slow_except(CONTENTS, "vector features", "bilinear", "einsum of heads"))
+def test_what_such_networks_contain(name):
+    check(CONTENTS[name](), *graph(12))
+
+
+def gate(x_i, x_j, lin, norm):
+    return norm(lin(torch.cat([x_i, x_j], -1))).sigmoid() * x_j
+
+
+def read_back(x_i, x_j, lin, norm):
+    return gate(x_i, x_j, lin, norm) + norm.running_mean * 2
+
+
+@pytest.mark.parametrize(
+    ("function", "options", "fuses"),
+    [
+        (gate, {}, True),
+        (gate, {"momentum": None}, True),
+        slow(gate, {"track_running_stats": False, "affine": False}, True),
+        slow(lambda x_i, x_j, lin, norm: norm(x_j) * norm(x_i + 3), {}, True),
+        slow(lambda x_i, x_j, lin, norm: (norm(x_j * x_i), x_j.sin())[1] + lin.bias, {"affine": False}, True),
+        (read_back, {}, False),
+        (lambda x_i, x_j, lin, norm: gate(x_i, x_j, lin, norm) + norm.running_var, {}, False),
+        (lambda x_i, x_j, lin, norm: gate(x_i, x_j, lin, norm).cumsum(1), {}, False),
+    ],
+)
+def test_batch_norm_over_edges_updates_its_statistics_once(function, options, fuses):
+    check(Layer(function, lin=nn.Linear(24, 12), norm=nn.BatchNorm1d(12, **options)), *graph(12), fuses=fuses)
+
+
+def test_dropout_between_products_has_one_mask_both_ways():
+    layer = fg.accelerate(Layer(lambda x_i, x_j, lin: lin(F.dropout(x_i * x_j)).tanh(), lin=nn.Linear(40, 40)))
+    x, edge_index = graph(40, 30)
+
+    def run(x):
+        torch.manual_seed(1)
+        return layer(x, edge_index)
+
+    with fg.explain() as log:
+        assert torch.autograd.gradcheck(run, x, fast_mode=True)
+    assert {entry.fused for entry in log} == {True}
+
+
+@pytest.mark.needs_triton
+def test_triton_does_at_most_twice_pygs_multiplications(device):
+    from torch.utils.flop_counter import FlopCounterMode
+
+    stock, (x, edge_index) = network(40).to(device), (each.to(device) for each in graph(40))
+    fused, counts, products = fg.accelerate(copy.deepcopy(stock)), [], []
+
+    def note(_, launch):
+        products.extend(v for v in launch.step.stage.program.nodes if v.op == "fold" and v.axes)
+
+    for layer in (stock, fused):
+        with fg.backend("cuda"), observing(note), FlopCounterMode(display=False) as counter, fg.explain() as log:
+            counts.append((derivatives(layer, x, edge_index, 1), counter.get_total_flops()))
+    torch.testing.assert_close(counts[1][0], counts[0][0])
+    assert {entry.backend for entry in log} == {"cuda", "torch"}
+    assert not products  # so torch's count is the whole
+    assert 0 < counts[1][1] <= 2 * counts[0][1]
