@@ -30,8 +30,9 @@ def check_names(option: str, given: Iterable[str], known: Collection[str]) -> No
 def must_fuse() -> Iterator[None]:
     with explain() as log:
         yield
-    reasons = sorted({f"{entry.op}: {entry.reason}" for entry in log if not entry.fused})
-    if reasons or not log:
+    # A step between kernels that the cost model gives to torch is no fallback.
+    reasons = sorted({f"{entry.op}: {entry.reason}" for entry in log if not entry.fused and entry.backend != "torch"})
+    if reasons or not any(entry.fused for entry in log):
         raise CheckFailed(f"fusedgnn did not run fused ({'; '.join(reasons) or 'no kernel ran'})")
 
 

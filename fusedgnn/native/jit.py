@@ -17,6 +17,7 @@ from fusedgnn.native.files import cache_folder, open_to_others, write_atomically
 from fusedgnn.native.hardware import machine
 from fusedgnn.native.leftovers import scratch_folder
 from fusedgnn.native.prelude import Prelude
+from fusedgnn.native.progress import compiling
 from fusedgnn.native.sources import digest
 from fusedgnn.native.targets import Target
 
@@ -36,7 +37,8 @@ def load_or_build(name: str, build: Callable[[Compiler, Path], None], load: Call
     try:
         with scratch_folder() as folder:
             built = folder / f"{name}.so"
-            build(compiler, built)
+            with compiling():
+                build(compiler, built)
             if entry:
                 with suppress(OSError):
                     _store(built.read_bytes(), entry)

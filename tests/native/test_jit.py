@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from fusedgnn import native
+from fusedgnn.native import progress
 
 PORTABLE = native.TARGETS["portable"]
 
@@ -180,3 +181,12 @@ for os.environ["CC"] in ("gcc", "clang"):
     gcc, clang = start_python(script)().splitlines()
     assert gcc == "2 shared"
     assert clang in ("2 shared", "2 0")
+
+
+def test_a_long_wait_for_the_compiler_is_explained(returning, monkeypatch, caplog):
+    monkeypatch.setattr(progress, "_so_far", progress._Progress())
+    monkeypatch.setattr(progress, "_SECONDS_PER_LINE", 0)
+    for _ in range(2):  # the second time, it comes from the cache
+        assert run(returning(77)) == 77
+    (line,) = caplog.messages
+    assert "compiled 1 kernels" in line
