@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch_geometric import nn as pyg
 from torch_geometric.nn.models.schnet import CFConv, ShiftedSoftplus
+from torch_geometric.typing import OptTensor
 
 from fusedgnn.bench.case import FLOAT_BYTES, OURS, Case, Rival, Spec, Step
 from fusedgnn.bench.checks import CheckFailed
@@ -16,6 +17,7 @@ from fusedgnn.bench.workload import Workload
 from fusedgnn.nn import accelerate
 
 _GAUSSIANS = 50
+_RELATIONS = 120
 _EDGE_TENSORS = 16  # of edges x width: an upper bound on what a stock step holds at once
 
 
@@ -101,6 +103,19 @@ class _Egnn(_Layer):
         return torch.cat([message, offset * self.push(message)], -1)
 
 
+class _GateBatchNorm(_Layer):
+    def __init__(self, width: int) -> None:
+        super().__init__(width)
+        self.norm = nn.BatchNorm1d(width)
+
+    def forward(self, x: Tensor, edge_index: Tensor, **_: Tensor) -> Tensor:
+        return self.propagate(edge_index, x=self.ends(x), value=x if self.split else None)
+
+    def message(self, x_i: Tensor, x_j: Tensor, value_j: OptTensor) -> Tensor:
+        # Split by hand, x_j is already projected, so the features are gathered apart.
+        return torch.sigmoid(self.norm(self.hidden(x_i, x_j))) * (x_j if value_j is None else value_j)
+
+
 class _SchNet(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -111,6 +126,15 @@ class _SchNet(nn.Module):
         return self.convolution(x, edge_index, length, basis)
 
 
+class _Rgcn(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.convolution = pyg.RGCNConv(width, width, _RELATIONS)
+
+    def forward(self, x: Tensor, edge_index: Tensor, edge_type: Tensor, **_: Tensor) -> Tensor:
+        return self.convolution(x, edge_index, edge_type)
+
+
 MODELS: dict[str, Callable[[int], nn.Module]] = {
     "two-layers": _TwoLayers,
     "edgeconv": _EdgeConv,
@@ -118,6 +142,8 @@ MODELS: dict[str, Callable[[int], nn.Module]] = {
     "egnn": _Egnn,
     "egnn-forces": _Egnn,
     "schnet": _SchNet,
+    "gate-batchnorm": _GateBatchNorm,
+    "rgcn": _Rgcn,
 }
 
 
@@ -132,6 +158,7 @@ def _inputs(spec: Spec, work: Workload) -> dict[str, Tensor]:
     return learned | {
         "length": 10 * torch.rand(edges),
         "basis": torch.rand(edges, _GAUSSIANS * (spec.model == "schnet")),
+        "edge_type": torch.randint(_RELATIONS, (edges,)),
     }
 
 
@@ -168,7 +195,10 @@ def build(spec: Spec, work: Workload) -> Case:
         raise CheckFailed("edge networks are checked against a peer, so one must run")
 
     memory = _EDGE_TENSORS * (1 + (spec.model == "egnn-forces")) * work.num_edges * spec.width * FLOAT_BYTES
-    rivals = {OURS: Rival(stepper(accelerate), memory / 3), "pyg": Rival(stepper(lambda model: model), memory)}
+    ours = memory / 3
+    if spec.model == "rgcn":  # PyG keeps an aggregate of all the nodes for each relation
+        memory += _RELATIONS * work.num_nodes * spec.width * FLOAT_BYTES
+    rivals = {OURS: Rival(stepper(accelerate), ours), "pyg": Rival(stepper(lambda model: model), memory)}
     if isinstance(stock, _Layer):
         rivals["pyg-split"] = Rival(stepper(by_hand), memory)
     if spec.model != "egnn-forces":  # compiled code has no second derivative

@@ -4,6 +4,7 @@ from fusedgnn.nn.convert import accelerate, restore
 from fusedgnn.nn.gat import GATConv, GATv2Conv
 from fusedgnn.nn.gcn import GCNConv
 from fusedgnn.nn.neighbourhood import GINConv, GraphConv, SAGEConv
+from fusedgnn.nn.rgcn import RGCNConv
 from fusedgnn.nn.transformer import TransformerConv
 
 __all__ = [
@@ -12,6 +13,7 @@ __all__ = [
     "GCNConv",
     "GINConv",
     "GraphConv",
+    "RGCNConv",
     "SAGEConv",
     "TransformerConv",
     "accelerate",

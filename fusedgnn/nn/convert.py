@@ -11,12 +11,14 @@ from fusedgnn.nn.gat import GATConv, GATv2Conv
 from fusedgnn.nn.gcn import GCNConv
 from fusedgnn.nn.layer import FusedLayer, change_class
 from fusedgnn.nn.neighbourhood import GINConv, GraphConv, SAGEConv
+from fusedgnn.nn.rgcn import FastRGCNConv, Relational, RGCNConv
 from fusedgnn.nn.transformer import TransformerConv
 from fusedgnn.ops.run import check_choice
 
 Model = TypeVar("Model", bound=Module)
 
-_STOCK = {fused: fused._stock for fused in (GCNConv, SAGEConv, GraphConv, GINConv, GATConv, GATv2Conv, TransformerConv)}
+_LAYERS = (GCNConv, SAGEConv, GraphConv, GINConv, GATConv, GATv2Conv, TransformerConv, RGCNConv, FastRGCNConv)
+_STOCK = {fused: fused._stock for fused in _LAYERS}
 _FUSED = {stock: fused for fused, stock in _STOCK.items()}
 
 
@@ -31,7 +33,7 @@ def accelerate(model: Model, *, prefer: str = "speed") -> Model:
     for layer in _layers(model):
         if type(layer) in _FUSED:
             change_class(layer, _FUSED[type(layer)])
-        elif not isinstance(layer, FusedLayer):
+        if isinstance(layer, Relational) or not isinstance(layer, FusedLayer):
             traced.attach(layer, prefer)
     return model
 

@@ -103,6 +103,7 @@ class FusedLayer(MessagePassing):
     _stock_methods: ClassVar[tuple[Any, ...]]
     _own_driver: ClassVar[str] = ""
     _aggregates_input: ClassVar[bool] = False  # rather than a Linear's output
+    _harmless_drivers: ClassVar[tuple[type, ...]] = ()  # kinds of an object's own driver that do what PyG's does
 
     __prepare_scriptable__ = refuse_scripting
 
@@ -144,7 +145,8 @@ class FusedLayer(MessagePassing):
         if usual and not cls._own_driver:
             return interception(self)
         changed = [name for i, name in enumerate(_STAGES) if name in own or methods[i] is not stock[i]]
-        changed += [n for n in DRIVERS if n == cls._own_driver or (n in own and not is_pygs(n, own[n]))]
+        foreign = [n for n in DRIVERS if n in own and type(own[n]) not in cls._harmless_drivers]
+        changed += [n for n in DRIVERS if n == cls._own_driver or (n in foreign and not is_pygs(n, own[n]))]
         changed += [] if methods[-1] is stock[-1] else ["PyG's forward"]
         return interception(self) or (f"{changed[0]} is overridden" if changed else "")
 

@@ -246,6 +246,12 @@ def _reattach(layer: Any, args: Any) -> None:
             vars(layer)[name] = TracedDriver(layer, name)
 
 
+def ensure(layer: Any) -> bool:
+    """Trace the call that is under way. False if the user has put a `propagate` of their own on the layer."""
+    _reattach(layer, ())
+    return type(vars(layer)["propagate"]) is TracedDriver
+
+
 def attach(layer: Any, prefer: str) -> None:
     vars(layer).pop(_PREFERS_MEMORY, None)
     if prefer == "memory":

@@ -17,10 +17,14 @@ from fusedgnn.nn.convert import _FUSED
 from fusedgnn.nn.edges import is_matrix, pair
 from fusedgnn.nn.layer import FusedLayer
 from fusedgnn.nn.modules import is_plain
+from fusedgnn.nn.rgcn import Relational
 from fusedgnn.streaming.programs import RecordedStructure
 from fusedgnn.streaming.recording import Recording, refuse, value_of
 from fusedgnn.streaming.reductions import LastLoop, Looped, NotLoops
 from fusedgnn.tracing.lazy import Lazy
+
+# A relational layer runs on graphs of its own, which it derives from all the edges at once.
+_STREAMED = {stock: fused for stock, fused in _FUSED.items() if not issubclass(fused, Relational)}
 
 
 class _Calls:
@@ -118,10 +122,10 @@ def _project_first(twin: Any, given: dict[str, Any]) -> None:
 @contextmanager
 def recorded_layers(model: Module, recording: Recording) -> Iterator[None]:
     """Make the model's convolutions record themselves."""
-    calls, known = _Calls(recording), {*_FUSED, *_FUSED.values()}
+    calls, known = _Calls(recording), {*_STREAMED, *_STREAMED.values()}
 
     def unknown(name: str, *_: Any, **__: Any) -> None:
-        refuse(name, f"the convolutions that can are {', '.join(cls.__name__ for cls in _FUSED)}, unchanged")
+        refuse(name, f"the convolutions that can are {', '.join(cls.__name__ for cls in _STREAMED)}, unchanged")
 
     with ExitStack() as undo:
         for path, layer in model.named_modules():
