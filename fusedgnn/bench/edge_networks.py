@@ -1,6 +1,7 @@
 """A training step of layers that put a network on every edge, written as their authors write them for PyG."""
 
 import copy
+import math
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
@@ -116,11 +117,21 @@ class _GateBatchNorm(_Layer):
         return torch.sigmoid(self.norm(self.hidden(x_i, x_j))) * (x_j if value_j is None else value_j)
 
 
+class _Filtered(CFConv):
+    """With the filter network in `message`, where it can be fused."""
+
+    def forward(self, x: Tensor, edge_index: Tensor, edge_weight: Tensor, edge_attr: Tensor) -> Tensor:
+        return self.lin2(self.propagate(edge_index, x=self.lin1(x), length=edge_weight, basis=edge_attr))
+
+    def message(self, x_j: Tensor, length: Tensor, basis: Tensor) -> Tensor:  # type: ignore[override]
+        return x_j * (self.nn(basis) * (0.5 * (torch.cos(length * math.pi / self.cutoff) + 1)).view(-1, 1))
+
+
 class _SchNet(nn.Module):
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, convolution: type[CFConv] = _Filtered) -> None:
         super().__init__()
         network = nn.Sequential(*_network(_GAUSSIANS, width, width, between=ShiftedSoftplus))
-        self.convolution = CFConv(width, width, width, network, cutoff=10.0)
+        self.convolution = convolution(width, width, width, network, cutoff=10.0)
 
     def forward(self, x: Tensor, edge_index: Tensor, length: Tensor, basis: Tensor, **_: Tensor) -> Tensor:
         return self.convolution(x, edge_index, length, basis)
@@ -142,6 +153,7 @@ MODELS: dict[str, Callable[[int], nn.Module]] = {
     "egnn": _Egnn,
     "egnn-forces": _Egnn,
     "schnet": _SchNet,
+    "schnet-pyg": lambda width: _SchNet(width, CFConv),
     "gate-batchnorm": _GateBatchNorm,
     "rgcn": _Rgcn,
 }
@@ -157,7 +169,7 @@ def _inputs(spec: Spec, work: Workload) -> dict[str, Tensor]:
     learned = {name: torch.randn(shape, requires_grad=True) for name, shape in shapes.items()}
     return learned | {
         "length": 10 * torch.rand(edges),
-        "basis": torch.rand(edges, _GAUSSIANS * (spec.model == "schnet")),
+        "basis": torch.rand(edges, _GAUSSIANS * str(spec.model).startswith("schnet")),
         "edge_type": torch.randint(_RELATIONS, (edges,)),
     }
 

@@ -78,7 +78,8 @@ def _run(
         str | None,
         Option(
             help="For layers: gcn, sage-mean, sage-max, graphconv, gin, gat, gatv2, transformer. For edges: "
-            "two-layers, edgeconv, meshgraphnet, egnn, egnn-forces, schnet, gate-batchnorm, rgcn. Default: all."
+            "two-layers, edgeconv, meshgraphnet, egnn, egnn-forces, schnet, schnet-pyg, gate-batchnorm, rgcn. "
+            "Default: all."
         ),
     ] = None,
     edge_dim: Annotated[int | None, Option(min=1, help="Give the attention models edge features this wide.")] = None,

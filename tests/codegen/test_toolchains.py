@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import fusedgnn as fg
-from fusedgnn.backends.cpu.launch import Launch
+from fusedgnn.backends.cpu.launch import Launch, new_output
 from fusedgnn.backends.cpu.passes import typed_passes
 from fusedgnn.codegen.c import kernel_source
 from fusedgnn.native import TARGETS
@@ -36,6 +36,7 @@ class Executables:
 
     def __init__(self, toolchain, folder, specialised):
         self.toolchain, self.folder, self.specialised = toolchain, folder, specialised
+        self.sources = []
 
     def run(self, job, operands):
         slots = dict(enumerate(operands))
@@ -48,7 +49,8 @@ class Executables:
     def _build(self, step):
         variant = step.variant(2, step.extents if self.specialised else None, True)
         source = self.folder / "kernel.c"
-        source.write_text(kernel_source(step.program, step.side, variant))
+        self.sources.append(kernel_source(step.program, step.side, variant))
+        source.write_text(self.sources[-1])
         defines = {"KERNEL_FILE": f'"{source}"'}
         if "sanitized" in self.toolchain.name:
             defines["WITH_SANITIZERS"] = 1
@@ -58,15 +60,12 @@ class Executables:
         return self.toolchain.build([MAIN], defines, self.folder / "kernel", flags)
 
     def _call(self, executable, launch):
-        step, layout, struct = launch.step, launch.layout, launch.layout.struct
+        step, layout, struct = launch.step, launch.layout, launch.layout.struct[0]
         inputs = [tensor.detach().contiguous() for tensor in launch.inputs]
+        slots = dict(zip(step.reads, inputs, strict=True))
         # With no gaps to keep, a value that the kernel fails to write stays NaN.
-        outputs = [launch._output(buffer) for buffer in step.outputs]
+        outputs = [new_output(step, buffer, launch.structure, slots) for buffer in step.outputs]
         outputs = outputs if launch.structure.loops else [tensor.fill_(torch.nan) for tensor in outputs]
-        strides = [
-            tensor.numel() if buffer.value.op in ("total", "scatter") else buffer.size
-            for tensor, buffer in zip(inputs + outputs, step.inputs + step.outputs, strict=True)
-        ]
         arrays = [
             int64([24, 64]),
             layout.offsets,
@@ -75,7 +74,7 @@ class Executables:
             int64(struct.chunks[0 : struct.num_chunks + 1]),
             int64(struct.hubs[0 : struct.num_hubs]),
             int64(struct.hub_segments[0 : struct.num_hubs + 1]),
-            int64(strides),
+            int64(Launch(step, launch.structure, inputs).strides(outputs)),
             int64(step.extents),
             *inputs,
             *outputs,
@@ -125,3 +124,28 @@ def test_value_and_gradients(toolchain, name, tmp_path):
         actual = make().derivatives(1)
     for other in expected(name):
         assert_agree(actual, other, tolerance)
+
+
+@pytest.mark.parametrize("toolchain", CHOSEN, ids=str)
+def test_products_on_edges(toolchain, tmp_path):
+    toolchain.require()
+    graph = random_graph(1)
+    source, target = graph.edge_index
+    x, weight = torch.randn(13, 21, dtype=torch.float64), torch.randn(21, 83, dtype=torch.float64) / 4
+
+    def derivatives(function, *tensors):
+        out = function(*(each.requires_grad_() for each in tensors))
+        return [each.double() for each in (out, *torch.autograd.grad(out.sum(), tensors))]
+
+    def on_kernels(x, weight):
+        return fg.propagate(graph, lambda x_j, e: ((x_j * e) @ weight).tanh(), x=x, e=scale.float())
+
+    def in_torch(x, weight):
+        return x.new_zeros(11, 83).index_add(0, target, ((x[source] * scale) @ weight).tanh())
+
+    scale, backend = torch.rand(len(source), 1, dtype=torch.float64), Executables(toolchain, tmp_path, True)
+    with using(backend):
+        actual = derivatives(on_kernels, x.float(), weight.float())
+    torch.testing.assert_close(actual, derivatives(in_torch, x, weight), rtol=1e-4, atol=1e-3)
+    assert "fg_multiply" in backend.sources[0]
+    assert any("fg_add_outer" in each for each in backend.sources)

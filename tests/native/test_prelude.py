@@ -17,6 +17,7 @@ def built_how(number):
 #ifdef FG_DRIVER_LINKED
 int FG_KERNEL(const void *call) {{ (void)call; return {LINKED}; }}
 #else
+#include "driver.h"
 int FG_KERNEL(const void *call) {{ (void)call; return {ALONE}; }}
 #endif
 /* {number} */"""

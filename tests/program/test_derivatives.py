@@ -27,7 +27,7 @@ class PassByPass:
             program = each.program
             assert all(value.domain is each.side for value in program.nodes if value.op in ("reduce", "degree"))
             storage = ("real",) * (len(program.operands) + len(program.outputs))
-            assert "driver.h" in kernel_source(program, each.side, Variant(TARGETS["portable"], 64, storage, tile=1))
+            assert "entry.h" in kernel_source(program, each.side, Variant(TARGETS["portable"], 64, storage, tile=1))
             dtypes = (torch.float64,) * len(program.outputs)
             part = Job(program, job.structure, tuple(extents[axis] for axis in program.axes), dtypes)
             slots.update(zip(each.writes, interpret(part, [slots[slot] for slot in each.reads], "test"), strict=True))
