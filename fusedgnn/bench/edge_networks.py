@@ -123,7 +123,7 @@ class _Filtered(CFConv):
     def forward(self, x: Tensor, edge_index: Tensor, edge_weight: Tensor, edge_attr: Tensor) -> Tensor:
         return self.lin2(self.propagate(edge_index, x=self.lin1(x), length=edge_weight, basis=edge_attr))
 
-    def message(self, x_j: Tensor, length: Tensor, basis: Tensor) -> Tensor:  # type: ignore[override]
+    def message(self, x_j: Tensor, length: Tensor, basis: Tensor) -> Tensor:
         return x_j * (self.nn(basis) * (0.5 * (torch.cos(length * math.pi / self.cutoff) + 1)).view(-1, 1))
 
 
