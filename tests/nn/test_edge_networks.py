@@ -204,7 +204,8 @@ def test_triton_does_at_most_twice_pygs_multiplications(device):
 
     for layer in (stock, fused):
         with fg.backend("cuda"), observing(note), FlopCounterMode(display=False) as counter, fg.explain() as log:
-            counts.append((derivatives(layer, x, edge_index, 1), counter.get_total_flops()))
+            layer(x.detach().requires_grad_(), edge_index).square().sum().backward()  # the counter refuses `grad`
+        counts.append(([parameter.grad for parameter in layer.parameters()], counter.get_total_flops()))
     torch.testing.assert_close(counts[1][0], counts[0][0])
     assert {entry.backend for entry in log} == {"cuda", "torch"}
     assert not products  # so torch's count is the whole
