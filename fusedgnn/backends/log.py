@@ -44,6 +44,7 @@ _LIBRARIES = ("fusedgnn", "torch", "torch_geometric", "contextlib")
 class _Open(threading.local):
     logs: tuple[list[Entry], ...] = ()
     label = ""
+    fused = 0
 
 
 _open = _Open()
@@ -93,11 +94,21 @@ def record(
     module: object = None,
 ) -> None:
     """Note an operation. It counts as fused unless there is a reason."""
+    _open.fused += not reason
     if _open.logs:
         origin = (_path_of(module), *(at or users_line())) if reason else ()
         entry = Entry(op, backend if reason else _open.label or backend, not reason, reason, target, tier, *origin)
         for log in _open.logs:
             log.append(entry)
+
+
+def is_open() -> bool:
+    return bool(_open.logs)
+
+
+def fused_so_far() -> int:
+    """How many fused operations this thread has run."""
+    return _open.fused
 
 
 def _frames() -> Iterator[FrameType]:

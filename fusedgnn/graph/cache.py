@@ -57,15 +57,20 @@ def own_index(structure: Structure) -> torch.Tensor:
     return structure.derived("index", build)
 
 
-def structure_of(edge_index: torch.Tensor, num_sources: int, num_targets: int, versioned: bool = True) -> Structure:
-    """Not `versioned` is a tensor that compiled code may own, and write again with no change of version."""
+def structure_of(
+    edge_index: torch.Tensor, num_sources: int, num_targets: int, versioned: bool = True, holder: Any = None
+) -> Structure:
+    """Not `versioned` is a tensor that compiled code may own, and write again with no change of version.
+
+    `holder` is the tensor that a temporary `edge_index` was put together from.
+    """
     index = _readable(edge_index)
     form = (index.shape[1], num_sources, num_targets, index.device, on_host(index))
     owner = _owners.get(index.data_ptr()) if form[0] and not versioned else None  # empty tensors share one
     if owner is not None and (owner.num_edges, owner.num_sources, owner.num_targets) == form[:3]:
         return owner
     return _find(
-        edge_index,
+        edge_index if holder is None else holder,
         None if form[-1] else _stamp(index),
         form,
         lambda structure: _same(index, structure.stored),

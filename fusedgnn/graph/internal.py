@@ -2,12 +2,20 @@
 
 import torch
 
+from fusedgnn.graph.cache import on_host, structure_of
 from fusedgnn.graph.graph import Graph
 
 #: `graph(structure, device)`: a graph of edges that are known to be valid, past the cache.
 graph = Graph._of
 #: `structure(graph)`: its edges, and what is derived from them. Compiled code cannot hold one.
 structure = Graph._built
+
+
+def from_ends(sources: torch.Tensor, targets: torch.Tensor, size: tuple[int, int]) -> Graph:
+    """The cache keeps it for as long as the tensor lives that `targets` is a part of."""
+    holder = targets if targets._base is None else targets._base
+    index = torch.stack([sources, targets])
+    return Graph._of(structure_of(index, *size, holder=holder if on_host(index) else None), index.device)
 
 
 def index(graph: Graph) -> torch.Tensor:

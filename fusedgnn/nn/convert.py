@@ -1,12 +1,12 @@
-"""Convert a model's layers in place. Only their class or `propagate` changes, so parameters and hooks stay."""
+"""Convert a model in place. Only how its methods are run changes, so parameters and hooks stay."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from torch.nn import Module
 from torch_geometric.nn import MessagePassing
 
-from fusedgnn.nn import traced
+from fusedgnn.nn import traced, watching
 from fusedgnn.nn.gat import GATConv, GATv2Conv
 from fusedgnn.nn.gcn import GCNConv
 from fusedgnn.nn.layer import FusedLayer, change_class
@@ -15,7 +15,7 @@ from fusedgnn.nn.rgcn import FastRGCNConv, Relational, RGCNConv
 from fusedgnn.nn.transformer import TransformerConv
 from fusedgnn.ops.run import check_choice
 
-Model = TypeVar("Model", bound=Module)
+Model = TypeVar("Model", bound=Callable[..., Any])
 
 _LAYERS = (GCNConv, SAGEConv, GraphConv, GINConv, GATConv, GATv2Conv, TransformerConv, RGCNConv, FastRGCNConv)
 _STOCK = {fused: fused._stock for fused in _LAYERS}
@@ -23,31 +23,41 @@ _FUSED = {stock: fused for fused, stock in _STOCK.items()}
 
 
 def accelerate(model: Model, *, prefer: str = "speed") -> Model:
-    """Run the PyG layers of `model` on fused kernels. It is converted in place, and returned.
+    """Run the graph operations of `model` on fused kernels: its PyG layers, and its gathers and scatters in plain torch.
+
+    A module is converted in place, and returned. For a function, as when this is a decorator, a new one is returned.
 
     Args:
         prefer: "speed" or "memory". For speed, a network on the edges may store values per edge instead of computing
-            them again.
+            them again, and plain indexing on a tiny graph is left to torch.
     """
     check_choice("prefer", prefer, ("speed", "memory"))
-    for layer in _layers(model):
-        if type(layer) in _FUSED:
-            change_class(layer, _FUSED[type(layer)])
-        if isinstance(layer, Relational) or not isinstance(layer, FusedLayer):
-            traced.attach(layer, prefer)
+    if not isinstance(model, Module):
+        if isinstance(model, type) or not callable(model):
+            raise ValueError(f"model must be a torch.nn.Module or a function, not {type(model).__name__}")
+        return watching.watched(model, watching.Watch(None, prefer))  # type: ignore[return-value]
+    for module in model.modules():
+        if type(module) in _FUSED:
+            change_class(module, _FUSED[type(module)])
+        if isinstance(module, Relational) or not isinstance(module, FusedLayer):
+            if isinstance(module, MessagePassing):
+                traced.attach(module, prefer)
+            if not isinstance(module, FusedLayer):
+                watching.attach(module, prefer)
+    watching.warn_if_idle(model)
     return model
 
 
 def restore(model: Model) -> Model:
-    """Turn the fused layers of `model` into stock PyG layers. It is converted in place, and returned."""
-    for layer in _layers(model):
-        if type(layer) in _STOCK:
-            change_class(layer, _STOCK[type(layer)])
-        traced.detach(layer)
-    return model
-
-
-def _layers(model: Module) -> Iterator[Any]:
+    """Undo `accelerate`. A module is converted in place, and returned."""
     if not isinstance(model, Module):
-        raise ValueError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    return (module for module in model.modules() if isinstance(module, MessagePassing))
+        if not watching.is_watched(model):
+            raise ValueError(f"model must be a torch.nn.Module or an accelerated function, not {type(model).__name__}")
+        return model.__wrapped__  # type: ignore[attr-defined]
+    for module in model.modules():
+        if type(module) in _STOCK:
+            change_class(module, _STOCK[type(module)])
+        if isinstance(module, MessagePassing):
+            traced.detach(module)
+        watching.detach(module)
+    return model

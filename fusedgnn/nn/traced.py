@@ -14,6 +14,7 @@ from torch_geometric.utils import is_sparse
 
 from fusedgnn.backends.log import Place, users_line
 from fusedgnn.graph import Graph
+from fusedgnn.nn.compiling import fuse_this_graph
 from fusedgnn.nn.layer import DRIVERS, has_kernels, interception, is_pygs, left_to_pyg, refuse_scripting
 from fusedgnn.nn.modules import reducers_of, unpatched
 from fusedgnn.ops import spmm
@@ -22,6 +23,7 @@ from fusedgnn.ops.run import FLOATS
 from fusedgnn.ops.traced import counts_of
 from fusedgnn.tracing.lazy import Lazy
 from fusedgnn.tracing.recording import Recording
+from fusedgnn.tracing.watcher import current
 
 _ENDS = {"_j": "source", "_i": "target"}
 _REMEMBERED_CALLS = 64
@@ -71,6 +73,13 @@ class TracedDriver:
         layer = self.layer()
         if layer is None:
             raise ReferenceError(f"{self.name} is called after its layer was deleted; keep a reference to the layer")
+        if torch.compiler.is_compiling():  # whose graph of PyG's own code has the regions
+            fuse_this_graph()
+            return self._stock(layer, edge_index, size, kwargs)
+        if (watcher := current.watcher) is not None and not watcher.is_paused:
+            if watcher.has_wide_value(kwargs):  # a region that began before this call goes on through PyG's own code
+                return self._stock(layer, edge_index, size, kwargs)
+            return watcher.beside(self, edge_index, size, **kwargs)
         reason, place = self._obstacle(layer, edge_index), None
         if not reason and self._obstacles:
             reason, place = self._obstacles.get(_kind_of_call(layer, edge_index, kwargs), ("", None))
@@ -80,14 +89,15 @@ class TracedDriver:
             except _Unfit as unfit:
                 reason = str(unfit)
         left_to_pyg(layer, reason, place)
+        return self._stock(layer, edge_index, size, kwargs)
+
+    def _stock(self, layer: Any, edge_index: Any, size: Any, kwargs: dict[str, Any]) -> Any:
         stock = getattr(type(layer), self.name)
         if (layer._explain or layer.decomposed_layers > 1) and is_pygs(self.name, stock):
             stock = getattr(MessagePassing, self.name)  # the generated one knows neither
         return stock(layer, edge_index, size=size, **kwargs)
 
     def _obstacle(self, layer: Any, edge_index: Any) -> str:
-        if torch.compiler.is_compiling():
-            return "a traced layer runs under torch.compile or torch.export"
         if not is_pygs(self.name, getattr(type(layer), self.name)):
             return f"{self.name} is overridden"
         if torch._C._is_tracing() or torch._C._are_functorch_transforms_active():

@@ -13,6 +13,7 @@ from fusedgnn.graph import Graph, internal
 from fusedgnn.graph.structure import plain_tensors
 from fusedgnn.ops.autograd import Operator, Site, execute, execute_compiled
 from fusedgnn.program.form import Program, Signature, parse, signature_of
+from fusedgnn.tracing.watcher import current
 
 FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 _ITEMS = {"source": "source nodes", "target": "target nodes", "edge": "edges"}
@@ -63,6 +64,8 @@ def run_in_order(
         tensors = [torch.full((), x.value, dtype=real, device=device) if isinstance(x, Scalar) else x for x in operands]
         return execute_compiled(text, key, internal.index(graph), size, found, common, *tensors)
 
+    if current.watcher is not None and not current.watcher.is_paused:
+        return current.watcher.beside(run_in_order, program, graph, operands, dtype, extents)
     structure = internal.structure(graph)
     try:  # the layers of a model repeat one another
         call = (text, dtype, extents, *map(_FORM, operands))

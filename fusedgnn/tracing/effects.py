@@ -9,14 +9,14 @@ from torch import Tensor
 from torch._C import DispatchKey, _autograd
 from torch._C._functorch import maybe_current_level
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch.autograd import forward_ad
 
 from fusedgnn.tracing.lazy import found
 
-# Their names do not tell that they write, or that they hand out memory to write to.
-_MAY_WRITE = frozenset(
-    {"batch_norm", "instance_norm", "numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage", "storage"}
-)
+# They hand out memory to write to.
+_MAY_WRITE = frozenset({"numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage", "storage"})
 _AUTOGRAD_KEYS = (DispatchKey.AutogradFunctionality, DispatchKey.ADInplaceOrView)
+_TRACING_MODES = (torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY)
 _SMALL = 1 << 12  # values
 
 
@@ -26,6 +26,21 @@ def modes(device: str) -> tuple[Any, ...]:
     hooks = _autograd._top_saved_tensors_default_hooks(True)
     forward, level = torch._C._is_fwd_grad_enabled(), maybe_current_level()
     return torch.is_grad_enabled(), forward, torch.is_inference_mode_enabled(), autocast, hooks, level
+
+
+def context() -> tuple[Any, ...]:
+    """The modes in which a lazy tensor must not outlive the code that made it. A checkpoint runs its part again."""
+    hooks = _autograd._top_saved_tensors_default_hooks(True)
+    return torch._C._is_fwd_grad_enabled(), hooks, maybe_current_level(), forward_ad._current_level
+
+
+def saves_by_hooks() -> bool:
+    return _autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def is_faked() -> bool:
+    """Whether a tracer's tensors without data are being made."""
+    return bool(torch._C._len_torch_dispatch_stack()) and any(map(torch._C._get_dispatch_mode, _TRACING_MODES))
 
 
 def restored(earlier: tuple[Any, ...], device: str) -> AbstractContextManager[None]:
@@ -57,6 +72,8 @@ def autograd_again() -> Iterator[None]:
 
 def written(name: str, in_place: bool, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
     """The tensors that a call may change."""
+    if name in ("batch_norm", "instance_norm"):
+        return found(Tensor, (args[1:], kwargs))
     if " " in name or name in _MAY_WRITE or kwargs.get("max_norm") is not None:
         return found(Tensor, (args, kwargs))
     if in_place or kwargs.get("inplace"):
@@ -67,6 +84,11 @@ def written(name: str, in_place: bool, args: Sequence[Any], kwargs: dict[str, An
 def overlap(first: Tensor, second: Tensor) -> bool:
     with torch._C.DisableTorchFunction():
         return first is second or torch._C._is_alias_of(first, second)  # type: ignore[attr-defined]
+
+
+def is_sole_user_of_memory(tensor: Tensor) -> bool:
+    storage = tensor.untyped_storage()
+    return storage.resizable() and torch._C._storage_Use_Count(storage._cdata) == 2  # the tensor, and `storage`
 
 
 def is_written_unseen(tensor: Tensor) -> bool:

@@ -1,5 +1,6 @@
 """Gathers by an edge's ends, look-ups in tables and scatters onto targets, as code in plain torch spells them."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 
 from fusedgnn.tracing import nodes
 from fusedgnn.tracing.nodes import Given
-from fusedgnn.tracing.tape import Node, TraceError, node
+from fusedgnn.tracing.tape import Node, TraceError, node, walk
 
 _REDUCERS = {"sum": "sum", "amax": "max", "amin": "min", "mean": "mean"}
 
@@ -84,6 +85,31 @@ def _scatter(
     return nodes.aggregate(_REDUCERS[reduce], src)
 
 
+def _scatter_onto(values: Node, ids: Node, reduce: str, *, start: float, include_self: bool, counts_ties: bool) -> Node:
+    """Onto rows that all hold `start`."""
+    if _end_of(ids) != "target":
+        raise TraceError("a scatter other than onto the edges' targets")
+    call, reducer = nodes.call, _REDUCERS[reduce]
+    degree = nodes.aggregate("sum", nodes.filled(1, (1,) * len(values.shape), "edge", values.dtype))
+    if include_self and reducer in ("sum", "mean"):
+        total = nodes.aggregate("sum", values)
+        total = nodes.add(total, start) if start else total
+        return total if reducer == "sum" else call("div", total, nodes.add(degree, 1))
+    result = reduced = nodes.aggregate(reducer, values)
+    if start:
+        result = call("where", call("lt", 0, degree), result, start)
+    if reducer not in ("max", "min") or start == (-math.inf if reducer == "max" else math.inf):
+        return result
+    if include_self:
+        result = call("where", call("lt", *(result, start)[:: 1 if reducer == "max" else -1]), start, result)
+    if counts_ties and any(each.op == "input" for each in walk([values], lambda each: each.op == "detach")):
+        # In torch a result that equals the starting value shares its gradient with it, included or not.
+        ties = nodes.aggregate("sum", nodes.cast(call("eq", values, reduced.then("gather", domain="edge")), values.dtype))
+        shared = nodes.add(nodes.mul(nodes.sub(result, start), call("div", ties, nodes.add(ties, 1))), start)
+        result = call("where", call("eq", result, start), shared, result)
+    return result
+
+
 def _new(value: float) -> Callable[..., Node]:
     def operation(like: Node, rows: tuple[str, ...], *shape: int, dtype: torch.dtype | None = None) -> Node:
         if "target" not in rows and "edge" not in rows:
@@ -101,4 +127,6 @@ OPERATIONS: dict[str, Callable[..., Node]] = {
     "scatter_add": lambda input, dim, index, src: _scatter(input, dim, index, src, "sum"),
     "index_add": lambda input, dim, index, source: _scatter(input, dim, index, source, "sum", whole_rows=True),
     "scatter_reduce": _scatter,
+    "fg.gather": take,
+    "fg.scatter": _scatter_onto,
 }

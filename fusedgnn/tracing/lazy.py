@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import torch
 from torch.autograd.function import _SingleLevelFunction
 
-_METADATA = frozenset(
+METADATA = frozenset(
     {"shape", "size", "dim", "ndim", "dtype", "device", "layout", "numel", "__len__", "is_floating_point", "is_complex"}
     | {"is_cuda", "is_cpu", "is_sparse", "is_nested", "is_meta", "element_size"}
 )
@@ -35,7 +35,7 @@ class Lazy(torch.Tensor):
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = name_of(function)
-        if name not in _METADATA and (first := _first_lazy(args, kwargs)) is not None:
+        if name not in METADATA and (first := _first_lazy(args, kwargs)) is not None:
             return first.recorder.call(name, function, args, kwargs or {})
         if args and type(args[0]) is Lazy and args[0].known is not None:  # whose shape may have changed in place
             args = (args[0].known, *args[1:])

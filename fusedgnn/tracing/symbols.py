@@ -19,7 +19,7 @@ from fusedgnn.tracing.shapes import VIEWS
 from fusedgnn.tracing.tape import TraceError
 
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "pow", "matmul")
-_TAKE_ANY_NUMBER = (*_ARITHMETIC[:4], "radd", "rsub", "rmul", "rtruediv", "div", "lt", "le", "gt", "ge", "fg.call")
+TAKE_ANY_NUMBER = (*_ARITHMETIC[:4], "radd", "rsub", "rmul", "rtruediv", "div", "lt", "le", "gt", "ge", "fg.call")
 _OPERATORS = (
     *(prefix + name for prefix in ("", "r") for name in _ARITHMETIC),
     *(f"i{name}" for name in IN_PLACE_OPERATORS),
@@ -94,7 +94,7 @@ class Symbols(Recorder):
         in_place = in_place or bool(kwargs.get("inplace"))
         if in_place and (not isinstance(first, Symbol) or first.aliased):
             raise TraceError(f"{name} in place, on a closed-over tensor or on a value that has views")
-        if name in _TAKE_ANY_NUMBER:
+        if name in TAKE_ANY_NUMBER:
             args = [self._free(arg) for arg in args]
         found = _pinned(self.describe_call(name, args, self.with_seed(name, args, kwargs), in_place))
         if isinstance(found, str):

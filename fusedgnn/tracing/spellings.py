@@ -1,0 +1,122 @@
+"""The ways in which code in plain torch spells a gather or a scatter along dimension 0.
+
+Each reader takes torch's own arguments. It gives None for any other use of the function, which is then torch's.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fusedgnn.tracing.lazy import Lazy
+
+
+class Gather(NamedTuple):
+    """`table[:, *within][ids]`. With `wraps`, a negative id counts from the end."""
+
+    table: Tensor
+    ids: Tensor
+    wraps: bool = False
+    within: tuple[Any, ...] = ()
+
+
+class Scatter(NamedTuple):
+    start: Tensor
+    ids: Tensor
+    values: Tensor
+    reduce: str = "sum"
+    include_self: bool = True
+    scale: float = 1
+
+
+def _is_ids(ids: Any, dims: int = 1) -> bool:
+    is_real = isinstance(ids, Tensor) and type(ids) is not Lazy
+    return is_real and ids.dim() == dims and ids.dtype in (torch.int64, torch.int32) and ids.layout is torch.strided
+
+
+def _is_first(dim: Any, tensor: Tensor) -> bool:
+    return type(dim) is int and tensor.dim() > 0 and dim in (0, -tensor.dim())
+
+
+def _column(index: Any, like: Tensor) -> Tensor | None:
+    """The ids, if `index` repeats them across all of an item of `like`."""
+    if not _is_ids(index, like.dim()) or index.dtype is not torch.int64 or index.shape[1:] != like.shape[1:]:
+        return None
+    if 0 in index.shape[1:]:
+        return None
+    ids = index[(slice(None), *[0] * (index.dim() - 1))]
+    if all(index.stride(dim) == 0 or index.shape[dim] == 1 for dim in range(1, index.dim())):
+        return ids
+    readable = type(index) is Tensor and index.is_cpu  # and made by `repeat`, perhaps
+    return ids if readable and torch.equal(index, ids.view(-1, *[1] * (index.dim() - 1)).expand_as(index)) else None
+
+
+def _getitem(table: Tensor, key: Any) -> Gather | None:
+    ids, *within = key if type(key) is tuple and key else (key,)
+    if not all(each is None or each is Ellipsis or type(each) in (int, slice) for each in within):
+        return None
+    is_pairs = not within and _is_ids(ids, 2) and type(ids.shape[1]) is int and ids.shape[1] == 2
+    return Gather(table, ids, True, tuple(within)) if (is_pairs or _is_ids(ids)) and table.dim() > 0 else None
+
+
+def _index_select(input: Tensor, dim: int, index: Tensor) -> Gather | None:
+    return Gather(input, index) if _is_first(dim, input) and _is_ids(index) else None
+
+
+def _gather(input: Tensor, dim: int, index: Tensor) -> Gather | None:
+    ids = _column(index, input) if _is_first(dim, input) else None
+    return None if ids is None else Gather(input, ids)
+
+
+def _embedding(input: Tensor, weight: Tensor, **options: Any) -> Gather | None:
+    plain = options.get("padding_idx") is None and options.get("max_norm") is None
+    plain = plain and not (options.get("sparse") or options.get("scale_grad_by_freq"))
+    return Gather(weight, input) if plain and weight.dim() == 2 and _is_ids(input) else None
+
+
+def _index_reduce(
+    input: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True
+) -> Scatter | None:
+    fits = _is_first(dim, input) and _is_ids(index) and isinstance(source, Tensor) and source.dtype is input.dtype
+    fits = fits and source.shape == (index.shape[0], *input.shape[1:]) and source.device == input.device
+    known = reduce in ("sum", "mean", "amax", "amin") and input.is_floating_point()
+    return Scatter(input, index, source, reduce, include_self) if fits and known else None
+
+
+def _index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: float = 1) -> Scatter | None:
+    found = _index_reduce(input, dim, index, source, "sum")
+    return found and found._replace(scale=alpha)
+
+
+def _scatter_reduce(
+    input: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True
+) -> Scatter | None:
+    ids = _column(index, input) if type(src) is Lazy and _is_first(dim, input) else None
+    return None if ids is None else _index_reduce(input, dim, ids, src, reduce, include_self=include_self)
+
+
+def _index_put(input: Tensor, indices: Any, values: Tensor, accumulate: bool = False) -> Scatter | None:
+    return _index_reduce(input, 0, indices[0], values, "sum") if accumulate and len(indices) == 1 else None
+
+
+_READERS: dict[str, Callable[..., Gather | Scatter | None]] = {
+    "getitem": _getitem,
+    "index_select": _index_select,
+    "gather": _gather,
+    "take_along_dim": lambda input, indices, dim=None: _gather(input, dim, indices),
+    "embedding": _embedding,
+    "index_add": _index_add,
+    "index_reduce": lambda *args, **kwargs: None if "sum" in args[4:] else _index_reduce(*args, **kwargs),
+    "scatter_add": lambda input, dim, index, src: _scatter_reduce(input, dim, index, src, "sum"),
+    "scatter_reduce": _scatter_reduce,
+    "index_put": _index_put,
+}
+NAMES = frozenset(_READERS)
+
+
+def read(name: str, args: Any, kwargs: dict[str, Any]) -> Gather | Scatter | None:
+    try:
+        return _READERS[name](*args, **kwargs)
+    except (TypeError, AttributeError):  # such as `out=`, or arguments that torch will refuse
+        return None
