@@ -25,7 +25,7 @@ POSITIVE_ONLY = ("sqrt", "log", "log1p", "reciprocal", "rsqrt")
 GROWING = ("exp", "expm1", "square")
 BINARY = [
     *(lambda a, b, op=op: apply(op, a, b) for op in ("add", "sub", "mul", "mul", "mul", "max", "min")),
-    lambda a, b: a / (b * b + 0.5),
+    lambda a, b: apply("atan2", a, b * b + 0.5) / (b * b + 0.5),
     lambda a, b: apply("pow", a * a + 0.5, apply("tanh", b)),
     lambda a, b: where(apply("lt", a, b + 0.137), a, b * 0.5),
     lambda a, b: apply("le", a + 0.291, b) * a,

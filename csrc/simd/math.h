@@ -1,4 +1,4 @@
-/* Elementary functions, lane by lane, with no branch and no table.
+/* Elementary functions, lane by lane, with no table, and no branch for ordinary arguments.
  *
  * Each reduces its argument to a short interval and evaluates a polynomial there. The coefficients are Chebyshev
  * fits (mpmath.chebyfit) of the function and interval named beside them, highest power first.
@@ -110,8 +110,55 @@ FG_INLINE vec vlog1p(vec x) {
         return x;                                                                                              \
     }
 
+#if FG_REAL_BITS == 32
+/* sin(x + phase pi) for a phase of 0 or 1/2. In double precision, two parts of pi reduce any argument below 2^20. */
+FG_INLINE vec vsin_shifted(vec x, double phase) {
+    typedef double wide __attribute__((vector_size(2 * FG_VECTOR_BYTES)));
+    typedef uint64_t uwide __attribute__((vector_size(2 * FG_VECTOR_BYTES)));
+    static const double ratio[] = { /* sin(r) / r as a function of r^2, on [0, 2.47] */
+        -2.3888019773465586e-08, 2.7525203246626232e-06, -0.00019840859900666934,
+        0.008333330964337965,    -0.16666666616554326,   0.9999999999828115,
+    };
+    wide a = __builtin_convertvector(x, wide), rounded = a * 0.3183098861837907 + phase + 0x1.8p52;
+    wide n = rounded - 0x1.8p52 - phase, r = a - n * 0x1.921fb544p+1 - n * 0x1.0b4611a626331p-33;
+    wide square = r * r, sum = square * ratio[0] + ratio[1];
+    FG_UNROLL for (int i = 2; i < 6; i++) sum = sum * square + ratio[i];
+    vec result = __builtin_convertvector((wide)((uwide)(r * sum) ^ (uwide)rounded << 63), vec);
+    if (__builtin_expect(!(vlanes_max(vabs(x)) < 0x1p20f), 0))
+        for (int lane = 0; lane < LANES; lane++)
+            if (!(__builtin_fabsf(x[lane]) < 0x1p20f))
+                result[lane] = phase ? __builtin_cosf(x[lane]) : __builtin_sinf(x[lane]);
+    return result;
+}
+
+FG_INLINE vec vsin(vec x) { return vsin_shifted(x, 0); }
+FG_INLINE vec vcos(vec x) { return vsin_shifted(x, 0.5); }
+#else
 FG_BY_LIBM(sin)
 FG_BY_LIBM(cos)
+#endif
+
+/* The angle within the first octant, mirrored into its own. */
+FG_INLINE vec vatan2(vec y, vec x) {
+    static const real tail[] = { /* (atan(t) / t - 1) / t^2 as a function of t^2, on [0, 0.172] */
+#if FG_REAL_BITS == 32
+        -0.064467195f, 0.10742158f, -0.1426381f, 0.19999536f, -0.33333332f,
+#else
+        -0.019140021905694565, 0.03920151873355892, -0.050844051701967326, 0.05857949051651406,
+        -0.06664488411798739, 0.07692181553432291, -0.0909090450755384, 0.11111111013517383,
+        -0.14285714284644896, 0.19999999999995416, -0.3333333333333333,
+#endif
+    };
+    const real eighth = (real)0.7853981633974483; /* of a turn */
+    vec small = vmin(vabs(y), vabs(x)), large = vmax(vabs(y), vabs(x));
+    vec ratio = vselect(veq(large, vsplat(0)), large, vselect(veq(small, large), vsplat(1), small / large));
+    vmask steep = vlt(vsplat((real)0.4142), ratio);
+    vec t = vselect(steep, (ratio - 1) / (ratio + 1), ratio), square = t * t;
+    vec angle = vfma(t * square, FG_POLYNOMIAL(square, tail), t) + vselect(steep, vsplat(eighth), vsplat(0));
+    angle = vselect(vlt(vabs(x), vabs(y)), 2 * eighth - angle, angle);
+    angle = vselect(vlt(vwith_sign(vsplat(1), x), vsplat(0)), 4 * eighth - angle, angle);
+    return vwith_sign(vabs(angle), y);
+}
 
 FG_INLINE vec vpow(vec a, vec b) {
     for (int lane = 0; lane < LANES; lane++) a[lane] = FG_LIBM(pow)(a[lane], b[lane]);

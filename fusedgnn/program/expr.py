@@ -35,7 +35,7 @@ class Axis(NamedTuple):
 Axes = tuple[Axis, ...]
 SIDES = (Domain.TARGET, Domain.SOURCE)
 COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
-TRANSCENDENTAL = frozenset({"exp", "expm1", "log", "log1p", "tanh", "sigmoid", "erf", "sin", "cos", "pow"})
+TRANSCENDENTAL = frozenset({"exp", "expm1", "log", "log1p", "tanh", "sigmoid", "erf", "sin", "cos", "pow", "atan2"})
 IDENTITIES = frozenset({"expand", "detach"})
 ELEMENTWISE = frozenset(
     {"add", "sub", "mul", "div", "max", "min", "neg", "abs", "sqrt", "floor", "where"}

@@ -41,6 +41,12 @@ def _pow_exponent(change: Expr, out: Expr, base: Expr, exponent: Expr) -> Expr:
     return times(change, where(flat, 0, out * apply("log", base)))
 
 
+def _inverse_square(y: Expr, x: Expr) -> Expr:
+    """Of the distance from the origin; zero there."""
+    square = y * y + x * x
+    return where(square, 1 / where(square, square, 1), 0)
+
+
 # For each argument: (change, result, *arguments) -> change times the partial derivative; None where that is zero.
 # Such a rule is its own transpose, so it serves forward and reverse mode.
 Rule = Callable[..., Expr] | None
@@ -75,6 +81,10 @@ ELEMENTWISE_RULES: dict[str, tuple[Rule, ...]] = {
     "sin": (lambda d, out, a: times(d, apply("cos", a)),),
     "cos": (lambda d, out, a: times(d, -apply("sin", a)),),
     "pow": (_pow_base, _pow_exponent),
+    "atan2": (
+        lambda d, out, y, x: times(d, x * _inverse_square(y, x)),
+        lambda d, out, y, x: times(d, -y * _inverse_square(y, x)),
+    ),
 }
 
 

@@ -84,7 +84,7 @@ def test_a_table_s_gradient_with_unused_rows_and_long_ones(rows, edges, monkeypa
 def test_each_function_is_accurate_and_keeps_torch_s_special_values(op, dtype):
     sizes = [0, 1e-30, 1e-12, 1e-5, 0.01, 0.3, 0.5, 0.99, 1, 2, 3, 7.5, 20, 200, math.inf, math.nan]
     values = torch.tensor([sign * size for size in sizes for sign in (1, -1)], dtype=dtype)
-    binary = op in ("add", "sub", "mul", "div", "max", "min", "pow", "lt", "le", "eq", "ne")
+    binary = op in ("add", "sub", "mul", "div", "max", "min", "pow", "atan2", "lt", "le", "eq", "ne")
     tensors = list(torch.cartesian_prod(values, values).T) if binary else [values]
     operands = [operand(name, Domain.TARGET) for name in "ab"[: len(tensors)]]
     case = Case(catalogue.program(op, apply(op, *operands)), random_graph(1, len(tensors[0]), edges=0), seed=0)

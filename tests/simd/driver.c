@@ -29,7 +29,7 @@
 
 static int apply(const char *operation) {
     UNARY(vexp) UNARY(vexpm1) UNARY(vlog) UNARY(vlog1p) UNARY(vtanh) UNARY(vsigmoid) UNARY(verf) UNARY(vsin)
-    UNARY(vcos) UNARY(vabs) UNARY(vsqrt) UNARY(vfloor) BINARY(vpow) BINARY(vmax) BINARY(vmin)
+    UNARY(vcos) UNARY(vabs) UNARY(vsqrt) UNARY(vfloor) BINARY(vpow) BINARY(vatan2) BINARY(vmax) BINARY(vmin)
     UNARY(vlanes_sum) UNARY(vlanes_prod) UNARY(vlanes_max) UNARY(vlanes_min)
     COMPARISON(vlt) COMPARISON(vle) COMPARISON(veq) COMPARISON(vne)
     OPERATION("vfma", 3, vfma(a, b, c))

@@ -127,6 +127,19 @@ def test_pow(layer):
     assert ulp_errors(layer.map("vpow", a, b), exact).max() <= 1
 
 
+def test_atan2(layer):
+    ordinary = np.random.default_rng(0).normal(size=(2, 20_000))
+    y, x = np.concatenate([all_pairs(layer.real), ordinary], axis=1, dtype=layer.real)
+    exact = np.arctan2(y.astype(np.longdouble), x.astype(np.longdouble))
+    assert ulp_errors(layer.map("vatan2", y, x), exact).max() <= 3
+
+
+def test_sine_and_cosine_beside_their_zeros(layer):
+    x = (np.random.default_rng(0).integers(1 << 20, size=20_000) * (np.pi / 2)).astype(layer.real)
+    for name, oracle in [("vsin", np.sin), ("vcos", np.cos)]:
+        assert ulp_errors(layer.map(name, x), oracle(x.astype(np.longdouble))).max() <= 1
+
+
 def test_exact_functions(layer):
     x = arguments(layer.real)
     for name, oracle in [("vabs", np.abs), ("vsqrt", np.sqrt), ("vfloor", np.floor), ("vstream_real", np.copy)]:

@@ -4,6 +4,8 @@ Nothing here needs NVIDIA's device library, which Triton's interpreter lacks, so
 In a formula, `a`, `b` and `c` are the arguments, `t` starts the names of temporaries, and `real` is the type.
 """
 
+import math
+
 from fusedgnn.program.expr import COMPARISONS
 
 _SIGNS = {"add": "+", "sub": "-", "mul": "*", "lt": "<", "le": "<=", "eq": "==", "ne": "!="}
@@ -12,6 +14,26 @@ _SIGNS = {"add": "+", "sub": "-", "mul": "*", "lt": "<", "le": "<=", "eq": "==",
 _EXPM1 = (
     "{t}e = tl.exp({t}x)",
     "{t}m = tl.where({t}e == 1, {t}x, tl.where(tl.abs({t}x) < 1, ({t}e - 1) * {t}x / tl.log({t}e), {t}e - 1))",
+)
+
+# As `vatan2` in csrc/simd/math.h. Each constant meets a value of the right type, or Triton would round it to float32.
+_ATAN_TAIL = (
+    *(-0.019140021905694565, 0.03920151873355892, -0.050844051701967326, 0.05857949051651406, -0.06664488411798739),
+    *(0.07692181553432291, -0.0909090450755384, 0.11111111013517383, -0.14285714284644896, 0.19999999999995416, -1 / 3),
+)
+_ATAN2 = (
+    "{t}small = tl.minimum(tl.abs({a}), tl.abs({b}), tl.PropagateNan.ALL)",
+    "{t}large = tl.maximum(tl.abs({a}), tl.abs({b}), tl.PropagateNan.ALL)",
+    "{t}r = tl.where({t}large == 0, 0, tl.where({t}small == {t}large, 1, {t}small / {t}large))",
+    "{t}t = tl.where({t}r > 0.4142, ({t}r - 1) / ({t}r + 1), {t}r)",
+    "{t}s = {t}t * {t}t",
+    "{t}p = {t}s * 0",
+    *(f"{{t}}p = {{t}}p * {{t}}s + {coefficient!r}" for coefficient in _ATAN_TAIL),
+    "{t}p = {t}t + {t}t * {t}s * {t}p",
+    f"{{t}}p = tl.where({{t}}r > 0.4142, {{t}}p + {math.pi / 4!r}, {{t}}p)",
+    f"{{t}}p = tl.where(tl.abs({{b}}) < tl.abs({{a}}), {math.pi / 2!r} - {{t}}p, {{t}}p)",
+    f"{{t}}p = tl.where(({{b}} < 0) | (1 / {{b}} < 0), {math.pi!r} - {{t}}p, {{t}}p)",
+    "tl.where(({a} < 0) | (1 / {a} < 0), {t}p * -1, {t}p)",
 )
 
 _FORMULAS: dict[str, tuple[str, ...]] = {
@@ -30,6 +52,7 @@ _FORMULAS: dict[str, tuple[str, ...]] = {
         "{t}u = {a} + 1",
         "tl.where({t}u == 1, {a}, tl.log({t}u) * tl.where(tl.abs({a}) < 1, {a} / ({t}u - 1), 1))",
     ),
+    "atan2": _ATAN2,
     # In float64, since the exponential magnifies the logarithm's error.
     "pow": (
         "{t}x = tl.abs({a}).to(tl.float64)",
