@@ -74,6 +74,59 @@ UNARY: dict[str, Callable[[Expr], Expr]] = {
 }
 
 
+def _other_leg(x: Expr) -> Expr:
+    """sqrt(1 - x^2), in a form that keeps its digits and its infinite slope at both ends."""
+    return apply("sqrt", 1 - x) * apply("sqrt", 1 + x)
+
+
+def _asinh(x: Expr) -> Expr:
+    sign = where(apply("lt", x, 0), -1, 1)
+    huge = apply("lt", 2.0**28, x * sign)  # the square might overflow, and 1 vanishes beside it
+    a = where(huge, 0, x * sign)
+    logarithm = apply("log1p", where(huge, x * sign - 1, a + a * a / (1 + apply("sqrt", 1 + a * a))))
+    return sign * (logarithm + where(huge, math.log(2), 0))
+
+
+def _sinc(x: Expr) -> Expr:
+    angle = where(x, x, 1) * math.pi
+    return where(x, apply("sin", angle) / angle, 1)
+
+
+def _round(x: Expr) -> Expr:
+    """Halves go to the even neighbour."""
+    below = apply("floor", x)
+    is_odd = apply("ne", apply("floor", below * 0.5), below * 0.5)
+    return below + where(is_odd, apply("le", 0.5, x - below), apply("lt", 0.5, x - below))
+
+
+def _hardswish(x: Expr) -> Expr:
+    negative, linear = apply("le", x, -3), apply("le", 3, x)
+    return where(linear, x, where(negative, x * 0, x * (x + 3) / 6))
+
+
+#: Further functions of one value, under torch's names.
+COMPOSED: dict[str, Callable[[Expr], Expr]] = {
+    "tan": lambda x: apply("sin", x) / apply("cos", x),
+    "asin": lambda x: apply("atan2", x, _other_leg(x)),
+    "acos": lambda x: apply("atan2", _other_leg(x), x),
+    "atan": lambda x: apply("atan2", clamp(x, -(2.0**60), 2.0**60), 1),  # the slope at infinity is zero
+    "sinh": lambda x: (apply("expm1", x) - apply("expm1", -x)) * 0.5,
+    "cosh": lambda x: (apply("exp", x) + apply("exp", -x)) * 0.5,
+    "asinh": _asinh,
+    "acosh": lambda x: apply("log1p", x - 1 + apply("sqrt", x - 1) * apply("sqrt", x + 1)),
+    "atanh": lambda x: (apply("log1p", x) - apply("log1p", -x)) * 0.5,
+    "sinc": _sinc,
+    "exp2": lambda x: apply("pow", 2, x),
+    "log2": lambda x: apply("log", x) / math.log(2),
+    "log10": lambda x: apply("log", x) / math.log(10),
+    "deg2rad": lambda x: x * (math.pi / 180),
+    "rad2deg": lambda x: x * (180 / math.pi),
+    "hardswish": _hardswish,
+    "hardsigmoid": lambda x: where(apply("le", x, -3), 0, where(apply("le", 3, x), 1, (x + 3) / 6)),
+    "tanhshrink": lambda x: x - apply("tanh", x),
+}
+
+
 def root_of_squares(squares: Expr) -> Expr:
     """The square root within a norm, whose gradient at zero is zero."""
     zero = apply("eq", squares, 0)
@@ -83,6 +136,8 @@ def root_of_squares(squares: Expr) -> Expr:
 FUNCTIONS: dict[str, Callable[..., Expr]] = {
     **{name: partial(apply, name) for name in ELEMENTWISE - {"expand"}},
     **UNARY,
+    **COMPOSED,
+    "round": _round,
     "root_of_squares": root_of_squares,
 }
 
@@ -103,6 +158,18 @@ def softmax(score: Expr) -> Expr:
     weight = apply("exp", score - where(apply("eq", peak, -math.inf), 0, peak))
     mass = reduce("sum", weight)
     return weight * (1 / where(apply("eq", mass, 0), 1, mass))
+
+
+def first_extreme(kind: str, value: Expr, position: Expr) -> Expr:
+    """Where along the axes of `position` the max or min first stands. As in torch, NaN wins."""
+    value = apply("detach", value)
+    hit = apply("eq", value, fold(kind, value, position.axes)) + apply("ne", value, value)
+    return fold("min", where(hit, position, math.inf), position.axes)
+
+
+def salt_from(position: int) -> int:
+    """With this salt, an item gets the random numbers that a larger one has from that position on."""
+    return position * 0x9E3779B9 % (1 << 32)
 
 
 def dropout(x: Expr, seed: Expr, rate: Expr, salt: int = 0) -> Expr:

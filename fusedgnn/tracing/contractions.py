@@ -5,8 +5,9 @@ from collections.abc import Callable
 from string import ascii_uppercase
 from typing import Any
 
-from fusedgnn.tracing import nodes
+from fusedgnn.tracing import nodes, shapes
 from fusedgnn.tracing.nodes import Given
+from fusedgnn.tracing.reductions import softmax
 from fusedgnn.tracing.tape import Node, TraceError
 
 Lettered = tuple[Node, str]  # with a letter for each dimension of its items
@@ -102,10 +103,31 @@ def _bilinear(input1: Any, input2: Any, weight: Given, bias: Given | None = None
     return product if bias is None else nodes.autocast(nodes.add(product, bias))
 
 
+def _addmm(input: Any, mat1: Any, mat2: Any, *, beta: float = 1, alpha: float = 1) -> Node:
+    product = _matmul(mat1, mat2)
+    if beta == 0:
+        raise TraceError("a matrix product that ignores its addend")
+    addend, product = nodes.lift(input, product), product if alpha == 1 else nodes.mul(product, alpha)
+    return nodes.autocast(nodes.add(product, addend if beta == 1 else nodes.mul(addend, beta)))
+
+
+def _attention(
+    query: Node, key: Node, value: Node, attn_mask: None = None, dropout_p: float = 0.0, *, scale: Any = None
+) -> Node:
+    """Among the rows of each edge's own matrices."""
+    if attn_mask is not None or dropout_p:
+        raise TraceError("scaled_dot_product_attention with a mask or dropout")
+    scores = _matmul(query, shapes.VIEWS["mT"](key))
+    return _matmul(softmax(nodes.mul(scores, query.shape[-1] ** -0.5 if scale is None else scale), -1), value)
+
+
 OPERATIONS: dict[str, Callable[..., Node]] = {
     "linear": _linear,
     "matmul": _matmul,
     "rmatmul": lambda input, other: _matmul(other, input),
+    "addmm": _addmm,
     "einsum": _einsum,
     "bilinear": _bilinear,
+    "scaled_dot_product_attention": _attention,
 }
+nodes.add_synonyms(OPERATIONS, matmul="mm bmm mv linalg_matmul", addmm="baddbmm")

@@ -13,7 +13,7 @@ from fusedgnn.program import functions as fn
 from fusedgnn.program.expr import Axes, Axis, Domain, Expr
 from fusedgnn.program.form import Program
 from fusedgnn.program.limits import MAX_STEPS
-from fusedgnn.tracing.nodes import value_of
+from fusedgnn.tracing.nodes import positions, value_of
 from fusedgnn.tracing.tape import ENDS, Node, TraceError, walk
 
 _MOST_HEADS = 8  # a longer axis is a width
@@ -157,6 +157,8 @@ class _Lowering:
                     outer = any(n > 1 and j not in folded for j, n in enumerate(shape) if j > i)
                     inner[i] = self._new_axes(shape[i], _flat(inner), outer)
                 value, axes = arg(0, tuple(inner)), _flat(inner[i] for i in folded)
+                if kind not in expr.NEUTRAL:
+                    return self._first_extreme(kind, value, axes)
                 # An axis that only repeats the value is no operand's, so a derived program might not have it.
                 copies = math.prod(self.extents[axis] for axis in axes if axis not in value.axes)
                 value = expr.fold(kind, value, [axis for axis in axes if axis in value.axes])
@@ -177,17 +179,29 @@ class _Lowering:
                 if list(_flat(dims)) != sorted(_flat(dims)):  # the mask depends on the order of the axes
                     raise TraceError("dropout of a value that is then transposed")
                 value = expr.expand(arg(0), Domain.EDGE, _flat(dims))
-                return fn.dropout(value, self._operand(args[1], (), is_index=True), arg(2))
+                return fn.dropout(value, self._operand(args[1], (), is_index=True), arg(2), fn.salt_from(attr or 0))
             case "lookup":
                 if args[1] not in self.stored:
                     raise TraceError("a look-up by an index that is computed from features")
                 table = self._operand(args[0], dims, use=args[1])  # a kernel scatters its gradient by one index only
                 return expr.lookup(table, self._operand(args[1], (), is_index=True))
-            case "cat":
-                raise TraceError("cat is fused only before a linear layer, a slice, a sum or the aggregation")
-            case "slice":
-                raise TraceError(f"a slice of the result of {args[0].op}")
+            case "cat":  # of equal parts: each position chooses its own
+                which, within = self._regroup(dims[attr], (len(args), args[0].shape[attr]))
+                *parts, value = (arg(i, (*dims[:attr], within, *dims[attr + 1 :])) for i in range(len(args)))
+                for i, part in enumerate(parts):
+                    value = expr.where(expr.apply("eq", self._positions(which), i), part, value)
+                return value
         return fn.FUNCTIONS[node.op](*map(arg, range(len(args))))
+
+    def _positions(self, axes: Axes) -> Expr:
+        return self._operand(positions(math.prod(self.extents[axis] for axis in axes)), (axes,))
+
+    def _first_extreme(self, kind: str, value: Expr, axes: Axes) -> Expr:
+        """It is one expression that is compared with its own extreme, so the two have the same bits."""
+        position = self._positions(axes)
+        first = fn.first_extreme(kind[-3:], value, position)
+        chosen = expr.where(expr.apply("eq", position, first), value, 0)
+        return first if kind.startswith("arg") else expr.fold("sum", chosen, axes)
 
     def _operand(self, node: Node, dims: Dims, is_index: bool = False, use: Node | None = None) -> Expr:
         axes = _flat(dims)

@@ -40,6 +40,10 @@ class Given(NamedTuple):
         return node("input", (), self.slot, self.shape[domain != "param" :], domain, self.dtype)
 
 
+def add_synonyms(table: dict[str, Any], **synonyms: str) -> None:
+    table.update({synonym: table[name] for name, others in synonyms.items() for synonym in others.split()})
+
+
 def number(value: float) -> Node:
     if isinstance(value, float):  # text keeps -0.0 apart from 0.0, and makes NaN equal to itself
         op = "const" if value.hex() in _COMPILED_IN else "number"
@@ -125,7 +129,7 @@ def common_dtype(nodes: Sequence[Node]) -> torch.dtype:
     return reduce(torch.promote_types, [each.dtype for each in nodes if precedence(each) == highest])
 
 
-def _converted(each: Node, dtype: torch.dtype, rounds: bool) -> Node:
+def _promoted(each: Node, dtype: torch.dtype, rounds: bool) -> Node:
     """An argument as torch hands it to a kernel of that type. Arithmetic on half types keeps a number's digits."""
     if each.op in ("const", "number"):
         value = value_of(each)
@@ -150,7 +154,7 @@ def call(name: str, *values: Any) -> Node:
         dtype = torch.get_default_dtype()
     if dtype is torch.bool and name in ("add", "sub", "neg", "square", "pow"):
         raise TraceError(f"{name} of masks")
-    args[first:] = [_converted(arg, dtype, name in _SELECTING) for arg in args[first:]]
+    args[first:] = [_promoted(arg, dtype, name in _SELECTING) for arg in args[first:]]
     return node(
         name, tuple(args), None, broadcast(name, args), join(args), torch.bool if name in COMPARISONS else dtype
     )
@@ -168,6 +172,18 @@ def mul(first: Any, second: Any) -> Node:
     return call("mul", first, second)
 
 
+def div(first: Any, second: Any) -> Node:
+    return call("div", first, second)
+
+
+def where(condition: Any, if_true: Any, if_false: Any) -> Node:
+    return call("where", condition, if_true, if_false)
+
+
+def detach(each: Node) -> Node:
+    return call("detach", each) if each.floating else each
+
+
 def as_floating(each: Node) -> Node:
     return each if each.floating else cast(each, torch.get_default_dtype())
 
@@ -181,6 +197,13 @@ def cast(each: Node, dtype: torch.dtype) -> Node:
     if dtype.is_complex or (each.floating and not dtype.is_floating_point):
         raise TraceError(f"conversion to {dtype}")
     return each.then("cast", dtype=dtype)
+
+
+def converted(each: Node, dtype: torch.dtype) -> Node:
+    """A cast that the code asks for."""
+    if dtype.itemsize < 4 and dtype not in (each.dtype, torch.bool) and each.dtype is not torch.bool:
+        raise TraceError(f"rounding to {dtype}, since a kernel keeps full precision to the end")
+    return cast(each, dtype)
 
 
 def autocast(result: Node) -> Node:
@@ -206,6 +229,7 @@ def resized(shape: Shape, dim: int, size: int) -> Shape:
 def reshape(each: Node, shape: Sequence[int]) -> Node:
     if math.prod(shape) != math.prod(each.shape) or min(shape, default=0) < 0:
         raise TraceError(f"reshaping the items of {each} to {list(shape)} mixes edges")
+    each = each.args[0] if each.op == "reshape" and (shape or each.domain != "param") else each
     return each if tuple(shape) == each.shape else each.then("reshape", shape=tuple(shape))
 
 
@@ -215,10 +239,28 @@ def permute(each: Node, order: Sequence[int]) -> Node:
     return each.then("permute", tuple(order), shape=tuple(each.shape[i] for i in order))
 
 
+def pick(each: Node, dim: int, positions: Sequence[int]) -> Node:
+    """Some positions along a dimension, in any order. Evenly rising ones are kept as a range, which torch can view."""
+    if not positions:
+        raise TraceError("an empty slice")
+    if not isinstance(positions, range) or positions.step < 0 or len(positions) == 1:
+        even = range(positions[0], positions[-1] + 1, max(positions[1] - positions[0], 1) if positions[1:] else 1)
+        positions = even if tuple(even) == tuple(positions) else tuple(positions)
+    shape = resized(each.shape, dim, len(positions))
+    if each.shape[dim] == 1 or positions == range(each.shape[dim]):
+        return expand(each, shape)
+    return each.then("slice", (dim, positions), shape=shape)
+
+
 def narrow(each: Node, dim: int, start: int, length: int) -> Node:
-    return (
-        each if length == each.shape[dim] else each.then("slice", (dim, start), shape=resized(each.shape, dim, length))
-    )
+    return pick(each, dim, range(start, start + length))
+
+
+def positions(count: int) -> Node:
+    """0, 1, 2 and so on, for a kernel to tell where in an item it is."""
+    if count > 1 << 24:
+        raise TraceError(f"{count} positions are more than float32 can tell apart")
+    return node("positions", (), None, (count,), "param", torch.float32)
 
 
 def expand(each: Node, shape: Sequence[int], domain: str | None = None) -> Node:
@@ -241,9 +283,10 @@ def concatenate(parts: Sequence[Node], dim: int) -> Node:
 
 
 def fold(kind: str, each: Node, dims: Sequence[int], keepdim: bool) -> Node:
-    """Reduce over dimensions of the item."""
+    """Reduce over dimensions of the item. "argmax" is where the maximum first stands, and "first_max" its value."""
     shape = tuple(1 if i in dims else n for i, n in enumerate(each.shape))
     dtype = torch.int64 if not each.floating and kind in ("sum", "prod") else each.dtype
+    dtype = torch.float32 if kind in ("argmax", "argmin") else dtype
     folded = each.then("fold", (kind, tuple(sorted(dims))), shape=shape, dtype=dtype)
     return folded if keepdim else reshape(folded, [n for i, n in enumerate(shape) if i not in dims])
 

@@ -14,11 +14,11 @@ import torch
 
 from fusedgnn.program.limits import MAX_TRACED
 from fusedgnn.tracing import nodes
-from fusedgnn.tracing.operations import OPERATIONS, is_random
+from fusedgnn.tracing.operations import apply, is_random
 from fusedgnn.tracing.tape import Node, TraceError
 
 IN_PLACE_OPERATORS = ("add", "sub", "mul", "truediv", "div", "pow", "and", "or", "xor", "mod", "floordiv", "matmul")
-_SIZED = ("view", "reshape", "expand", "new_zeros", "new_ones")  # their first size counts nodes or edges
+_SIZED = ("view", "reshape", "expand", "new_zeros", "new_ones", "new_full")  # their first size counts nodes or edges
 _AS_THEY_ARE = (type(None), type(...), str, torch.dtype)
 
 
@@ -30,6 +30,11 @@ def operation_name(name: str) -> tuple[str, bool]:
             return name[1:], True
         return name, name in ("setitem", "set")
     return (name[:-1], True) if name.endswith("_") else (name, False)
+
+
+def packed(name: str, results: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Several results, in the type that torch gives them."""
+    return getattr(torch.return_types, name)(results) if name in ("max", "min") else results
 
 
 class Recorder:
@@ -53,6 +58,8 @@ class Recorder:
         self.calls += 1
         if self.calls > MAX_TRACED:
             raise TraceError(f"the function runs too many operations; the limit is {MAX_TRACED}")
+        if name == "new_full" and len(args) == 3:
+            args, kwargs = args[:2], {**kwargs, "fill_value": args[2]}
         if name in _SIZED:
             sizes = args[1:] or [kwargs.get("shape", kwargs.get("size"))]
             first, *rest = (sizes[0] or [None]) if isinstance(sizes[0], (tuple, list)) else sizes
@@ -60,6 +67,8 @@ class Recorder:
             kwargs = {key: value for key, value in kwargs.items() if key not in ("shape", "size")}
         elif name == "squeeze" and self.strict and len(args) + len(kwargs) == 1 and 1 in self.counts.values():
             raise TraceError("squeeze removes the dimension of a lone edge or node")
+        elif name == "cross" and len(args) < 3 and kwargs.get("dim") is None and 3 in self.counts.values():
+            raise TraceError("cross without a dim, over three edges or nodes")
         elif name == "batch_norm" and kwargs.get("training") and self.counts["edge"] < 2:
             raise TraceError("batch_norm over fewer than two edges")
         elif name == "to":
@@ -122,8 +131,8 @@ PINNED: list[Node] = []
 
 def _argument(described: Any, name: str) -> Any:
     match described:
-        case ("list", *_) if name == "getitem":
-            raise TraceError("indexing by a list")
+        case ("list", *items) if name == "getitem":
+            return [_argument(item, name) for item in items]
         case ("tuple" | "list", *items):
             return tuple(_argument(item, name) for item in items)
         case ("slice", *bounds):
@@ -142,10 +151,8 @@ def node_of(call: tuple[Any, ...]) -> Any:
     """The node or nodes that a described call gives."""
     name, described, options, in_place, nodes.rules.strict, nodes.rules.autocast, _ = call
     try:
-        if name not in OPERATIONS:
-            raise TraceError(f"{name} has no fused form")
         args = [_argument(each, name) for each in described]
-        result = OPERATIONS[name](*args, **{key: _argument(each, name) for key, each in options})
+        result = apply(name, args, {key: _argument(each, name) for key, each in options})
     except (TypeError, AttributeError, IndexError, ArithmeticError, StopIteration) as error:
         raise TraceError(f"{name} has no fused form for these arguments ({error})") from error
     finally:

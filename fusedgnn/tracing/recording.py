@@ -25,7 +25,7 @@ from torch.overrides import TorchFunctionMode
 from fusedgnn.tracing import effects, nodes, tape
 from fusedgnn.tracing.lazy import FUNCTION, Lazy, found, lazy, mapped, name_of
 from fusedgnn.tracing.operations import CONVERSIONS
-from fusedgnn.tracing.recorder import Recorder, node_of, operation_name
+from fusedgnn.tracing.recorder import Recorder, node_of, operation_name, packed
 from fusedgnn.tracing.shapes import VIEWS
 from fusedgnn.tracing.tape import Node, TraceError
 
@@ -277,7 +277,7 @@ class Recording(Recorder, TorchFunctionMode):
                 value.base, value.writable = captured[0].root, captured[0].writable and "expand" not in name
         elif name == "expand_as":
             values[0].writable = False
-        return tuple(map(self._lazy, values)) if several else self._lazy(values[0])
+        return packed(name, tuple(map(self._lazy, values))) if several else self._lazy(values[0])
 
     def _may_overwrite(self, value: _Value) -> bool:
         shared = any(other is not value and other.root is value.root for other in self._alive(real_too=True))

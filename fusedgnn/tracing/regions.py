@@ -3,6 +3,7 @@
 The result is a plan: plain values, which torch.compile can hold as a constant.
 """
 
+import math
 import os
 from collections import Counter
 from collections.abc import Sequence
@@ -24,7 +25,8 @@ Step = tuple[str, tuple[int, ...], Any, tuple[int, ...], tuple[int, ...]]
 # The steps, the slots of the outputs, and the tape's numbers. Number i is in slot -1 - i, and input i in slot i.
 Plan = tuple[tuple[Step, ...], tuple[int, ...], tuple[float, ...]]
 
-_TORCHS_OWN = ("input", "ids", "linear", "spmm", "rows", "wrap", "apart")
+_TORCHS_OWN = ("input", "ids", "linear", "spmm", "rows", "wrap", "apart", "slice", "positions")
+_MOST_CHOICES = 4  # a kernel that concatenates computes every part at each position
 _FIRST_TEMPORARY = 1 << 20
 
 
@@ -85,8 +87,12 @@ class _Planner:
         for each in every:
             if self._is_torchs(each):
                 self.by_torch.add(each)
+        self.results: set[Node] = set()  # that are stored whatever makes them
         for output in outputs:
             self._join_by_torch(output)
+        for each in every:  # a view of what torch has just been given
+            if each.op in VIEWS and each.args[0] in self.by_torch:
+                self.by_torch.add(each)
         stored = {*outputs, *(arg for each in self.by_torch for arg in each.args)}
         read = [arg for each in every if each.op not in VIEWS for arg in each.args if {each, arg} & self.by_torch]
         self.uses = Counter(map(_root, (*outputs, *read)))
@@ -105,7 +111,10 @@ class _Planner:
 
     def _is_torchs(self, each: Node) -> bool:
         stored = [arg in self.by_torch for arg in each.args]
-        if each.op in _TORCHS_OWN or (each.op == "cat" and each.domain != "edge"):
+        if each.op == "cat":
+            alike = len(each.args) <= _MOST_CHOICES or math.prod(each.args[0].shape) == 1
+            return each.domain != "edge" or not alike or len({arg.shape for arg in each.args}) > 1 or each.integral
+        if each.op in _TORCHS_OWN:
             return True
         if each.op == "cast":  # a wider copy per edge would only add traffic
             widens = each.args[0].floating and each.args[0].dtype.itemsize <= each.dtype.itemsize
@@ -118,7 +127,8 @@ class _Planner:
         return bool(each.args) and not is_exact_in_kernel(each)
 
     def _join_by_torch(self, output: Node) -> None:
-        if output.op == "cat":
+        self.results.add(output)
+        if _root(output).op == "cat":
             self.by_torch.add(output)
             for part in output.args:
                 self._join_by_torch(part)
@@ -133,7 +143,13 @@ class _Planner:
 
     def _by_torch(self, each: Node) -> int:
         op, lead, args = each.op, int(each.domain != "param"), [self.slots[arg] for arg in each.args]
+        copies = op == "cat" or (op == "slice" and self._is_computed(each.args[0]))
+        if copies and each.domain == "edge" and each not in self.results:
+            reason = "a cat of many or unequal parts" if op == "cat" else f"a slice of the result of {each.args[0].op}"
+            self._add("note", [], (self.name, f"{reason} is stored for each edge"))
         match op:
+            case "positions":
+                return self._add(op, [], each.shape[0])
             case "input" | "ids":
                 return each.attr if op == "input" else each.attr[0]
             case "number":
@@ -145,7 +161,10 @@ class _Planner:
             case "permute":
                 return self._add(op, args, (*range(lead), *(lead + dim for dim in each.attr)))
             case "slice":
-                return self._add(op, args, (lead + each.attr[0], each.attr[1], each.shape[each.attr[0]]))
+                dim, picked = each.attr
+                if isinstance(picked, range):
+                    return self._add(op, args, (lead + dim, picked.start, picked.stop, picked.step))
+                return self._add("pick", args, (lead + dim, picked))
             case "cast":
                 return self._add(op, args, each.dtype)
             case "linear":

@@ -4,8 +4,12 @@ Each is a rule that is shown every node, arguments first, and gives a better nod
 """
 
 import math
+from bisect import bisect_right
 from collections.abc import Callable, Sequence
-from functools import lru_cache, reduce
+from functools import lru_cache, partial, reduce
+from itertools import groupby, pairwise
+
+import numpy as np
 
 from fusedgnn.program.functions import FUNCTIONS, REDUCERS
 from fusedgnn.program.limits import MAX_OPERATIONS
@@ -17,7 +21,8 @@ from fusedgnn.tracing.tape import ENDS, Node, Shape, TraceError, walk
 Rule = Callable[[Node], Node | None]
 
 # Each element of the result comes from the same position of the arguments.
-_POSITIONWISE = frozenset({*FUNCTIONS, "cast", "expand", "softmax", "aggregate", "gather"})
+_POSITIONWISE = frozenset({*FUNCTIONS, "cast", "expand", "softmax", "aggregate", "gather", "total"})
+_MOST_RUNS = 16  # into which a slice may be cut
 _NARROW_INPUT = 16  # a product with no more columns costs little per edge
 
 
@@ -35,67 +40,124 @@ def rewritten(outputs: Sequence[Node], rule: Rule) -> tuple[Node, ...]:
     return tuple(new[output] for output in outputs)
 
 
-def _same_dim(shape: Shape, dim: int, reshaped: Shape) -> int | None:
-    """Where a dimension of more than one element stands after a reshape, if it stays whole."""
-    before = math.prod(shape[:dim])
-    return next((i for i, n in enumerate(reshaped) if n == shape[dim] and math.prod(reshaped[:i]) == before), None)
+def _picked_before_reshape(each: Node, dim: int, picked: Sequence[int]) -> Node | None:
+    """The same elements from the argument of a reshape, if there they are all combinations of some positions."""
+    (inner,), shape = each.args, resized(each.shape, dim, len(picked))
+    before, after = math.prod(each.shape[:dim]), math.prod(each.shape[dim + 1 :])
+    # The fewest dimensions of the argument that hold the one that is picked from.
+    first = max(i for i in range(len(inner.shape)) if before % math.prod(inner.shape[:i]) == 0)
+    last = min(i for i in range(first + 1, len(inner.shape) + 1) if after % math.prod(inner.shape[i:]) == 0)
+    group, trailing = inner.shape[first:last], after // math.prod(inner.shape[last:])
+    flat = np.arange(math.prod(group)).reshape(-1, each.shape[dim], trailing)[:, list(picked)]
+    coordinates = np.unravel_index(flat.ravel(), group)
+    sides = [axis.tolist() if len(group) == 1 else list(dict.fromkeys(axis.tolist())) for axis in coordinates]
+    if np.array_equal(np.ravel_multi_index(np.ix_(*sides), group).ravel(), flat.ravel()):
+        for at, side in enumerate(sides, first):
+            inner = _sliced(inner, at, tuple(side))
+        return nodes.reshape(inner, shape)
+    runs = [tuple(run) for _, run in groupby(picked, lambda at: at * trailing // math.prod(group[1:]))]
+    return concatenate([_sliced(each, dim, run) for run in runs], dim) if 1 < len(runs) <= _MOST_RUNS else None
+
+
+def _picked_from_parts(joined: Node, picked: Sequence[int]) -> Node:
+    cuts, parts = _seams(joined), []
+    for i, run in groupby(picked, lambda at: bisect_right(cuts, at) - 1):
+        parts.append(_sliced(joined.args[i], joined.attr, tuple(at - cuts[i] for at in run)))
+    return concatenate(parts, joined.attr)
 
 
 @lru_cache(maxsize=16384)  # there may be exponentially many paths to a shared value
-def _sliced(each: Node, dim: int, start: int, length: int) -> Node:
-    if length == each.shape[dim]:
-        return each
-    op, args, shape = each.op, list(each.args), resized(each.shape, dim, length)
-    if op == "cat" and each.attr == dim:
-        parts = []
-        for part in args:
-            first, last = max(start, 0), min(start + length, part.shape[dim])
-            parts += [_sliced(part, dim, first, last - first)] if first < last else []
-            start -= part.shape[dim]
-        joined = concatenate(parts, dim)
-        return joined if joined.domain == each.domain else joined.then("expand", domain=each.domain)
-    if op in _POSITIONWISE or op in ("fold", "cat", "lookup"):
-        back = len(shape) - dim
+def _sliced(each: Node, dim: int, picked: Sequence[int]) -> Node:
+    plain = nodes.pick(each, dim, picked)
+    if plain is each or plain.op != "slice":
+        return plain
+    op, args, attr, picked = each.op, list(each.args), each.attr, plain.attr[1]
+    if (op, attr) == ("cat", dim) or op == "reshape":
+        found = _picked_from_parts(each, picked) if op == "cat" else _picked_before_reshape(each, dim, picked)
+        return nodes.expand(found or plain, plain.shape, each.domain)
+    if op == "slice" and attr[0] == dim:
+        return _sliced(args[0], dim, tuple(attr[1][at] for at in picked))
+    if op == "dropout" and isinstance(picked, range) and picked.step == 1 and math.prod(each.shape[:dim]) == 1:
+        args[0], attr = _sliced(args[0], dim, picked), (attr or 0) + picked.start * math.prod(each.shape[dim + 1 :])
+    elif op in _POSITIONWISE or op in ("fold", "cat", "lookup"):
+        back = len(each.shape) - dim
         for i, arg in enumerate(args):
             if len(arg.shape) >= back and arg.shape[-back] > 1:
-                args[i] = _sliced(arg, len(arg.shape) - back, start, length)
-    elif op == "linear" and each.domain == "edge" and dim == len(shape) - 1:
-        args[1:] = [_sliced(arg, 0, start, length) for arg in args[1:]]
+                args[i] = _sliced(arg, len(arg.shape) - back, picked)
+    elif op == "linear" and each.domain == "edge" and dim == len(each.shape) - 1:
+        args[1:] = [_sliced(arg, 0, picked) for arg in args[1:]]
     elif op == "permute" or (op == "linear" and each.domain == "edge"):
-        args[0] = _sliced(args[0], each.attr[dim] if op == "permute" else dim, start, length)
-    elif op == "reshape" and (inner := _same_dim(each.shape, dim, args[0].shape)) is not None:
-        args[0] = _sliced(args[0], inner, start, length)
+        args[0] = _sliced(args[0], attr[dim] if op == "permute" else dim, picked)
     else:
-        return nodes.narrow(each, dim, start, length)
-    return each.but(args=tuple(args), shape=shape)
+        return plain
+    return each.but(args=tuple(args), attr=attr, shape=plain.shape)
 
 
 def push_slices_down(each: Node) -> Node | None:
     """A program cannot slice, but its operands can be views."""
-    return _sliced(each.args[0], *each.attr, each.shape[each.attr[0]]) if each.op == "slice" else None
+    return _sliced(each.args[0], *each.attr) if each.op == "slice" else None
 
 
 def _seams(each: Node) -> list[int]:
     return [sum(part.shape[each.attr] for part in each.args[:i]) for i in range(len(each.args) + 1)]
 
 
+def _reshaped_parts(joined: Node, shape: Shape) -> Node | None:
+    """A reshape keeps the parts apart if their dimension still begins one, and each fills whole steps of it."""
+    before = math.prod(joined.shape[: joined.attr])
+    dim = max((i for i in range(len(shape)) if math.prod(shape[:i]) == before), default=None)
+    if dim is None:
+        return None
+    step = math.prod(resized(shape, dim, 1))
+    if any(math.prod(part.shape) % step for part in joined.args):
+        return None
+    parts = [nodes.reshape(part, resized(shape, dim, math.prod(part.shape) // step)) for part in joined.args]
+    return concatenate([rewritten([part], _narrowed_and_lifted)[0] for part in parts], dim)
+
+
+def _is_joined(each: Node) -> bool:
+    return each.op == "cat" and each.domain == "edge"
+
+
+def _before_interleaving(each: Node) -> Node | None:
+    """What follows `stack(...).flatten()` is done before the flattening, where the parts are still apart."""
+    woven = next((arg for arg in each.args if arg.op == "reshape" and _is_joined(arg.args[0])), None)
+    if woven is None or each.op not in _POSITIONWISE or each.op == "expand":
+        return None
+    if any(arg.shape != each.shape and math.prod(arg.shape) > 1 for arg in each.args):
+        return None
+    shape = woven.args[0].shape
+    args = [
+        nodes.reshape(arg, shape if arg.shape == each.shape else (1,) * len(shape)) if arg.shape else arg
+        for arg in each.args
+    ]
+    unwoven = each.but(args=tuple(args), shape=shape)
+    return nodes.reshape(lift_concatenations(unwoven) or unwoven, each.shape)
+
+
 def lift_concatenations(each: Node) -> Node | None:
     """Nor can it concatenate: what follows a `cat` per edge is done to each part, until a product or the end."""
-    joined = next((arg for arg in each.args if arg.op == "cat" and arg.domain == "edge"), None)
+    joined = next(filter(_is_joined, each.args), None)
     if joined is None:
-        return None
+        return _before_interleaving(each)
     dim, cuts = joined.attr + len(each.shape) - len(joined.shape), _seams(joined)
-    if each.op == "reshape" and (moved := _same_dim(joined.shape, joined.attr, each.shape)) is not None:
-        parts = [nodes.reshape(part, resized(each.shape, moved, part.shape[joined.attr])) for part in joined.args]
-        return concatenate(parts, moved)
+    if each.op == "reshape":
+        return _reshaped_parts(joined, each.shape)
     if each.op == "fold" and dim in each.attr[1]:
-        combine = {"sum": "add", "prod": "mul"}.get(each.attr[0])  # a maximum of maxima would share ties unevenly
+        combine = {"sum": "add", "prod": "mul"}.get(each.attr[0])
+        # A maximum of maxima would share ties unevenly.
+        if each.attr[0] in ("max", "min") and all(part.op == "detach" or not part.floating for part in joined.args):
+            combine = each.attr[0]
         folds = [each.but(args=(part,), domain=part.domain) for part in joined.args]
-        return combine and reduce(lambda a, b: nodes.call(combine, a, b), folds)  # type: ignore[return-value]
+        folds = [rewritten([fold], _narrowed_and_lifted)[0] for fold in folds] if combine else []
+        return reduce(partial(nodes.call, combine), folds) if combine else None
     if each.op == "permute":
         return concatenate([nodes.permute(part, each.attr) for part in joined.args], each.attr.index(dim))
-    if each.op in _POSITIONWISE or each.op == "fold":
-        parts = [_sliced(each, dim, cuts[i], cuts[i + 1] - cuts[i]) for i in range(len(cuts) - 1)]
+    across_rows = each.op == "linear" and dim < len(each.shape) - 1
+    if each.op in _POSITIONWISE or each.op in ("fold", "dropout") or across_rows:
+        parts = [_sliced(each, dim, range(start, stop)) for start, stop in pairwise(cuts)]
+        if any(part.op == "slice" and part.args[0] is each for part in parts):
+            return None
         return concatenate([rewritten([part], _narrowed_and_lifted)[0] for part in parts], dim)
     return None
 
@@ -109,7 +171,7 @@ def _narrowed_and_lifted(each: Node) -> Node | None:
         and each.args[0].domain in ENDS
     ):
         return each.args[0]
-    if each.op in FUNCTIONS or each.op in ("cast", "fold", "reshape", "permute"):
+    if each.op in FUNCTIONS or each.op in ("cast", "fold", "reshape", "permute", "linear"):
         each = each.but(domain=nodes.join(each.args))
     return lift_concatenations(each) or each
 
@@ -125,9 +187,8 @@ def split_product_over_concatenation(each: Node) -> Node | None:
     if each.op != "linear" or (each.args[0].op, each.args[0].attr) != ("cat", len(each.shape) - 1):
         return None
     joined, weight, *bias = each.args
-    cuts = _seams(joined)
-    terms = [linear(part, _sliced(weight, 1, cuts[i], cuts[i + 1] - cuts[i])) for i, part in enumerate(joined.args)]
-    return _with_bias(terms, bias)
+    columns = [_sliced(weight, 1, range(start, stop)) for start, stop in pairwise(_seams(joined))]
+    return _with_bias(list(map(linear, joined.args, columns)), bias)
 
 
 def split_product_over_ends(each: Node) -> Node | None:

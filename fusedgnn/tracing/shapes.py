@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any
 
 from fusedgnn.tracing import indexing, nodes
@@ -51,8 +52,8 @@ def _expand_as(input: Any, other: Any) -> Node:
     return nodes.expand(nodes.lift(input, other), other.shape, "row" if other.domain == "row" else "edge")
 
 
-def _repeat(input: Node, *sizes: Any) -> Node:
-    rows, *times = _listed(sizes)
+def _repeat(input: Node, *sizes: Any, repeats: Any = None) -> Node:
+    rows, *times = repeats or _listed(sizes)
     if len(times) != len(input.shape) or rows != 1:
         raise TraceError("repeat along the edges")
     pairs = list(zip(times, input.shape, strict=True))
@@ -60,14 +61,28 @@ def _repeat(input: Node, *sizes: Any) -> Node:
     return nodes.reshape(nodes.expand(spaced, [n for pair in pairs for n in pair]), list(map(math.prod, pairs)))
 
 
+def _tile(input: Node, *sizes: Any, dims: Any = None) -> Node:
+    times = dims or _listed(sizes)
+    return _repeat(input, *[1] * (len(input.shape) + 1 - len(times)), *times)
+
+
+def _repeat_interleave(input: Node, repeats: int, dim: int | None = None, *, output_size: Any = None) -> Node:
+    at = item_dim(input, dim or 0, "repeat_interleave")
+    before, size, after = input.shape[:at], input.shape[at], input.shape[at + 1 :]
+    if type(repeats) is not int or output_size not in (None, size * repeats):
+        raise TraceError("repeat_interleave by a tensor of counts")
+    spaced = nodes.expand(nodes.reshape(input, (*before, size, 1, *after)), (*before, size, repeats, *after))
+    return nodes.reshape(spaced, (*before, size * repeats, *after))
+
+
 def _unsqueeze(input: Node, dim: int) -> Node:
     at = item_dim(input, dim, "unsqueeze", extra=1)
     return nodes.reshape(input, (*input.shape[:at], 1, *input.shape[at:]))
 
 
-def _squeeze(input: Node, dim: int | None = None) -> Node:
-    at = None if dim is None else item_dim(input, dim, "squeeze")
-    return nodes.reshape(input, [n for i, n in enumerate(input.shape) if n != 1 or at not in (None, i)])
+def _squeeze(input: Node, dim: Any = None) -> Node:
+    at = range(len(input.shape)) if dim is None else [item_dim(input, d, "squeeze") for d in _listed([dim])]
+    return nodes.reshape(input, [n for i, n in enumerate(input.shape) if n != 1 or i not in at])
 
 
 def _flatten(input: Node, start_dim: int = 0, end_dim: int = -1) -> Node:
@@ -82,8 +97,8 @@ def _unflatten(input: Node, dim: int, sizes: Sequence[int]) -> Node:
     return nodes.reshape(input, (*input.shape[:at], *_inferred(sizes, input.shape[at]), *input.shape[at + 1 :]))
 
 
-def _permute(input: Node, *dims: Any) -> Node:
-    order = _listed(dims)
+def _permute(input: Node, *listed: Any, dims: Any = None) -> Node:
+    order = dims or _listed(listed)
     if not order or order[0] % len(order) != 0:
         raise TraceError("permute moves the edges' dimension")
     return nodes.permute(input, [item_dim(input, dim, "permute") for dim in order[1:]])
@@ -92,6 +107,50 @@ def _permute(input: Node, *dims: Any) -> Node:
 def _transpose(input: Node, dim0: int, dim1: int) -> Node:
     a, b = item_dim(input, dim0, "transpose"), item_dim(input, dim1, "transpose")
     return nodes.permute(input, [b if i == a else a if i == b else i for i in range(len(input.shape))])
+
+
+def _movedim(input: Node, source: Any, destination: Any) -> Node:
+    old, new = ([item_dim(input, dim, "movedim") for dim in _listed([dims])] for dims in (source, destination))
+    if not len(old) == len(new) == len(set(new)):
+        raise TraceError("movedim needs one destination for each source")
+    rest, moved = (i for i in range(len(input.shape)) if i not in old), dict(zip(new, old, strict=True))
+    return nodes.permute(input, [moved[i] if i in moved else next(rest) for i in range(len(input.shape))])
+
+
+def _diagonal(input: Node, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Node:
+    square = _movedim(input, (dim1, dim2), (-2, -1))
+    *before, rows, columns = square.shape
+    picked = [row * columns + row + offset for row in range(rows) if 0 <= row + offset < columns]
+    return nodes.pick(nodes.reshape(square, (*before, rows * columns)), len(before), picked)
+
+
+def _flip(input: Node, *listed: Any, dims: Any = None) -> Node:
+    for at in {item_dim(input, dim, "flip") for dim in dims or _listed(listed)}:
+        input = nodes.pick(input, at, range(input.shape[at])[::-1])
+    return input
+
+
+def _roll(input: Node, shifts: Any, dims: Any = 0) -> Node:
+    if len(_listed([shifts])) != len(_listed([dims])):
+        raise TraceError("roll needs a dimension for each shift")
+    for shift, dim in zip(_listed([shifts]), _listed([dims]), strict=True):
+        size = input.shape[at := item_dim(input, dim, "roll")]
+        input = nodes.pick(input, at, [(i - shift) % size for i in range(size)])
+    return input
+
+
+def _pad(input: Node, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Node:
+    if mode != "constant" or len(pad) % 2 or any(pad[2 * len(input.shape) :]) or len(pad) > 2 * len(input.shape) + 2:
+        raise TraceError("pad along the edges, or other than with a constant")
+    domain = "row" if input.domain == "row" else "edge"
+    for at, before, after in zip(reversed(range(len(input.shape))), pad[::2], pad[1::2], strict=False):
+        left, right = (
+            [nodes.filled(value or 0.0, nodes.resized(input.shape, at, size), domain, input.dtype)] if size > 0 else []
+            for size in (before, after)
+        )
+        kept = nodes.pick(input, at, range(max(-before, 0), input.shape[at] + min(after, 0)))
+        input = nodes.concatenate([*left, kept, *right], at)
+    return input
 
 
 def _parts(tensors: Sequence[Any]) -> list[Node]:
@@ -109,6 +168,11 @@ def _cat(tensors: Sequence[Any], dim: int = 0) -> Node:
 
 def _stack(tensors: Sequence[Any], dim: int = 0) -> Node:
     return _cat([_unsqueeze(part, dim) for part in _parts(tensors)], dim)
+
+
+def _column_stack(tensors: Sequence[Any]) -> Node:
+    columns = [nodes.reshape(each, each.shape or (1,)) if isinstance(each, Node) else each for each in tensors]
+    return _cat(columns, 1)
 
 
 def _split(tensor: Node, split_size_or_sections: Any, dim: int = 0) -> tuple[Node, ...]:
@@ -129,6 +193,36 @@ def _chunk(input: Node, chunks: int, dim: int = 0) -> tuple[Node, ...]:
     return _split(input, -(-input.shape[item_dim(input, dim, "chunk")] // chunks), dim)
 
 
+def _tensor_split(input: Node, indices_or_sections: Any, dim: int = 0) -> tuple[Node, ...]:
+    total, cuts = input.shape[at := item_dim(input, dim, "tensor_split")], indices_or_sections
+    if not isinstance(cuts, tuple):
+        nodes.check_pieces("tensor_split", cuts)
+        return _split(input, tuple(total // cuts + (i < total % cuts) for i in range(cuts)), dim)
+    return tuple(nodes.pick(input, at, range(total)[start:stop]) for start, stop in pairwise((0, *cuts, total)))
+
+
+def _position(index: Any, size: int) -> int:
+    if type(index) is not int or not -size <= index < size:
+        raise TraceError("indexing other than by slices, positions in range and one list of those")
+    return index % size
+
+
+def _narrow(input: Node, dim: int, start: int, length: int) -> Node:
+    size = input.shape[at := item_dim(input, dim, "narrow")]
+    if _position(start, size) + length > size:
+        raise TraceError(f"narrow reaches beyond {input}")
+    return nodes.narrow(input, at, start % size, length)
+
+
+def _select(input: Node, dim: int, index: int) -> Node:
+    return _squeeze(_narrow(input, dim, index, 1), dim)
+
+
+def _unbind(input: Node, dim: int = 0) -> tuple[Node, ...]:
+    nodes.check_pieces("unbind", size := input.shape[item_dim(input, dim, "unbind")])
+    return tuple(_select(input, dim, index) for index in range(size))
+
+
 def _getitem(input: Any, key: Any) -> Node:
     keys = list(key) if type(key) is tuple else [key]
     if not isinstance(input, Node) or (len(keys) == 1 and isinstance(keys[0], Node)):
@@ -138,22 +232,19 @@ def _getitem(input: Any, key: Any) -> Node:
     keys = [each for k in keys for each in (rest if k is Ellipsis else [k])]
     if given > len(input.shape) + 1 or keys[:1] != [slice(None)]:
         raise TraceError("indexing along the edges")
+    if sum(isinstance(k, list) for k in keys) > 1:
+        raise TraceError("indexing by several lists")
     shape, dim = [], 0
     for k in keys[1:]:
         if k is None:
             shape.append(1)
             continue
         size = input.shape[dim]
-        if isinstance(k, slice) and k.step in (None, 1):
-            start, stop, _ = k.indices(size)
-            shape.append(stop - start)
-        elif type(k) is int and -size <= k < size:
-            start, stop = k % size, k % size + 1
+        if isinstance(k, slice) and (k.step is None or k.step > 0):
+            input = nodes.pick(input, dim, range(size)[k])
         else:
-            raise TraceError("indexing other than by a plain slice or a position in range")
-        if stop <= start:
-            raise TraceError("an empty slice")
-        input = nodes.narrow(input, dim, start, stop - start)
+            input = nodes.pick(input, dim, [_position(index, size) for index in (k if isinstance(k, list) else [k])])
+        shape += [] if type(k) is int else [input.shape[dim]]
         dim += 1
     return nodes.reshape(input, (*shape, *input.shape[dim:]))
 
@@ -161,7 +252,6 @@ def _getitem(input: Any, key: Any) -> Node:
 #: Their results share memory with their first argument in torch, or may.
 VIEWS: dict[str, Callable[..., Any]] = {
     "view": _view,
-    "reshape": _view,
     "view_as": lambda input, other: _view(input, *_sizes_of(other)),
     "expand": _expand,
     "expand_as": _expand_as,
@@ -171,10 +261,37 @@ VIEWS: dict[str, Callable[..., Any]] = {
     "unflatten": _unflatten,
     "permute": _permute,
     "transpose": _transpose,
+    "movedim": _movedim,
+    "mT": lambda input: _transpose(input, -2, -1),
+    "diagonal": _diagonal,
     "contiguous": lambda input: input,
-    "detach": lambda input: nodes.call("detach", input) if input.floating else input,
+    "detach": nodes.detach,
     "split": _split,
     "chunk": _chunk,
+    "tensor_split": _tensor_split,
+    "unbind": _unbind,
+    "narrow": _narrow,
+    "select": _select,
     "getitem": _getitem,
 }
-OPERATIONS: dict[str, Callable[..., Any]] = dict(VIEWS, repeat=_repeat, cat=_cat, concat=_cat, stack=_stack)
+nodes.add_synonyms(
+    VIEWS,
+    view="reshape",
+    view_as="reshape_as",
+    transpose="swapaxes swapdims",
+    movedim="moveaxis",
+    split="split_with_sizes",
+)
+OPERATIONS: dict[str, Callable[..., Any]] = {
+    **VIEWS,
+    **dict.fromkeys(("cat", "concat", "concatenate"), _cat),
+    "stack": _stack,
+    "hstack": lambda tensors: _cat(tensors, 1),
+    "column_stack": _column_stack,
+    "repeat": _repeat,
+    "tile": _tile,
+    "repeat_interleave": _repeat_interleave,
+    "flip": _flip,
+    "roll": _roll,
+    "pad": _pad,
+}

@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value
 
 from fusedgnn.tracing.lazy import FUNCTION, STAND_INS, intercept_functions, spelling
 from fusedgnn.tracing.operations import CONVERSIONS, OPERATIONS
-from fusedgnn.tracing.recorder import IN_PLACE_OPERATORS, PINNED, Recorder, node_of, operation_name
+from fusedgnn.tracing.recorder import IN_PLACE_OPERATORS, PINNED, Recorder, node_of, operation_name, packed
 from fusedgnn.tracing.shapes import VIEWS
 from fusedgnn.tracing.tape import TraceError
 
@@ -24,6 +24,7 @@ _OPERATORS = (
     *(prefix + name for prefix in ("", "r") for name in _ARITHMETIC),
     *(f"i{name}" for name in IN_PLACE_OPERATORS),
     *("neg", "abs", "lt", "le", "gt", "ge", "eq", "ne", "and", "or", "invert", "getitem", "setitem", "mod", "floordiv"),
+    *("pos", "xor"),
 )
 _positions: dict[Any, int] = {}
 
@@ -106,7 +107,7 @@ class Symbols(Recorder):
         if name in VIEWS and isinstance(first, Symbol):
             first.aliased = True
         symbols = tuple([Symbol(self, result, name in VIEWS and isinstance(first, Symbol)) for result in results])
-        return symbols if several else symbols[0]
+        return packed(name, symbols) if several else symbols[0]
 
     def _free(self, value: Any) -> Any:
         """A number that varies from call to call as a tensor, so that it compiles nothing."""
@@ -144,6 +145,10 @@ class Symbol:
     @property
     def ndim(self) -> int:
         return 1 + len(self.item)
+
+    @property
+    def mT(self) -> Any:
+        return self.recorder.call("mT", None, (self,), {})
 
     def size(self, dim: int | None = None) -> Any:
         return self.shape if dim is None else self.shape[dim]

@@ -118,8 +118,9 @@ def _has_right_shape(each: Node) -> bool:
             return math.prod(first) == math.prod(each.shape)
         case "permute", order:
             return each.shape == tuple(first[i] for i in order)
-        case "slice", (dim, start):
-            return 0 <= start <= first[dim] - each.shape[dim] and len(first) == len(each.shape)
+        case "slice", (dim, picked):
+            fits = 0 <= min(picked) <= max(picked) < first[dim]
+            return fits and each.shape == (*first[:dim], len(picked), *first[dim + 1 :])
         case "cat", dim:
             return each.shape[dim] == sum(shape[dim] for shape in shapes)
         case "fold", (_, dims):
