@@ -151,12 +151,24 @@ def _rows(graph: Graph, wraps: bool, table: Tensor, index: Tensor) -> Tensor:
     return table[index] if wraps else table.index_select(0, index.flatten()).view(*index.shape, *table.shape[1:])
 
 
+def _in_order(graph: Graph, _: None, ids: Tensor) -> Tensor:
+    own = ids == torch.arange(len(ids), device=ids.device)
+    if not own.all():
+        raise TraceError("rows that are appended to the edges go to other nodes than their own")
+    return own
+
+
 _STEPS: dict[str, Callable[..., Any]] = {
     "const": lambda graph, value: value,
     "reshape": lambda graph, attr, x: x.reshape((*x.shape[: attr[0]], *attr[1])),
     "permute": lambda graph, order, x: x.permute(order),
     "slice": lambda graph, attr, x: x[(*[slice(None)] * attr[0], slice(*attr[1:]))],
     "pick": lambda graph, attr, x: x.index_select(attr[0], torch.tensor(attr[1], device=x.device)),
+    "front": lambda graph, dim, x: x.movedim(dim, 0),
+    "moved": lambda graph, dim, x: x.movedim(0, dim).clone(memory_format=torch.contiguous_format),
+    "half": lambda graph, domain, x: x[: graph.num_edges] if domain == "edge" else x[graph.num_edges :],
+    "looped": lambda graph, _, *halves: torch.cat(halves),
+    "in_order": _in_order,
     "positions": lambda graph, count: torch.arange(count, dtype=torch.float32, device=graph.device),
     "note": lambda graph, attr: _left_to_torch(*attr),
     "cast": lambda graph, dtype, x: x.to(dtype),

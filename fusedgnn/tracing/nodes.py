@@ -17,12 +17,15 @@ from fusedgnn.tracing.tape import ENDS, Node, Shape, TraceError, node
 # Any other number is an operand, so that changing it compiles nothing.
 _COMPILED_IN = {number.hex() for number in (0.0, 1.0, -1.0, 2.0, 0.5, math.inf, -math.inf)}
 _KEEP_INTEGERS = ("add", "sub", "mul", "neg", "square", "pow", "max", "min", "abs", "relu", "floor", "detach", "where")
+#: Operations that take sizes, of which the recorder puts first the one that counts nodes or edges.
+SIZED = ("view", "reshape", "expand", "new_zeros", "new_ones", "new_full")
 _SELECTING = COMPARISONS | {"where", "max", "min"}
 
 
 class _Rules(threading.local):
     strict = False  # broadcast exactly as torch does; otherwise one number per edge goes with any shape
     autocast: torch.dtype | None = None
+    any_layout = False  # the front end can hold "moved" and "looped" nodes
 
 
 rules = _Rules()
@@ -35,9 +38,61 @@ class Given(NamedTuple):
     shape: Shape
     dtype: torch.dtype
     rows: tuple[str, ...]  # the domains that have as many items as it has rows
+    later: tuple[tuple[int, str], ...] = ()  # the same for its other dimensions
+    at: int = 0  # the dimension of the real tensor that `shape` has first
 
     def over(self, domain: str) -> Node:
-        return node("input", (), self.slot, self.shape[domain != "param" :], domain, self.dtype)
+        if domain == "param" and self.at:
+            raise TraceError("a tensor whose rows are not its first dimension is neither per edge nor per node")
+        whole = node("input", (), self.slot, self.shape[domain != "param" :], domain, self.dtype)
+        whole = whole.then("front", self.at) if self.at else whole
+        return looped(*(whole.then("half", domain=half) for half in ("edge", "row"))) if domain == "looped" else whole
+
+    def rows_at(self, dim: int) -> tuple[str, ...]:
+        return tuple(domain for at, domain in self.later if at == dim) if dim else self.rows
+
+    def by(self, dim: int) -> Given:
+        """With that dimension first."""
+        shape = (self.shape[dim], *self.shape[:dim], *self.shape[dim + 1 :])
+        return Given(self.slot, shape, self.dtype, self.rows_at(dim), (), dim)
+
+
+def among(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Node]:
+    """The nodes that a call is given."""
+    values = (*args, *kwargs.values())
+    return [n for v in values for n in ([v] if isinstance(v, Node) else among(v, {}) if type(v) is tuple else ())]
+
+
+def moved(each: Node, dim: int) -> Node:
+    """The tensor that has the node's edges or nodes as dimension `dim`. See `placement.py`."""
+    return each.then("moved", dim) if dim else each
+
+
+def unmoved(each: Node) -> Node:
+    return each.args[0] if each.op == "moved" else each
+
+
+def edges_dim(each: Any, otherwise: int = 0) -> int:
+    return otherwise if not isinstance(each, Node) else each.attr if each.op == "moved" else 0
+
+
+def looped(edges: Node, targets: Node) -> Node:
+    """A row for each edge, and then one for each target. See `loops.py`."""
+    if home(edges) != "edge" or (targets.domain, targets.shape) != ("row", edges.shape):
+        raise TraceError("this has no fused form for edges that are followed by a row for each node")
+    return edges.but(op="looped", args=(edges, targets), attr=None, domain="looped")
+
+
+def full_shape(each: Node, counts: dict[str, int]) -> Shape:
+    at = edges_dim(each)
+    return (*each.shape[:at], counts[counted(each)], *each.shape[at:])
+
+
+def stored(slot: int, like: Node) -> Node:
+    """What stands for a node once its tensor is an input."""
+    at, domain = edges_dim(like), "edge" if like.domain in ENDS else like.domain
+    shape = like.shape if domain == "param" else (-1, *like.shape)
+    return moved(Given(slot, shape, like.dtype, (), (), at).over(domain), at)
 
 
 def add_synonyms(table: dict[str, Any], **synonyms: str) -> None:
@@ -61,12 +116,25 @@ def filled(value: float, shape: Shape, domain: str, dtype: torch.dtype, rows: tu
 
 def counted(like: Node) -> str:
     """The domain whose count is the node's number of rows."""
-    return "target" if like.domain == "row" else "edge"
+    return "target" if like.domain == "row" else home(like)
+
+
+def home(like: Node) -> str:
+    """The domain of a new tensor with the node's rows."""
+    return like.domain if like.domain in ("row", "looped") else "edge"
 
 
 def in_full(each: Node) -> Node:
     """The node with a row for each edge, if it depends on one end alone."""
+    if each.op == "moved":
+        return moved(in_full(each.args[0]), each.attr)
     return each.then("expand", domain="edge") if each.domain in ENDS else each
+
+
+def factors_of(dropout: Node) -> Node:
+    """What a dropout multiplies its argument by."""
+    inner = unmoved(dropout)
+    return moved(inner.but(args=(filled(1, inner.shape, "edge", inner.dtype), *inner.args[1:])), edges_dim(dropout))
 
 
 def check_pieces(name: str, count: int) -> None:
@@ -192,6 +260,8 @@ def cast(each: Node, dtype: torch.dtype) -> Node:
     """Within a kernel arithmetic stays in the accumulation type, so there this only sets the type of the result."""
     if dtype is each.dtype:
         return each
+    if each.op in ("moved", "looped"):
+        return each.but(args=tuple(cast(arg, dtype) for arg in each.args), dtype=dtype)
     if dtype is torch.bool:
         return call("ne", each, 0)
     if dtype.is_complex or (each.floating and not dtype.is_floating_point):
@@ -229,6 +299,8 @@ def resized(shape: Shape, dim: int, size: int) -> Shape:
 def reshape(each: Node, shape: Sequence[int]) -> Node:
     if math.prod(shape) != math.prod(each.shape) or min(shape, default=0) < 0:
         raise TraceError(f"reshaping the items of {each} to {list(shape)} mixes edges")
+    if each.op == "looped":
+        return looped(*(reshape(half, shape) for half in each.args))
     each = each.args[0] if each.op == "reshape" and (shape or each.domain != "param") else each
     return each if tuple(shape) == each.shape else each.then("reshape", shape=tuple(shape))
 
@@ -236,6 +308,8 @@ def reshape(each: Node, shape: Sequence[int]) -> Node:
 def permute(each: Node, order: Sequence[int]) -> Node:
     if sorted(order) != list(range(len(each.shape))):
         raise TraceError(f"permute: {each} cannot take that order")
+    if each.op == "looped":
+        return looped(*(permute(half, order) for half in each.args))
     return each.then("permute", tuple(order), shape=tuple(each.shape[i] for i in order))
 
 

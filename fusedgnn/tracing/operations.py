@@ -1,11 +1,22 @@
 """The table of operations: torch's functions and methods, by name, over nodes. Each takes torch's own arguments."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
 
-from fusedgnn.tracing import contractions, indexing, nodes, normalisation, pointwise, reductions, shapes
+from fusedgnn.tracing import (
+    contractions,
+    indexing,
+    loops,
+    nodes,
+    normalisation,
+    placement,
+    pointwise,
+    reductions,
+    shapes,
+)
 from fusedgnn.tracing.nodes import Given, call, cast
 from fusedgnn.tracing.tape import Node, TraceError, node
 
@@ -97,4 +108,20 @@ def apply(name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
     """The node or nodes that a call gives."""
     if name not in OPERATIONS:
         raise TraceError(f"{name} has no fused form")
-    return OPERATIONS[name](*args, **{_NUMPY_NAMES.get(key, key): value for key, value in kwargs.items()})
+    operation, kwargs = OPERATIONS[name], {_NUMPY_NAMES.get(key, key): value for key, value in kwargs.items()}
+    if not nodes.rules.any_layout:
+        return operation(*args, **kwargs)
+
+    def run(*given: Any, **options: Any) -> Any:
+        if loops.is_needed(name, list(given), options):
+            return loops.apply(name, operation, list(given), options)
+        return operation(*given, **options)
+
+    if placement.is_needed(args, kwargs):
+        return placement.apply(name, operation, run, args, kwargs)
+    try:
+        return run(*args, **kwargs)
+    except TraceError:
+        with suppress(TraceError, TypeError, AttributeError, IndexError):  # it may be the call that moves the edges
+            return placement.apply(name, operation, run, args, kwargs)
+        raise

@@ -25,7 +25,8 @@ Step = tuple[str, tuple[int, ...], Any, tuple[int, ...], tuple[int, ...]]
 # The steps, the slots of the outputs, and the tape's numbers. Number i is in slot -1 - i, and input i in slot i.
 Plan = tuple[tuple[Step, ...], tuple[int, ...], tuple[float, ...]]
 
-_TORCHS_OWN = ("input", "ids", "linear", "spmm", "rows", "wrap", "apart", "slice", "positions")
+_TORCHS_OWN = ("input", "ids", "linear", "spmm", "rows", "wrap", "apart", "slice", "positions", "in_order")
+_AS_GIVEN, _AS_RETURNED = ("front", "half"), ("moved", "looped")  # to and from the layouts that programs have
 _MOST_CHOICES = 4  # a kernel that concatenates computes every part at each position
 _FIRST_TEMPORARY = 1 << 20
 
@@ -66,15 +67,14 @@ def _varying_with(output: Node) -> set[int]:
 
 def _whole(output: Node) -> Node:
     """A rewrite may find that an output, or a part of it, depends on one end alone. It still needs a row per edge."""
-    return (
-        output.but(args=tuple(map(_whole, output.args)))
-        if output.op == "cat" and output.domain == "edge"
-        else nodes.in_full(output)
-    )
+    if output.op in _AS_RETURNED or (output.op, output.domain) == ("cat", "edge"):
+        parts = tuple(map(_whole, output.args))
+        return output.but(args=parts, domain="edge" if output.domain in tape.ENDS else output.domain)
+    return nodes.in_full(output)
 
 
 def _root(each: Node) -> Node:
-    return _root(each.args[0]) if each.op in (*VIEWS, "apart") else each
+    return _root(each.args[0]) if each.op in (*VIEWS, *_AS_GIVEN, "apart") else each
 
 
 class _Planner:
@@ -114,7 +114,7 @@ class _Planner:
         if each.op == "cat":
             alike = len(each.args) <= _MOST_CHOICES or math.prod(each.args[0].shape) == 1
             return each.domain != "edge" or not alike or len({arg.shape for arg in each.args}) > 1 or each.integral
-        if each.op in _TORCHS_OWN:
+        if each.op in (*_TORCHS_OWN, *_AS_GIVEN, *_AS_RETURNED):
             return True
         if each.op == "cast":  # a wider copy per edge would only add traffic
             widens = each.args[0].floating and each.args[0].dtype.itemsize <= each.dtype.itemsize
@@ -128,7 +128,7 @@ class _Planner:
 
     def _join_by_torch(self, output: Node) -> None:
         self.results.add(output)
-        if _root(output).op == "cat":
+        if _root(output).op in ("cat", *_AS_RETURNED):
             self.by_torch.add(output)
             for part in output.args:
                 self._join_by_torch(part)
@@ -170,7 +170,9 @@ class _Planner:
             case "linear":
                 borrowed = _root(each.args[0]).op == "input"
                 return self._add(op, args, (self.name, each.domain, each.dtype, borrowed))
-            case "spmm" | "rows" | "wrap" | "apart":
+            case "half":
+                return self._add(op, args, each.domain)
+            case "spmm" | "rows" | "wrap" | "apart" | "front" | "moved" | "looped" | "in_order":
                 return self._add(op, args, each.attr)
             case "aggregate":
                 return self._add(op, [self._aligned(each.args[0], "edge", each.shape)], (self.name, each.attr))

@@ -10,7 +10,7 @@ from fusedgnn.tracing.nodes import Given, counted, item_dim
 from fusedgnn.tracing.tape import Node, TraceError
 
 
-def _listed(given: Sequence[Any]) -> Sequence[int]:
+def listed(given: Sequence[Any]) -> Sequence[int]:
     return given[0] if len(given) == 1 and isinstance(given[0], tuple) else given
 
 
@@ -47,13 +47,13 @@ def _spread(value: Any, like: Node) -> Node:
 
 
 def _expand_as(input: Any, other: Any) -> Node:
-    if isinstance(input, Node):
+    if isinstance(input, Node) and input.domain != "param":
         return _expand(input, *_sizes_of(other))
     return nodes.expand(nodes.lift(input, other), other.shape, "row" if other.domain == "row" else "edge")
 
 
 def _repeat(input: Node, *sizes: Any, repeats: Any = None) -> Node:
-    rows, *times = repeats or _listed(sizes)
+    rows, *times = repeats or listed(sizes)
     if len(times) != len(input.shape) or rows != 1:
         raise TraceError("repeat along the edges")
     pairs = list(zip(times, input.shape, strict=True))
@@ -62,7 +62,7 @@ def _repeat(input: Node, *sizes: Any, repeats: Any = None) -> Node:
 
 
 def _tile(input: Node, *sizes: Any, dims: Any = None) -> Node:
-    times = dims or _listed(sizes)
+    times = dims or listed(sizes)
     return _repeat(input, *[1] * (len(input.shape) + 1 - len(times)), *times)
 
 
@@ -81,7 +81,7 @@ def _unsqueeze(input: Node, dim: int) -> Node:
 
 
 def _squeeze(input: Node, dim: Any = None) -> Node:
-    at = range(len(input.shape)) if dim is None else [item_dim(input, d, "squeeze") for d in _listed([dim])]
+    at = range(len(input.shape)) if dim is None else [item_dim(input, d, "squeeze") for d in listed([dim])]
     return nodes.reshape(input, [n for i, n in enumerate(input.shape) if n != 1 or i not in at])
 
 
@@ -97,8 +97,8 @@ def _unflatten(input: Node, dim: int, sizes: Sequence[int]) -> Node:
     return nodes.reshape(input, (*input.shape[:at], *_inferred(sizes, input.shape[at]), *input.shape[at + 1 :]))
 
 
-def _permute(input: Node, *listed: Any, dims: Any = None) -> Node:
-    order = dims or _listed(listed)
+def _permute(input: Node, *given: Any, dims: Any = None) -> Node:
+    order = dims or listed(given)
     if not order or order[0] % len(order) != 0:
         raise TraceError("permute moves the edges' dimension")
     return nodes.permute(input, [item_dim(input, dim, "permute") for dim in order[1:]])
@@ -110,7 +110,7 @@ def _transpose(input: Node, dim0: int, dim1: int) -> Node:
 
 
 def _movedim(input: Node, source: Any, destination: Any) -> Node:
-    old, new = ([item_dim(input, dim, "movedim") for dim in _listed([dims])] for dims in (source, destination))
+    old, new = ([item_dim(input, dim, "movedim") for dim in listed([dims])] for dims in (source, destination))
     if not len(old) == len(new) == len(set(new)):
         raise TraceError("movedim needs one destination for each source")
     rest, moved = (i for i in range(len(input.shape)) if i not in old), dict(zip(new, old, strict=True))
@@ -124,16 +124,16 @@ def _diagonal(input: Node, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Nod
     return nodes.pick(nodes.reshape(square, (*before, rows * columns)), len(before), picked)
 
 
-def _flip(input: Node, *listed: Any, dims: Any = None) -> Node:
-    for at in {item_dim(input, dim, "flip") for dim in dims or _listed(listed)}:
+def _flip(input: Node, *given: Any, dims: Any = None) -> Node:
+    for at in {item_dim(input, dim, "flip") for dim in dims or listed(given)}:
         input = nodes.pick(input, at, range(input.shape[at])[::-1])
     return input
 
 
 def _roll(input: Node, shifts: Any, dims: Any = 0) -> Node:
-    if len(_listed([shifts])) != len(_listed([dims])):
+    if len(listed([shifts])) != len(listed([dims])):
         raise TraceError("roll needs a dimension for each shift")
-    for shift, dim in zip(_listed([shifts]), _listed([dims]), strict=True):
+    for shift, dim in zip(listed([shifts]), listed([dims]), strict=True):
         size = input.shape[at := item_dim(input, dim, "roll")]
         input = nodes.pick(input, at, [(i - shift) % size for i in range(size)])
     return input
@@ -223,14 +223,22 @@ def _unbind(input: Node, dim: int = 0) -> tuple[Node, ...]:
     return tuple(_select(input, dim, index) for index in range(size))
 
 
+def spelt_out(key: Any, rank: int) -> list[Any]:
+    """An index with an entry for each dimension, and for each new one."""
+    keys = list(key) if type(key) is tuple else [key]
+    missing, ellipses = rank - sum(k is not None and k is not Ellipsis for k in keys), keys.count(Ellipsis)
+    if missing < 0 or ellipses > 1:
+        raise TraceError("too many indices")
+    keys += [Ellipsis] * (not ellipses)
+    return [each for k in keys for each in ([slice(None)] * missing if k is Ellipsis else [k])]
+
+
 def _getitem(input: Any, key: Any) -> Node:
     keys = list(key) if type(key) is tuple else [key]
     if not isinstance(input, Node) or (len(keys) == 1 and isinstance(keys[0], Node)):
         return indexing.take(input, keys[0] if len(keys) == 1 else None, wraps=True)
-    given = sum(k is not None and k is not Ellipsis for k in keys)
-    rest = [slice(None)] * (len(input.shape) + 1 - given)
-    keys = [each for k in keys for each in (rest if k is Ellipsis else [k])]
-    if given > len(input.shape) + 1 or keys[:1] != [slice(None)]:
+    keys = spelt_out(key, len(input.shape) + 1)
+    if keys[0] != slice(None):
         raise TraceError("indexing along the edges")
     if sum(isinstance(k, list) for k in keys) > 1:
         raise TraceError("indexing by several lists")
@@ -246,7 +254,7 @@ def _getitem(input: Any, key: Any) -> Node:
             input = nodes.pick(input, dim, [_position(index, size) for index in (k if isinstance(k, list) else [k])])
         shape += [] if type(k) is int else [input.shape[dim]]
         dim += 1
-    return nodes.reshape(input, (*shape, *input.shape[dim:]))
+    return nodes.reshape(input, shape)
 
 
 #: Their results share memory with their first argument in torch, or may.
@@ -263,6 +271,7 @@ VIEWS: dict[str, Callable[..., Any]] = {
     "transpose": _transpose,
     "movedim": _movedim,
     "mT": lambda input: _transpose(input, -2, -1),
+    **dict.fromkeys(("t", "T"), lambda input: _transpose(input, 0, 1)),
     "diagonal": _diagonal,
     "contiguous": lambda input: input,
     "detach": nodes.detach,

@@ -33,6 +33,7 @@ class Node:
 
     `domain` is "edge", or "source" or "target" for a per-edge value that depends on that end alone. A "row" value
     has an item for each target rather than each edge, a "table" any number, and a "param" has no items dimension.
+    A "looped" value has an item for each edge and then for each target.
     """
 
     op: str
@@ -142,4 +143,5 @@ def _has_right_domain(each: Node) -> bool:
         return each.domain == "param" and "row" not in domains
     if each.op == "gather":
         return (each.domain, domains) == ("edge", {"row"})
-    return each.op == "apart" or domains <= ({"edge", *ENDS} if each.domain == "edge" else {each.domain})
+    allowed = {"edge", *ENDS} if each.domain == "edge" else {each.domain}
+    return each.op in ("apart", "looped", "half") or domains <= allowed
