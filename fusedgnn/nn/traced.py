@@ -21,6 +21,7 @@ from fusedgnn.ops.plans import evaluate
 from fusedgnn.ops.run import FLOATS
 from fusedgnn.ops.traced import counts_of
 from fusedgnn.tracing.lazy import Lazy
+from fusedgnn.tracing.nodes import edges_dim, home
 from fusedgnn.tracing.recording import Recording
 
 _ENDS = {"_j": "source", "_i": "target"}
@@ -104,7 +105,7 @@ class TracedDriver:
         given = _collected(layer, self.name, edge_index, size, kwargs)
         graph = _graph_of(layer, given)
         reducer, x_j = _plain_reducer(layer) if propagates else None, given.get("x_j")
-        if reducer and _is_stock(layer, "message") and type(x_j) is _Gather and _is_matrix_of_floats(x_j.tensor):
+        if reducer and _is_stock(layer, "message") and type(x_j) is _Gather and _has_rows_of_floats(layer, x_j.tensor):
             result = spmm(graph, x_j.tensor, None, reducer)  # nothing to record
         else:
             compute = partial(evaluate, graph, type(layer).__name__, saves_memory=_PREFERS_MEMORY in vars(layer))
@@ -113,7 +114,8 @@ class TracedDriver:
             (result,) = recording.finish(_edge_stages(layer, propagates, reducer, recording, given))
         if propagates and not _is_stock(layer, "update"):
             arguments = layer.inspector.collect_param_data("update", given)
-            result = layer.update(result, **{name: _real_argument(name, v, given) for name, v in arguments.items()})
+            arguments = {name: _real_argument(name, v, layer.node_dim, given) for name, v in arguments.items()}
+            result = layer.update(result, **arguments)
         return result
 
     def _stopped(self, layer: Any, edge_index: Any, kwargs: dict[str, Any], reason: str) -> None:
@@ -160,8 +162,6 @@ def _graph_of(layer: Any, given: dict[str, Any]) -> Graph:
             raise _Unfit("the graph and the features are not dense tensors on one device")
         if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.is_complex():
             raise _Unfit("the features are complex, or of a subclass of Tensor")
-        if layer.node_dim not in (0, -tensor.dim()):
-            raise _Unfit("the nodes are not the features' first dimension")
     if not has_kernels(sources):
         raise _Unfit("the graph is not on the CPU or a CUDA device")
     if given["dim_size"] is None:
@@ -192,8 +192,8 @@ def _plain_reducer(layer: Any) -> str | None:
     return reducers[0] if len(reducers) == 1 and not isinstance(layer.aggr_module, MultiAggregation) else None
 
 
-def _is_matrix_of_floats(tensor: Tensor) -> bool:
-    return tensor.dim() == 2 and tensor.dtype in FLOATS
+def _has_rows_of_floats(layer: Any, tensor: Tensor) -> bool:
+    return tensor.dim() == 2 and layer.node_dim % 2 == 0 and tensor.dtype in FLOATS
 
 
 def _arguments(layer: Any, stage: str, recording: Recording, given: dict[str, Any]) -> dict[str, Any]:
@@ -204,7 +204,8 @@ def _arguments(layer: Any, stage: str, recording: Recording, given: dict[str, An
     for name, value in wanted.items():
         end = "_j" if name.endswith("_j") else "_i"
         if type(value) is _Gather:
-            wanted[name] = recording.argument("fg.input", value.tensor, _ENDS[end], _plain(given[f"edge_index{end}"]))
+            index, dim = _plain(given[f"edge_index{end}"]), layer.node_dim % value.tensor.dim()
+            wanted[name] = recording.argument("fg.input", value.tensor, _ENDS[end], index, dim)
         elif name in ("index", "edge_index_i", "edge_index_j"):
             wanted[name] = recording.argument("fg.ids", _plain(value), _ENDS[end])
         elif type(value) in (Tensor, torch.nn.Parameter) and name != "edge_index" and not value.is_complex():
@@ -221,7 +222,8 @@ def _edge_stages(layer: Any, propagates: bool, reducer: str | None, recording: R
         return held
     if reducer and type(held[0]) is Lazy and held[0].recorder is recording and not recording.stopped:
         node = held[0].value.node
-        if node.floating and node.domain != "row" and layer.node_dim in (0, -1 - len(node.shape)):
+        at = edges_dim(node)
+        if node.floating and home(node) == "edge" and layer.node_dim in (at, at - 1 - len(node.shape)):
             return [recording.call("fg.aggregate", partial(_stock_aggregate, layer, given), (held.pop(), reducer), {})]
     recording.settle(held)
     arguments = _arguments(layer, "aggregate", recording, given)
@@ -232,8 +234,8 @@ def _stock_aggregate(layer: Any, given: dict[str, Any], messages: Tensor, _reduc
     return layer.aggregate(messages, **layer.inspector.collect_param_data("aggregate", given))
 
 
-def _real_argument(name: str, value: Any, given: dict[str, Any]) -> Any:
-    return value.tensor.index_select(0, given[f"edge_index{name[-2:]}"]) if type(value) is _Gather else value
+def _real_argument(name: str, value: Any, dim: int, given: dict[str, Any]) -> Any:
+    return value.tensor.index_select(dim, given[f"edge_index{name[-2:]}"]) if type(value) is _Gather else value
 
 
 def _reattach(layer: Any, args: Any) -> None:

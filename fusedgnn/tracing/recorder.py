@@ -18,7 +18,6 @@ from fusedgnn.tracing.operations import apply, is_random
 from fusedgnn.tracing.tape import Node, TraceError
 
 IN_PLACE_OPERATORS = ("add", "sub", "mul", "truediv", "div", "pow", "and", "or", "xor", "mod", "floordiv", "matmul")
-_SIZED = ("view", "reshape", "expand", "new_zeros", "new_ones", "new_full")  # their first size counts nodes or edges
 _AS_THEY_ARE = (type(None), type(...), str, torch.dtype)
 
 
@@ -46,6 +45,8 @@ class Recorder:
         strict: Broadcast exactly as torch does. Otherwise one number per edge goes with any shape.
     """
 
+    any_layout = False  # whether it can hold tensors whose first dimension is not the edges or the nodes
+
     def __init__(
         self, counts: dict[str, int], device: torch.device, evaluate: Callable[..., Any], strict: bool
     ) -> None:
@@ -60,11 +61,13 @@ class Recorder:
             raise TraceError(f"the function runs too many operations; the limit is {MAX_TRACED}")
         if name == "new_full" and len(args) == 3:
             args, kwargs = args[:2], {**kwargs, "fill_value": args[2]}
-        if name in _SIZED:
+        if name in nodes.SIZED:
             sizes = args[1:] or [kwargs.get("shape", kwargs.get("size"))]
-            first, *rest = (sizes[0] or [None]) if isinstance(sizes[0], (tuple, list)) else sizes
-            args = [args[0], ("any",) if first == -1 else self.domains_with(first), *rest]
+            sizes = list((sizes[0] or [None]) if isinstance(sizes[0], (tuple, list)) else sizes)
             kwargs = {key: value for key, value in kwargs.items() if key not in ("shape", "size")}
+            if self.any_layout and (at := self._counting(args[0], sizes)):
+                sizes, kwargs["edges_at"] = [sizes[at], *sizes[:at], *sizes[at + 1 :]], at
+            args = [args[0], ("any",) if sizes[0] == -1 else self.domains_with(sizes[0]), *sizes[1:]]
         elif name == "squeeze" and self.strict and len(args) + len(kwargs) == 1 and 1 in self.counts.values():
             raise TraceError("squeeze removes the dimension of a lone edge or node")
         elif name == "cross" and len(args) < 3 and kwargs.get("dim") is None and 3 in self.counts.values():
@@ -76,7 +79,12 @@ class Recorder:
         options = tuple([(key, self.describe(value)) for key, value in kwargs.items() if key != "inplace"])
         autocast = torch.get_autocast_dtype(self.device.type) if torch.is_autocast_enabled(self.device.type) else None
         described = tuple([self.describe(arg) for arg in args])
-        return name, described, options, in_place, self.strict, autocast, torch.get_default_dtype()
+        return name, described, options, in_place, self.strict, self.any_layout, autocast, torch.get_default_dtype()
+
+    def _counting(self, tensor: Any, sizes: list[Any]) -> int:
+        """Which of the sizes counts edges or nodes. The operation checks that this guess mixes none."""
+        places = [nodes.edges_dim(self.describe(tensor)), *range(len(sizes))]
+        return next((i for i in places if i < len(sizes) and (sizes[i] == -1 or self.domains_with(sizes[i]))), 0)
 
     def with_seed(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
         """The seed comes from torch's generator, so it follows `manual_seed` and replays under checkpointing."""
@@ -111,7 +119,10 @@ class Recorder:
                 raise TraceError(f"a tensor is on {tensor.device}, but the graph is on {self.device}")
             tensor = tensor.to(self.device)
         shape = tuple(tensor.shape)
-        return "tensor", self.slot_of(tensor), shape, tensor.dtype, self.domains_with(shape[0]) if shape else ()
+        described = "tensor", self.slot_of(tensor), shape, tensor.dtype, self.domains_with(shape[0]) if shape else ()
+        if self.any_layout and any(size in self.counts.values() for size in shape[1:]):
+            return *described, tuple((i, each) for i in range(1, len(shape)) for each in self.domains_with(shape[i]))
+        return described
 
     def slot_of(self, tensor: torch.Tensor) -> int:
         self.inputs.append(tensor)
@@ -149,17 +160,17 @@ def _argument(described: Any, name: str) -> Any:
 @lru_cache(maxsize=16384)
 def node_of(call: tuple[Any, ...]) -> Any:
     """The node or nodes that a described call gives."""
-    name, described, options, in_place, nodes.rules.strict, nodes.rules.autocast, _ = call
+    name, described, options, in_place, nodes.rules.strict, nodes.rules.any_layout, nodes.rules.autocast, _ = call
     try:
         args = [_argument(each, name) for each in described]
         result = apply(name, args, {key: _argument(each, name) for key, each in options})
     except (TypeError, AttributeError, IndexError, ArithmeticError, StopIteration) as error:
         raise TraceError(f"{name} has no fused form for these arguments ({error})") from error
     finally:
-        nodes.rules.strict, nodes.rules.autocast = False, None
+        nodes.rules.strict, nodes.rules.any_layout, nodes.rules.autocast = False, False, None
     if not in_place:
         return result
-    if result.shape != args[0].shape:
+    if (result.shape, nodes.edges_dim(result)) != (args[0].shape, nodes.edges_dim(args[0])):
         raise TraceError(f"{name} in place would change the shape of {args[0]}")
     if args[0].dtype.itemsize < min(result.dtype.itemsize, 4) and not args[0].floating:
         raise TraceError(f"{name} in place would wrap around in {args[0].dtype}")

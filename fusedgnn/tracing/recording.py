@@ -93,18 +93,24 @@ class Recording(Recorder, TorchFunctionMode):
         self._slots: dict[int, int] = {}
         self._tensors: dict[int, weakref.ref[Lazy]] = {}
         self._modes = effects.modes(device.type)
+        self.any_layout = strict
+        if strict and counts["edge"]:
+            self.counts = {**counts, "looped": counts["edge"] + counts["target"]}
         self._arguments: set[int] = set()
         self._bypassed: set[int] = set()
         self._updates: list[effects.RunningStatistics] = []  # that are owed
 
-    def argument(self, name: str, tensor: Tensor, domain: str, index: Tensor | None = None) -> Any:
+    def argument(self, name: str, tensor: Tensor, domain: str, index: Tensor | None = None, dim: int = 0) -> Any:
         """A stand-in for `tensor` at one end of each edge, which `index` lists; or for a tensor with a row per edge."""
         if self.stopped:
-            return tensor if index is None else tensor.index_select(0, index)
+            return tensor if index is None else tensor.index_select(dim, index)
         if tensor.layout is not torch.strided or tensor.is_complex():
             raise TraceError(f"a {tensor.dtype} tensor in layout {tensor.layout} cannot be an operand")
-        node = _input(self.slot_of(tensor), tensor.shape[1:], domain, tensor.dtype, name == "fg.ids")
-        gather = None if domain == "edge" or name == "fg.ids" else _Call("", torch.index_select, (tensor, 0, index), {})
+        item = tensor.shape[:dim] + tensor.shape[dim + 1 :]
+        node = _input(self.slot_of(tensor), item, domain, tensor.dtype, name == "fg.ids")
+        node = nodes.moved(node.then("front", dim), dim) if dim else node
+        is_whole = domain == "edge" or name == "fg.ids"
+        gather = None if is_whole else _Call("", torch.index_select, (tensor, dim, index), {})
         return self.argument_again(self._lazy(_Value(node, gather, real=None if gather else tensor)))
 
     def argument_again(self, tensor: Any) -> Any:
@@ -309,13 +315,12 @@ class Recording(Recorder, TorchFunctionMode):
 
     def _replay_dropout(self, dropout: Node, in_place: bool, tensor: Tensor, *_: Any, **__: Any) -> Tensor:
         """With the program's own mask, which results that are already computed may have used."""
-        ones = nodes.filled(1, dropout.shape, "edge", dropout.dtype)
-        (factor,) = self.evaluate([dropout.but(args=(ones, *dropout.args[1:]))], self.inputs)
+        (factor,) = self.evaluate([nodes.factors_of(dropout)], self.inputs)
         return tensor.mul_(factor) if in_place else tensor * factor
 
     def _lazy(self, value: _Value) -> Lazy:
         node = value.node
-        tensor = lazy(self, value, (self.counts[nodes.counted(node)], *node.shape), node.dtype, self.device)
+        tensor = lazy(self, value, nodes.full_shape(node, self.counts), node.dtype, self.device)
         self._tensors[value.tensor] = weakref.ref(tensor)
         return tensor
 
@@ -394,8 +399,7 @@ class Recording(Recorder, TorchFunctionMode):
                     tensor = stand_in
         value.real, value.call = tensor, None
         if not self.stopped:
-            domain = "edge" if value.node.domain in tape.ENDS else value.node.domain
-            value.node = _input(self.slot_of(tensor), value.node.shape, domain, value.node.dtype)
+            value.node = nodes.stored(self.slot_of(tensor), value.node)
 
 
 @lru_cache(maxsize=4096)
