@@ -19,7 +19,7 @@ from torch import Tensor
 from fusedgnn.tracing import effects, nodes, tape
 from fusedgnn.tracing.lazy import Lazy, found, lazy, mapped
 from fusedgnn.tracing.operations import CONVERSIONS
-from fusedgnn.tracing.recorder import Recorder, node_of, operation_name
+from fusedgnn.tracing.recorder import Recorder, node_of, operation_name, packed
 from fusedgnn.tracing.shapes import VIEWS
 from fusedgnn.tracing.tape import Node, TraceError
 
@@ -77,6 +77,7 @@ class Deferral(Recorder):
         self, counts: dict[str, int], device: torch.device, evaluate: Callable[..., Any], strict: bool
     ) -> None:
         Recorder.__init__(self, counts, device, evaluate, strict)
+        self.any_layout = strict
         self._slots: dict[int, int] = {}
         self._tensors: dict[int, weakref.ref[Lazy]] = {}
         self._modes = effects.modes(device.type)
@@ -176,7 +177,7 @@ class Deferral(Recorder):
                 value.base, value.writable = captured[0].root, captured[0].writable and "expand" not in name
         elif name == "expand_as":
             values[0].writable = False
-        return tuple(map(self._lazy, values)) if several else self._lazy(values[0])
+        return packed(name, tuple(map(self._lazy, values))) if several else self._lazy(values[0])
 
     def _record(self, call: Call) -> Any:
         return node_of(self.describe_call(call.name, call.args, call.kwargs, call.in_place))
@@ -187,7 +188,7 @@ class Deferral(Recorder):
 
     def _lazy(self, value: Value) -> Lazy:
         node = value.node
-        tensor = lazy(self, value, (self.counts[nodes.counted(node)], *node.shape), node.dtype, self.device)
+        tensor = lazy(self, value, nodes.full_shape(node, self.counts), node.dtype, self.device)
         self._tensors[value.tensor] = weakref.ref(tensor)
         return tensor
 

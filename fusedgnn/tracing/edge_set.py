@@ -67,7 +67,8 @@ class EdgeSet(Deferral):
 
     def adopt(self, tensor: Tensor) -> Value:
         """A real tensor with a row per edge."""
-        return Value(input_node(0, tensor.shape[1:], "edge", tensor.dtype), None, real=self._captured(tensor))
+        item = tuple(map(self.watcher.fixed, tensor.shape[1:]))
+        return Value(input_node(0, item, "edge", tensor.dtype), None, real=self._captured(tensor))
 
     def put_off(self, call: Call) -> Tensor:
         return self._lazy(Value(self._record(call), call))
@@ -101,7 +102,7 @@ class EdgeSet(Deferral):
         """Torch draws the mask, now: the code may not be about a graph at all, and then must keep its results."""
         if not args or not args[0].is_floating_point():
             raise TraceError("dropout of integers, or of an argument that is given by name")
-        if any(each.op == "permute" for each in tape.walk([args[0].value.node])):
+        if any(each.op in ("permute", "moved") for each in tape.walk([args[0].value.node])):
             raise TraceError("dropout of a transposed value, whose mask follows its layout in memory")
         ones = torch.ones(args[0].shape, dtype=args[0].dtype, device=self.device)
         mask = function(ones, *args[1:], **kwargs)
@@ -138,15 +139,15 @@ class EdgeSet(Deferral):
                 raise TraceError("a value is left from a scatter by another index")
             return value.node
         tensor, end = value.real, self._end_of(value)
-        domain = end or ("row" if value.node and value.node.domain == "row" else "edge")
-        item = tuple(map(self.watcher.fixed, tensor.shape[1:]))
-        return input_node(self.slot_of(tensor), item, domain, tensor.dtype, bool(end))
+        if not end and value.node:
+            return nodes.stored(self.slot_of(tensor), value.node)
+        return input_node(self.slot_of(tensor), (), end or "edge", tensor.dtype, bool(end))
 
     def describe_tensor(self, tensor: Tensor) -> tuple[Any, ...]:
-        kind, slot, shape, dtype, rows = super().describe_tensor(tensor)
-        if rows and type(shape[0]) is not int:  # compiled code serves any number of nodes and edges
-            shape = (-1, *shape[1:])
-        return kind, slot, tuple(map(self.watcher.fixed, shape)), dtype, rows
+        kind, slot, shape, *rest = super().describe_tensor(tensor)
+        # Compiled code serves any number of nodes and edges.
+        sizes = [-1 if type(n) is not int and self.domains_with(n) else self.watcher.fixed(n) for n in shape]
+        return kind, slot, tuple(sizes), *rest
 
     def domains_with(self, count: Any) -> tuple[str, ...]:
         return tuple([domain for domain, items in self.counts.items() if self.watcher.are_equal(items, count)])
