@@ -1,6 +1,7 @@
 """Networks on edges against their stock selves in float64, and the work that their kernels do."""
 
 import copy
+from unittest.mock import MagicMock
 import math
 
 import pytest
@@ -203,8 +204,10 @@ def test_triton_does_at_most_twice_pygs_multiplications(device):
         products.extend(v for v in launch.step.stage.program.nodes if v.op == "fold" and v.axes)
 
     for layer in (stock, fused):
-        with fg.backend("cuda"), observing(note), FlopCounterMode(display=False) as counter, fg.explain() as log:
-            layer(x.detach().requires_grad_(), edge_index).square().sum().backward()  # the counter refuses `grad`
+        counter = FlopCounterMode(display=False)
+        counter.mod_tracker = MagicMock(parents={"Global"})  # its hooks on every module would need each per-edge tensor
+        with fg.backend("cuda"), observing(note), counter, fg.explain() as log:
+            layer(x.detach().requires_grad_(), edge_index).square().sum().backward()
         counts.append(([parameter.grad for parameter in layer.parameters()], counter.get_total_flops()))
     torch.testing.assert_close(counts[1][0], counts[0][0])
     assert {entry.backend for entry in log} == {"cuda", "torch"}
