@@ -94,7 +94,7 @@ def record(
     module: object = None,
 ) -> None:
     """Note an operation. It counts as fused unless there is a reason."""
-    _open.fused += not reason
+    _open.fused += backend not in ("pyg", "torch")
     if _open.logs:
         origin = (_path_of(module), *(at or users_line())) if reason else ()
         entry = Entry(op, backend if reason else _open.label or backend, not reason, reason, target, tier, *origin)
@@ -107,7 +107,7 @@ def is_open() -> bool:
 
 
 def fused_so_far() -> int:
-    """How many fused operations this thread has run."""
+    """How many operations this thread has given to a back end."""
     return _open.fused
 
 

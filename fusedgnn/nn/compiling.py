@@ -27,6 +27,7 @@ from fusedgnn.tracing.compiled import CompiledWatcher
 from fusedgnn.tracing.recorder import operation_name
 from fusedgnn.tracing.watcher import Watcher
 
+WATCH = "_fusedgnn_watch"  # the attribute of an accelerated module
 _MARK = "_fusedgnn_fuses"
 
 
@@ -106,18 +107,20 @@ def _as_compiling() -> Iterator[None]:
 def fuse_this_graph() -> None:
     """Called by accelerated code while Dynamo traces it. An exported graph stays as it is."""
     if any(frame.f_globals.get("__name__") == InstructionTranslator.__module__ for frame, _ in traceback.walk_stack(None)):
-        _intercept_back_ends()
+        intercept_back_ends()
         setattr(InstructionTranslator.current_tx().output, _MARK, True)
 
 
 @cache
-def _intercept_back_ends() -> None:
+def intercept_back_ends() -> None:
     call_user_compiler = OutputGraph.call_user_compiler
 
     def call(self: Any, graph: fx.GraphModule, *args: Any) -> Any:
         # After a graph break, the rest of an accelerated method is compiled as frames of its own.
         within = any(frame.f_code.co_name == "watched_call" for frame, _ in traceback.walk_stack(None))
-        wanted = (within or hasattr(self, _MARK)) and not (self.export or torch.compiler.is_exporting())
+        # Dynamo takes a child's `forward` from its class, where it is not watched.
+        used = any(isinstance(each, torch.nn.Module) and WATCH in vars(each) for each in self.side_effects.keepalive)
+        wanted = (within or used or hasattr(self, _MARK)) and not (self.export or torch.compiler.is_exporting())
         return call_user_compiler(self, fused(graph) if wanted else graph, *args)
 
     OutputGraph.call_user_compiler = call  # type: ignore[method-assign,assignment]

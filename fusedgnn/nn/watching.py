@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import warnings
 from collections.abc import Callable, Hashable, Mapping
-from functools import update_wrapper
+from functools import partial, update_wrapper
 from inspect import isfunction, isgeneratorfunction
 from types import MethodType
 from typing import Any
@@ -16,14 +16,13 @@ from torch.nn import Module
 
 from fusedgnn.backends import log
 from fusedgnn.backends.memory import is_plain_eager
-from fusedgnn.nn.compiling import fuse_this_graph
+from fusedgnn.nn.compiling import WATCH, fuse_this_graph, intercept_back_ends
 from fusedgnn.ops.regions import Regions, note
 from fusedgnn.tracing import effects
 from fusedgnn.tracing.lazy import Lazy, mapped
 from fusedgnn.tracing.deferral import real
 from fusedgnn.tracing.watcher import Watcher, current
 
-_WATCH = "_fusedgnn_watch"
 _NEVER_GATHER = ("torch.", *(f"torch_geometric.nn.{package}." for package in ("dense", "aggr", "norm")))
 _MOST_KINDS = 1024
 
@@ -34,6 +33,7 @@ class Watch:
     def __init__(self, cls: type | None, prefer: str, only_in_training: bool = False) -> None:
         self.cls, self.prefer, self.only_in_training = cls, prefer, only_in_training
         self.idle: set[Hashable] = set()
+        intercept_back_ends()
         for owner, name in _methods_of(cls) if cls else ():
             setattr(owner, name, _Method(vars(owner)[name]))
 
@@ -99,7 +99,7 @@ def watched(function: Callable[..., Any], watch: Watch | None = None) -> Callabl
         if torch.compiler.is_compiling():
             fuse_this_graph()
             return function(*args, **kwargs)
-        own = watch or vars(args[0]).get(_WATCH)
+        own = watch or vars(args[0]).get(WATCH)
         return own.run(function, not watch and args[0].training, args, kwargs) if own else function(*args, **kwargs)
 
     # Dynamo counts recompilations by code object.
@@ -123,7 +123,8 @@ class _Method:
     def __get__(self, module: Any, owner: type | None = None) -> Any:
         if module is None:
             return self.function
-        return MethodType(self.watched if _WATCH in module.__dict__ else self.function, module)
+        function = self.watched if WATCH in module.__dict__ else self.function
+        return partial(function, module) if torch.compiler.is_dynamo_compiling() else MethodType(function, module)
 
 
 def _methods_of(cls: type) -> list[tuple[type, str]]:
@@ -149,7 +150,7 @@ def attach(module: Module, prefer: str) -> None:
         return
     # Under any torch function mode, it leaves the path on which padded positions come out as zeros.
     only_in_training = any(isinstance(each, torch.nn.TransformerEncoder) for each in inner)
-    vars(module)[_WATCH] = Watch(type(module), prefer, only_in_training)
+    vars(module)[WATCH] = Watch(type(module), prefer, only_in_training)
     _make_scriptable(module)
 
 
@@ -158,7 +159,7 @@ def _is_compiled(module: Module) -> bool:
 
 
 def detach(module: Module) -> Module:
-    vars(module).pop(_WATCH, None)
+    vars(module).pop(WATCH, None)
     _stop_listening(module)
     if type(vars(module).get("__prepare_scriptable__")) is _Detach:
         del vars(module)["__prepare_scriptable__"]
