@@ -23,6 +23,7 @@ _HOMES = {
     "tune": "backends",
     "accelerate": "nn",
     "restore": "nn",
+    "compare": "bench.comparison",
 }
 _PACKAGES = ("algorithms", "data", "distributed", "nn", "partition", "sampling", "sim", "streaming", "training")
 

@@ -13,13 +13,13 @@ from typing import Any
 
 import torch
 
-from fusedgnn.bench import edge_networks, layers, memory, operations
+from fusedgnn.bench import edge_networks, layers, memory, operations, plain
 from fusedgnn.bench.case import Case, Spec
 from fusedgnn.bench.workload import Workload
 
 
 def build_case(spec: Spec, work: Workload) -> Case:
-    return {"layers": layers, "edges": edge_networks}.get(spec.op, operations).build(spec, work)
+    return {"layers": layers, "edges": edge_networks, "plain": plain}.get(spec.op, operations).build(spec, work)
 
 
 def measure(spec: Spec, work: Workload, rival: str, empty_cache: bool = False) -> dict[str, Any]:

@@ -12,7 +12,7 @@ import torch
 
 from fusedgnn import native
 from fusedgnn.backends.tuning import Tuned, tune
-from fusedgnn.bench import edge_networks, fresh, gpu, layers, memory, report, roofline
+from fusedgnn.bench import edge_networks, fresh, gpu, layers, memory, plain, report, roofline
 from fusedgnn.bench.case import HEADS, OURS, TORCH_PATHS, Spec
 from fusedgnn.bench.checks import check_names
 from fusedgnn.bench.operations import OPERATIONS
@@ -20,7 +20,8 @@ from fusedgnn.bench.runner import Method, run_case
 from fusedgnn.bench.workload import Workload
 from fusedgnn.program.functions import REDUCERS
 
-PEERS = (*TORCH_PATHS, "pyg", "pyg-csr", "pyg-split", "pyg-compiled", "torch-sparse", "scipy")
+_PLAIN_PEERS = ("eager", "inductor", "fusedgnn-compiled", "message-passing")
+PEERS = (*TORCH_PATHS, "pyg", "pyg-csr", "pyg-split", "pyg-compiled", "torch-sparse", "scipy", *_PLAIN_PEERS)
 _ROOFLINE_OPS = ("spmm", "sddmm", "sigmoid", "attention")
 
 
@@ -35,11 +36,9 @@ def specs(
 ) -> list[Spec]:
     """The cases to run on each graph."""
     check_names("--reduce", [reduce], REDUCERS)
-    if command == "edges":
-        check_names("--models", models or (), edge_networks.MODELS)
-        return [
-            Spec(command, width, True, model=name) for name, width in product(models or edge_networks.MODELS, widths)
-        ]
+    if known := {"edges": edge_networks.MODELS, "plain": plain.MODELS}.get(command):
+        check_names("--models", models or (), known)
+        return [Spec(command, width, True, model=name) for name, width in product(models or known, widths)]
     if command == "layers":
         suitable = [name for name, model in layers.MODELS.items() if model.attends or not edge_dim]
         check_names("--models with --edge-dim" if edge_dim else "--models", models or (), suitable)

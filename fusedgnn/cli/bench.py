@@ -26,6 +26,7 @@ _COMMANDS: dict[str, tuple[str, set[str], dict[str, Any]]] = {
     "roofline": ("Four kernels against this machine's bandwidth and FMA peak.", set(), {"peers": "none"}),
     "layers": ("A training step of a 3-layer model, beside PyG's.", _RIVALRY | {"models", "edge_dim"}, {}),
     "edges": ("A training step of a layer with a network on every edge.", _RIVALRY | {"models"}, {}),
+    "plain": ("A training step of a whole model in plain indexing, eager and compiled.", _RIVALRY | {"models"}, {}),
 }
 
 bench = typer.Typer(
@@ -87,7 +88,8 @@ def _run(
         str | None,
         Option(
             help="none, or some of: torch-csr (csr @ x), torch-reduce (torch.sparse.mm with a reduction), pyg (gather "
-            "and scatter), pyg-csr, pyg-split (the first Linear split by hand), pyg-compiled, torch-sparse, scipy. "
+            "and scatter), pyg-csr, pyg-split (the first Linear split by hand), pyg-compiled, torch-sparse, scipy; "
+            "for plain: eager, inductor, fusedgnn-compiled, message-passing. "
             "Default: all that apply."
         ),
     ] = None,

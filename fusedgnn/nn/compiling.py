@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch._dynamo import eval_frame
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._subclasses.fake_tensor import is_fake
@@ -25,7 +26,7 @@ from fusedgnn.ops.regions import Regions, note
 from fusedgnn.tracing import spellings
 from fusedgnn.tracing.compiled import CompiledWatcher
 from fusedgnn.tracing.recorder import operation_name
-from fusedgnn.tracing.watcher import Watcher
+from fusedgnn.tracing.watcher import Watcher, current
 
 WATCH = "_fusedgnn_watch"  # the attribute of an accelerated module
 _MARK = "_fusedgnn_fuses"
@@ -74,7 +75,9 @@ def _may_gather(node: fx.Node) -> bool:
         return False
     args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda each: each.meta.get("example_value"))
     tensors = [each for each in torch.utils._pytree.tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
-    return any(each.dtype in (torch.int64, torch.int32) for each in tensors) and any(map(torch.is_floating_point, tensors))
+    return any(each.dtype in (torch.int64, torch.int32) for each in tensors) and any(
+        map(torch.is_floating_point, tensors)
+    )
 
 
 def _run(body: fx.GraphModule, inputs: Sequence[Any]) -> Any:
@@ -106,14 +109,22 @@ def _as_compiling() -> Iterator[None]:
 @torch.compiler.assume_constant_result
 def fuse_this_graph() -> None:
     """Called by accelerated code while Dynamo traces it. An exported graph stays as it is."""
-    if any(frame.f_globals.get("__name__") == InstructionTranslator.__module__ for frame, _ in traceback.walk_stack(None)):
-        intercept_back_ends()
+    if any(
+        frame.f_globals.get("__name__") == InstructionTranslator.__module__ for frame, _ in traceback.walk_stack(None)
+    ):
+        intercept_compiler()
         setattr(InstructionTranslator.current_tx().output, _MARK, True)
 
 
 @cache
-def intercept_back_ends() -> None:
-    call_user_compiler = OutputGraph.call_user_compiler
+def intercept_compiler() -> None:
+    """Torch has no hook for the entry to a compiled function, nor for a graph on its way to any back end."""
+    call_user_compiler, callback_from_stance = OutputGraph.call_user_compiler, eval_frame._callback_from_stance
+
+    def enter(callback: Any) -> Any:
+        while callback is not None and current.watcher and current.watcher.is_eager and not current.watcher.is_paused:
+            current.watcher.give_way()
+        return callback_from_stance(callback)
 
     def call(self: Any, graph: fx.GraphModule, *args: Any) -> Any:
         # After a graph break, the rest of an accelerated method is compiled as frames of its own.
@@ -123,4 +134,5 @@ def intercept_back_ends() -> None:
         wanted = (within or used or hasattr(self, _MARK)) and not (self.export or torch.compiler.is_exporting())
         return call_user_compiler(self, fused(graph) if wanted else graph, *args)
 
+    eval_frame._callback_from_stance = enter
     OutputGraph.call_user_compiler = call  # type: ignore[method-assign,assignment]

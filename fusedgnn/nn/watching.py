@@ -16,13 +16,14 @@ from torch.nn import Module
 
 from fusedgnn.backends import log
 from fusedgnn.backends.memory import is_plain_eager
-from fusedgnn.nn.compiling import WATCH, fuse_this_graph, intercept_back_ends
+from fusedgnn.nn.compiling import WATCH, fuse_this_graph, intercept_compiler
 from fusedgnn.ops.regions import Regions, note
 from fusedgnn.tracing import effects
-from fusedgnn.tracing.lazy import Lazy, mapped
 from fusedgnn.tracing.deferral import real
+from fusedgnn.tracing.lazy import Lazy, mapped
 from fusedgnn.tracing.watcher import Watcher, current
 
+NOTHING_FUSED = "nothing in {} was fused; fusedgnn.compare(model, *inputs) tells why"
 _NEVER_GATHER = ("torch.", *(f"torch_geometric.nn.{package}." for package in ("dense", "aggr", "norm")))
 _MOST_KINDS = 1024
 
@@ -33,7 +34,7 @@ class Watch:
     def __init__(self, cls: type | None, prefer: str, only_in_training: bool = False) -> None:
         self.cls, self.prefer, self.only_in_training = cls, prefer, only_in_training
         self.idle: set[Hashable] = set()
-        intercept_back_ends()
+        intercept_compiler()
         for owner, name in _methods_of(cls) if cls else ():
             setattr(owner, name, _Method(vars(owner)[name]))
 
@@ -55,7 +56,7 @@ class Watch:
         watcher = Watcher(Regions(saves_memory), note, sys._getframe(), _edge_counts(given), saves_memory)
         result = watcher.run(function, args, kwargs)
         # A checkpoint needs its second run to save the same tensors in the same order.
-        if not (watcher.fuses or (in_checkpoint and watcher.puts_off)) or watcher.met_compiler:
+        if not (watcher.fuses or (in_checkpoint and watcher.puts_off)):
             self.idle = {kind} if len(self.idle) >= _MOST_KINDS else self.idle | {kind}
         return result
 
@@ -87,7 +88,9 @@ def _edge_counts(values: Any, depth: int = 2) -> list[int]:
     for value in values:
         if not isinstance(value, Tensor):
             counts += _edge_counts(_parts(value), depth - 1) if depth else []
-        elif value.dtype in (torch.int64, torch.int32) and value.dim() == 2 and not value.is_nested and 2 in value.shape:
+        elif (
+            value.dtype in (torch.int64, torch.int32) and value.dim() == 2 and not value.is_nested and 2 in value.shape
+        ):
             counts.append(value.numel() // 2)
     return counts
 
@@ -104,6 +107,7 @@ def watched(function: Callable[..., Any], watch: Watch | None = None) -> Callabl
 
     # Dynamo counts recompilations by code object.
     watched_call.__code__ = watched_call.__code__.replace(co_qualname=getattr(function, "__qualname__", "watched_call"))
+    vars(watched_call)[WATCH] = watch
     return update_wrapper(watched_call, function, updated=())
 
 
@@ -145,17 +149,20 @@ def _methods_of(cls: type) -> list[tuple[type, str]]:
 
 
 def attach(module: Module, prefer: str) -> None:
-    inner = list(module.modules())
-    if type(module).__module__.startswith(_NEVER_GATHER) or any(map(_is_compiled, inner[1:])):
+    if type(module).__module__.startswith(_NEVER_GATHER):
         return
     # Under any torch function mode, it leaves the path on which padded positions come out as zeros.
-    only_in_training = any(isinstance(each, torch.nn.TransformerEncoder) for each in inner)
+    only_in_training = any(isinstance(each, torch.nn.TransformerEncoder) for each in module.modules())
     vars(module)[WATCH] = Watch(type(module), prefer, only_in_training)
     _make_scriptable(module)
 
 
-def _is_compiled(module: Module) -> bool:
-    return module._compiled_call_impl is not None or isinstance(module, torch._dynamo.OptimizedModule)
+def preference_of(model: Any) -> str:
+    watches = [
+        vars(each).get(WATCH)
+        for each in (model.modules() if isinstance(model, Module) else [model] * is_watched(model))
+    ]
+    return next((watch.prefer for watch in watches if watch), "speed")
 
 
 def detach(module: Module) -> Module:
@@ -198,8 +205,7 @@ def _count_before(model: Module, args: Any) -> None:
 def _count_after(model: Module, args: Any, output: Any) -> None:
     if not torch.compiler.is_compiling() and _runs_as_written():
         if vars(model).get(_FUSED_BEFORE) == log.fused_so_far():
-            message = f"nothing in {type(model).__name__} was fused; fusedgnn.compare(model, *inputs) tells why"
-            warnings.warn(message, stacklevel=5)
+            warnings.warn(NOTHING_FUSED.format(type(model).__name__), stacklevel=5)
         _stop_listening(model)
 
 

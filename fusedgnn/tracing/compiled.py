@@ -28,7 +28,9 @@ class CompiledWatcher(Watcher):
     on_replace: Callable[[Tensor, Tensor], None]
 
     def is_plain(self, tensor: Any) -> bool:
-        return type(tensor) in (FunctionalTensor, FakeTensor) and tensor.layout is torch.strided and not tensor.is_nested
+        return (
+            type(tensor) in (FunctionalTensor, FakeTensor) and tensor.layout is torch.strided and not tensor.is_nested
+        )
 
     def checks(self, ids: Tensor) -> bool:
         return False

@@ -164,9 +164,7 @@ class EdgeSet(Deferral):
         return second is not None and first.ids is second.ids and self.watcher.are_equal(first.rows, second.rows)
 
     def _set_ends(self, ends: dict[str, End]) -> None:
-        if not all(self._is_same(known, ends.get(end)) for end, known in self.ends.items()):
-            self._is_stale = True
-        elif any(self._end_of(known.ids) is None and known.ids in _ids_of(self._pending()) for known in ends.values()):
+        if not all(self._is_same(known, ends.get(end)) for end, known in self.ends.items()) or any(self._end_of(known.ids) is None and known.ids in _ids_of(self._pending()) for known in ends.values()):
             self._is_stale = True
         self.ends, self.counts = ends, {"edge": self.counts["edge"], **{end: each.rows for end, each in ends.items()}}
 
@@ -190,7 +188,10 @@ class EdgeSet(Deferral):
             if largest and not any(self._is_same(end, target) for end in largest):
                 target = largest[-1] if not self._is_same(largest[-1], self.ends.get("source")) else largest[0]
         if target is not None:
-            self._set_ends({**{end: e for end, e in self.ends.items() if e.ids is not target.ids}, "target": target} | self._sources(cone, target))
+            self._set_ends(
+                {**{end: e for end, e in self.ends.items() if e.ids is not target.ids}, "target": target}
+                | self._sources(cone, target)
+            )
 
     def _compute_rows(self) -> None:
         """Those that the code can still use, before the targets change."""
@@ -206,7 +207,7 @@ class EdgeSet(Deferral):
         return value.real
 
     def stop(self, reason: str) -> None:
-        self.compute(self._live(), reason)
+        self.compute([*self._live(), *self._moments()], reason)
 
     def finish(self) -> None:
         """Give a tensor to every value that is still held."""
@@ -221,7 +222,9 @@ class EdgeSet(Deferral):
         values, each = [tensor.value for tensor in tensors], None
         if not self.watcher.is_eager or set(values) <= set(known):
             return values
-        return [value for value, flag in zip(values, liveness.reachable(tensors, self.watcher.frame), strict=True) if flag]
+        return [
+            value for value, flag in zip(values, liveness.reachable(tensors, self.watcher.frame), strict=True) if flag
+        ]
 
     def compute(self, wanted: Sequence[Value], reason: str = "") -> None:
         """Give the values their tensors. `reason` is why the code cannot go on without them."""

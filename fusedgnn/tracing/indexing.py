@@ -104,7 +104,9 @@ def _scatter_onto(values: Node, ids: Node, reduce: str, *, start: float, include
         result = call("where", call("lt", *(result, start)[:: 1 if reducer == "max" else -1]), start, result)
     if counts_ties and any(each.op == "input" for each in walk([values], lambda each: each.op == "detach")):
         # In torch a result that equals the starting value shares its gradient with it, included or not.
-        ties = nodes.aggregate("sum", nodes.cast(call("eq", values, reduced.then("gather", domain="edge")), values.dtype))
+        ties = nodes.aggregate(
+            "sum", nodes.cast(call("eq", values, reduced.then("gather", domain="edge")), values.dtype)
+        )
         shared = nodes.add(nodes.mul(nodes.sub(result, start), call("div", ties, nodes.add(ties, 1))), start)
         result = call("where", call("eq", result, start), shared, result)
     return result

@@ -32,7 +32,16 @@ _FILLED_BY = {form.format(name): value for name, value in _FILLS.items() for for
 _REFILLS = {"zero": 0.0, "fill": None}
 _CONVERSIONS = ("to", "type_as", "cuda", "cpu", "float", "double")
 _EXACT = (0, 1, math.inf, -math.inf)  # in every type
-_READ_ONLY_THE_FORM = ("new_zeros", "new_ones", "new_full", "new_empty", "new_tensor", "empty_like", "rand_like", "randn_like")
+_READ_ONLY_THE_FORM = (
+    "new_zeros",
+    "new_ones",
+    "new_full",
+    "new_empty",
+    "new_tensor",
+    "empty_like",
+    "rand_like",
+    "randn_like",
+)
 
 Evaluate = Callable[[Tensor, Tensor, tuple[int, int], Sequence[Node], list[Tensor]], list[Tensor]]
 
@@ -70,23 +79,41 @@ class Watcher(TorchFunctionMode):
         self.by_kernels, self.note, self.frame, self.edge_counts = by_kernels, note, frame, list(edge_counts)
         self.fewest_values = 0 if saves_memory else FEWEST_VALUES
         self.context = effects.context()
-        self.puts_off = self.fuses = self.met_compiler = self.is_paused = False
+        self.puts_off = self.fuses = self.is_paused = False
         self._sets: list[EdgeSet] = []
         self._indices: list[tuple[Value, Any]] = []  # each with where its tensor is
         self._constants: dict[int, tuple[Tensor, float, Any]] = {}  # tensors that nothing has used since their fill
         self._too_small: set[tuple[int, int]] = set()
 
     def run(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        outer, current.watcher = current.watcher, self
+        self._outer, current.watcher = current.watcher, self
         try:
-            with self:
+            torch._C._push_on_torch_function_stack(self)
+            try:
                 result = function(*args, **kwargs)
+            finally:
+                self._stop_watching()
             for edges in self._sets:
                 edges.finish()
         finally:
-            current.watcher, self.frame, self.is_paused = outer, None, True
+            self.frame = None
             self._sets, self._indices, self._constants = [], [], {}
         return _without_stand_ins(result) if self.puts_off else result
+
+    def give_way(self) -> None:
+        """Leave the rest of the call to torch. Compiled code can neither take lazy tensors nor show its writes."""
+        self._stop_watching()
+        for edges in self._sets:
+            edges.stop("a compiled function is called")
+
+    def _stop_watching(self) -> None:
+        self.is_paused = True
+        if current.watcher is self:
+            current.watcher = self._outer
+        stack = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
+        for mode in reversed(stack):  # the code may have entered modes of its own
+            if mode is not self:
+                torch._C._push_on_torch_function_stack(mode)
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -251,7 +278,11 @@ class Watcher(TorchFunctionMode):
     def _edge_set(self, like: Tensor) -> EdgeSet:
         self.puts_off, modes = True, effects.modes(like.device.type)
         for edges in self._sets:
-            if edges._modes == modes and edges.device == like.device and self.are_equal(edges.counts["edge"], like.shape[0]):
+            if (
+                edges._modes == modes
+                and edges.device == like.device
+                and self.are_equal(edges.counts["edge"], like.shape[0])
+            ):
                 return edges
         if len(self._sets) >= _REMEMBERED:
             self._sets = [edges for edges in self._sets if edges._pending()]

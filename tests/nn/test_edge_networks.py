@@ -1,8 +1,8 @@
 """Networks on edges against their stock selves in float64, and the work that their kernels do."""
 
 import copy
-from unittest.mock import MagicMock
 import math
+from unittest.mock import MagicMock
 
 import pytest
 import torch

@@ -1,0 +1,183 @@
+"""`compare`: a user's own model, run as written and accelerated."""
+
+import copy
+import statistics
+import sys
+import warnings
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.utils._pytree import tree_leaves, tree_map
+from torch_geometric.data.data import BaseData
+
+from fusedgnn.backends.log import Entry, explain
+from fusedgnn.bench import memory
+from fusedgnn.bench.timing import interleave
+from fusedgnn.nn import accelerate, restore, watching
+
+_SECONDS, _REPEATS = 1.0, 3
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """What `compare` found. Each pair is stock's figure, then the accelerated model's.
+
+    Attributes:
+        output_difference: The largest difference in an output, relative to stock's largest output.
+        gradient_difference: The same for the gradients of parameters and inputs. None if there are none.
+        seconds: The median time of a forward and a backward pass.
+        peak_bytes: Above what was in use before them. None where the system does not tell.
+        log: The entries of `explain` for one such step.
+        in_eval_mode: Whether the differences were taken after `eval()`, since the two drew different random numbers.
+    """
+
+    output_difference: float
+    gradient_difference: float | None
+    seconds: tuple[float, float]
+    peak_bytes: tuple[int, int] | None
+    log: tuple[Entry, ...]
+    in_eval_mode: bool
+
+    def __str__(self) -> str:
+        gradients = "" if self.gradient_difference is None else f", {self.gradient_difference:.1e} in gradients"
+        mode = " (in eval mode: a kernel draws its own dropout masks)" * self.in_eval_mode
+        stock, fused = self.seconds
+        lines = [
+            f"Largest relative difference: {self.output_difference:.1e} in outputs{gradients}{mode}",
+            f"Time of a step: {stock * 1e3:,.1f} ms as written, {fused * 1e3:,.1f} ms accelerated ({stock / fused:.2f}x)",
+        ]
+        if self.peak_bytes:
+            stock, fused = (each / 2**20 for each in self.peak_bytes)
+            lines.append(f"Peak memory: {stock:,.1f} MiB as written, {fused:,.1f} MiB accelerated")
+        ran = Counter(entry.op for entry in self.log if entry.fused)
+        left = Counter(_described(entry) for entry in self.log if not entry.fused)
+        lines.append("Fused: " + (", ".join(f"{op} x{count}" for op, count in ran.items()) or "nothing"))
+        lines += [f"Not fused: {text} x{count}" for text, count in left.items()]
+        if not self.log:
+            lines.append("No gather or scatter over the edges of a graph was found.")
+        return "\n".join(lines)
+
+
+def _described(entry: Entry) -> str:
+    return f"{entry.module or entry.op} ({entry.file}:{entry.line}): {entry.reason}"
+
+
+class _Side:
+    """A copy of the model with its own copy of the inputs, since a model may write to either."""
+
+    def __init__(self, model: Any, convert: Callable[[Any], Any], inputs: Any) -> None:
+        self.model, self.inputs = convert(_stock_copy(model)), tree_map(_copied, inputs)
+        self.tensors = _tensors_in((self.inputs, list(self.model.parameters()) if isinstance(model, Module) else []))
+        self.gpus = sorted({each.get_device() for each in self.tensors if each.is_cuda})
+
+    def step(self) -> list[Tensor]:
+        outputs, gradients = self.results()
+        for device in self.gpus:
+            torch.cuda.synchronize(device)
+        return [*outputs, *gradients]
+
+    def results(self) -> tuple[list[Tensor], list[Tensor]]:
+        args, kwargs = tree_map(_writable, self.inputs)
+        outputs = _tensors_in(self.model(*args, **kwargs))
+        learned = [each for each in self.tensors if each.requires_grad]
+        if not learned or not (varying := [each for each in outputs if each.requires_grad]):
+            return outputs, []
+        # Unequal weights, since a plain sum has no gradient behind a softmax or a normalisation.
+        loss = sum((each * _ramp(each)).real.sum() for each in varying)
+        return outputs, list(torch.autograd.grad(loss, learned, materialize_grads=True))
+
+    def seeded(self) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
+        """With the states that it leaves torch's generators in. Both sides start from the same."""
+        with torch.random.fork_rng(self.gpus):
+            return *self.results(), [torch.get_rng_state(), *map(torch.cuda.get_rng_state, self.gpus)]
+
+    def peak_bytes(self) -> int:
+        if self.gpus:
+            torch.cuda.reset_peak_memory_stats(self.gpus[0])
+        before = torch.cuda.memory_allocated(self.gpus[0]) if self.gpus else memory.reset_peak()
+        self.step()
+        return max((torch.cuda.max_memory_allocated(self.gpus[0]) if self.gpus else memory.peak()) - before, 0)
+
+
+def _ramp(like: Tensor) -> Tensor:
+    return torch.linspace(1, 2, like.shape[-1], device=like.device) if like.dim() else like.new_ones(())
+
+
+def _stock_copy(model: Any) -> Any:
+    if not isinstance(model, Module):
+        return restore(model) if watching.is_watched(model) else model
+    # A tensor with a history, such as attention weights that a layer has kept, cannot be copied.
+    held = _tensors_in([vars(module) for module in model.modules()])
+    return restore(copy.deepcopy(model, {id(each): each.detach().clone() for each in held if not each.is_leaf}))
+
+
+def _copied(value: Any) -> Any:
+    if isinstance(value, BaseData):
+        return copy.copy(value).apply(_copied)
+    return value.detach().clone().requires_grad_(value.requires_grad) if isinstance(value, Tensor) else value
+
+
+def _writable(value: Any) -> Any:
+    """Models often rebind `data.x`, and then could not be given the same object again."""
+    return copy.copy(value) if isinstance(value, BaseData) else value
+
+
+def _tensors_in(value: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    for leaf in tree_leaves(value):
+        if isinstance(leaf, Tensor):
+            found.append(leaf)
+        elif isinstance(leaf, (BaseData, Mapping)):
+            found += _tensors_in(leaf.to_dict() if isinstance(leaf, BaseData) else dict(leaf))
+        elif hasattr(type(leaf), "__dataclass_fields__"):
+            found += _tensors_in([getattr(leaf, name) for name in leaf.__dataclass_fields__])
+    return found
+
+
+def _difference(stock: list[Tensor], fused: list[Tensor]) -> float:
+    """Values that are not finite must be the same on both sides."""
+    if [each.shape for each in stock] != [each.shape for each in fused]:
+        return float("inf")
+    largest = worst = 0.0
+    for pair in zip(stock, fused, strict=True):
+        want, got = (each.detach().to_dense().to(torch.promote_types(each.dtype, torch.float64)) for each in pair)
+        if want.numel():
+            same = (want == got) | (want.isnan() & got.isnan())
+            largest = max(largest, want.abs().nan_to_num(0, 0).max().item())
+            worst = max(worst, torch.where(same, 0, want - got).abs().nan_to_num(torch.inf, torch.inf).max().item())
+    return worst / (largest or 1)
+
+
+def compare(model: Callable[..., Any], /, *inputs: Any, **named_inputs: Any) -> Comparison:
+    """Run copies of a module or a function as written and accelerated, and print how they differ.
+
+    The model, the inputs and torch's random state stay as they were. Under `torch.no_grad()` it compares inference.
+    """
+    if isinstance(model, type) or not callable(model):
+        raise ValueError(f"model must be a torch.nn.Module or a function, not {type(model).__name__}")
+    model, given = getattr(model, "_orig_mod", model), (inputs, named_inputs)
+    prefer = watching.preference_of(model)
+    stock = _Side(model, lambda each: each, given)
+    fused = _Side(model, lambda each: accelerate(each, prefer=prefer), given)
+    with torch.random.fork_rng(stock.gpus), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", watching.NOTHING_FUSED.format(".*").partition(";")[0])
+        want, got = stock.seeded(), fused.seeded()
+        if not want[0]:
+            raise ValueError("the model returns no tensor, so there is nothing to compare")
+        if in_eval_mode := getattr(model, "training", False) and not all(map(torch.equal, want[2], got[2])):
+            want, got = (_Side(model, lambda m, f=f: f(m).eval(), given).seeded() for f in (restore, accelerate))  # type: ignore[misc]
+        differences = _difference(want[0], got[0]), _difference(want[1], got[1]) if want[1] or got[1] else None
+        del want, got
+        with explain() as log:
+            fused.step()
+        peaks = (stock.peak_bytes(), fused.peak_bytes()) if stock.gpus or sys.platform == "linux" else None
+        samples = interleave({"stock": stock.step, "fused": fused.step}, _SECONDS, _REPEATS)
+    seconds = statistics.median(samples["stock"]), statistics.median(samples["fused"])
+    comparison = Comparison(*differences, seconds, peaks, tuple(log), in_eval_mode)
+    print(comparison)
+    return comparison
