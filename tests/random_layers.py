@@ -438,8 +438,6 @@ class Reverse(torch.autograd.Function):
 
 
 class Base(MessagePassing):
-    calls, last = 1, None
-
     def _set_jittable_templates(self, raise_on_error=False):
         """PyG would search this file for the source of each generated class."""
 
@@ -575,8 +573,8 @@ class Case:
         return SimpleNamespace(passes=passes, error=None)
 
 
-def _methods(rng, precise, mixed):
-    """The aggregator, whether there is an `edge_update`, and the lines of the methods."""
+def _methods(rng, precise, mixed, bipartite, flipped):
+    """The base class, its arguments, and the lines of the methods."""
     lines, gate = [], None
     if rng.random() < 0.25:
         gate = _Stage(rng, "edge_update", precise, mixed, None)
@@ -603,7 +601,11 @@ def _methods(rng, precise, mixed):
         ]
     if rng.random() < 0.15:
         lines += ["def update(self, inputs):", *_block(rng.choice(_lines(UPDATES)).split("; "), 1)]
-    return aggregator, bool(gate), lines
+    node_dim = 0 if re.search(r"n_[ij]", "\n".join(lines)) else rng.choice([0, -2])
+    forward = ["data['gate'] = self.edge_updater(edge_index, **data)"] * bool(gate)
+    forward += ["return self.propagate(edge_index, **data)"]
+    arguments = f"{aggregator}, node_dim={node_dim}" + ", flow='target_to_source'" * flipped
+    return "Base", arguments, ["def forward(self, edge_index, **data):", *_block(forward, 1), *lines]
 
 
 def _experiment(rng, dtypes, bipartite, flipped, code):
@@ -698,6 +700,10 @@ def _experiment(rng, dtypes, bipartite, flipped, code):
 
 
 def random_case(seed):
+    return build_case(seed, _methods)
+
+
+def build_case(seed, write_methods):
     rng = random.Random(seed)
     kind = rng.choices(["float64", "float32", "bfloat16", "mixed"], [14, 2, 1, 3])[0]
     dtypes = [rng.choice(["float64", "float32", "float32", "bfloat16"]) if kind == "mixed" else kind for _ in range(4)]
@@ -706,27 +712,24 @@ def random_case(seed):
     edges *= rng.random() > 0.04
     bipartite, flipped = rng.random() < 0.25, rng.random() < 0.1
     targets = rng.choice([1, 3, max(edges, 1), sources]) if bipartite else sources
-    aggregator, gate, methods = _methods(rng, kind == "float64", kind == "mixed")
+    base, arguments, methods = write_methods(rng, kind == "float64", kind == "mixed", bipartite, flipped)
     code = "\n".join(methods)
     hooks = [hook for hook in _lines(HOOKS) if re.match(r"self\.\w+", hook)[0] in code and rng.random() < 0.25]
-    hooks += [rng.choice(_lines(HOOKS))] * (rng.random() < 0.04)
+    hooks += [rng.choice(_lines(HOOKS))] * (rng.random() < 0.04 and base == "Base")
     code += "\n".join(hooks)
-    flow = ", flow='target_to_source'" * flipped
     setup = [
-        f"super().__init__({aggregator}, node_dim={0 if re.search(r'n_[ij]', code) else rng.choice([0, -2])}{flow})",
-        "self.note, self.kept = note, []",
+        f"super().__init__({arguments})",
+        "self.note, self.kept, self.calls, self.last = note, [], 1, None",
         *(f"self.{name} = {made}" for name, made in MODULES.items() if f"self.{name}" in code),
         "self.to(T)",
         *hooks,
     ]
-    forward = ["data['gate'] = self.edge_updater(edge_index, **data)"] * gate
-    forward += ["return self.propagate(edge_index, **data)"]
     experiment, changes = _experiment(rng, dtypes, bipartite, flipped, code)
     lines = [
         f"S, N, E, F, D, T = {sources}, {targets}, {edges}, {width}, {width // 2}, {dtypes[3]}",
-        "class Layer(Base):",
+        f"class Layer({base}):",
         *_block(["def __init__(self, note):", *_block(setup, 1)], 1),
-        *_block(["def forward(self, edge_index, **data):", *_block(forward, 1), *methods], 1),
+        *_block(methods, 1),
         "def experiment(convert, note, change):",
         *_block(experiment, 1),
     ]

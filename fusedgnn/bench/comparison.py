@@ -46,10 +46,10 @@ class Comparison:
     def __str__(self) -> str:
         gradients = "" if self.gradient_difference is None else f", {self.gradient_difference:.1e} in gradients"
         mode = " (in eval mode: a kernel draws its own dropout masks)" * self.in_eval_mode
-        stock, fused = self.seconds
+        stock, fused = (each * 1e3 for each in self.seconds)
         lines = [
             f"Largest relative difference: {self.output_difference:.1e} in outputs{gradients}{mode}",
-            f"Time of a step: {stock * 1e3:,.1f} ms as written, {fused * 1e3:,.1f} ms accelerated ({stock / fused:.2f}x)",
+            f"Time of a step: {stock:,.1f} ms as written, {fused:,.1f} ms accelerated ({stock / fused:.2f}x)",
         ]
         if self.peak_bytes:
             stock, fused = (each / 2**20 for each in self.peak_bytes)
@@ -88,7 +88,7 @@ class _Side:
         if not learned or not (varying := [each for each in outputs if each.requires_grad]):
             return outputs, []
         # Unequal weights, since a plain sum has no gradient behind a softmax or a normalisation.
-        loss = sum((each * _ramp(each)).real.sum() for each in varying)
+        loss: Any = sum((each * _ramp(each)).real.sum() for each in varying)
         return outputs, list(torch.autograd.grad(loss, learned, materialize_grads=True))
 
     def seeded(self) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:

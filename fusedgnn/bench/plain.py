@@ -69,6 +69,7 @@ class _SchNetWithForces(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.network = SchNet(width, width, num_interactions=3, readout="mean")
+        del self.network.interaction_graph
 
     def forward(self, edge_index: Tensor, pos: Tensor, kind: Tensor, **_: Any) -> tuple[Tensor, Tensor]:
         row, col = edge_index
@@ -119,7 +120,7 @@ def build(spec: Spec, work: Workload) -> Case:
                 cache.clear()
             outputs = run(pairs=next(upcoming), **inputs)
             outputs = outputs if isinstance(outputs, tuple) else (outputs,)
-            loss = sum(each.square().mean() for each in outputs)
+            loss: Any = sum(each.square().mean() for each in outputs)
             learned = [*parameters, *(inputs[name] for name in ("x", "state", "vector"))]
             gradients = torch.autograd.grad(loss, learned, allow_unused=True)[: len(parameters) + 1]
             return outputs[0].detach(), torch.cat([each.flatten() for each in gradients if each is not None])

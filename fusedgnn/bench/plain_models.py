@@ -14,7 +14,7 @@ _HEADS = 4
 
 
 def _network(*widths: int, between: Callable[[], nn.Module] = nn.SiLU) -> nn.Sequential:
-    layers = [module for i in range(len(widths) - 1) for module in (between(), nn.Linear(*widths[i : i + 2]))]
+    layers = [module for i in range(len(widths) - 1) for module in (between(), nn.Linear(widths[i], widths[i + 1]))]
     return nn.Sequential(*layers[1:])
 
 

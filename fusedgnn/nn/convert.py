@@ -18,12 +18,12 @@ from fusedgnn.ops.run import check_choice
 Model = TypeVar("Model", bound=Callable[..., Any])
 
 _LAYERS = (GCNConv, SAGEConv, GraphConv, GINConv, GATConv, GATv2Conv, TransformerConv, RGCNConv, FastRGCNConv)
-_STOCK = {fused: fused._stock for fused in _LAYERS}
+_STOCK: dict[type, type] = {fused: fused._stock for fused in _LAYERS}
 _FUSED = {stock: fused for fused, stock in _STOCK.items()}
 
 
 def accelerate(model: Model, *, prefer: str = "speed") -> Model:
-    """Run the graph operations of `model` on fused kernels: its PyG layers, and its gathers and scatters in plain torch.
+    """Run the graph operations of `model` on fused kernels: its PyG layers, and its plain gathers and scatters.
 
     A module is converted in place, and returned. For a function, as when this is a decorator, a new one is returned.
 

@@ -124,6 +124,7 @@ class _Method:
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function, self.watched = function, watched(function)
 
+    @effects.never_compiled
     def __get__(self, module: Any, owner: type | None = None) -> Any:
         if module is None:
             return self.function

@@ -60,8 +60,8 @@ class CompiledWatcher(Watcher):
         """A number that varies from call to call, such as a count of nodes, becomes a tensor."""
 
         def free(value: Any) -> Any:
-            if not isinstance(value, _SYMBOLS) or has_static_value(value):
+            if type(value) not in _SYMBOLS or has_static_value(value):
                 return value
-            return torch.full((), value, dtype=torch.int64 if isinstance(value, torch.SymInt) else torch.float64)
+            return torch.full((), value, dtype=torch.int64 if type(value) is torch.SymInt else torch.float64)
 
         return list(map(free, args)) if name in TAKE_ANY_NUMBER else args

@@ -83,6 +83,9 @@ class Deferral(Recorder):
         self._modes = effects.modes(device.type)
         self._updates: list[effects.RunningStatistics] = []  # that are owed
 
+    def call(self, name: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
     def stop(self, reason: str) -> None:
         """The code does something that has no fused form."""
         raise NotImplementedError

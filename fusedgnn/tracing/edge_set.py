@@ -57,12 +57,11 @@ class EdgeSet(Deferral):
 
     def scatter(self, scatter: Scatter, ids: Value, start: float) -> Tensor:
         """Onto rows that all hold `start`."""
-        target = End(ids, scatter.start.shape[0])
+        target, values = End(ids, scatter.start.shape[0]), self._captured(scatter.values)
         if not self._is_same(target, self.ends.get("target")):
             self._compute_rows()
-            self._set_ends({"target": target, **self._sources(pending([scatter.values.value]), target)})  # type: ignore[attr-defined]
+            self._set_ends({"target": target, **self._sources(pending([values]), target)})
         options = {"start": start, "include_self": scatter.include_self, "counts_ties": self._modes[0]}
-        values = self._captured(scatter.values)
         return self.put_off(Call(SCATTER, partial(_scatter, target.rows), [values, ids, scatter.reduce], options))
 
     def adopt(self, tensor: Tensor) -> Value:
@@ -87,7 +86,7 @@ class EdgeSet(Deferral):
         return self.watcher.call_now(name, function, *mapped(Lazy, real, (args, kwargs)))
 
     def _put_off(self, name: str, in_place: bool, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        first = args[0] if args else kwargs.get("input")
+        first: Any = args[0] if args else kwargs.get("input")
         if name == "expand_as" and not (type(first) is Lazy or first.is_floating_point()):  # an index, for a scatter
             return function(*mapped(Lazy, of_same_form, args), **mapped(Lazy, of_same_form, kwargs))
         drops = name == "dropout" and is_random(*args, **kwargs)
@@ -146,8 +145,11 @@ class EdgeSet(Deferral):
     def describe_tensor(self, tensor: Tensor) -> tuple[Any, ...]:
         kind, slot, shape, *rest = super().describe_tensor(tensor)
         # Compiled code serves any number of nodes and edges.
-        sizes = [-1 if type(n) is not int and self.domains_with(n) else self.watcher.fixed(n) for n in shape]
-        return kind, slot, tuple(sizes), *rest
+        if any(type(size) is not int and "edge" in self.domains_with(size) for size in shape[1:]):
+            raise TraceError("the edges are not the first dimension of an operand, and their number varies")
+        if rest[1] and type(shape[0]) is not int:
+            shape = (-1, *shape[1:])
+        return kind, slot, tuple(map(self.watcher.fixed, shape)), *rest
 
     def domains_with(self, count: Any) -> tuple[str, ...]:
         return tuple([domain for domain, items in self.counts.items() if self.watcher.are_equal(items, count)])
@@ -164,7 +166,9 @@ class EdgeSet(Deferral):
         return second is not None and first.ids is second.ids and self.watcher.are_equal(first.rows, second.rows)
 
     def _set_ends(self, ends: dict[str, End]) -> None:
-        if not all(self._is_same(known, ends.get(end)) for end, known in self.ends.items()) or any(self._end_of(known.ids) is None and known.ids in _ids_of(self._pending()) for known in ends.values()):
+        changed = not all(self._is_same(known, ends.get(end)) for end, known in self.ends.items())
+        new = [known.ids for known in ends.values() if self._end_of(known.ids) is None]
+        if changed or (new and _ids_of(self._pending()).intersection(new)):
             self._is_stale = True
         self.ends, self.counts = ends, {"edge": self.counts["edge"], **{end: each.rows for end, each in ends.items()}}
 

@@ -14,8 +14,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo.eval_frame import set_code_exec_strategy
-from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch.overrides import TorchFunctionMode
 
 from fusedgnn.tracing import effects, nodes, tape
@@ -108,6 +106,7 @@ class Recording(Deferral, TorchFunctionMode):
                 self._replay(waiting.pop())
             self._update_statistics()
 
+    @effects.never_compiled
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if Lazy in types:
             return Lazy.__torch_function__(function, types, args, kwargs)
@@ -115,7 +114,6 @@ class Recording(Deferral, TorchFunctionMode):
 
     # The code may call a compiled function. This is `torch.compiler.disable`, without a wrapper on every call.
     __torch_function__._torchdynamo_disable = True  # type: ignore[attr-defined]
-    set_code_exec_strategy(__torch_function__.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
 
     def call(self, name: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if not self.stopped:

@@ -11,8 +11,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo.eval_frame import set_code_exec_strategy
-from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch.overrides import TorchFunctionMode
 
 from fusedgnn.tracing import effects, spellings
@@ -135,12 +133,12 @@ class Watcher(TorchFunctionMode):
         waiting = [each for each in found(Lazy, values) if self._owns(each) and each.known is None]
         return any(not _is_per_node(each) and math.prod(each.value.node.shape) > NARROW for each in waiting)
 
+    @effects.never_compiled
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling() or (name := name_of(function)) in METADATA:
             return function(*args, **(kwargs or {}))
         return self.call(name, function, args, kwargs or {}, Lazy in types)
 
-    set_code_exec_strategy(__torch_function__.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
 
     def call(self, spelled: str, function: Any, args: Any, kwargs: dict[str, Any], has_lazy: bool | None = None) -> Any:
         name, in_place = operation_of(spelled)
@@ -320,7 +318,7 @@ class Watcher(TorchFunctionMode):
         return ids.is_cpu
 
     def is_worth_fusing(self, edges: Any, width: int) -> bool:
-        return width >= (_FEWEST_PER_EDGE if self.fewest_values else 1) and edges * width >= self.fewest_values
+        return width >= (_FEWEST_PER_EDGE if self.fewest_values else 1) and edges * width > self.fewest_values
 
     def is_unshared(self, tensor: Tensor) -> bool:
         return self.is_plain(tensor) and tensor._base is None and effects.is_sole_user_of_memory(tensor)

@@ -1,4 +1,4 @@
-"""Random layers, accelerated against stock. FUSEDGNN_SEEDS=1000:21000 tries other seeds."""
+"""Random layers and models, accelerated against stock. FUSEDGNN_SEEDS=1000:21000 tries other seeds."""
 
 import os
 import traceback
@@ -6,11 +6,15 @@ from collections import Counter
 
 import pytest
 import torch
+from torch._dynamo import lookup_backend
 
 import fusedgnn as fg
 from fusedgnn.backends import selection
 from fusedgnn.backends.reference import interpret
+from fusedgnn.nn.compiling import fused
+from fusedgnn.tracing import watcher
 from tests.random_layers import random_case
+from tests.random_models import random_model
 
 SEEDS = range(*map(int, os.environ.get("FUSEDGNN_SEEDS", "0:500").split(":")))
 FLOAT64 = torch.finfo(torch.float64).eps
@@ -61,17 +65,25 @@ def _differences(got, want, truth, eps):
                     yield f"{name}[{i}]: {difference}"
 
 
-def compare(case, counts):
+def compiled(layer, fuse=lambda graph: graph):
+    """Inductor would take a minute for each model, and comes after all that is ours."""
+    torch._dynamo.reset()
+    dynamic = torch.initial_seed() % 2 == 1
+    layer.compile(backend=lambda graph, inputs: lookup_backend("aot_eager")(fuse(graph), inputs), dynamic=dynamic)
+    return layer
+
+
+def compare(case, counts, convert, as_stock=lambda layer: layer):
     """How the accelerated layer differs, in the passes that stock PyG gets right."""
-    stock = case.run()
+    stock = case.run(as_stock)
     want = stock.passes
     if case.changes_inputs and not stock.error:
-        unchanged = case.run(change=False).passes
+        unchanged = case.run(as_stock, change=False).passes
         if any(_differences(unchanged, want, want, 0)):
             want = want[:1]  # stock's own gradient has read the new values
-    truth = want if case.eps == FLOAT64 else case.run(widen=True).passes
+    truth = want if case.eps == FLOAT64 else case.run(as_stock, widen=True).passes
     with fg.explain() as log:
-        ours = case.run(fg.accelerate)
+        ours = case.run(convert)
     counts["stock raises"] += stock.error is not None
     counts["with gradients"] += min(len(want), len(truth)) == 2
     counts["fused"] += any(entry.fused for entry in log) and all(entry.backend != "pyg" for entry in log)
@@ -80,11 +92,11 @@ def compare(case, counts):
     return list(_differences(ours.passes, want, truth, case.eps))
 
 
-def sweep(seeds):
+def sweep(seeds, generate=random_case, convert=fg.accelerate, **options):
     counts, failures = Counter(), {}
     for seed in seeds:
-        case = random_case(seed)
-        if found := compare(case, counts):
+        case = generate(seed)
+        if found := compare(case, counts, convert, **options):
             failures[seed] = "\n".join([f"# seed {seed}", case.source, *found[:3]])
     print(f"{len(seeds)} seeds: {dict(counts)}")
     if failures:
@@ -92,11 +104,21 @@ def sweep(seeds):
     return counts
 
 
-@pytest.mark.needs_c
-def test_random_layers(monkeypatch):
+@pytest.fixture
+def interpreted(monkeypatch):
     monkeypatch.setitem(selection._FACTORIES, Interpreted.name, Interpreted)
     with fg.backend(Interpreted.name):
-        counts = sweep(SEEDS)
+        yield
+
+
+@pytest.fixture
+def tiny_graphs_fuse(monkeypatch):
+    monkeypatch.setattr(watcher, "FEWEST_VALUES", 0)
+
+
+@pytest.mark.needs_c
+def test_random_layers(interpreted):
+    counts = sweep(SEEDS)
     if len(SEEDS) >= 200:
         assert counts["fused"] > 0.4 * len(SEEDS)
         assert counts["with gradients"] > 0.85 * len(SEEDS)
@@ -105,4 +127,26 @@ def test_random_layers(monkeypatch):
 
 def test_random_layers_on_kernels():
     counts = sweep(range(SEEDS.start, SEEDS.start + 5))
+    assert counts["fused"] or SEEDS.start
+
+
+@pytest.mark.needs_c
+def test_random_models(interpreted, tiny_graphs_fuse):
+    counts = sweep(SEEDS, random_model)
+    if len(SEEDS) >= 200:
+        assert counts["fused"] > 0.4 * len(SEEDS)
+        assert counts["with gradients"] > 0.75 * len(SEEDS)
+        assert counts["stock raises"] < 0.12 * len(SEEDS)
+
+
+@pytest.mark.needs_c
+def test_random_models_compiled(interpreted, tiny_graphs_fuse):
+    """Against compiled stock: the compiler itself changes what hooks and kept tensors see."""
+    seeds = SEEDS[: max(len(SEEDS) // 50, 1)]
+    counts = sweep(seeds, random_model, lambda layer: compiled(layer, fused), as_stock=compiled)
+    assert counts["fused"] > 0.2 * len(seeds) or len(seeds) < 10
+
+
+def test_random_models_on_kernels(tiny_graphs_fuse):
+    counts = sweep(range(SEEDS.start, SEEDS.start + 6), random_model)
     assert counts["fused"] or SEEDS.start
