@@ -288,6 +288,8 @@ class EdgeSet(Deferral):
             for value in large:
                 self._replay(value)
             return True
+        if any(each._backward_hooks for each in self.inputs):  # which an output's unused sibling would call with None
+            outputs = outputs[:1]
         try:
             tensors = self.evaluate([nodes.in_full(value.node) for value in outputs], self.inputs)
         except TraceError as error:

@@ -139,7 +139,6 @@ class Watcher(TorchFunctionMode):
             return function(*args, **(kwargs or {}))
         return self.call(name, function, args, kwargs or {}, Lazy in types)
 
-
     def call(self, spelled: str, function: Any, args: Any, kwargs: dict[str, Any], has_lazy: bool | None = None) -> Any:
         name, in_place = operation_of(spelled)
         if has_lazy is None:
