@@ -357,7 +357,7 @@ self.mlp[1].register_forward_hook(lambda module, args, out: self.kept.append(arg
 self.wide.register_forward_hook(lambda module, args, out: out * 2)
 self.wide.register_forward_pre_hook(lambda module, args: self.kept.append(args[0]))
 self.mlp[0].register_full_backward_hook(lambda module, into, out: self.note('backward hook', out[0]))
-self.gain.register_hook(lambda grad: self.note('hook of gain', grad))
+self.gain.register_hook(lambda grad: None if grad is None else self.note('hook of gain', grad))
 self.register_message_forward_hook(lambda module, args, out: self.kept.append(out))
 self.register_aggregate_forward_hook(lambda module, args, out: out + 1)
 self.register_propagate_forward_hook(lambda module, args, out: self.note('propagated', out))

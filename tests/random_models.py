@@ -1,4 +1,4 @@
-"""Random models in plain indexing: the per-edge code of `random_layers`, between gathers and scatters in any spelling."""
+"""Random models in plain indexing: the per-edge code of `random_layers`, between any gathers and scatters."""
 
 import re
 

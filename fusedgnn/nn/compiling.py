@@ -84,6 +84,9 @@ def _run(body: fx.GraphModule, inputs: Sequence[Any]) -> Any:
     if not any(isinstance(each, Tensor) and is_fake(each) for each in inputs):  # a back end that traces nothing
         return Watcher(Regions(False), note, sys._getframe()).run(body, inputs, {})
     interpreter = PropagateUnbackedSymInts(body)
+    for node in body.graph.nodes:  # such as a scatter in place, whose result would count as kept
+        if not node.users and node.op != "output":
+            interpreter.user_to_last_uses.setdefault(node, []).append(node)
     lists = [x for x in inputs if isinstance(x, Tensor) and x.dim() == 2 and x.dtype in (torch.int64, torch.int32)]
     counts = [x.shape[1] for x in lists if torch.fx.experimental.symbolic_shapes.statically_known_true(x.shape[0] == 2)]
     watcher = CompiledWatcher(Regions(False), note, None, counts)

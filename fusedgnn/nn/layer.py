@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 from torch_geometric.nn import MessagePassing
 
-from fusedgnn.backends.log import Place, record
+from fusedgnn.backends.log import Place
 from fusedgnn.graph import Graph
 from fusedgnn.nn.edges import Size, is_matrix, node_counts
 from fusedgnn.nn.modules import reducers_of, unpatched
 from fusedgnn.ops.named import run_batched
+from fusedgnn.ops.notes import note
 from fusedgnn.ops.run import FLOATS, run, signature
 from fusedgnn.program import layers
 
@@ -29,20 +30,7 @@ def is_pygs(name: str, method: Any) -> bool:
 
 
 def left_to_pyg(layer: Any, reason: str, place: Place | None = None) -> None:
-    """Tell `explain`."""
-    if not torch.compiler.is_compiling():
-        record(type(layer).__name__, "pyg", reason, at=place, module=layer)
-    elif not torch.compiler.is_exporting():
-        torch.ops.fusedgnn.note(type(layer).__name__, reason, torch.empty(0))
-
-
-# Compiled code runs no Python of the layer's, so it tells by an operator that the compiler may not drop.
-_library = torch.library.Library("fusedgnn", "FRAGMENT")
-_library.define("note(str layer, str reason, Tensor anchor) -> ()")
-_library.impl("note", lambda layer, reason, anchor: record(layer, "pyg", reason), "CompositeExplicitAutograd")
-torch.library.register_fake("fusedgnn::note", lambda *_: None, lib=_library)
-torch.fx.has_side_effect(torch.ops.fusedgnn.note.default)
-torch.fx.has_side_effect(torch.ops.fusedgnn.note)
+    note(type(layer).__name__, "pyg", reason, place, layer)
 
 
 def refuse_scripting(*_: Any) -> NoReturn:

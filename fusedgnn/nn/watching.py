@@ -198,11 +198,13 @@ def warn_if_idle(model: Module) -> None:
 _FUSED_BEFORE = "_fusedgnn_fused_before"
 
 
+@effects.never_compiled
 def _count_before(model: Module, args: Any) -> None:
     if not torch.compiler.is_compiling():
         vars(model)[_FUSED_BEFORE] = log.fused_so_far()
 
 
+@effects.never_compiled
 def _count_after(model: Module, args: Any, output: Any) -> None:
     if not torch.compiler.is_compiling() and _runs_as_written():
         if vars(model).get(_FUSED_BEFORE) == log.fused_so_far():

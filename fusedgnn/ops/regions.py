@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedgnn.backends.log import record
 from fusedgnn.graph import Graph, internal
+from fusedgnn.ops import notes
 from fusedgnn.ops.plans import evaluate
 from fusedgnn.tracing.tape import Node, TraceError
 
@@ -16,8 +16,7 @@ NAME = "region"
 
 
 def note(reason: str) -> None:
-    if not torch.compiler.is_compiling():
-        record(NAME, "torch", reason)
+    notes.note(NAME, "torch", reason)
 
 
 @lru_cache(maxsize=1024)

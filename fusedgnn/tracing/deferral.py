@@ -42,7 +42,7 @@ class Call:
 class Value:
     """What a lazy tensor holds between two writes to it: a call that was put off, or else a real tensor."""
 
-    __slots__ = ("base", "call", "node", "position", "real", "serial", "tensor", "writable")
+    __slots__ = ("__weakref__", "base", "call", "node", "position", "real", "serial", "tensor", "writable")
 
     def __init__(self, node: Node, call: Call | None, position: int | None = None, real: Any = None) -> None:
         self.node, self.call, self.position, self.real = node, call, position, real

@@ -8,6 +8,7 @@ stored, so hooks, kept tensors and their gradients behave as in stock.
 from __future__ import annotations
 
 import math
+import weakref
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import partial
@@ -28,8 +29,9 @@ if TYPE_CHECKING:
     from fusedgnn.tracing.watcher import Watcher
 
 GATHER, SCATTER = "fg.gather", "fg.scatter"
-NARROW = 8  # values per edge
 _TABLE_COPIES = 8  # that a kernel sums a table's gradient in
+_FEW_ROWS, _MANY_ROWS = 1, 16  # of a table, per edge
+_EDGES_PER_ROW = 64
 _PRODUCTS = ("linear", "matmul", "mm", "bmm", "einsum", "bilinear")
 
 
@@ -44,6 +46,7 @@ class EdgeSet(Deferral):
         self.watcher, self.swaps = watcher, watcher.is_eager
         self.ends: dict[str, End] = {}
         self._unrecorded: set[Value] = set()  # they made sense for other ends, so only torch can compute them
+        self._copied: weakref.WeakSet[Value] = weakref.WeakSet()  # gathers that torch was faster at
         self._is_stale = False  # whether the pending values' nodes must be recorded again
 
     # Recording
@@ -62,12 +65,21 @@ class EdgeSet(Deferral):
             self._compute_rows()
             self._set_ends({"target": target, **self._sources(pending([values]), target)})
         options = {"start": start, "include_self": scatter.include_self, "counts_ties": self._modes[0]}
-        return self.put_off(Call(SCATTER, partial(_scatter, target.rows), [values, ids, scatter.reduce], options))
+        replay = partial(_scatter, target.rows, scatter.wraps and not self.watcher.checks(ids.real))
+        return self.put_off(Call(SCATTER, replay, [values, ids, scatter.reduce], options))
 
     def adopt(self, tensor: Tensor) -> Value:
         """A real tensor with a row per edge."""
         item = tuple(map(self.watcher.fixed, tensor.shape[1:]))
         return Value(input_node(0, item, "edge", tensor.dtype), None, real=self._captured(tensor))
+
+    def by_torch(self, function: Any, argument: Value, like: Any, dtype: torch.dtype) -> Tensor:
+        """A result per target with no fused form, which code seldom reads, so that the argument may never be stored."""
+        if not self._is_ours(like):
+            return function(self.real_of(argument))
+        value = Value(like.value.node.but(dtype=dtype), Call("a function of another library", function, [argument], {}))
+        self._unrecorded.add(value)
+        return self._lazy(value)
 
     def put_off(self, call: Call) -> Tensor:
         return self._lazy(Value(self._record(call), call))
@@ -273,18 +285,16 @@ class EdgeSet(Deferral):
     def _fuse(self, outputs: list[Value], live: list[Value], reason: str) -> bool:
         """Whether kernels have computed the outputs, or torch a part of them. If not, they are for torch."""
         cone = pending(outputs)
-        gathers = _ids_of(cone)
-        pays = self._pays(cone, outputs)
-        stores_much = any(value.node.domain != "row" and math.prod(value.node.shape) > NARROW for value in outputs)
-        if reason and stores_much and gathers:
+        if reason and any(value.node.domain != "row" for value in outputs) and _ids_of(cone):
             self.watcher.note(reason)
-        if not pays:
+        if not self._pays(cone, outputs):
             return False
         self._choose_ends(cone, live)
         self._record_again()
         if self._unrecorded.intersection(cone):
             return False
-        if large := [value for value in cone if self._is_large_lookup(value)]:
+        if large := [value for value in cone if self._is_faster_copied(value, cone)]:
+            self._copied.update(large)
             for value in large:
                 self._replay(value)
             return True
@@ -306,20 +316,32 @@ class EdgeSet(Deferral):
         def width(values: Iterable[Value]) -> int:
             return sum(math.prod(each.node.shape) for each in values if each.node.domain not in ("row", "param"))
 
-        if not (_ids_of(cone) or any(value.call.name == SCATTER for value in cone)):  # type: ignore[union-attr]
+        copied = {arg for value in cone for arg in _arguments(value) if arg in self._copied}
+        multiplies = self._modes[0] and any(value.node.op == "linear" for value in cone)  # twice, in a kernel
+        if not (_needs_ends(cone) or (len(copied) > 1 and not multiplies)):
             return False
         spared = width(value for value in cone if value.base is None and value not in outputs)
         return spared >= 2 * width(outputs) and self.watcher.is_worth_fusing(self.counts["edge"], spared)
 
-    def _is_large_lookup(self, value: Value) -> bool:
-        if value.node.op not in ("lookup", "rows") or not self._modes[0]:
-            return False
-        estimate = self.watcher.estimate
-        edges = estimate(self.counts["edge"])
-        return any(t.requires_grad and estimate(t.shape[0]) * _TABLE_COPIES > edges for t, _ in _gathers([value]))
+    def _is_faster_copied(self, value: Value, cone: list[Value]) -> bool:
+        """Whether it gathers from a table with so many rows that work on each would outweigh that on the edges."""
+        for table, _ in _gathers([value]):
+            rows_per_edge = self.watcher.estimate(table.shape[0]) / self.watcher.estimate(self.counts["edge"])
+            learns = self._modes[0] and table.requires_grad
+            if value.node.domain not in tape.ENDS:
+                return learns and rows_per_edge * _TABLE_COPIES > 1
+            of_this_end = [each for each in cone if each.node.domain == value.node.domain and each.call.name != GATHER]  # type: ignore[union-attr]
+            has_work = any(each.base is None or (learns and each.node.op == "slice") for each in of_this_end)
+            has_work |= any(each.node.op == "linear" for each in cone)  # which a rewrite may move to the ends
+            return rows_per_edge > (_FEW_ROWS if has_work else _MANY_ROWS)
+        return False
 
     def _by_kernels(self, outputs: Sequence[tape.Node], inputs: list[Tensor]) -> list[Tensor]:
-        source, target = (self.ends.get(end) or next(iter(self.ends.values())) for end in tape.ENDS)
+        if all(each.domain in ("edge", "param", "table") and each.op != "ids" for each in tape.walk(outputs)):
+            ids = torch.arange(self.counts["edge"], device=self.device) // _EDGES_PER_ROW  # any graph will do
+            source = target = End(Value(None, None, real=ids), self.counts["edge"] // _EDGES_PER_ROW + 2)  # type: ignore[arg-type]
+        else:
+            source, target = (self.ends.get(end) or next(iter(self.ends.values())) for end in tape.ENDS)
         return self.watcher.evaluate(source, target, outputs, inputs)
 
     def _replay(self, value: Value) -> None:
@@ -385,6 +407,10 @@ def _is_torchs(value: Value) -> bool:
     return value.base is not None or (value.node.domain == "row" and value.call.name != SCATTER)  # type: ignore[union-attr]
 
 
+def _needs_ends(values: Iterable[Value]) -> bool:
+    return any(value.call and value.call.name in (GATHER, SCATTER) for value in values)
+
+
 def _ids_of(values: Iterable[Value]) -> set[Value]:
     return {value.call.args[1] for value in values if value.call and value.call.name == GATHER}
 
@@ -400,8 +426,12 @@ def _gather(table: Tensor, ids: Tensor, wraps: bool) -> Tensor:
     return table[ids] if wraps else table.index_select(0, ids)
 
 
-def _scatter(rows: int, values: Tensor, ids: Tensor, reduce: str, start: float, include_self: bool, **_: Any) -> Tensor:
+def _scatter(
+    rows: int, wraps: bool, values: Tensor, ids: Tensor, reduce: str, start: float, include_self: bool, **_: Any
+) -> Tensor:
     out = values.new_full((rows, *values.shape[1:]), start)
+    if wraps:
+        return out.index_put_((ids,), values, accumulate=True)
     if reduce == "sum" and (include_self or start == 0):
         return out.index_add_(0, ids, values)
     index = ids.long().view(-1, *[1] * (values.dim() - 1)).expand_as(values)

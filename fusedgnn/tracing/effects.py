@@ -26,7 +26,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def never_compiled(function: Function) -> Function:
-    """Dynamo starts no compilation at its frames, or within them. It may still follow a call from code that it traces."""
+    """Dynamo starts no compilation at its frames, or within them. It may still follow a call from traced code."""
     set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
     return function
 

@@ -79,6 +79,10 @@ def mapped(kind: type, function: Callable[[Any], Any], value: Any) -> Any:
     return items if isinstance(value, list) else tuple(items)
 
 
+def foreign(name: str) -> str:
+    return f"{name} (not one of torch's own functions)"
+
+
 def spelling(function: Any) -> str:
     """The name of one of torch's functions, methods or properties. Any other's has a space, so is no operation's."""
     name = getattr(function, "__name__", None) or getattr(function, "name", "a function")
@@ -86,7 +90,7 @@ def spelling(function: Any) -> str:
         return getattr(function.__self__, "__name__", name)
     home = getattr(function, "__module__", None) or "torch"
     if home.partition(".")[0] != "torch" or home.startswith(("torch._ops", "torch.jit")):
-        return f"{name} (not one of torch's own functions)"
+        return foreign(name)
     return "where_self" if function is torch.Tensor.where else name  # the one method with its own order of arguments
 
 

@@ -28,6 +28,7 @@ class Scatter(NamedTuple):
     reduce: str = "sum"
     include_self: bool = True
     scale: float = 1
+    wraps: bool = False
 
 
 def _is_ids(ids: Any, dims: int = 1) -> bool:
@@ -39,7 +40,7 @@ def _is_first(dim: Any, tensor: Tensor) -> bool:
     return type(dim) is int and tensor.dim() > 0 and dim in (0, -tensor.dim())
 
 
-def _column(index: Any, like: Tensor) -> Tensor | None:
+def column(index: Any, like: Tensor) -> Tensor | None:
     """The ids, if `index` repeats them across all of an item of `like`."""
     if not _is_ids(index, like.dim()) or index.dtype is not torch.int64 or index.shape[1:] != like.shape[1:]:
         return None
@@ -65,7 +66,7 @@ def _index_select(input: Tensor, dim: int, index: Tensor) -> Gather | None:
 
 
 def _gather(input: Tensor, dim: int, index: Tensor) -> Gather | None:
-    ids = _column(index, input) if _is_first(dim, input) else None
+    ids = column(index, input) if _is_first(dim, input) else None
     return None if ids is None else Gather(input, ids)
 
 
@@ -92,12 +93,13 @@ def _index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha:
 def _scatter_reduce(
     input: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True
 ) -> Scatter | None:
-    ids = _column(index, input) if type(src) is Lazy and _is_first(dim, input) else None
+    ids = column(index, input) if type(src) is Lazy and _is_first(dim, input) else None
     return None if ids is None else _index_reduce(input, dim, ids, src, reduce, include_self=include_self)
 
 
 def _index_put(input: Tensor, indices: Any, values: Tensor, accumulate: bool = False) -> Scatter | None:
-    return _index_reduce(input, 0, indices[0], values, "sum") if accumulate and len(indices) == 1 else None
+    found = _index_reduce(input, 0, indices[0], values, "sum") if accumulate and len(indices) == 1 else None
+    return found and found._replace(wraps=True)
 
 
 _READERS: dict[str, Callable[..., Gather | Scatter | None]] = {
@@ -113,6 +115,7 @@ _READERS: dict[str, Callable[..., Gather | Scatter | None]] = {
     "index_put": _index_put,
 }
 NAMES = frozenset(_READERS)
+SCATTERS = frozenset({"index_add", "index_reduce", "scatter_add", "scatter_reduce", "index_put"})
 
 
 def read(name: str, args: Any, kwargs: dict[str, Any]) -> Gather | Scatter | None:

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from fusedgnn.tracing import effects, spellings
+from fusedgnn.tracing import effects, spellings, winners
 from fusedgnn.tracing.deferral import Value, of_same_form, operation_of, real
-from fusedgnn.tracing.edge_set import NARROW, EdgeSet, End
+from fusedgnn.tracing.edge_set import EdgeSet, End
 from fusedgnn.tracing.lazy import METADATA, Lazy, found, mapped, name_of
 from fusedgnn.tracing.spellings import Gather, Scatter
 from fusedgnn.tracing.tape import Node, TraceError
@@ -24,6 +24,7 @@ from fusedgnn.tracing.tape import Node, TraceError
 FEWEST_VALUES = 1 << 16
 _USUAL_WIDTH = 64  # that a narrow gather is taken to grow to
 _FEWEST_PER_EDGE = 4
+_NARROW = 8  # values per edge
 _REMEMBERED = 8  # indices, constants and edge sets
 _FILLS = {"zeros": 0.0, "ones": 1.0, "full": None}
 _FILLED_BY = {form.format(name): value for name, value in _FILLS.items() for form in ("{}", "new_{}", "{}_like")}
@@ -81,7 +82,7 @@ class Watcher(TorchFunctionMode):
         self._sets: list[EdgeSet] = []
         self._indices: list[tuple[Value, Any]] = []  # each with where its tensor is
         self._constants: dict[int, tuple[Tensor, float, Any]] = {}  # tensors that nothing has used since their fill
-        self._too_small: set[tuple[int, int]] = set()
+        self._too_small: set[int] = set()  # numbers of edges
 
     def run(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         self._outer, current.watcher = current.watcher, self
@@ -131,7 +132,7 @@ class Watcher(TorchFunctionMode):
     def has_wide_value(self, values: Any) -> bool:
         """Whether a tensor among them is per edge, not yet computed, and large enough that it had better never be."""
         waiting = [each for each in found(Lazy, values) if self._owns(each) and each.known is None]
-        return any(not _is_per_node(each) and math.prod(each.value.node.shape) > NARROW for each in waiting)
+        return any(not _is_per_node(each) and math.prod(each.value.node.shape) > _NARROW for each in waiting)
 
     @effects.never_compiled
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -150,6 +151,10 @@ class Watcher(TorchFunctionMode):
                         return result
             except TraceError as error:
                 self.note(str(error))
+        if has_lazy and name in winners.SIGNS and not self.is_paused and self._owns(args[0]) and len(args) == 5:
+            with self:
+                if result := winners.extreme(winners.SIGNS[name], function, *args):  # type: ignore[assignment]
+                    return result
         if has_lazy:
             first = args[0] if args and type(args[0]) is Lazy and self._owns(args[0]) else None
             if first is not None and (name in _READ_ONLY_THE_FORM or (name in _FILLED_BY and _is_per_node(first))):
@@ -209,6 +214,11 @@ class Watcher(TorchFunctionMode):
     def _start(self, name: str, in_place: bool, function: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
         if name == "linear":
             return self._linear(function, args, kwargs) if self.edge_counts and args else None
+        if self._too_small and name in spellings.SCATTERS:
+            given = found(Tensor, (args[1:], kwargs))
+            for count in self._too_small.intersection(self.estimate(t.shape[0]) for t in given if t.dim()):
+                self.note(f"torch is faster on {count} edges")
+                self._too_small.remove(count)
         spelling = spellings.read(name, args, kwargs)
         if spelling is None or not self.is_plain(spelling.ids) or effects.context() != self.context:
             return None
@@ -233,11 +243,10 @@ class Watcher(TorchFunctionMode):
         if not (is_usable and table.is_floating_point() and table.device == ids.device and (ids.is_cpu or ids.is_cuda)):
             return None
         count, rows = self.estimate(ids.shape[0]), self.estimate(table.shape[0])
-        # Work on one end runs once per node, which is a loss if there are more nodes than edges.
-        if not 0 < rows <= count + count // 4:
+        if rows == 0:
             return None
         if not self.is_worth_fusing(count, max(self.estimate(table.numel()) // rows, _USUAL_WIDTH)):
-            self._too_small.add((count, rows))
+            self._too_small.add(count)
             return None
         indices = [self._index(each, table.shape[0]) for each in (ids.unbind(1) if ids.dim() == 2 else [ids])]
         if None in indices:
@@ -250,8 +259,6 @@ class Watcher(TorchFunctionMode):
     def _scatter(self, scatter: Scatter, in_place: bool) -> Tensor | None:
         start, ids, values = scatter[:3]
         if not self._owns(values) or values.known is not None or _is_per_node(values):  # type: ignore[attr-defined]
-            if (self.estimate(ids.shape[0]), self.estimate(start.shape[0])) in self._too_small:
-                self.note(f"torch is faster on {ids.shape[0]} edges")
             return None
         edges, constant = values.recorder, self._constant_of(start)  # type: ignore[attr-defined]
         adds = constant is None and scatter.reduce == "sum" and scatter.include_self
@@ -293,7 +300,7 @@ class Watcher(TorchFunctionMode):
         stamp = None if is_shared else (place, _version(ids))
         found = next((each for each in self._indices if stamp and each[1][1] == stamp), None)
         if found is None and self.checks(ids):
-            alike = (each for each in self._indices if each[0].real.dtype is ids.dtype and each[0].real.is_cpu)
+            alike = (each for each in self._indices if each[0].real.is_cpu)
             found = next((each for each in alike if torch.equal(each[0].real, ids)), None)
         if found is None:
             bounds = [int(bound) for bound in ids.aminmax()] if self.checks(ids) else None
