@@ -13,6 +13,7 @@ from fusedgnn.cli.bfs import bfs
 from fusedgnn.cli.embed import embed
 from fusedgnn.cli.info import info
 from fusedgnn.cli.layout import layout
+from fusedgnn.cli.output import showing_the_reading
 from fusedgnn.cli.pagerank import pagerank
 from fusedgnn.cli.partition import partition
 from fusedgnn.cli.profile import profile
@@ -45,7 +46,8 @@ def _root(
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs the command and returns its exit status. An error is one line, unless FUSEDGNN_DEBUG is set."""
     try:
-        status = typer.main.get_command(app).main(arguments, prog_name="fusedgnn", standalone_mode=False) or 0
+        with showing_the_reading():
+            status = typer.main.get_command(app).main(arguments, prog_name="fusedgnn", standalone_mode=False) or 0
     except (KeyboardInterrupt, typer.Abort):
         status = _INTERRUPTED
     except Exception as error:

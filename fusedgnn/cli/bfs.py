@@ -5,7 +5,17 @@ from typing import Annotated
 
 from typer import Option
 
-from fusedgnn.cli.nodes import DataArgument, Nodes, Undirected, check_output, summary
+from fusedgnn.cli.nodes import (
+    Bipartite,
+    DataArgument,
+    EdgeFeatures,
+    Nodes,
+    TimeColumn,
+    Undirected,
+    check_output,
+    load_options,
+    summary,
+)
 from fusedgnn.cli.output import JsonFlag, print_json, print_rows
 
 _LEVELS_SHOWN = 20
@@ -17,20 +27,23 @@ def bfs(
     direction: Annotated[str, Option(help="auto, top-down or bottom-up.")] = "auto",
     undirected: Undirected = False,
     output: Annotated[Path | None, Option("--output", "-o", help="Write distances and parents here, as CSV.")] = None,
+    bipartite: Bipartite = None,
+    time_column: TimeColumn = None,
+    edge_features: EdgeFeatures = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Search breadth first, along the edges' direction."""
     from fusedgnn import algorithms
 
     check_output("--output", output, data)
-    nodes = Nodes(data, undirected)
+    nodes = Nodes(data, undirected, **load_options(bipartite, time_column, edge_features))
     start = 0 if source is None else nodes.position("--source", source)
     found = algorithms.bfs(nodes.graph, start, direction)
     if output:
         parents = (nodes.ids[parent] if parent >= 0 else "" for parent in found.parent.tolist())
         nodes.write_csv(output, ["distance", "parent"], zip(found.distance.tolist(), parents, strict=True))
     reached, levels = sum(level.nodes for level in found.trace), [level._asdict() for level in found.trace]
-    report = nodes.report(source=nodes.ids[start], reached=reached, depth=len(levels) - 1, levels=levels)
+    report = nodes.report(source=nodes.name(start), reached=reached, depth=len(levels) - 1, levels=levels)
     if as_json:
         print_json(report)
         return

@@ -7,7 +7,18 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from fusedgnn.cli.nodes import DataArgument, Nodes, Seed, check_output, progress_bar, summary
+from fusedgnn.cli.nodes import (
+    Bipartite,
+    DataArgument,
+    EdgeFeatures,
+    Nodes,
+    Seed,
+    TimeColumn,
+    check_output,
+    load_options,
+    progress_bar,
+    summary,
+)
 from fusedgnn.cli.output import JsonFlag, print_json, print_rows
 
 _METHODS = ("force2vec", "gosh")
@@ -30,6 +41,9 @@ def embed(
         Option(min=0, max=0.9, help="Share of edges for link prediction, which trains a second time; 0 skips it."),
     ] = 0.1,
     seed: Seed = 0,
+    bipartite: Bipartite = None,
+    time_column: TimeColumn = None,
+    edge_features: EdgeFeatures = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Embed the nodes, and score the embedding by node classification and link prediction."""
@@ -45,7 +59,7 @@ def embed(
     options = {name: value for name, value in given.items() if value is not None}
     for name in options.keys() - inspect.signature(function).parameters.keys():
         raise ValueError(f"--{name.replace('_', '-')} does not apply to {method}")
-    nodes = Nodes(data)
+    nodes = Nodes(data, **load_options(bipartite, time_column, edge_features))
     if output and output.suffix != ".npy" and (spaced := [i for i in nodes.ids if len(str(i).split()) != 1]):
         raise ValueError(f"--output: word2vec text cannot hold the id {spaced[0]!r}; write a .npy file")
     seconds = []
@@ -79,6 +93,4 @@ def _write(path: Path, nodes: Nodes, vectors: Any) -> None:
     numbers = " ".join(["%.9g"] * vectors.shape[1])
     with write_atomically(path, "w") as file:
         file.write(f"{len(vectors)} {vectors.shape[1]}\n")
-        file.writelines(
-            f"{node} {numbers % tuple(row.tolist())}\n" for node, row in zip(nodes.ids, vectors, strict=True)
-        )
+        file.writelines(f"{nodes.name(node)} {numbers % tuple(row.tolist())}\n" for node, row in enumerate(vectors))

@@ -6,7 +6,18 @@ from typing import Annotated
 
 from typer import Option
 
-from fusedgnn.cli.nodes import DataArgument, Nodes, Seed, check_output, progress_bar, summary
+from fusedgnn.cli.nodes import (
+    Bipartite,
+    DataArgument,
+    EdgeFeatures,
+    Nodes,
+    Seed,
+    TimeColumn,
+    check_output,
+    load_options,
+    progress_bar,
+    summary,
+)
 from fusedgnn.cli.output import JsonFlag, print_json, print_rows
 
 
@@ -17,6 +28,9 @@ def layout(
     dim: Annotated[int, Option(min=2, max=3, help="A plot shows the first two.")] = 2,
     iterations: Annotated[int, Option(min=1, help="For each level.")] = 60,
     seed: Seed = 0,
+    bipartite: Bipartite = None,
+    time_column: TimeColumn = None,
+    edge_features: EdgeFeatures = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Place the nodes by a force-directed layout."""
@@ -30,7 +44,7 @@ def layout(
         from fusedgnn.bench import plots
 
         plots.format_of(plot)
-    nodes, start = Nodes(data), time.perf_counter()
+    nodes, start = Nodes(data, **load_options(bipartite, time_column, edge_features)), time.perf_counter()
     with progress_bar("layout") as advance:
         points = algorithms.layout(nodes.graph, dim, iterations=iterations, seed=seed, progress=advance)
     report = nodes.report(seconds=time.perf_counter() - start, output=output and str(output), plot=plot and str(plot))

@@ -4,7 +4,7 @@ import csv
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,39 +15,72 @@ DataArgument = Annotated[
 ]
 Undirected = Annotated[bool, typer.Option("--undirected", help="Add the reverse of each one-way edge.")]
 Seed = Annotated[int, typer.Option(min=0, help="The same seed gives the same result.")]
-FeatureFile = Annotated[str | None, typer.Option(help="Node features: CSV or .npy, matched by node id.")]
-LabelFile = Annotated[str | None, typer.Option(help="Node labels: CSV or .npy, matched by node id.")]
+FeatureFile = Annotated[str | None, typer.Option(help="A table of node features, matched by node id.")]
+LabelFile = Annotated[str | None, typer.Option(help="A table of node labels, matched by node id.")]
+LabelColumn = Annotated[str | None, typer.Option(help="The labels' column, in --label-file or else --feature-file.")]
+Bipartite = Annotated[bool | None, typer.Option(help="Whether sources and targets are two kinds of node.")]
+TimeColumn = Annotated[str | None, typer.Option("--time", help="The edges' column of times: a title, or from 0.")]
+EdgeFeatures = Annotated[str | None, typer.Option(help="The edges' columns of features, as in amount,kind.")]
 REPORT_VERSION = 1
 
 
-def node_files(features: str | None, labels: str | None) -> dict[str, str]:
-    """As arguments of `fusedgnn.load`."""
-    return {name: path for name, path in (("features", features), ("labels", labels)) if path is not None}
+def load_options(
+    bipartite: bool | None,
+    time: str | None,
+    edge_features: str | None,
+    features: str | None = None,
+    labels: str | None = None,
+    label: str | None = None,
+) -> dict[str, Any]:
+    """The flags that were given, as arguments of `fusedgnn.load`."""
+
+    def column(text: str | None) -> int | str | None:
+        return int(text) if text and text.isascii() and text.isdigit() else text
+
+    columns = edge_features and [column(text.strip()) for text in edge_features.split(",")]
+    options = {"bipartite": bipartite, "time": column(time), "edge_features": columns}
+    options |= {"features": features, "labels": labels, "label": column(label)}
+    return {name: value for name, value in options.items() if value is not None}
 
 
 class Nodes:
     """A loaded graph, and its nodes' ids as the file spells them."""
 
-    def __init__(self, path_or_name: str, undirected: bool = False, **files: str) -> None:
+    def __init__(self, path_or_name: str, undirected: bool = False, **options: Any) -> None:
         from torch_geometric.utils import to_undirected
 
         import fusedgnn
 
-        data = self.data = fusedgnn.load(path_or_name, **files)
+        data = self.data = fusedgnn.load(path_or_name, **options)
         if undirected:
-            data.edge_index, data.edge_weight = to_undirected(data.edge_index, data.edge_weight, data.num_nodes, "max")
+            keys = [key for key in ("edge_weight", "edge_time", "edge_attr") if key in data]
+            data.edge_index, values = to_undirected(data.edge_index, [data[key] for key in keys], data.num_nodes, "max")
+            data.update(dict(zip(keys, values, strict=True)))
         self.graph = fusedgnn.Graph.from_edge_index(data.edge_index, data.num_nodes)
         first = data.get("first_id", 0)
         ids = data.get("node_id", range(first, first + data.num_nodes))
         self.has_own_ids = "node_id" in data or first != 0
         self.ids: Sequence[Any] = ids.tolist() if hasattr(ids, "tolist") else ids
+        is_bipartite = "node_type" in data and "node_id" in data
+        self.sides = [("source", "target")[side] for side in data.node_type.tolist()] if is_bipartite else None
+
+    def name(self, node: int) -> Any:
+        """Where it must stand alone, an id of a bipartite graph comes after its side: "target:7"."""
+        return f"{self.sides[node]}:{self.ids[node]}" if self.sides else self.ids[node]
 
     def position(self, option: str, text: str) -> int:
-        try:
+        if self.sides:
+            found = [node for node, own in enumerate(self.ids) if text in (str(own), self.name(node))]
+            if len(found) > 1:
+                raise ValueError(f"{option}: both sides have a node {text}; write source:{text} or target:{text}")
+            if found:
+                return found[0]
+        with suppress(ValueError):
             return self.ids.index(text if self.ids and isinstance(self.ids[0], str) else int(text))
-        except ValueError:
-            known = f"its ids run from {self.ids[0]} to {self.ids[-1]}" if self.ids else "it has none"
-            raise ValueError(f"{option}: {self.data.name} has no node {text}; {known}") from None
+        with suppress(ValueError):  # 12 also finds the id typed as 0012.
+            return [int(own) for own in self.ids].index(int(text))
+        known = f"its ids run from {self.ids[0]} to {self.ids[-1]}" if self.ids else "it has none"
+        raise ValueError(f"{option}: {self.data.name} has no node {text}; {known}")
 
     def report(self, **results: Any) -> dict[str, Any]:
         data = self.data
@@ -64,8 +97,9 @@ class Nodes:
 
         with write_atomically(path, "w") as file:
             writer = csv.writer(file, lineterminator="\n")
-            writer.writerow(["node", *header])
-            writer.writerows([node, *row] for node, row in zip(self.ids, rows, strict=True))
+            writer.writerow(["node", *["side"] * bool(self.sides), *header])
+            keys = zip(self.ids, self.sides, strict=True) if self.sides else zip(self.ids)
+            writer.writerows([*key, *row] for key, row in zip(keys, rows, strict=True))
 
 
 def check_output(option: str, path: Path | None, data: str) -> None:

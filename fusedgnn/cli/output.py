@@ -1,8 +1,13 @@
 """What the subcommands share in printing their results."""
 
 import json
+import logging
 import re
-from collections.abc import Mapping, Sequence
+import sys
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -30,6 +35,33 @@ def print_table(rows: Sequence[Sequence[str]]) -> None:
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         print("  ".join(map(str.rjust, row, widths)))
+
+
+class _ReadingHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        print(printable(record.getMessage()), file=sys.stderr)
+
+
+@contextmanager
+def showing_the_reading() -> Iterator[None]:
+    """What `load` took from a file, and its warnings, as one line each on standard error."""
+    logger, handler, show_other = logging.getLogger("fusedgnn.data"), _ReadingHandler(), warnings.showwarning
+
+    def show(message: Warning | str, category: type[Warning], filename: str, *others: Any) -> None:
+        if Path(filename).parent != Path(__file__).parents[1] / "data":
+            return show_other(message, category, filename, *others)
+        print(f"fusedgnn: warning: {printable(message)} (options follow the path after a colon)", file=sys.stderr)
+
+    level = logger.level
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    warnings.showwarning = show  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        warnings.showwarning = show_other
+        logger.removeHandler(handler)
+        logger.setLevel(level)
 
 
 def printable(value: object) -> str:

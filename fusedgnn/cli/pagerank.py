@@ -5,7 +5,18 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from fusedgnn.cli.nodes import DataArgument, Nodes, Undirected, check_output, progress_bar, summary
+from fusedgnn.cli.nodes import (
+    Bipartite,
+    DataArgument,
+    EdgeFeatures,
+    Nodes,
+    TimeColumn,
+    Undirected,
+    check_output,
+    load_options,
+    progress_bar,
+    summary,
+)
 from fusedgnn.cli.output import JsonFlag, print_json, print_rows
 
 
@@ -19,6 +30,9 @@ def pagerank(
     max_iterations: Annotated[int, Option(min=1)] = 1000,
     top: Annotated[int, Option(min=0, help="How many nodes to print.")] = 10,
     output: Annotated[Path | None, Option("--output", "-o", help="Write every rank here, as CSV.")] = None,
+    bipartite: Bipartite = None,
+    time_column: TimeColumn = None,
+    edge_features: EdgeFeatures = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Rank the nodes by PageRank."""
@@ -27,7 +41,7 @@ def pagerank(
     from fusedgnn import algorithms
 
     check_output("--output", output, data)
-    nodes, jumps = Nodes(data, undirected), None
+    nodes, jumps = Nodes(data, undirected, **load_options(bipartite, time_column, edge_features)), None
     if personalize:
         jumps = torch.zeros(len(nodes.ids))
         jumps[[nodes.position("--personalize", node) for node in personalize]] = 1
@@ -46,7 +60,7 @@ def pagerank(
     if output:
         nodes.write_csv(output, ["rank"], ([rank] for rank in ranks.tolist()))
     best = ranks.argsort(descending=True, stable=True)[:top].tolist()
-    report = nodes.report(iterations=len(steps), top=[{"node": nodes.ids[i], "rank": float(ranks[i])} for i in best])
+    report = nodes.report(iterations=len(steps), top=[{"node": nodes.name(i), "rank": float(ranks[i])} for i in best])
     if as_json:
         print_json(report)
     else:

@@ -11,7 +11,20 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from fusedgnn.cli.nodes import DataArgument, FeatureFile, LabelFile, Nodes, Seed, Undirected, check_output, node_files
+from fusedgnn.cli.nodes import (
+    Bipartite,
+    DataArgument,
+    EdgeFeatures,
+    FeatureFile,
+    LabelColumn,
+    LabelFile,
+    Nodes,
+    Seed,
+    TimeColumn,
+    Undirected,
+    check_output,
+    load_options,
+)
 from fusedgnn.cli.output import JsonFlag, print_json, print_table, printable
 
 if TYPE_CHECKING:
@@ -40,6 +53,10 @@ def partition(
     output: Annotated[Path | None, Option("--output", "-o", help="Save the partition in this .npz file.")] = None,
     shards: Annotated[Path | None, Option(help="Write a shard for each rank in this folder, for train.")] = None,
     plot: Annotated[Path | None, Option(help="Draw volumes, message sizes and memory in this .png or .svg.")] = None,
+    label_column: LabelColumn = None,
+    bipartite: Bipartite = None,
+    time_column: TimeColumn = None,
+    edge_features: EdgeFeatures = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Cut a graph into parts, compare the methods, and write shards."""
@@ -55,7 +72,9 @@ def partition(
     footprint = library.Footprint.of_width(width)
     _check_destinations(data, output, shards, plot)
 
-    nodes = Nodes(data, undirected, **node_files(feature_file, label_file))
+    nodes = Nodes(
+        data, undirected, **load_options(bipartite, time_column, edge_features, feature_file, label_file, label_column)
+    )
     settings: dict[str, Any] = {"balance": balance, "imbalance": imbalance, "effort": effort, "seed": seed}
     found, rows = {}, []
     for name, topology in topologies.items():

@@ -8,7 +8,17 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from fusedgnn.cli.nodes import DataArgument, Nodes, Undirected, check_output, progress_bar
+from fusedgnn.cli.nodes import (
+    Bipartite,
+    DataArgument,
+    EdgeFeatures,
+    Nodes,
+    TimeColumn,
+    Undirected,
+    check_output,
+    load_options,
+    progress_bar,
+)
 from fusedgnn.cli.output import JsonFlag, print_json, print_table, printable
 
 if TYPE_CHECKING:
@@ -36,6 +46,9 @@ def simulate(
     check: Annotated[bool, Option("--check", help="Give each sampled run's error against a full one.")] = False,
     parameters: Annotated[bool, Option("--parameters", help="List the device's parameters and stop.")] = False,
     plot: Annotated[Path | None, Option(help="Draw the results in this .png, .svg or .pdf file.")] = None,
+    bipartite: Bipartite = None,
+    time_column: TimeColumn = None,
+    edge_features: EdgeFeatures = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Simulate SpMM on PIUMA or on IPUs.
@@ -78,7 +91,10 @@ def simulate(
 
         format_of(plot)
 
-    nodes, axes = Nodes(data, undirected), methods | {"width": widths} | sweep
+    nodes, axes = (
+        Nodes(data, undirected, **load_options(bipartite, time_column, edge_features)),
+        methods | {"width": widths} | sweep,
+    )
     plan, runs = _combinations(axes), []
     with progress_bar("simulate") as advance:
         for done, settings in enumerate(plan, 1):

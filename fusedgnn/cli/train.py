@@ -11,14 +11,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Option
 
-from fusedgnn.cli.nodes import FeatureFile, LabelFile, node_files
+from fusedgnn.cli.nodes import Bipartite, EdgeFeatures, FeatureFile, LabelColumn, LabelFile, TimeColumn, load_options
 from fusedgnn.cli.output import JsonFlag, print_json, print_rows
 
 if TYPE_CHECKING:
     from fusedgnn.training.loop import Progress
 
 _LISTS: dict[str, Callable[[str], object]] = {"aggr": str.strip, "fanout": int, "split": float}
-_NOT_FOR_TRAINING = ("data", "feature_file", "label_file", "backend_option", "timeout", "threads", "as_json")
+_FOR_LOADING = ("data", "feature_file", "label_file", "label_column", "bipartite", "time_column", "edge_features")
+_NOT_FOR_TRAINING = (*_FOR_LOADING, "backend_option", "timeout", "threads", "as_json")
 
 
 def train(
@@ -63,12 +64,16 @@ def train(
     threads: Annotated[int | None, Option(min=1, help="Default: torch's choice.")] = None,
     checkpoint: Annotated[Path | None, Option(help="Keep the state of the training in this file.")] = None,
     resume: Annotated[bool, Option("--resume", help="Continue from --checkpoint, with its options.")] = False,
+    label_column: LabelColumn = None,
+    bipartite: Bipartite = None,
+    time_column: TimeColumn = None,
+    edge_features: EdgeFeatures = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Train a graph neural network and report its test score at the best validation epoch."""
     options = {name: _parse(name, value) for name, value in context.params.items() if name not in _NOT_FOR_TRAINING}
     options["backend_options"] = dict(map(_parse_setting, backend_option or ()))
-    files = node_files(feature_file, label_file)
+    files = load_options(bipartite, time_column, edge_features, feature_file, label_file, label_column)
     if "torch" not in sys.modules and memory_budget is None:
         # Touching new small pages costs torch's own operations more than their arithmetic, and ranks queue for it.
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
@@ -93,7 +98,7 @@ def train(
 
 
 @contextmanager
-def _opened(name: str, files: dict[str, str], device: str, timeout: float) -> Iterator[tuple[Any, bool]]:
+def _opened(name: str, files: dict[str, Any], device: str, timeout: float) -> Iterator[tuple[Any, bool]]:
     """The data or this rank's shard, and whether this process is the one that reports."""
     import fusedgnn
     from fusedgnn.distributed import joining, load_shard, ranks, shards
@@ -104,7 +109,7 @@ def _opened(name: str, files: dict[str, str], device: str, timeout: float) -> It
         yield fusedgnn.load(name, **files), True
         return
     if files:
-        raise ValueError("shards hold their own features and labels: to use other files, write the shards anew")
+        raise ValueError("shards hold their own features and labels: to read others, write the shards anew")
     # torchrun ends the survivors of a dead rank with SIGTERM, which must leave rank 0 the time for its checkpoint.
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

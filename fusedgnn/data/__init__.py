@@ -1,5 +1,5 @@
-"""Graphs from files, generators and public collections, as PyG `Data`."""
+"""Graphs from files, tables, generators and public collections, as PyG `Data`."""
 
-from fusedgnn.data.loading import load
+from fusedgnn.data.loading import load, to_table
 
-__all__ = ["load"]
+__all__ = ["load", "to_table"]

@@ -1,9 +1,7 @@
 """Public data sets by name. Each is fetched into a temporary folder, read, and only then renamed into the cache."""
 
 import errno
-import http.client
 import os
-import urllib.request
 import zipfile
 from collections.abc import Callable
 from pathlib import Path, PurePosixPath, PureWindowsPath
@@ -13,7 +11,7 @@ from torch_geometric.data import Data
 
 from fusedgnn.data import limits, ogb, planetoid
 from fusedgnn.data.files import ARCHIVE_ERRORS
-from fusedgnn.native import cache_folder, write_atomically
+from fusedgnn.native import cache_folder
 from fusedgnn.native.leftovers import scratch_folder
 
 TIMEOUT_SECONDS = 30.0
@@ -25,6 +23,22 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 class Source(NamedTuple):
     base: str
     files: tuple[str, ...]
+
+
+class _SizeLimit:
+    """Takes the place of pooch's progress bar, which is told the announced size and each block."""
+
+    total = received = 0
+
+    def update(self, count: int) -> None:
+        self.received += count
+        if max(self.total, self.received) > limits.MAX_DOWNLOAD_BYTES:
+            raise ConnectionError(f"it is larger than the limit of {limits.MAX_DOWNLOAD_BYTES:,} bytes")
+
+    def reset(self) -> None:
+        self.received = 0
+
+    close = reset
 
 
 _PLANETOID = "https://github.com/kimiyoung/planetoid/raw/master/data"
@@ -100,15 +114,12 @@ def _download_all(source: Source, folder: Path) -> None:
 
 
 def _download(address: str, path: Path) -> None:
+    import pooch
+
+    downloader = pooch.HTTPDownloader(_SizeLimit(), _BLOCK_BYTES, timeout=TIMEOUT_SECONDS)
     try:
-        with urllib.request.urlopen(address, timeout=TIMEOUT_SECONDS) as response, write_atomically(path) as file:
-            while block := response.read(_BLOCK_BYTES):
-                if file.tell() + len(block) + (response.length or 0) > limits.MAX_DOWNLOAD_BYTES:
-                    raise ConnectionError(f"it is larger than the limit of {limits.MAX_DOWNLOAD_BYTES:,} bytes")
-                file.write(block)
-            if response.length:
-                raise ConnectionError(f"the connection closed {response.length:,} bytes early")
-    except (OSError, http.client.HTTPException) as error:
+        pooch.retrieve(address, None, path.name, path.parent, downloader=downloader)
+    except OSError as error:
         _refuse_if_disk_is_full(error, address)
         raise OSError(f"cannot download {address}: {error}; pass the path of a copy, or set FUSEDGNN_MIRROR") from error
 

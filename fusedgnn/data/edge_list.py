@@ -1,215 +1,116 @@
-"""Edge lists: one edge per line, as SNAP, spreadsheets and data frames save them.
-
-Plain numbers go through NumPy's parser. Anything else, and every error, is left to a reader that works line by line.
-"""
+"""Edge lists: one edge per row, as SNAP, KONECT, Gephi, Neo4j, spreadsheets and data frames save them."""
 
 import re
-from array import array
-from itertools import islice
-from pathlib import Path
-from typing import Any, NamedTuple
+from dataclasses import replace
 
 import numpy as np
-from torch_geometric.data import Data
+import pyarrow as pa
 
-from fusedgnn.data import assembly, limits, spelling
-from fusedgnn.data.edge_layout import Layout, detect
-from fusedgnn.data.files import at, excerpt, is_comment, numbered_lines
+from fusedgnn.data import edges, limits
+from fusedgnn.data.edge_layout import Columns, choose_columns, detect
+from fusedgnn.data.edges import Claims, Loaded
+from fusedgnn.data.files import at, excerpt, warn
 from fusedgnn.data.options import Options
-from fusedgnn.data.rows import WHITESPACE, check_quotes, content_lines, split
-from fusedgnn.data.tables import Table, UnreadableRowError, read_table
+from fusedgnn.data.spelling import NEO4J_TITLE
+from fusedgnn.data.tables import Cells
+from fusedgnn.data.text import WHITESPACE, Layout, TextFile, split
 
-_SNAP_COUNTS = re.compile(r"#\s*Nodes:\s*[0-9]+\s+Edges:\s*([0-9]{1,30})")
-
-
-class _Edges(NamedTuple):
-    table: Table  # Its rows are [count, 2]: the ids themselves, or positions in `names`.
-    names: list[Any] | None  # Sorted; text, or integers beyond 64 bits.
-    weight: np.ndarray | None
+_KONECT_KIND = re.compile(r"%\s*(sym|asym|bip)(?:\s+\w+)?[\s,;]*", re.I)
+_KONECT_COUNTS = re.compile(r"%\s*([0-9]{1,30})[\s,;]+([0-9]{1,30})[\s,;]+([0-9]{1,30})[\s,;]*")
+_SNAP_COUNTS = re.compile(r"#\s*Nodes:\s*[0-9]+\s+Edges:\s*([0-9]{1,30})", re.I)
+_SNAP_UNDIRECTED = re.compile(r"#\s*Undirected graph\b", re.I)
 
 
-def read(path: Path, options: Options) -> Data:
-    layout = detect(path, options)
-    if layout is None:
-        edges = _Edges(Table(path, np.empty((0, 2), np.int64), []), None, None)
-    else:
-        edges = _read_plain_numbers(path, layout, options) or _read_any_text(path, layout, options)
-        if options.header is None and not layout.has_header and not options.skip_rows:
-            _check_first_row_is_an_edge(edges, layout)
-    _check_announced_count(path, options, len(edges.table.rows), layout.skip if layout else 100)
-    if not len(edges.table.rows) and options.num_nodes is None:
-        raise ValueError(f"{path}: holds no edges; for a graph without any, pass num_nodes=")
-
-    ends, nodes, node_id = _number_nodes(edges, options)
-    source, target, weight = ends[:, 0], ends[:, 1], edges.weight
-    if options.undirected:
-        lacking = ~assembly.contains(np.sort(source * nodes + target), target * nodes + source)
-        source, target = np.concatenate([source, target[lacking]]), np.concatenate([target, source[lacking]])
-        weight = None if weight is None else np.concatenate([weight, weight[lacking]])
-    return assembly.graph(source, target, nodes, edge_weight=weight, node_id=node_id)
-
-
-def _read_plain_numbers(path: Path, layout: Layout, options: Options) -> _Edges | None:
-    if options.ids == "names" or layout.first_row_in_doubt:
-        return None
-    weighted = len(layout.columns) == 3
-    weights = (row[column] for row in layout.sample if len(row) == layout.width for column in layout.columns[2:])
-    if weighted and not spelling.has_decimal_point(weights, options.decimal, layout.delimiter):
-        return None
-    kinds = dict(zip(layout.columns, ("i8", "i8", "f8"), strict=False))
-    try:
-        table = read_table(
-            path,
-            [(str(column), kinds.get(column, "U1")) for column in range(layout.width)],
-            "an edge",
-            delimiter=None if layout.delimiter == WHITESPACE else layout.delimiter,
-            skip=layout.skip,
-            encoding=options.encoding,
-            comments=options.comment_marks,
-        )
-    except UnreadableRowError:
-        return None
-    # An unused first column takes any text, so a row that was commented out parses too.
-    if 0 not in kinds and np.isin(table.rows["0"], options.comment_marks).any():
-        return None
-    source, target, *weight = (table.rows[str(column)] for column in layout.columns)
-    if weighted and not np.isfinite(weight[0]).all():
-        return None
-    table = Table(path, np.stack([source, target]).T, table.line_numbers)
-    return _Edges(table, None, table.float32(weight[0]) if weighted else None)
-
-
-def _read_any_text(path: Path, layout: Layout, options: Options) -> _Edges:
-    # Each distinct text is interpreted once, so rows only hold its position in these dicts.
-    id_codes: dict[str, int] = {}
-    weight_codes: dict[str, int] = {}
-    ends, weights, numbers = array("q"), array("q"), array("q")
-    source, target, *weight = layout.columns
-    for number, line in content_lines(path, options, layout.skip):
-        fields = split(line, layout.delimiter)
-        if len(fields) != layout.width or not (fields[source] and fields[target]) or '"' in line:
-            _check_row(line, fields, layout, options, path, number, is_first=not numbers)
-        ends.append(id_codes.setdefault(fields[source], len(id_codes)))
-        ends.append(id_codes.setdefault(fields[target], len(id_codes)))
-        if weight:
-            weights.append(weight_codes.setdefault(fields[weight[0]], len(weight_codes)))
-        numbers.append(number)
-    table = Table(path, np.array(ends).reshape(-1, 2), [numbers])
-
-    def locator(codes: dict[str, int], column: np.ndarray) -> spelling.Locate:
-        return lambda text: table.where(int(np.nonzero(column == codes[text])[0][0]))
-
-    ids: list[Any] = spelling.parse_ids(list(id_codes), options.ids, locator(id_codes, table.rows))
-    if ids and isinstance(ids[0], str):
-        _check_names_are_clear(table, id_codes, layout, options)
-    values = None
-    if weight:
-        column = np.array(weights)
-        locate, fix = locator(weight_codes, column), "to leave the column out, pass columns=(source, target)"
-        values = spelling.parse_numbers(list(weight_codes), options.decimal, layout.delimiter, locate, "weight", fix)
-        values = values[column]
-        table.refuse(np.isinf(values), "the weight is too large")
-        values = table.float32(values)
-
-    if all(isinstance(value, int) and abs(value) < 2**63 for value in ids):
-        names, rows = None, np.array(ids, np.int64)[table.rows]
-    else:
-        names = sorted(set(ids))
-        position = {name: i for i, name in enumerate(names)}
-        rows = np.array([position[value] for value in ids])[table.rows]
-    return _Edges(Table(path, rows, [numbers]), names, values)
-
-
-def _check_row(
-    line: str, fields: list[str], layout: Layout, options: Options, path: Path, number: int, is_first: bool
-) -> None:
-    where = at(path, number)
-    check_quotes(line, layout.delimiter, where)
+def read_text(file: TextFile, options: Options) -> Loaded:
+    numbers, _, comments = file.top
+    comments = [(number, line.strip()) for number, line in comments if not numbers or number < numbers[0]]
+    kind = next((found[1].lower() for _, line in comments if (found := _KONECT_KIND.fullmatch(line))), None)
+    if not numbers:
+        cells = Cells(file.path, [()], dict.fromkeys((0, 1), pa.chunked_array([], pa.string())), None, ",")
+        return edges.build(cells, Columns((0, 1)), options, _claims(cells, (0, 1), kind, comments))
+    layout, numeric, in_doubt = detect(file, options)
+    if kind and layout.width == 4 and options.columns is options.time is options.edge_features is None:
+        options = replace(options, time=3)
+    columns = choose_columns(
+        layout.header, numeric, layout.sample, options, at(file.path, max(layout.skip, numbers[0]))
+    )
     # Between spaces a missing field shifts the others; between other delimiters an unused one may be empty.
-    least = layout.width if layout.delimiter == WHITESPACE else max(layout.columns) + 1
-    if least <= len(fields) <= layout.width and all(fields[column] for column in layout.columns):
-        return
-    roles = "a source, a target and a weight" if len(layout.columns) == 3 else "a source and a target"
-    fix = f"; if this line is not an edge, pass skip_rows={number}" if is_first and not layout.has_header else ""
-    if not fix and len(fields) <= layout.width and all(any(fields[end : end + 1]) for end in layout.columns[:2]):
-        fix = "; to leave the weights out, pass columns=(source, target)" * (len(layout.columns) == 3)
-    raise ValueError(f"{where}: expected {layout.width} fields with {roles}, found {excerpt(line)}{fix}")
+    least = layout.width if layout.delimiter == WHITESPACE else max(*columns.ends, columns.weight or 0) + 1
+    fix = "if the fields are cut wrongly, pass delimiter=, or for lists of neighbours format='adjacency-list'"
+    cells = file.read(layout, columns.used, least, fix)
+    claims = _claims(cells, columns.ends, kind, comments)
+    loaded = edges.build(cells, columns, options, claims)
+
+    ends = loaded.data.edge_index.numpy()[:, : len(cells)]
+    if loaded.sides and loaded.sides[0].are_names:
+        _check_names_are_clear(cells, ends, loaded, layout, columns, in_doubt, options)
+    elif (
+        options.header is None
+        and not (layout.header or options.skip_rows or kind)
+        and layout.width == len(columns.used)
+    ):
+        _check_first_row_is_an_edge(cells, ends, loaded, layout)
+    return loaded
 
 
-def _check_names_are_clear(table: Table, codes: dict[str, int], layout: Layout, options: Options) -> None:
+def read_typed(cells: Cells, options: Options) -> Loaded:
+    types = [column.type for column in cells.columns.values()]
+    numeric = [pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind) for kind in types]
+    sample = [
+        [str(value or "") for value in row]
+        for row in zip(*(cells.columns[i][:20].to_pylist() for i in cells.columns), strict=True)
+    ]
+    columns = choose_columns(cells.header, numeric, sample, options, cells.path)
+    return edges.build(cells, columns, options, _claims(cells, columns.ends, None, []))
+
+
+def _claims(cells: Cells, ends: tuple[int, ...], kind: str | None, comments: list[tuple[int, str]]) -> Claims:
+    """`kind` is KONECT's. An announced count is the only evidence that a list was cut at the end of a line."""
+    spans: tuple[range, ...] = ()
+    for number, line in comments:
+        if counts := _SNAP_COUNTS.match(line) or (kind and _KONECT_COUNTS.fullmatch(line)):
+            count, *sizes = map(int, counts.groups())
+            problem = f"{at(cells.path, number)}: announces {count:,} edges, but {len(cells):,} follow"
+            if len(cells) < count:
+                raise ValueError(f"{problem}; if the file is not truncated, pass skip_rows={number}")
+            if sizes and len(cells) > count:
+                warn(f"{problem}; to ignore that line, pass skip_rows={number}")
+            elif sizes:
+                limits.check_nodes_are_backed(sum(sizes), count, at(cells.path, number))
+                spans = tuple(range(1, size + 1) for size in (sizes if kind == "bip" else [max(sizes)]))
+    spaces = {found[3] for end in ends if (found := NEO4J_TITLE.fullmatch(cells.title(end)))}
+    is_undirected = kind == "sym" or any(_SNAP_UNDIRECTED.match(line) for _, line in comments)
+    return Claims(is_undirected, kind == "bip" or len(spaces) == 2, spans=spans)
+
+
+def _check_names_are_clear(
+    cells: Cells, ends: np.ndarray, loaded: Loaded, layout: Layout, columns: Columns, in_doubt: bool, options: Options
+) -> None:
     """With names for ids, a header looks like an edge, and an edge can look like a comment."""
-    if layout.first_row_in_doubt and not np.isin(table.rows[0], table.rows[1:]).any():
+    if in_doubt and not any((ends[:, 1:] == node).any() for node in ends[:, 0]):
         raise ValueError(
-            f"{table.where(0)}: {excerpt(' '.join(layout.sample[0]))} may be an edge or the columns' titles; "
+            f"{cells.where(0)}: {excerpt(' '.join(layout.sample[0]))} may be an edge or the columns' titles; "
             "pass header=False or header=True"
         )
-    if options.comments is not None:
-        return
-    marked_names = any(name.startswith(options.comment_marks) for name in codes)
-    for number, line in numbered_lines(table.path, options.skip_rows, options.encoding):
-        if ("#" in line or "%" in line) and is_comment(line):
-            fields = split(line, layout.delimiter)
-            fits = len(fields) == layout.width and fields[0][1:2].strip()
-            if fits and (marked_names or any(fields[column] in codes for column in layout.columns[:2])):
-                raise ValueError(
-                    f"{at(table.path, number)}: {excerpt(line)} may be an edge or a comment; "
-                    f"pass comments='' or comments={line.lstrip()[0]!r}"
-                )
-
-
-def _check_first_row_is_an_edge(edges: _Edges, layout: Layout) -> None:
-    """Some lists open with their size, "nodes edges" or "rows columns entries", which reads just like an edge."""
-    first, rest = edges.table.rows[0].tolist(), edges.table.rows[1:]
-    if edges.names is not None or len(rest) < 2 or layout.sample[0][-1] != str(len(rest)):
-        return
-    nodes = max(first) if layout.width == 3 else first[0]
-    if layout.width == len(layout.columns) and nodes - int(rest.max()) in (0, 1):
-        raise ValueError(
-            f"{edges.table.where(0)}: {excerpt(' '.join(layout.sample[0]))} may be an edge or the graph's size; "
-            f"pass header=False or skip_rows={layout.skip + 1}"
-        )
-
-
-def _check_announced_count(path: Path, options: Options, found: int, preamble: int) -> None:
-    """SNAP's comment is the only evidence that a plain list was cut at the end of a line."""
-    lines = numbered_lines(path, options.skip_rows, options.encoding)
-    for number, line in islice(lines, max(preamble - options.skip_rows, 0)):
-        if (counts := _SNAP_COUNTS.match(line)) and found < int(counts[1]):
+    rows = [(number, line, split(line, layout.delimiter)) for number, line in cells.comments]
+    rows = [(number, line, row) for number, line, row in rows if len(row) == layout.width and row[0][1:2].strip()]
+    names = set(loaded.data.node_id) if rows and options.comments is None else set()
+    are_marked = any(name.startswith(options.comment_marks) for name in names)
+    for number, line, row in rows:
+        if are_marked or any(row[end] in names for end in columns.ends):
             raise ValueError(
-                f"{at(path, number)}: announces {int(counts[1]):,} edges, but {found:,} follow; "
-                f"if the file is not truncated, pass skip_rows={number}"
+                f"{at(cells.path, number)}: {excerpt(line)} may be an edge or a comment; "
+                f"pass comments='' or comments={line.lstrip()[0]!r}"
             )
 
 
-def _number_nodes(edges: _Edges, options: Options) -> tuple[np.ndarray, int, np.ndarray | list[Any] | None]:
-    """The edges' ends as 0 to n - 1, n, and each node's id in the file where that differs. Overwrites the rows."""
-    table, ends = edges.table, edges.table.rows
-    if options.first_id is not None or options.num_nodes is not None:
-        if edges.names is not None:
-            raise ValueError(f"{table.path}: first_id and num_nodes need integer ids, not ids like {edges.names[-1]!r}")
-        first = int(options.first_id or 0)
-        limits.check_nodes(options.num_nodes or 0, "num_nodes")
-        room = limits.MAX_NODES if options.num_nodes is None else int(options.num_nodes)
-        table.check_range(ends, first, first + room - 1, "with this first_id and num_nodes, the id")
-        nodes = int(ends.max()) + 1 - first if options.num_nodes is None else room
-        if options.num_nodes is None:
-            limits.check_nodes_are_backed(nodes, len(ends), table.path, f"; if that is right, pass num_nodes={nodes}")
-        limits.check_memory(8 * nodes * bool(first), table.path)
-        return ends - first, nodes, np.arange(first, first + nodes) if first else None
-    if edges.names is not None:
-        return ends, len(edges.names), [str(name) for name in edges.names]
-
-    low, high = int(ends.min()), int(ends.max())
-    if high - low < ends.size:  # Dense ids need no sort.
-        ends -= low
-        used = assembly.mask(ends, high - low + 1)
-        ids = np.flatnonzero(used) + low
-        if not used.all():
-            position = np.cumsum(used) - 1
-            for column in ends.T:
-                column[:] = position[column]
-        return ends, len(ids), None if low == 0 and used.all() else ids
-    ids = assembly.distinct(np.concatenate([assembly.distinct(column) for column in ends.T]))
-    for column in ends.T:
-        assembly.positions(ids, column, out=column)
-    return ends, len(ids), ids
+def _check_first_row_is_an_edge(cells: Cells, ends: np.ndarray, loaded: Loaded, layout: Layout) -> None:
+    """Some lists open with their size, "nodes edges" or "rows columns entries", which reads just like an edge."""
+    if len(cells) < 3 or layout.sample[0][-1] != str(len(cells) - 1) or len(loaded.sides) == 2:
+        return
+    ids = loaded.sides[0].values.to_numpy()[ends] if loaded.sides else ends
+    if int(ids[:, 0].max() if layout.width == 3 else ids[0, 0]) - int(ids[:, 1:].max()) in (0, 1):
+        raise ValueError(
+            f"{cells.where(0)}: {excerpt(' '.join(layout.sample[0]))} may be an edge or the graph's size; "
+            f"pass header=False or skip_rows={layout.skip + 1}"
+        )

@@ -1,45 +1,45 @@
-"""Opening input files: decompression, encodings, and text as numbered lines."""
+"""Opening input files: decompression, and text in blocks of whole lines."""
 
 import bz2
 import codecs
 import gzip
 import io
+import json
 import lzma
 import re
 import tokenize
+import warnings
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from importlib import import_module
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from fusedgnn.data import limits
 
-COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz")
+COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zip")
 # What `zipfile`, and NumPy's parser of array headers, raise on damaged content.
 ARCHIVE_ERRORS = (
     *(zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError, RuntimeError),
     *(ValueError, OverflowError, SyntaxError, TypeError, tokenize.TokenError),
 )
 COMMENT_MARKS = ("#", "%")
-_SPREADSHEET_ERROR = re.compile(r"#(?:N/A|NAME\?|(?:DIV/0|NULL|NUM|REF|VALUE|SPILL)!)")
-_BLOCK_BYTES = 2**20
+ZIP_MAGIC = b"PK\3\4"
+BLOCK_BYTES = 2**20
+# A row that starts with a failed formula is damaged data, and must not vanish as a comment.
+FAILED_FORMULA = r"#(?:N/A|NAME\?|(?:DIV/0|NULL|NUM|REF|VALUE|SPILL)!)"
+# Arrow has no xz, and refuses the padding that may follow a gzip stream.
 _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
     b"\x1f\x8b": gzip.open,
     b"\xfd7zXZ\0": lzma.open,
+    b"\x28\xb5\x2f\xfd": lambda raw: import_module("pyarrow").input_stream(raw, "zstd"),
     **{b"BZh%d1AY&SY" % level: bz2.open for level in range(1, 10)},
 }
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
-def at(path: Path, line: int) -> str:
+def at(path: object, line: int) -> str:
     return f"{path}, line {line}"
 
 
@@ -48,10 +48,25 @@ def excerpt(text: str) -> str:
     return repr(text if len(text) <= 60 else text[:57] + "...")
 
 
-def is_comment(line: str, marks: tuple[str, ...] = COMMENT_MARKS) -> bool:
-    """A row that starts with a failed formula, such as #N/A, is damaged data and must not vanish as a comment."""
-    line = line.lstrip()
-    return line.startswith(marks) and not _SPREADSHEET_ERROR.match(line)
+def cause(error: Exception) -> str:
+    """A library's message, on one line."""
+    return " ".join(str(getattr(error, "strerror", None) or error).split())[:300]
+
+
+def warn(message: str) -> None:
+    """For a reading that may not be the intended one. The message names the option that settles it."""
+    warnings.warn(message, stacklevel=2)
+
+
+def extra(module: str, name: str, path: Path) -> Any:
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise ImportError(f"{path}: reading it needs {module}: pip install 'fusedgnn[{name}]'") from error
+
+
+def is_comment(line: str) -> bool:
+    return line.lstrip().startswith(COMMENT_MARKS) and not re.match(FAILED_FORMULA, line.lstrip())
 
 
 def plain_name(path: Path) -> str:
@@ -72,84 +87,90 @@ def require(folder: Path, name: str) -> Path:
     return path
 
 
-def byte_blocks(path: Path, look_ahead: bool = True) -> Iterator[bytes]:
-    """The file's content, decompressed where its first bytes call for it."""
+def _unzipped(raw: IO[bytes]) -> IO[bytes]:
+    """The only file of a zip archive. An archive of several, such as a workbook, stays as it is."""
+    archive = zipfile.ZipFile(raw)
+    members = [member for member in archive.infolist() if not re.search(r"/$|__MACOSX|\.DS_Store", member.filename)]
+    limits.check_archive(members, raw.seek(0, io.SEEK_END), raw.name)
+    raw.seek(0)
+    return archive.open(members[0]) if len(members) == 1 else raw
+
+
+def byte_blocks(
+    path: Path, advance: Callable[[int], object] = int, unzip: bool = True, look_ahead: bool = True
+) -> Iterator[bytes]:
+    """The file's content, decompressed where its first bytes call for it. `advance` hears how far the file is read."""
     try:
+        limits.check_file(path.stat().st_size, path)
         with path.open("rb") as raw:
-            start = raw.peek(16)
-            stream = next((opener(raw) for magic, opener in _DECOMPRESSORS.items() if start.startswith(magic)), raw)
+            start, openers = raw.peek(16), _DECOMPRESSORS | ({ZIP_MAGIC: _unzipped} if unzip else {})
+            stream = next((opener(raw) for magic, opener in openers.items() if start.startswith(magic)), raw)
             expanded = 0
-            while block := stream.read(_BLOCK_BYTES):
+            while block := stream.read(BLOCK_BYTES):
                 expanded += len(block)
                 limits.check_expansion(expanded, raw.tell(), path)
                 if look_ahead and expanded > limits.MAX_EXPANSION_RATIO * raw.tell():
                     # Suspiciously dense. Decompressing alone finds the limit far sooner than parsing, in no memory.
                     look_ahead = False
-                    for _ in byte_blocks(path, look_ahead=False):
+                    for _ in byte_blocks(path, unzip=unzip, look_ahead=False):
                         pass
+                if look_ahead:
+                    limits.check_file(expanded, path)
+                advance(raw.tell())
                 yield block
     except MemoryError:  # An xz header chooses the size of its dictionary.
         raise ValueError(f"{path}: needs more memory to decompress than there is") from None
     except EOFError:
         raise ValueError(f"{path}: the compressed file is truncated") from None
-    except (OSError, zlib.error, lzma.LZMAError) as error:
-        raise ValueError(f"{path}: cannot be read: {getattr(error, 'strerror', None) or error}") from error
+    except (OSError, RuntimeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
+        raise ValueError(f"{path}: cannot be read: {cause(error)}") from error
 
 
-def read_bytes(path: Path) -> bytes:
-    return b"".join(byte_blocks(path))
+def read_bytes(path: Path, unzip: bool = False) -> bytes:
+    return b"".join(byte_blocks(path, unzip=unzip))
 
 
-def refuse_archive(path: Path) -> None:
-    start = next(byte_blocks(path), b"")
-    if start.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")) or start[257:262] == b"ustar":
-        raise ValueError(f"{path}: is an archive or a workbook; unpack it, or save the sheet as CSV")
-
-
-def _detect_encoding(start: bytes) -> str:
-    for mark, encoding in _BYTE_ORDER_MARKS.items():
-        if start.startswith(mark):
-            return encoding
-    # Without a mark, UTF-16 shows in the zero byte of every digit, delimiter and line end.
-    even, odd = start[0:4096:2].count(0), start[1:4096:2].count(0)
-    if max(even, odd) > max(min(len(start), 4096) // 8, 8 * min(even, odd)):
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return "utf-8"
-
-
-def _text_blocks(path: Path, encoding: str | None) -> Iterator[str]:
-    blocks = byte_blocks(path)
+def _as_utf8(path: Path, blocks: Iterator[bytes], encoding: str | None) -> Iterator[bytes]:
     start = next(blocks, b"")
-    encoding = encoding or _detect_encoding(start)
-    # Stray bytes are harmless in a comment. They stay visible as surrogates, for a reader of names to refuse.
-    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)("surrogateescape"), translate=True)
+    encoding = encoding or json.detect_encoding(start)
+    newlines = io.IncrementalNewlineDecoder(None, translate=True)
     try:
-        yield decoder.decode(start).lstrip("\ufeff")
-        yield from map(decoder.decode, blocks)
-        yield decoder.decode(b"", final=True)
+        for i, text in enumerate(codecs.iterdecode(chain([start], blocks), encoding, "surrogateescape")):
+            # Stray bytes are harmless in a comment. They stay visible as escapes, for a reader of names to refuse.
+            yield newlines.decode(text if i else text.lstrip("\ufeff")).encode(errors="backslashreplace")
     except UnicodeError:
         raise ValueError(f"{path}: is truncated, or not text in the encoding {encoding}") from None
+    yield newlines.decode("", final=True).encode()
 
 
-def line_blocks(path: Path, skip: int = 0, encoding: str | None = None) -> Iterator[tuple[int, list[str]]]:
-    """Runs of lines after the first `skip`, each with the number of its first line."""
-    number, unfinished = 1, ""
-    for text in chain(_text_blocks(path, encoding), [None]):
-        if text is None:
-            lines = [unfinished] if unfinished else []
-        else:
-            if "\0" in text:
-                line = number + text.count("\n", 0, text.index("\0"))
-                raise ValueError(f"{at(path, line)}: holds binary data where text is expected")
-            *lines, unfinished = (unfinished + text).split("\n")
-            if len(unfinished) > limits.MAX_LINE_LENGTH:
-                raise ValueError(f"{at(path, number)}: is longer than {limits.MAX_LINE_LENGTH:,} characters")
-        skipped = max(0, skip + 1 - number)
-        if skipped < len(lines):
-            yield number + skipped, lines[skipped:]
-        number += len(lines)
+def text_blocks(
+    path: Path, content: Iterable[bytes], skip: int = 0, encoding: str | None = None, size: int = 0
+) -> Iterator[tuple[range, bytes]]:
+    """UTF-8 runs of whole lines after the first `skip`, about `size` bytes or more each, with their line numbers."""
+    number, rest = 1, b""
+    for text in chain(_as_utf8(path, iter(content), encoding), [None]):
+        rest += b"\n" * bool(rest and not rest.endswith(b"\n")) if text is None else text
+        if b"\0" in (text or b""):
+            line = number + rest.count(b"\n", 0, rest.index(b"\0"))
+            raise ValueError(f"{at(path, line)}: holds binary data where text is expected")
+        end = rest.rfind(b"\n") + 1
+        if len(rest) - end > limits.MAX_LINE_LENGTH:
+            raise ValueError(f"{at(path, number)}: is longer than {limits.MAX_LINE_LENGTH:,} bytes")
+        if text is not None and end < size:
+            continue
+        # A quoted field may span lines, so its start waits for the next block.
+        if text is not None and b'"' in rest and rest.count(b'"', 0, end) % 2:
+            opening = rest.rfind(b"\n", 0, rest.rfind(b'"', 0, end)) + 1
+            while opening and end - opening < 2**16 and rest.count(b'"', opening, end) % 2 == 0:
+                opening = rest.rfind(b"\n", 0, opening - 1) + 1
+            end = opening if end - opening < 2**16 else end
+        block, rest = rest[:end], rest[end:]
+        numbers = range(max(number, skip + 1), number + block.count(b"\n"))
+        if numbers:
+            yield numbers, block.split(b"\n", numbers.start - number)[-1]
+        number = numbers.stop
 
 
-def numbered_lines(path: Path, skip: int = 0, encoding: str | None = None) -> Iterator[tuple[int, str]]:
-    for first, lines in line_blocks(path, skip, encoding):
-        yield from enumerate(lines, first)
+def numbered_lines(path: Path, skip: int = 0) -> Iterator[tuple[int, str]]:
+    for numbers, block in text_blocks(path, byte_blocks(path), skip):
+        yield from zip(numbers, block.decode().split("\n"), strict=False)

@@ -39,6 +39,14 @@ def check_expansion(expanded: int, compressed: int, where: object) -> None:
         )
 
 
+def check_file(size: int, where: object) -> None:
+    """A table is held as text and as numbers at once."""
+    if 2 * size > (room := _usable_memory()):
+        raise ValueError(
+            f"{where}: holds {size >> 20:,} MiB or more; the limit is half the memory, {room / 2**21:,.0f} MiB"
+        )
+
+
 def check_archive(members: list[zipfile.ZipInfo], size: int, where: object) -> None:
     """Sizes are the archive's own claims. `zipfile` holds it to them only for these methods, and in bounded reads."""
     if any(member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for member in members):

@@ -1,32 +1,28 @@
-"""`load`: deciding what a path or name stands for, and handing it to its reader."""
+"""`load` and `to_table`: graphs in, and results out. Arrow is imported only once there is a table to read or write."""
 
+import logging
 import os
 from collections.abc import Sequence
-from dataclasses import replace
-from functools import partial
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from torch_geometric.data import Data
+import numpy as np
+import torch
+from torch_geometric.data import Batch, Data
 
-from fusedgnn.data import downloads, edge_list, generators, matrix_market, metis, node_data, npz, ogb, planetoid, tu
-from fusedgnn.data.files import numbered_lines, plain_name, refuse_archive
-from fusedgnn.data.options import Options, parse, showing_where_options_go, split_path
+from fusedgnn.data import generators
+from fusedgnn.data.options import Options, fold, parse, showing_where_options_go, split_path
 
-_FILE_FORMATS = ("edge-list", "matrix-market", "metis", "npz")
-_SUFFIXES = {
-    **dict.fromkeys((".mtx", ".mm"), "matrix-market"),
-    **dict.fromkeys((".graph", ".mgraph", ".metis"), "metis"),
-    ".npz": "npz",
-}
-_NO_OPTIONS = Options()
+if TYPE_CHECKING:
+    import pyarrow
+
+_OPTIONS = [name for name in vars(Options()) if name != "feature_encoding"]
 
 
 def load(
-    path_or_name: str | os.PathLike[str],
+    path_or_name: Any,
     *,
-    features: str | os.PathLike[str] | None = None,
-    labels: str | os.PathLike[str] | None = None,
+    features: Any = None,
+    labels: Any = None,
     format: str | None = None,
     split: str | None = None,
     delimiter: str | None = None,
@@ -40,22 +36,30 @@ def load(
     first_id: int | None = None,
     num_nodes: int | None = None,
     undirected: bool = False,
+    bipartite: bool | None = None,
+    time: int | str | None = None,
+    edge_features: Sequence[int | str] | None = None,
+    label: int | str | None = None,
+    feature_encoding: dict[str, Any] | None = None,
+    date_format: str | None = None,
+    sheet: str | None = None,
 ) -> Data:
-    """Read a graph from a file or folder, download a public one by name, or generate one.
+    """Read a graph from a file, a folder or an object, download a public one by name, or generate one.
 
     An existing path wins over a name. A file's entry (i, j) is the edge i -> j. A collection of graphs comes back
     as a `Batch`. An option left at None is worked out from the file, or else asked for by the error. Options can also
     follow a path, which is how commands take them: "edges.csv:header=True,columns=from,to".
 
     Args:
-        path_or_name: A file, a folder, a name such as "cora", or a generator such as "rmat:scale=16,seed=1".
-        features: A CSV or .npy file with a row for each node, which becomes `x`. Rows are matched by node id. The
-            file's own options follow its path: "features.csv:missing=mean".
+        path_or_name: A file, a folder, a name such as "cora", a generator such as "rmat:scale=16,seed=1", a pandas,
+            Polars or Arrow table of edges, a NetworkX graph, a SciPy sparse matrix or a PyG `Data`.
+        features: A file or an object with a row for each node, which becomes `x`. Rows are matched by node id. Its
+            own options follow a path, "nodes.csv:unknown=add", or come in a pair: `(frame, {"unknown": "add"})`.
         labels: The same for `y`: classes, numbers, or several yes-or-no columns. Nodes left out are unlabelled.
-        format: For a file, "edge-list", "matrix-market", "metis" or "npz".
+        format: For a file, "edge-list", "adjacency-list", "matrix-market", "metis", "npz", "parquet", "graphml",
+            "gexf", "gml", "pajek" or "dimacs".
         split: For an OGB folder, the folder under split/ to use.
-        delimiter: The character between fields; " " is any run of spaces and tabs. This and all later options are
-            for edge lists.
+        delimiter: What stands between fields; " " is any run of spaces and tabs.
         header: Whether the first row, after skipped lines, comments and blank lines, holds column titles.
         skip_rows: How many lines to ignore at the top of the file.
         comments: The characters that start a comment line; "" for none. By default "#" and "%".
@@ -68,125 +72,70 @@ def load(
         num_nodes: The number of nodes, with ids counted from first_id, or else from 0. For Matrix Market, it confirms
             a size far beyond the number of entries.
         undirected: Add the reverse of each edge whose reverse the file does not list.
+        bipartite: Sources and targets are two kinds of node, so equal ids are two nodes. `node_type` tells them apart.
+        time: The column that becomes `edge_time`: numbers, or dates as seconds since 1970.
+        edge_features: The columns that become `edge_attr`.
+        label: The column of `labels`, or else of `features`, that becomes `y`.
+        feature_encoding: The `feature_encoding` of data loaded earlier, to encode the same columns in the same way.
+        date_format: How the edges' dates are spelled, as for `strptime`.
+        sheet: The name of a workbook's sheet. By default the first.
 
     Raises:
         ValueError: The input is missing, malformed or ambiguous. The message names the file and line.
         OSError: A download failed.
     """
-    options = Options(
-        delimiter, header, skip_rows, comments, columns, decimal, encoding, ids, first_id, num_nodes, undirected
-    )
-    text = _as_text("path_or_name", path_or_name)
-    tables = {
-        name: _as_text(name, path) for name, path in (("features", features), ("labels", labels)) if path is not None
-    }
+    given = Options(**{name: value for name, value in locals().items() if hasattr(Options, name)}).given()
+    tables = {role: table for role, table in (("features", features), ("labels", labels)) if table is not None}
+    text = os.fsdecode(path_or_name) if isinstance(path_or_name, str | os.PathLike) else ""
     path, settings = split_path(text)
-    given: dict[str, Any] = {
-        name: value for name, value in (("format", format), ("split", split)) if value is not None
-    } | options.given()
-    for name, value in parse(settings, ("format", "split", *vars(options)), path).items():
+    for name, value in parse(settings, _OPTIONS, path).items():
         if given.setdefault(name, value) != value:
             raise ValueError(f"{path}: {name}= is given twice")
-    format, split = given.pop("format", None), given.pop("split", None)
-    if format not in (None, *_FILE_FORMATS):
-        raise ValueError(f"format must be one of {', '.join(_FILE_FORMATS)}, not {format!r}")
-    options = Options(**given)
+    options, (name, _, parameters) = Options(**given), path.partition(":")
+    is_generated = fold(name) in generators.GENERATORS and not os.path.exists(os.path.expanduser(path))
+    if is_generated:
+        options.refuse(path, "a generator")
+        path_or_name = generators.generate(fold(name), parameters)
+        if not tables and label is None:
+            return path_or_name
+
+    from fusedgnn.data import node_data, sources
+
     with showing_where_options_go(text):
-        data = _load_graph(path, format, split, options)
-    if tables:
-        is_edge_list = os.path.isfile(file := Path(os.path.expanduser(path))) and not _is_part(file, format, options)
-        is_edge_list = is_edge_list and (format or _detect_format(file, options)) == "edge-list"
-        node_data.attach(data, tables, can_grow=is_edge_list and options.first_id is options.num_nodes is None)
+        loaded = sources.read(path if text and not is_generated else path_or_name, options)
+    if tables or label is not None:
+        node_data.attach(loaded, tables, label, feature_encoding)
+    data = loaded.data
+    nodes = " + ".join(f"{len(side.values):,}" for side in loaded.sides) or f"{data.num_nodes:,}"
+    graphs = f"{data.num_graphs:,} graphs, " if isinstance(data, Batch) else ""
+    reading = [f"{graphs}{nodes} nodes, {data.num_edges:,} edges", *loaded.notes]
+    logging.getLogger("fusedgnn.data").info("read %s: %s", data.name, "; ".join(reading))
     return data
 
 
-def _as_text(argument: str, path: object) -> str:
-    if not isinstance(path, str | os.PathLike):
-        raise ValueError(f"{argument} must be a string or a path, not {type(path).__name__}")
-    return os.fsdecode(path)
+def to_table(data: Data, **results: Any) -> "pyarrow.Table":
+    """Results for each node as an Arrow table, with the nodes' own ids in the column "node".
 
+    A bipartite graph's table also has the column "side". `.to_pandas()` or `polars.from_arrow` converts it.
 
-def _load_graph(text: str, format: str | None, split: str | None, options: Options) -> Data:
-    if os.path.exists(path := os.path.expanduser(text)):
-        return _read_path(Path(path), format, split, options)
+    Args:
+        data: What `load` returned.
+        **results: Tensors, arrays or lists with a row for each node. A matrix becomes NAME_0, NAME_1 and so on.
+    """
+    import pyarrow
 
-    known = {_fold(name): name for name in (*generators.GENERATORS, *downloads.SOURCES)}
-    given, colon, settings = text.partition(":")
-    name = known.get(_fold(given))
-    if name in generators.GENERATORS:
-        _refuse_unused(text, "a generator", options, format=format, split=split)
-        return generators.generate(name, settings)
-    if name in ogb.DATA_SETS and settings.startswith("split=") and split is None:
-        colon, split = "", parse(settings, ("split",), name)["split"]
-    if name is None or colon:
-        raise ValueError(f"{text!r} is neither a file, a folder nor a known name. Names: {', '.join(known.values())}")
-    _refuse_unused(text, "a named data set", options, format=format, split=None if name in ogb.DATA_SETS else split)
-    return downloads.fetch(name, partial(_read_path, format=None, split=split, options=options, name=name))
+    from fusedgnn.data.ids import SIDES, Ids
 
-
-def _fold(name: str) -> str:
-    return name.strip().lower().replace("_", "-")
-
-
-def _refuse_unused(where: object, kind: str, options: Options = _NO_OPTIONS, **others: str | None) -> None:
-    given = [*options.given(), *(name for name, value in others.items() if value is not None)]
-    if given:
-        raise ValueError(f"{where}: {given[0]}= does not apply to {kind}")
-
-
-def _is_part(path: Path, format: str | None, options: Options) -> bool:
-    """One file of a Planetoid or TU data set stands for it all, unless the caller asks for that file."""
-    return format is None and not options.given() and bool(planetoid.data_set_of(path) or tu.data_set_of(path))
-
-
-def _read_path(path: Path, format: str | None, split: str | None, options: Options, name: str | None = None) -> Data:
-    if path.is_dir() or _is_part(path, format, options):
-        _refuse_unused(path, "a folder", options, format=format)
-        data = _read_folder(path, split, name)
-    else:
-        _refuse_unused(path, "a file", split=split)
-        data = _read_file(path, format, options)
-        data.name = Path(plain_name(path)).stem
-    data.name = name or data.name
-    return data
-
-
-def _read_folder(path: Path, split: str | None, name: str | None) -> Data:
-    for place in (path, path / "raw"):
-        if ogb.is_raw_folder(place):
-            return ogb.read(place, split, name)
-        files = [place] if place.is_file() else sorted(place.glob("*"))
-        for reader in (planetoid, tu):
-            found = {data_set: file for file in files if (data_set := reader.data_set_of(file))}
-            if len(found) > 1:
-                examples = ", ".join(file.name for file in found.values())
-                raise ValueError(f"{place}: holds several data sets; pass the path of a file of one: {examples}")
-            for data_set, file in found.items():
-                _refuse_unused(path, "a folder that is not OGB's", split=split)
-                return reader.read(file.parent, data_set)
-    raise ValueError(
-        f"{path}: this folder holds no Planetoid files (ind.NAME.*), TUDataset files (NAME_A.txt, "
-        "NAME_graph_indicator.txt) or OGB files (raw/edge.csv.gz, raw/num-node-list.csv.gz)"
-    )
-
-
-def _read_file(path: Path, format: str | None, options: Options) -> Data:
-    if not path.is_file():
-        raise ValueError(f"{path}: is a pipe or a device, which cannot be read twice; save it to a file first")
-    format = format or _detect_format(path, options)
-    if format == "edge-list":
-        return edge_list.read(path, options)
-    if format == "matrix-market":
-        _refuse_unused(path, f"the format {format}", replace(options, num_nodes=None))
-        return matrix_market.read(path, options.num_nodes)
-    _refuse_unused(path, f"the format {format}", options)
-    return {"metis": metis.read, "npz": npz.read}[format](path)
-
-
-def _detect_format(path: Path, options: Options) -> str:
-    by_suffix = _SUFFIXES.get(Path(plain_name(path)).suffix.lower())
-    if by_suffix == "npz":
-        return by_suffix
-    refuse_archive(path)
-    first_line = next((line for _, line in numbered_lines(path, encoding=options.encoding) if line.strip()), "")
-    return "matrix-market" if matrix_market.BANNER.match(first_line) else by_suffix or "edge-list"
+    columns = [("node", Ids.of(data).values)]
+    if "node_type" in data and "node_id" in data:
+        columns.append(("side", pyarrow.array(SIDES).take(data.node_type.cpu().numpy())))
+    for name, values in results.items():
+        if isinstance(values, torch.Tensor):
+            values = (values.float() if values.dtype in (torch.half, torch.bfloat16) else values).detach().cpu()
+        values = np.asarray(values)
+        if values.shape[:1] != (data.num_nodes,) or values.ndim > 2 or name in dict(columns):
+            raise ValueError(
+                f"{name}: expected a new name and a row for each of {data.num_nodes:,} nodes, found the shape {values.shape}"
+            )
+        columns += [(name, values)] if values.ndim == 1 else [(f"{name}_{i}", row) for i, row in enumerate(values.T)]
+    return pyarrow.table(dict(columns))

@@ -1,31 +1,38 @@
-"""Matrix Market files.
+"""Matrix Market files, through SciPy.
 
-Results are those of SciPy's `mmread`. It is not used because it reads the value "1,5" as 1, ignores surplus
-columns, and allocates whatever the size line claims.
+Its reader takes the value "1,5" for 1, ignores surplus columns and allocates whatever the size line claims. So it is
+given the entries only once their form and their count are checked.
 """
 
+import io
 import re
 from pathlib import Path
 
 import numpy as np
-from torch_geometric.data import Data
+import scipy.io
+import scipy.sparse
 
-from fusedgnn.data import assembly, limits
-from fusedgnn.data.files import at, excerpt, is_comment, numbered_lines
-from fusedgnn.data.tables import read_table
+from fusedgnn.data import limits, objects, spelling
+from fusedgnn.data.edges import Loaded
+from fusedgnn.data.files import at, byte_blocks, cause, excerpt, is_comment, numbered_lines, text_blocks
+from fusedgnn.data.options import Options
+from fusedgnn.data.tables import Located, content_lines
 
 # The Network Repository writes its banners with one percent sign.
 BANNER = re.compile(r"\s*%+\s*MatrixMarket\b", re.IGNORECASE)
 _FIELDS = ("real", "double", "integer", "unsigned-integer", "pattern")
 _MIRROR_SIGNS = {"general": 0, "symmetric": 1, "hermitian": 1, "skew-symmetric": -1}
+_PARTS = {
+    "row": r"\+?\d+",
+    "column": r"\+?\d+",
+    "value": r"(?i:[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|nan|inf|infinity))",
+}
 
-_Entries = tuple[np.ndarray, np.ndarray, np.ndarray | None]
 
-
-def read(path: Path, num_nodes: int | None = None) -> Data:
+def read(path: Path, options: Options) -> Loaded:
     """`num_nodes` vouches for a size that the entries alone do not make credible."""
     lines = ((number, line.strip()) for number, line in numbered_lines(path) if line.strip())
-    layout, field, sign = _parse_banner(path, *next(lines, (1, "")))
+    layout, field, symmetry = _parse_banner(path, *next(lines, (1, "")))
     number, line = next((item for item in lines if not is_comment(item[1])), (0, ""))
     if not number:
         raise ValueError(f"{path}: ends before the line that gives the matrix's size; is it truncated?")
@@ -34,28 +41,44 @@ def read(path: Path, num_nodes: int | None = None) -> Data:
         raise ValueError(f"{at(path, number)}: expected the size line '{' '.join(names)}', found {excerpt(line)}")
     rows, columns, *count = map(int, line.split())
     limits.check_nodes(max(rows, columns), at(path, number))
-    if sign and rows != columns:
+    if (sign := _MIRROR_SIGNS[symmetry]) and rows != columns:
         raise ValueError(f"{at(path, number)}: a symmetric matrix must be square, not {rows} x {columns}")
 
-    if layout == "coordinate":
-        source, target, weight = _read_coordinates(path, number, rows, columns, count[0], field != "pattern")
-    else:
-        source, target, weight = _read_array(path, number, rows, columns, sign)
+    parts = ["value"] if layout == "array" else list(_PARTS)[: 2 if field == "pattern" else 3]
+    banner = f"%%MatrixMarket matrix {layout} {'pattern' if field == 'pattern' else 'real'} {symmetry}\n{line}\n"
+    content, table = io.BytesIO(), Located(path, [])
+    content.write(banner.replace("hermitian", "symmetric").encode())
+    for span, block in text_blocks(path, byte_blocks(path), number):
+        entries = content_lines(span, block)
+        fits = np.asarray(spelling.matches(entries.text, r"\s*" + r"\s+".join(map(_PARTS.__getitem__, parts)) + r"\s*"))
+        if not fits.all():
+            found = excerpt(entries.text[fits.argmin()].as_py())
+            raise ValueError(f"{at(path, entries.numbers[fits.argmin()])}: expected {' '.join(parts)!r}, found {found}")
+        content.write(entries.joined().replace(b"+", b""))
+        table.line_numbers.append(span if len(span) == len(entries.numbers) else entries.numbers)
+    expected = count[0] if count else rows * (rows + sign) // 2 if sign else rows * columns
+    table.check_count(sum(map(len, table.line_numbers)), expected, "entries")
     nodes = max(rows, columns)
-    if num_nodes is None:
-        fix = f"; if that is right, pass num_nodes={nodes}"
-        limits.check_nodes_are_backed(nodes, len(source), at(path, number), fix)
-    elif num_nodes != nodes:
-        raise ValueError(f"{at(path, number)}: gives {nodes:,} nodes, but num_nodes= is {num_nodes:,}")
-    if sign:
-        mirrored = source != target
-        source, target = np.concatenate([source, target[mirrored]]), np.concatenate([target, source[mirrored]])
-        weight = None if weight is None else np.concatenate([weight, sign * weight[mirrored]])
-    shape = None if rows == columns else (rows, columns)
-    return assembly.graph(source, target, nodes, edge_weight=weight, matrix_shape=shape, first_id=1)
+    if options.num_nodes is None:
+        limits.check_nodes_are_backed(nodes, expected, at(path, number), f"; if that is right, pass num_nodes={nodes}")
+    elif options.num_nodes != nodes:
+        raise ValueError(f"{at(path, number)}: gives {nodes:,} nodes, but num_nodes= is {options.num_nodes:,}")
+    try:
+        content.seek(0)
+        matrix = scipy.io.mmread(content) if expected else scipy.sparse.coo_array((rows, columns))
+    except (ValueError, OverflowError) as error:
+        told = re.match(r"Line (\d+): (.*)", cause(error))
+        raise ValueError(f"{table.where(int(told[1]) - 3)}: {told[2]}" if told else f"{path}: {cause(error)}") from None
+    del content
+    if isinstance(matrix, np.ndarray):  # Edges keep the file's order: column by column, and mirrored ones last.
+        ends = np.array(np.nonzero((np.tril(matrix) if sign else matrix).T))[::-1]
+        ends = np.concatenate([ends, ends[::-1, (ends[0] != ends[1]) & bool(sign)]], axis=1)
+        matrix = scipy.sparse.coo_array((matrix[tuple(ends)], tuple(ends)), matrix.shape)
+    matrix.data = (table if count else Located(path, [()])).float32(matrix.data)
+    return objects.from_matrix(matrix, options, path, first=1, has_values=field != "pattern")
 
 
-def _parse_banner(path: Path, number: int, line: str) -> tuple[str, str, int]:
+def _parse_banner(path: Path, number: int, line: str) -> tuple[str, str, str]:
     banner = BANNER.match(line)
     match line[banner.end() :].lower().split() if banner else []:
         case ["matrix", _, "complex", *_]:
@@ -65,30 +88,8 @@ def _parse_banner(path: Path, number: int, line: str) -> tuple[str, str, int]:
         case ["matrix", "coordinate" | "array" as layout, field, symmetry] if (
             field in _FIELDS and symmetry in _MIRROR_SIGNS
         ):
-            return layout, field, _MIRROR_SIGNS[symmetry]
+            return layout, field, symmetry
     raise ValueError(
         f"{at(path, number)}: expected a banner such as '%%MatrixMarket matrix coordinate real general', "
         f"found {excerpt(line)}" + ("" if banner else "; for a plain list of edges pass format='edge-list'")
     )
-
-
-def _read_coordinates(path: Path, skip: int, rows: int, columns: int, count: int, has_values: bool) -> _Entries:
-    fields = [("row", "i8"), ("column", "i8"), ("value", "f8")][: 2 + has_values]
-    table = read_table(path, fields, repr(" ".join(name for name, _ in fields)), skip=skip)
-    table.check_length(count, "entries")
-    table.check_range(table.rows["row"], 1, rows, "row")
-    table.check_range(table.rows["column"], 1, columns, "column")
-    return table.rows["row"] - 1, table.rows["column"] - 1, table.float32(table.rows["value"]) if has_values else None
-
-
-def _read_array(path: Path, skip: int, rows: int, columns: int, sign: int) -> _Entries:
-    """Values go column by column. Symmetric files hold the lower triangle, skew-symmetric ones without the diagonal."""
-    table = read_table(path, [("value", "f8")], "one value", skip=skip)
-    table.check_length(rows * (rows + sign) // 2 if sign else rows * columns, "values")
-    values = table.rows["value"]
-    stored = np.flatnonzero(values)
-    if sign:
-        target, source = (index[stored] for index in np.triu_indices(rows, k=int(sign < 0)))
-    else:
-        target, source = np.divmod(stored, max(rows, 1))
-    return source, target, table.float32(values)[stored]

@@ -8,7 +8,7 @@ import numpy as np
 from torch_geometric.data import Data
 
 from fusedgnn.data import assembly, limits
-from fusedgnn.data.files import at, excerpt, is_comment, line_blocks, numbered_lines
+from fusedgnn.data.files import at, byte_blocks, excerpt, is_comment, numbered_lines, text_blocks
 from fusedgnn.data.tables import Table
 
 _HEADER = re.compile(r"([0-9]{1,30})\s+([0-9]{1,30})(?:\s+0*([01]{1,3})(?:\s+([0-9]{1,6}))?)?")
@@ -66,8 +66,8 @@ def _read_lines(path: Path, skip: int, nodes: int) -> tuple[Table, np.ndarray]:
     """How many numbers each node's line holds, and all those numbers. A blank line is a node without neighbours."""
     lengths, numbers = array("q"), array("q")
     blocks = [np.empty(0, np.int64)]
-    for first, lines in line_blocks(path, skip):
-        kept = {n: line for n, line in enumerate(lines, first) if not is_comment(line)}
+    for span, block in text_blocks(path, byte_blocks(path), skip):
+        kept = {n: line for n, line in zip(span, block.decode().split("\n"), strict=False) if not is_comment(line)}
         text = " ".join(kept.values()).strip()
         if text:
             clean = text.isascii() and not text.encode().translate(None, _COUNT_CHARACTERS)
@@ -80,7 +80,7 @@ def _read_lines(path: Path, skip: int, nodes: int) -> tuple[Table, np.ndarray]:
             del lengths[-1], numbers[-1]
         if len(lengths) > nodes:
             break
-    table = Table(path, np.array(lengths, np.int64), [numbers])
+    table = Table(path, [numbers], np.array(lengths, np.int64))
     table.check_length(nodes, "nodes' lines (a blank line counts as one)")
     return table, np.concatenate(blocks)
 

@@ -1,249 +1,299 @@
-"""Giving a graph the features and labels in a user's files, matched by node id."""
+"""Giving a graph the features and labels in a user's tables, matched by node id."""
 
 import os
-import unicodedata
-from dataclasses import dataclass
-from functools import cached_property, partial
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from torch_geometric.data import Batch, Data
+import pyarrow as pa
+import pyarrow.compute as pc
+from torch_geometric.data import Batch
 
-from fusedgnn.data import assembly, limits, node_table, node_values, spelling
-from fusedgnn.data.files import excerpt
-from fusedgnn.data.node_table import LABEL_TITLE, NodeTable
+from fusedgnn.data import assembly, edges, features, labels, limits, node_table, spelling
+from fusedgnn.data.edges import Loaded
+from fusedgnn.data.files import excerpt, warn
+from fusedgnn.data.ids import SIDES, Ids, plain_integers, spellings_of
+from fusedgnn.data.node_table import LABEL_TITLE
 from fusedgnn.data.options import NodeOptions, parse, showing_where_options_go, split_path
-from fusedgnn.data.rows import is_number, normal_title
+from fusedgnn.data.spelling import find_columns, listing, normal_title
+from fusedgnn.data.tables import Cells
 
-_OTHERS_OPTIONS = {"features": ("kind", "unlabelled"), "labels": ("missing",)}
+_OTHERS_OPTIONS = {"features": ("kind", "unlabelled"), "labels": ("missing", "categories", "date_format")}
 _BY_ROW = "pass first_id= with the first row's id, or order='ascending' for rows in the order of the ids"
 _OTHER_IDS = f"if another column holds the ids, pass id_column=; if none does, {_BY_ROW}"
 
 
 @dataclass(frozen=True)
-class _Ids:
-    """The graph's ids in the order of its nodes: int64, or names as objects."""
-
-    values: np.ndarray
-
-    @property
-    def are_names(self) -> bool:
-        return self.values.dtype == object
-
-    @cached_property
-    def _order(self) -> np.ndarray:
-        return np.argsort(self.values, kind="stable")
-
-    def nodes(self, ids: np.ndarray) -> np.ndarray:
-        """The node that has each id, or -1."""
-        if not len(self.values):
-            return np.full(len(ids), -1)
-        found = self._order[np.searchsorted(self.values, ids, sorter=self._order).clip(max=len(self.values) - 1)]
-        return np.where(self.values[found] == ids, found, -1)
-
-    def fits(self, text: str) -> bool:
-        """Whether a row that starts with `text` is surely a node's."""
-        if self.are_names:
-            return bool(self.nodes(np.array([unicodedata.normalize("NFC", text)], object))[0] >= 0)
-        return spelling.integer(text) is not None
-
-
-@dataclass(frozen=True)
-class _File:
-    text: str
+class _Table:
+    source: Any
+    text: str  # The path with its options; empty for an object.
     options: NodeOptions
-    table: NodeTable
-    ids: np.ndarray  # Of each row.
+    cells: Cells
+    id_column: int | None
+    side_column: int | None
+    columns: list[int]
+
+    def key(self, row: int | np.integer) -> str:
+        return f"of row {row}" if self.id_column is None else excerpt(self.cells.text(self.id_column)[row].as_py())
 
 
-def attach(data: Data, paths: dict[str, str], can_grow: bool) -> None:
-    """`paths` has "features", "labels" or both. `can_grow` says that the graph's file does not list its nodes."""
-    if isinstance(data, Batch):
-        raise ValueError(f"{data.name}: {next(iter(paths))}= is for the nodes of one graph, and this is a collection")
-    limits.check_memory(24 * data.num_nodes, data.name)
-    own = data.get("node_id")
-    own = np.arange(data.num_nodes) + data.get("first_id", 0) if own is None else own
-    ids = _Ids(np.array(own, object) if isinstance(own, list) else np.asarray(own))
-
-    files: dict[str, _File] = {}
-    for role in sorted(paths, reverse=True):  # Labels first, since their columns must not become features.
-        with showing_where_options_go(paths[role]):
-            files[role] = _read(role, paths[role], ids, files.get("labels"))
-    added = [file for file in files.values() if file.options.unknown == "add"]
-    if added and not can_grow:
-        raise ValueError(f"{added[0].text}: unknown='add' is for edge lists read without first_id= and num_nodes=")
-    if added:
-        ids = _grow(data, ids, np.concatenate([file.ids for file in added]))
-    for role, file in files.items():
-        with showing_where_options_go(file.text):
-            (_set_features if role == "features" else _set_labels)(data, file, ids, _nodes_of(file, ids, can_grow))
-
-
-def _read(role: str, text: str, ids: _Ids, labels: _File | None) -> _File:
-    name, settings = split_path(text)
-    path = Path(os.path.expanduser(name))
-    if not os.path.isfile(path):
-        raise ValueError(f"{path}: is not a file, so no {role} can be read from it")
-    allowed = [option for option in vars(NodeOptions()) if option not in _OTHERS_OPTIONS[role]]
-    options = NodeOptions(**parse(settings, allowed, path))
-    if len({"id_column", "first_id", "order"} & set(options.given())) > 1:
-        raise ValueError(f"{path}: id_column=, first_id= and order= exclude one another")
-    taken = labels.table.columns if labels and path.samefile(labels.table.cells.path) else []
-    choose = partial(_choose_columns, role, path, options, taken)
-    table = node_table.read(path, options, ids.fits, choose, as_text=role == "labels")
-    return _File(
-        text, options, table, _ids_by_row(table, options, ids) if table.ids is None else _parse_ids(table, ids)
-    )
-
-
-def _choose_columns(
-    role: str, path: Path, options: NodeOptions, taken: list[int], header: list[str] | None, columns: list[int]
-) -> list[int]:
-    if options.columns is not None:
-        return columns
-    columns = [column for column in columns if column not in taken]
-    titled = [column for column in columns if header and LABEL_TITLE.fullmatch(normal_title(header[column]))]
-    if header and "x" in map(normal_title, header):  # Then "y" is a coordinate.
-        titled = [column for column in titled if normal_title(header[column]) != "y"]
-    if role == "labels":
-        return titled if len(titled) == 1 else columns
-    if header and titled:
-        raise ValueError(
-            f"{path}: the column {excerpt(header[titled[0]])} may hold the labels, which would give the answers away; "
-            f"pass ignore={header[titled[0]]!r}, or name all features in columns="
-        )
-    return columns
-
-
-def _parse_ids(table: NodeTable, ids: _Ids) -> np.ndarray:
-    texts = table.ids or []
-    if ids.are_names:
-        return np.array(spelling.parse_names(texts, lambda text: table.where(texts.index(text))), object)
-    integers = [spelling.integer(text) for text in texts]
-    for row, value in enumerate(integers):
-        if value is None or abs(value) >= 2**63:
+def attach(loaded: Loaded, sources: dict[str, Any], label: int | str | None, encoding: dict[str, Any] | None) -> None:
+    """`sources` has "features", "labels", both or, with a `label`, neither."""
+    data, shares_table = loaded.data, label is not None and "labels" not in sources
+    if shares_table:
+        sources = sources | {"labels": sources.get("features", loaded.node_table)}
+        if sources["labels"] is None:
             raise ValueError(
-                f"{table.where(row)}: {excerpt(texts[row])} is not a whole number like the graph's ids; "
-                + (
-                    _OTHER_IDS
-                    if 2 * integers.count(None) >= len(texts) or is_number(texts[row])
-                    else "correct or delete the line"
-                )
+                f"{data.name}: label= names a column of a table of nodes; pass one in features= or labels="
             )
-    return np.array(integers, np.int64)
+    if isinstance(data, Batch):
+        raise ValueError(f"{data.name}: {next(iter(sources))}= is for the nodes of one graph, and this is a collection")
+    limits.check_memory(24 * data.num_nodes, data.name)
+    loaded.sides = loaded.sides or [Ids.of(data)]
+    tables: dict[str, _Table] = {}
+    for role in sorted(sources, reverse=True):  # Labels first, since their columns must not become features.
+        source, text, options = _parse_source(role, sources[role], shares_table)
+        options = replace(options, label=label if role == "labels" or shares_table else None, feature_encoding=encoding)
+        with showing_where_options_go(text):
+            tables[role] = _read(role, source, text, options, loaded.sides, tables.get("labels"))
+    for table in tables.values():
+        if table.options.unknown == "add":
+            _grow(loaded, table)
+    for role, table in tables.items():
+        with showing_where_options_go(table.text):
+            nodes = _nodes_of(table, loaded)
+            note = (_set_features if role == "features" else _set_labels)(loaded, table, nodes)
+        key = "row" if table.id_column is None else table.cells.title(table.id_column)
+        dropped = f", {np.count_nonzero(nodes < 0):,} rows dropped" * bool((nodes < 0).any())
+        loaded.notes.append(
+            f"{role} from {listing(map(table.cells.title, table.columns))}, matched on {key}{note}{dropped}"
+        )
 
 
-def _ids_by_row(table: NodeTable, options: NodeOptions, ids: _Ids) -> np.ndarray:
-    count, nodes, path = len(table.cells.rows), len(ids.values), table.cells.path
+def _parse_source(role: str, source: Any, shares_table: bool) -> tuple[Any, str, NodeOptions]:
+    source, settings = source if isinstance(source, tuple) and len(source) == 2 else (source, {})
+    if not isinstance(settings, dict):
+        raise ValueError(f"{role} must be a table, or a table and a dict of its options")
+    text = os.fsdecode(source) if isinstance(source, str | os.PathLike) else ""
+    name, typed = split_path(text)
+    allowed = [option for option in vars(NodeOptions()) if option not in ("label", "feature_encoding")]
+    allowed = [option for option in allowed if shares_table or option not in _OTHERS_OPTIONS[role]]
+    for option in settings.keys() - allowed:
+        raise ValueError(f"{role}: has no option {option}=; its options are {', '.join(allowed)}")
+    options = NodeOptions(**parse(typed, allowed, name) | settings)
+    if len({"id_column", "first_id", "order"} & set(options.given())) > 1:
+        raise ValueError(f"{name or role}: id_column=, first_id= and order= exclude one another")
+    if shares_table and role == "labels":
+        options = replace(options, columns=None, ignore=None)
+    return Path(os.path.expanduser(name)) if text else source, text, options
+
+
+def _read(role: str, source: Any, text: str, options: NodeOptions, sides: list[Ids], labelled: _Table | None) -> _Table:
+    stored = features.stored_names(options.feature_encoding if role == "features" else None, "nodes")
+    options = options if stored is None else replace(options, columns=stored or None, ignore=None)
+    cells = node_table.read(source, role, options, lambda text: any(side.fits(text) for side in sides))
+    find = partial(find_columns, header=cells.header, width=len(cells.columns), where=cells.path)
+    titles = [normal_title(title) for title in cells.header or [""] * len(cells.columns)]
+    id_column = node_table.id_column(cells, options, sides)
+    side_column = titles.index("side") if len(sides) == 2 and "side" in titles else None
+    others = [i for i in cells.columns if i not in (id_column, side_column, cells.index) and titles[i] != "ignore"]
+    columns = sorted(set(others) & set(node_table.filled(cells))) or others
+    if role == "labels" and options.label is not None:
+        columns = find("label", [options.label])
+    elif options.columns is not None:
+        columns = find("feature_encoding" if stored else "columns", options.columns)
+    ignored = find("ignore", options.ignore or ())
+    columns = [column for column in columns if column not in ignored]
+    if labelled and (source is labelled.source or (text and labelled.text and source.samefile(labelled.source))):
+        columns = [
+            i for i in columns if i not in labelled.columns or (options.columns and labelled.options.label is None)
+        ]
+
+    # Beside "x", "y" is a coordinate.
+    titled = [i for i in columns if LABEL_TITLE.fullmatch(titles[i]) and (titles[i] != "y" or "x" not in titles)]
+    is_guess = (
+        options.columns is None and options.label is None and not (labelled and labelled.options.label is not None)
+    )
+    if is_guess and role == "labels" and len(titled) == 1:
+        if len(columns) > 1 and "label" not in titles[titled[0]]:
+            warn(
+                f"{cells.path}: the column {cells.title(titled[0])!r} was taken for the labels; "
+                "to name their column, pass label= (in a command, --label-column)"
+            )
+        columns = titled
+    elif is_guess and role == "features" and (titled := [i for i in titled if titles[i] != "category"]):
+        raise ValueError(
+            f"{cells.path}: the column {excerpt(cells.title(titled[0]))} may hold the labels, which would give the "
+            f"answers away; pass ignore={cells.title(titled[0])!r} or label=, or name all features in columns="
+        )
+    if not columns or stored == []:
+        problem = (
+            "feature_encoding has no columns for nodes" if stored == [] else "no column is left to read beside the ids"
+        )
+        raise ValueError(f"{cells.path}: {problem}; pass columns=")
+    return _Table(source, text, options, cells, id_column, side_column, columns)
+
+
+def _keys(table: _Table, ids: Ids, is_strict: bool = True) -> pa.Array:
+    """Each row's id, of the same type as `ids`. Unless `is_strict`, it is null where it cannot be."""
+    cells, column = table.cells, table.id_column
+    if column is None:
+        return _keys_by_row(cells, table.options, ids)
+    if not ids.are_names and (whole := plain_integers([cells.columns[column]])) is not None:
+        return pa.array(whole)
+    texts = cells.text(column).combine_chunks()
+    cells.refuse(pc.binary_length(texts).to_numpy() == 0, "the id is missing")
+    if ids.are_names:
+        return (
+            spelling.parse_names(texts, partial(cells.locate, columns=[column], titled=False))
+            if cells.delimiter
+            else texts
+        )
+    integers = [
+        None if value is None or abs(value) >= 2**63 else value for value in map(spelling.integer, texts.to_pylist())
+    ]
+    if is_strict and None in integers:
+        odd = texts[row := integers.index(None)].as_py()
+        fix = (
+            _OTHER_IDS
+            if 2 * integers.count(None) >= len(texts) or spelling.is_number(odd)
+            else "correct or delete the line"
+        )
+        raise ValueError(f"{cells.where(row)}: {excerpt(odd)} is not a whole number like the graph's ids; {fix}")
+    return pa.array(integers, pa.int64())
+
+
+def _keys_by_row(cells: Cells, options: NodeOptions, ids: Ids) -> pa.Array:
+    count, nodes = len(cells), len(ids.values)
     if options.first_id is not None:
         if ids.are_names:
-            raise ValueError(f"{path}: first_id= needs a graph with integer ids; pass order='ascending'")
-        lines = table.cells.line_numbers
+            raise ValueError(f"{cells.path}: first_id= needs a graph with integer ids; pass order='ascending'")
+        lines = [numbers for numbers in cells.line_numbers if len(numbers)]
         if lines and count < nodes and lines[-1][-1] - lines[0][0] >= count:
             raise ValueError(
-                f"{path}: has blank or comment lines between rows without ids; write NA for a missing value"
+                f"{cells.path}: has blank or comment lines between rows without ids; write NA for a missing value"
             )
-        return np.arange(count) + options.first_id
-    if nodes and not ids.are_names and options.order is None:
-        low, high = int(ids.values[0]), int(ids.values[-1])
-        if count == high - low + 1 == nodes or (low == 0 and count > high):
-            return np.arange(count) + low
+        return pa.array(np.arange(count) + options.first_id)
+    low, high = (ids.values[0].as_py(), ids.values[-1].as_py()) if nodes else (0, -2)
+    if (
+        not ids.are_names
+        and options.order is None
+        and (count == high - low + 1 == nodes or (low == 0 and count > high >= 0))
+    ):
+        return pa.array(np.arange(count) + low)
     if options.order is None or count != nodes:
-        span = f", with ids from {ids.values[0]!s:.60} to {ids.values[-1]!s:.60}" if nodes else ""
+        span = f", with ids from {low!s:.60} to {high!s:.60}" * bool(nodes)
         fix = "" if options.order else f"; if a column holds the ids, pass id_column=; if none does, {_BY_ROW}"
-        raise ValueError(f"{path}: has {count:,} rows without ids, and the graph has {nodes:,} nodes{span}{fix}")
+        raise ValueError(f"{cells.path}: has {count:,} rows without ids, and the graph has {nodes:,} nodes{span}{fix}")
     return ids.values
 
 
-def _grow(data: Data, ids: _Ids, listed: np.ndarray) -> _Ids:
+def _grow(loaded: Loaded, table: _Table) -> None:
     """Makes isolated nodes of the ids that no edge has. The nodes stay in ascending order."""
-    grown = _Ids(assembly.distinct(np.concatenate([ids.values, listed])))
+    if not loaded.can_grow:
+        raise ValueError(
+            f"{table.cells.path}: unknown='add' is for edge lists read without first_id=, num_nodes= and bipartite="
+        )
+    (ids,), data = loaded.sides, loaded.data
+    keys = _keys(table, ids)
+    new = (
+        []
+        if table.id_column is None or ids.are_names
+        else table.cells.text(table.id_column).filter(ids.nodes(keys) < 0).to_pylist()
+    )
+    grown = Ids(pa.concat_arrays([ids.values, keys]).unique().sort(), ids.spellings | spellings_of(new))
     data.edge_index = assembly.tensor(grown.nodes(ids.values))[data.edge_index]
-    data.num_nodes = len(grown.values)
-    if grown.are_names:
-        data.node_id = grown.values.tolist()
-    else:
-        data.node_id = (
-            None if np.array_equal(grown.values, np.arange(data.num_nodes)) else assembly.tensor(grown.values)
-        )
-    return grown
+    data.num_nodes, loaded.sides = len(grown.values), [grown]
+    edges.set_ids(data, loaded.sides)
 
 
-def _nodes_of(file: _File, ids: _Ids, can_grow: bool) -> np.ndarray:
+def _bipartite_nodes(table: _Table, sides: list[Ids]) -> np.ndarray:
+    cells, found = table.cells, np.full((2, len(table.cells)), -1)
+    named = (
+        np.full(len(cells), table.options.side or "")
+        if table.side_column is None
+        else cells.text(table.side_column).to_numpy()
+    )
+    for i, (name, ids) in enumerate(zip(SIDES, sides, strict=True)):
+        if (wanted := (named == name) | (named == "")).any():
+            nodes = ids.nodes(_keys(table, ids, is_strict=False))
+            found[i] = np.where(wanted & (nodes >= 0), nodes + i * len(sides[0].values), -1)
+    fix = "pass side='source' or side='target', or give the table a column 'side' with these words"
+    cells.refuse((found >= 0).all(axis=0), f"both sides of the graph have this id; {fix}")
+    return found.max(axis=0)
+
+
+def _nodes_of(table: _Table, loaded: Loaded) -> np.ndarray:
     """The node of each row, or -1 for a row to drop."""
-    nodes, table = ids.nodes(file.ids), file.table
+    ids, cells, keys = loaded.sides[0], table.cells, None
+    if len(loaded.sides) == 2:
+        nodes = _bipartite_nodes(table, loaded.sides)
+    else:
+        table.options.refuse(cells.path, "a graph that is not bipartite", "side")
+        nodes = ids.nodes(keys := _keys(table, ids))
     unknown = np.flatnonzero(nodes < 0)
-    if len(unknown) and (file.options.unknown is None or len(unknown) == len(nodes)):
-        problem = (
-            f"the graph has no node {excerpt(str(file.ids[unknown[0]]))} ({len(unknown):,} of {len(nodes):,} rows)"
-        )
-        fix = "pass unknown='add' to keep such nodes as isolated ones, or " if can_grow else "pass "
-        fix += "unknown='drop' to leave such rows out"
-        if len(unknown) == len(nodes):
-            fix = _OTHER_IDS
-        elif table.ids is None and table.texts is not None and table.header is None:
+    if len(unknown) and (table.options.unknown is None or len(unknown) == len(nodes)):
+        key = table.key(unknown[0]) if keys is None or table.id_column is not None else repr(str(keys[unknown[0]]))
+        problem = f"the graph has no node {key} ({len(unknown):,} of {len(nodes):,} rows)"
+        fix = "pass " + "unknown='add' to keep such nodes as isolated ones, or " * loaded.can_grow
+        fix = _OTHER_IDS if len(unknown) == len(nodes) else fix + "unknown='drop' to leave such rows out"
+        if table.id_column is None and cells.delimiter and not cells.header:
             fix += ", or header=True if the first row holds titles"
-        for step in () if ids.are_names else (1, -1):
-            if np.array_equal(assembly.distinct(file.ids) + step, ids.values):
-                problem += f": its ids count from {ids.values[0]} and this file's from {ids.values[0] - step}"
-                fix = (
-                    f"if the rows are in the order of the ids, pass order='ascending',ignore={table.id_column}"
-                    if table.ids
-                    else f"pass first_id={ids.values[0]}"
-                )
-        raise ValueError(f"{table.where(unknown[0])}: {problem}; {fix}")
+        for step in () if keys is None or ids.are_names else (1, -1):
+            if np.array_equal(assembly.distinct(np.asarray(keys)) + step, ids.values):
+                problem += f": its ids count from {ids.values[0]} and this file's from {ids.values[0].as_py() - step}"
+                fix = f"if the rows are in the order of the ids, pass order='ascending',ignore={table.id_column}"
+                fix = f"pass first_id={ids.values[0]}" if table.id_column is None else fix
+        raise ValueError(f"{cells.where(unknown[0])}: {problem}; {fix}")
     return nodes
 
 
-def _arrange(file: _File, values: np.ndarray, nodes: np.ndarray, count: int, fix: str = "") -> np.ndarray:
+def _arrange(table: _Table, values: np.ndarray, nodes: np.ndarray, count: int, fix: str = "") -> np.ndarray:
     """The rows in the order of the nodes, with NaN or -1 for a node that has none."""
     if np.array_equal(nodes, np.arange(count)):
         return values
-    rows = np.flatnonzero(nodes >= 0)[:: -1 if file.options.duplicates == "last" else 1]
+    rows = np.flatnonzero(nodes >= 0)[:: -1 if table.options.duplicates == "last" else 1]
     listed, first = np.unique(nodes[rows], return_index=True)
-    limits.check_memory(count * values[0].nbytes, file.table.cells.path)
+    limits.check_memory(count * values[0].nbytes, table.cells.path)
     arranged = np.full((count, *values.shape[1:]), np.nan if values.dtype.kind == "f" else -1, values.dtype)
     arranged[listed] = values[rows[first]]
-    for row in np.delete(rows, first) if file.options.duplicates is None else ():
+    for row in np.delete(rows, first) if table.options.duplicates is None else ():
         if not np.array_equal(values[row], arranged[nodes[row]], equal_nan=True):
-            earlier = file.table.where(int((nodes == nodes[row]).argmax())).rpartition(", ")[2]
+            earlier = table.cells.where((nodes == nodes[row]).argmax()).rpartition(", ")[2]
             raise ValueError(
-                f"{file.table.where(row)}: the node {excerpt(str(file.ids[row]))} has other values in {earlier}; "
+                f"{table.cells.where(row)}: the node {table.key(row)} has other values in {earlier}; "
                 f"pass duplicates='first' or duplicates='last'{fix}; if the file has no ids, {_BY_ROW}"
             )
     return arranged
 
 
-def _set_features(data: Data, file: _File, ids: _Ids, nodes: np.ndarray) -> None:
-    x = _arrange(file, node_values.features(file.table, file.options), nodes, data.num_nodes)
-    gaps = np.isnan(x)
-    if gaps.any() and file.options.missing is None:
-        node, column = np.unravel_index(gaps.argmax(), gaps.shape)
-        rows, name = np.flatnonzero(nodes == node), excerpt(str(ids.values[node]))
-        problem = f"{file.table.cells.path}: has no row for the node {name}"
-        if len(rows):
-            problem = f"{file.table.where(rows[0])}: the column {excerpt(file.table.title(int(column)))} has no value"
+def _set_features(loaded: Loaded, table: _Table, nodes: np.ndarray) -> str:
+    data, options = loaded.data, table.options
+    encoder = features.Encoder(table.cells, table.columns, options, "nodes")
+    values = _arrange(table, encoder.values, nodes, data.num_nodes)
+    lacking = ~assembly.mask(nodes[nodes >= 0], data.num_nodes)
+    if lacking.any() and options.missing is None:
+        name = [name for side in loaded.sides for name in side.texts()][lacking.argmax()]
         raise ValueError(
-            f"{problem} ({np.count_nonzero(gaps.any(axis=1)):,} of {len(x):,} nodes lack features); "
-            + (
-                "pass ignore= to leave it out"
-                if len(rows) and gaps[:, column].all()
-                else "pass missing='zeros' or missing='mean'"
-            )
+            f"{table.cells.path}: has no row for the node {excerpt(name)} ({lacking.sum():,} of {len(values):,} nodes "
+            "lack features); pass missing='zeros' or missing='mean'"
         )
-    if gaps.any():
-        x[gaps] = 0
-        if file.options.missing == "mean":
-            np.copyto(x, x.sum(axis=0, dtype=np.float64) / (~gaps).sum(axis=0).clip(min=1), where=gaps)
-    data.x = assembly.tensor(x)
+    if options.columns is None and data.y is not None and data.y.shape[:1] == values.shape[:1]:
+        encoder.warn_of_leaks(values, data.y.detach().cpu().numpy())
+    gaps = np.count_nonzero(np.isnan(values))
+    data.x = assembly.tensor(encoder.finish(values, data, options.missing))
+    return f", {data.x.shape[1]:,} wide" + f", missing values filled: {gaps:,}" * bool(gaps)
 
 
-def _set_labels(data: Data, file: _File, ids: _Ids, nodes: np.ndarray) -> None:
-    labels = node_values.labels(file.table, file.options)
-    if labels.are_sets and file.options.duplicates is None:
-        limits.check_memory(data.num_nodes * labels.values[0].nbytes, file.table.cells.path)
-        y = np.full((data.num_nodes, labels.values.shape[1]), np.nan, np.float32)
-        np.fmax.at(y, nodes[nodes >= 0], labels.values[nodes >= 0])
+def _set_labels(loaded: Loaded, table: _Table, nodes: np.ndarray) -> str:
+    data, found = loaded.data, labels.read(table.cells, table.columns, table.options)
+    if found.are_sets and table.options.duplicates is None:
+        limits.check_memory(data.num_nodes * found.values[0].nbytes, table.cells.path)
+        y = np.full((data.num_nodes, found.values.shape[1]), np.nan, np.float32)
+        np.fmax.at(y, nodes[nodes >= 0], found.values[nodes >= 0])
     else:
-        y = _arrange(file, labels.values, nodes, data.num_nodes, ", or kind='multi-label' to give it both")
-    data.y, data.label_names = assembly.tensor(y), labels.names
+        y = _arrange(table, found.values, nodes, data.num_nodes, ", or kind='multi-label' to give it both")
+    data.y, data.label_names = assembly.tensor(y), found.names
+    return ", as classes" if y.dtype.kind == "i" else ", as values"

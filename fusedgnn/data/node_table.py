@@ -1,18 +1,22 @@
-"""Reading a table with a row for each node, from text or a `.npy` file: its header, its ids and its cells."""
+"""Reading a table with a row for each node, from a file or an object: its header, and which column holds the ids."""
 
+import os
 import re
-from array import array
 from collections.abc import Callable
-from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from fusedgnn.data import npz, rows, spelling
-from fusedgnn.data.files import ARCHIVE_ERRORS, at, byte_blocks, excerpt, is_comment, read_bytes, refuse_archive
-from fusedgnn.data.options import NodeOptions
-from fusedgnn.data.tables import Table, UnreadableRowError, read_table
+from fusedgnn.data import files, graph_formats, npz, objects, spelling, text
+from fusedgnn.data.files import ARCHIVE_ERRORS, at, excerpt, warn
+from fusedgnn.data.ids import Ids
+from fusedgnn.data.options import TEXT_ONLY, NodeOptions, Options
+from fusedgnn.data.spelling import is_number, normal_title
+from fusedgnn.data.tables import Cells
+from fusedgnn.data.text import Layout, TextFile
 
 # In order of precedence: a table with both "id" and "name" is matched by its ids.
 _ID_TITLES = (
@@ -20,93 +24,54 @@ _ID_TITLES = (
     re.compile(r"node|vertex"),
     re.compile(r"(?:node|vertex)?(?:name|index)"),
 )
+_KEY_TITLE = re.compile(r".+(?:[_ ](?i:id)|[a-z]I[dD])")  # As in user_id or userId.
 LABEL_TITLE = re.compile(r"(?:node)?(?:labels?|class|classes|category|target|y)")
-_TEXT_OPTIONS = ("delimiter", "header", "skip_rows", "comments", "decimal", "encoding")
 
+# Whether a text is an id of the graph's kind.
 IsId = Callable[[str], bool]
-# From the header, if any, and the positions of the columns beside the ids, those to read.
-Choose = Callable[[list[str] | None, list[int]], list[int]]
 
 
-@dataclass(frozen=True)
-class NodeTable:
-    cells: Table  # Its rows are [count, columns]: numbers, or positions in `texts`.
-    texts: list[str] | None
-    ids: list[str] | None  # None where a row's position says which node it is for.
-    id_column: int | None
-    columns: list[int]
-    header: list[str] | None
-    delimiter: str
-
-    def title(self, column: int) -> str:
-        position = self.columns[column]
-        return (self.header[position] if self.header else "") or str(position)
-
-    def where(self, row: int | np.integer) -> str:
-        return self.cells.where(int(row)) if self.cells.line_numbers else f"{self.cells.path}, row {row}"
-
-    def locate(self, text: str) -> str:
-        row, column = np.argwhere(self.cells.rows == (self.texts or []).index(text))[0]
-        return self.where(row) + (f", column {excerpt(self.title(column))}" if len(self.columns) > 1 else "")
-
-
-@dataclass(frozen=True)
-class _Layout:
-    delimiter: str
-    width: int
-    header: list[str] | None
-    skip: int  # Lines before the first node's.
-    sample: list[list[str]]
-
-
-def read(path: Path, options: NodeOptions, is_id: IsId, choose: Choose, *, as_text: bool) -> NodeTable:
-    """`is_id` says whether a text is an id of the graph's kind. Without `as_text`, plain numbers come as numbers."""
-    if next(byte_blocks(path), b"").startswith(np.lib.format.MAGIC_PREFIX):
-        return _read_array(path, options, choose)
-    refuse_archive(path)
-    layout = _detect(path, options, is_id)
-    id_column = None if options.is_by_row else _id_column(layout.header, layout.sample, layout.width, options, path)
-    others = [i for i in range(layout.width) if i != id_column]
-    # Untitled columns are a data frame's row numbers, or the empty margin of a sheet.
-    filled = {
-        i for row in ([layout.header] if layout.header else layout.sample) for i, field in enumerate(row) if field
-    }
-    usable = [i for i in others if i in filled] or others
-    columns = _value_columns(layout.header, layout.width, usable, options, choose, path)
-    table = None if as_text else _read_plain_numbers(path, layout, id_column, columns, options)
-    return table or _read_any_text(path, layout, id_column, columns, options)
+def read(source: Any, role: str, options: NodeOptions, is_id: IsId) -> Cells:
+    if not isinstance(source, Path):
+        cells = source if isinstance(source, Cells) else objects.node_cells(source, role)
+    elif not os.path.isfile(source):
+        raise ValueError(f"{source}: is not a file, so no {role} can be read from it")
+    elif (start := next(files.byte_blocks(source), b"")).startswith(objects.PARQUET_MAGIC):
+        cells = objects.read_parquet(source)
+    elif start.startswith(np.lib.format.MAGIC_PREFIX):
+        options.refuse(source, "a .npy file", *TEXT_ONLY, "decimal")
+        try:
+            values = npz.parse_npy(files.read_bytes(source, unzip=True), "biufU")
+        except ARCHIVE_ERRORS as error:
+            raise ValueError(
+                f"{source}: is truncated, damaged or not a .npy file of numbers or text: {error}"
+            ) from error
+        cells = objects.from_array(values, source)
+    elif format := graph_formats.networkx_format(start):
+        cells = graph_formats.read_by_networkx(source, format, Options()).node_table
+    else:
+        layout = _detect(file := text.open_text(source, options, start), options, is_id)
+        least = (
+            1 if layout.width == 2 else layout.width
+        )  # A missing field shifts the others, unless it is the only one.
+        return file.read(layout, range(layout.width), least, "if the fields are cut wrongly, pass delimiter=")
+    options.refuse(cells.path, "a table with typed columns", *TEXT_ONLY)
+    if not len(cells):
+        raise ValueError(f"{cells.path}: holds no rows")
+    return cells
 
 
-def _read_array(path: Path, options: NodeOptions, choose: Choose) -> NodeTable:
-    for name in set(_TEXT_OPTIONS) & set(options.given()):
-        raise ValueError(f"{path}: {name}= does not apply to a .npy file")
-    content = read_bytes(path)
-    try:
-        values = npz.parse_npy(content, "biufU")
-    except ARCHIVE_ERRORS as error:
-        raise ValueError(f"{path}: is truncated, damaged or not a .npy file of numbers or text: {error}") from error
-    del content
-    if values.ndim not in (1, 2) or not values.size:
-        raise ValueError(f"{path}: expected a value or a row for each node, found the shape {values.shape}")
-    if values.dtype.kind == "U" and values.ravel("K").view(values.dtype.byteorder + "u4").max() > 0x10FFFF:
-        raise ValueError(f"{path}: is damaged: its text is not Unicode")
-    values = values.reshape(len(values), -1)
-    width, ids, texts = values.shape[1], None, None
-    id_column = None if options.id_column is None else _id_column(None, [], width, options, path)
-    if id_column is not None:
-        ids = [str(value) for value in values[:, id_column].tolist()]
-    columns = _value_columns(None, width, [i for i in range(width) if i != id_column], options, choose, path)
-    values = values if columns == list(range(width)) else values[:, columns]
-    if values.dtype.kind == "U":
-        distinct, codes = np.unique(values, return_inverse=True)
-        texts, values = distinct.tolist(), codes.reshape(values.shape)
-    return NodeTable(Table(path, values, []), texts, ids, id_column, columns, None, ",")
+def filled(cells: Cells) -> list[int]:
+    """Untitled columns are a data frame's row numbers, or the empty margin of a sheet."""
+    if cells.header:
+        return [i for i, title in enumerate(cells.header) if title]
+    return [i for i, column in cells.columns.items() if not cells.delimiter or any(column[:200].to_pylist())]
 
 
 def _titled_id(row: list[str], options: NodeOptions) -> int | None:
     if isinstance(options.id_column, str):
         return row.index(options.id_column) if options.id_column in row else None
-    titles = [rows.normal_title(title) for title in row]
+    titles = [normal_title(title) for title in row]
     return next((i for words in _ID_TITLES for i, title in enumerate(titles) if words.fullmatch(title)), None)
 
 
@@ -115,40 +80,52 @@ def _margin(sample: list[list[str]]) -> int:
     return min((next((i for i, field in enumerate(row) if field), 0) for row in sample), default=0)
 
 
-def _id_column(
-    header: list[str] | None, sample: list[list[str]], width: int, options: NodeOptions, path: Path
-) -> int | None:
+def id_column(cells: Cells, options: NodeOptions, sides: list[Ids]) -> int | None:
+    """None where a row's position says which node it is for."""
+    header, width = cells.header or [], len(cells.columns)
+    if options.is_by_row:
+        return None
     if options.id_column is not None:
-        return rows.find_columns("id_column", [options.id_column], header, width, path)[0]
-    titled = _titled_id(header or [], options)
-    if width == 1:
+        return spelling.find_columns("id_column", [options.id_column], cells.header, width, cells.path)[0]
+    if (titled := _titled_id(header, options)) is not None or width == 1:
         return titled
-    return _margin(sample) if titled is None else titled
+    if cells.index is not None and (not header or header[cells.index]):
+        return cells.index
+    if not cells.delimiter and cells.index is None and (not header or pa.types.is_floating(cells.columns[0].type)):
+        return None
+    usual = next((i for i in cells.columns if any(cells.columns[i][:200].to_pylist()) or not cells.delimiter), 0)
+    usual = usual if cells.index is None else cells.index
+    if not header:
+        return usual
+    known = pa.array([name for side in sides for name in side.texts()], pa.string())
+
+    def found(column: int) -> int:
+        return pc.count_distinct(pc.index_in(cells.text(column), known)).as_py()
+
+    # Beside a data frame's untitled index, another column may hold the ids.
+    rivals = [i for i in filled(cells) if _KEY_TITLE.fullmatch(header[i])] + filled(cells)[:1]
+    rival = max(rivals, key=found, default=usual)
+    is_key, lead = bool(_KEY_TITLE.fullmatch(header[rival])), found(rival) - found(usual)
+    if rival == usual or lead < 0 or not found(rival) or (header[usual] and not (is_key and lead)):
+        return usual
+    if is_key or not found(usual) or not cells.delimiter:
+        return rival
+    warn(
+        f"{cells.path}: rows were matched on the untitled column {usual}, but {header[rival]!r} also holds the graph's "
+        f"ids; pass id_column={header[rival]!r} or id_column={usual}"
+    )
+    return usual
 
 
-def _value_columns(
-    header: list[str] | None, width: int, usable: list[int], options: NodeOptions, choose: Choose, path: Path
-) -> list[int]:
-    if options.columns is not None:
-        usable = rows.find_columns("columns", options.columns, header, width, path)
-    ignored = rows.find_columns("ignore", options.ignore or (), header, width, path)
-    columns = choose(header, [column for column in usable if column not in ignored])
-    if not columns:
-        raise ValueError(f"{path}: no column is left to read beside the ids; pass columns=")
-    return columns
-
-
-def _detect(path: Path, options: NodeOptions, is_id: IsId) -> _Layout:
-    numbered = list(islice(rows.content_lines(path, options, options.skip_rows), rows.SAMPLE_ROWS))
-    if not numbered:
+def _detect(file: TextFile, options: NodeOptions, is_id: IsId) -> Layout:
+    path, (numbers, lines, _) = file.path, file.top
+    if not numbers:
         raise ValueError(f"{path}: holds no rows")
-    numbers, lines = [number for number, _ in numbered], [line for _, line in numbered]
-    body = slice(min(len(lines) // 2, rows.MAX_TITLE_ROWS), None)
-    delimiter = options.delimiter or rows.choose_delimiter(lines[body], is_id)
-    if not options.delimiter and len(rows.split(lines[-1], delimiter)) < 2:  # The rows below may all be unlabelled.
+    delimiter, sample, body = file.sample(is_id)
+    if not options.delimiter and len(sample[-1]) < 2:  # The rows below may all be unlabelled.
         delimiter = next((mark for mark in ",;" if all(mark in line for line in lines[body])), delimiter)
-    sample = [rows.split(line, delimiter) for line in lines]
-    width = max(rows.usual_width(sample[body]), 1 + (delimiter in ",;" and lines[-1].rstrip().endswith(delimiter)))
+        sample = [text.split(line, delimiter) for line in lines]
+    width = max(text.usual_width(sample[body]), 1 + (delimiter in ",;" and lines[-1].rstrip().endswith(delimiter)))
     start = _find_start(sample, body, width, options, is_id) if options.header is None else int(options.header)
     if start is None:
         raise ValueError(
@@ -164,28 +141,26 @@ def _detect(path: Path, options: NodeOptions, is_id: IsId) -> _Layout:
     if header and len(header) < width and options.header is None:
         header = None  # The table's title.
     if header is None and options.header is None:
-        header = rows.commented_header(
-            path, options, numbers[0], delimiter, width, lambda row: _titled_id(row, options) is not None
-        )
+        header = file.commented_header(delimiter, width, lambda row: _titled_id(row, options) is not None)
     if header:
         header = header + [""] * (width - len(header))
-    return _Layout(delimiter, len(header) if header else width, header, numbers[start] - 1, sample[start:])
+    return Layout(delimiter, len(header) if header else width, header, numbers[start] - 1, sample[start:])
 
 
 def _find_start(sample: list[list[str]], body: slice, width: int, options: NodeOptions, is_id: IsId) -> int | None:
     """The index of the first node's row, or None where the first row may be either a node's or the header."""
-    top = sample[: rows.MAX_TITLE_ROWS]
+    top = sample[: text.MAX_TITLE_ROWS]
     by_row = options.is_by_row or max(map(len, sample)) == 1
     first = options.id_column if isinstance(options.id_column, int) else _margin(sample[body])
     numeric = {
         i
         for i in range(width)
-        if 2 * sum(rows.is_number("".join(row[i : i + 1])) for row in sample[body]) > len(sample[body])
+        if 2 * sum(is_number("".join(row[i : i + 1])) for row in sample[body]) > len(sample[body])
     }
 
     def has_titles(row: list[str]) -> bool:
         """A word stands above numbers."""
-        return any(not rows.is_number(row[i]) and not spelling.looks_missing(row[i]) for i in numeric if i < len(row))
+        return any(not is_number(row[i]) and not spelling.looks_missing(row[i]) for i in numeric if i < len(row))
 
     def is_node(row: list[str]) -> bool:
         return not has_titles(row) if by_row else is_id("".join(row[first : first + 1]))
@@ -193,12 +168,11 @@ def _find_start(sample: list[list[str]], body: slice, width: int, options: NodeO
     if (
         by_row
         and len(top[0]) == width
-        and any(LABEL_TITLE.fullmatch(rows.normal_title(title)) and len(title) > 1 for title in top[0])
+        and any(LABEL_TITLE.fullmatch(normal_title(title)) and len(title) > 1 for title in top[0])
     ):
         return 1
-    wanted = {column for column in options.columns or () if isinstance(column, str)}
     for i, row in enumerate(top):
-        if (wanted and wanted <= set(row)) or (isinstance(options.id_column, str) and options.id_column in row):
+        if spelling.has_titles(row, [*(options.columns or ()), options.id_column, options.label]):
             return i + 1
         # A node may well be called "name".
         if (
@@ -209,6 +183,8 @@ def _find_start(sample: list[list[str]], body: slice, width: int, options: NodeO
             return i + 1
         if is_node(row):
             break
+        if len(row) >= width and _KEY_TITLE.fullmatch(row[0]):
+            return i + 1
     # A name that the graph lacks is still a node's where the rest of its row is like the rows below.
     for i, row in enumerate(top):
         full = len(row) >= width and "".join(row[first : first + 1])
@@ -217,64 +193,3 @@ def _find_start(sample: list[list[str]], body: slice, width: int, options: NodeO
         if full and not numeric:
             return None
     return 0
-
-
-def _read_plain_numbers(
-    path: Path, layout: _Layout, id_column: int | None, columns: list[int], options: NodeOptions
-) -> NodeTable | None:
-    sample = (row[column] for row in layout.sample if len(row) == layout.width for column in columns)
-    if id_column in columns or not spelling.has_decimal_point(sample, options.decimal, layout.delimiter):
-        return None
-    kinds = dict.fromkeys(columns, "f4")
-    try:
-        table = read_table(
-            path,
-            [(str(column), kinds.get(column, "O")) for column in range(layout.width)],
-            "a node's row",
-            delimiter=None if layout.delimiter == rows.WHITESPACE else layout.delimiter,
-            skip=layout.skip,
-            encoding=options.encoding,
-            comments=options.comment_marks,
-        )
-    except UnreadableRowError:
-        return None
-    values = np.stack([table.rows[str(column)] for column in columns], axis=1)
-    ids = None if id_column is None else [text.strip() for text in table.rows[str(id_column)]]
-    # A column of text takes anything, so rows parse even when commented out, or quoted in a way NumPy misreads.
-    commented = 0 not in kinds and any(is_comment(text, options.comment_marks) for text in table.rows["0"])
-    if commented or np.isinf(values).any() or any(not text or '"' in text for text in ids or ()):
-        return None
-    return NodeTable(
-        Table(path, values, table.line_numbers), None, ids, id_column, columns, layout.header, layout.delimiter
-    )
-
-
-def _read_any_text(
-    path: Path, layout: _Layout, id_column: int | None, columns: list[int], options: NodeOptions
-) -> NodeTable:
-    codes: dict[str, int] = {}
-    cells, numbers, ids = array("q"), array("q"), []
-    # Between spaces a missing field shifts the others, unless it is the only one.
-    is_spaced = layout.delimiter == rows.WHITESPACE
-    for number, line in rows.content_lines(path, options, layout.skip):
-        rows.check_quotes(line, layout.delimiter, at(path, number))
-        fields = rows.split(line, layout.delimiter)
-        found = len(fields) if is_spaced else max(len(fields), min(line.count(layout.delimiter) + 1, layout.width))
-        if found != layout.width and (found, layout.width) != (1, 2):
-            fix = (
-                "if the fields are cut wrongly, pass delimiter="
-                if numbers
-                else f"if it is no node's, pass skip_rows={number}"
-            )
-            raise ValueError(f"{at(path, number)}: expected {layout.width} fields, found {excerpt(line)}; {fix}")
-        fields += [""] * (layout.width - len(fields))
-        if id_column is not None:
-            if not fields[id_column]:
-                raise ValueError(f"{at(path, number)}: the id is missing in {excerpt(line)}")
-            ids.append(fields[id_column])
-        cells.extend([codes.setdefault(fields[column], len(codes)) for column in columns])
-        numbers.append(number)
-    table = Table(path, np.frombuffer(cells, np.int64).reshape(-1, len(columns)), [numbers])
-    return NodeTable(
-        table, list(codes), None if id_column is None else ids, id_column, columns, layout.header, layout.delimiter
-    )

@@ -18,7 +18,7 @@ def _is_count(value: Any) -> bool:
 
 
 def _is_delimiter(value: Any) -> bool:
-    return isinstance(value, str) and len(value) == 1 and value not in '"\r\n'
+    return isinstance(value, str) and re.fullmatch('[^"\r\n\0]+', value) is not None
 
 
 def _is_encoding(value: Any) -> bool:
@@ -63,17 +63,23 @@ def _one_of(*choices: str) -> _Rule:
     return _Rule(lambda value: value in choices, " or ".join(map(repr, choices)))
 
 
+_FORMATS: tuple[str, ...] = ("edge-list", "adjacency-list", "matrix-market", "metis", "npz", "parquet")
+_FORMATS += ("graphml", "gexf", "gml", "pajek", "dimacs")
 _FLAG_WORDS = {"true": True, "false": False}
 _COUNT = _Rule(_is_count, "a whole number from 0", _count)
 _FLAG = _Rule(lambda value: isinstance(value, bool), "True or False", lambda text: _FLAG_WORDS.get(text.lower(), text))
 _TEXT = _Rule(lambda value: isinstance(value, str), "a string of characters")
+_COLUMNS = _Rule(_are_columns, "titles or positions from 0", _columns)
 _RULES = {
     **dict.fromkeys(("skip_rows", "first_id", "num_nodes"), _COUNT),
-    **dict.fromkeys(("header", "undirected"), _FLAG),
-    **dict.fromkeys(("comments", "unlabelled", "split", "format"), _TEXT),
-    **dict.fromkeys(("columns", "ignore"), _Rule(_are_columns, "titles or positions from 0", _columns)),
-    "id_column": _Rule(_is_column, "a title or a position from 0", _count),
-    "delimiter": _Rule(_is_delimiter, "one character"),
+    **dict.fromkeys(("header", "undirected", "bipartite"), _FLAG),
+    **dict.fromkeys(("comments", "unlabelled", "split", "date_format", "sheet"), _TEXT),
+    **dict.fromkeys(("columns", "ignore", "edge_features", "categories"), _COLUMNS),
+    **dict.fromkeys(("id_column", "time", "label"), _Rule(_is_column, "a title or a position from 0", _count)),
+    "feature_encoding": _Rule(lambda value: isinstance(value, dict), "the feature_encoding of loaded data"),
+    "format": _one_of(*_FORMATS),
+    "side": _one_of("source", "target"),
+    "delimiter": _Rule(_is_delimiter, "one or more characters"),
     "encoding": _Rule(_is_encoding, "the name of a text encoding"),
     "decimal": _one_of(".", ","),
     "ids": _one_of("integers", "names"),
@@ -83,6 +89,7 @@ _RULES = {
     "missing": _one_of("zeros", "mean"),
     "kind": _one_of("classes", "values", "multi-label"),
 }
+TEXT_ONLY = ("delimiter", "header", "skip_rows", "comments", "encoding", "sheet")
 _NEXT_OPTION = re.compile(r", ?(?=[a-z_-]+=)")
 _NAMED_OPTION = re.compile(rf"\bpass\b.*?\b((?:{'|'.join(_RULES)})=)('[^']*'|\w*)")
 
@@ -98,6 +105,10 @@ class TextOptions:
     columns: Sequence[int | str] | None = None
     decimal: str | None = None
     encoding: str | None = None
+    date_format: str | None = None
+    sheet: str | None = None
+    categories: Sequence[int | str] | None = None
+    feature_encoding: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
         for name, value in self.given().items():
@@ -108,6 +119,12 @@ class TextOptions:
         """The options that are not at their default."""
         return {name: value for name, value in vars(self).items() if value is not getattr(type(self), name)}
 
+    def refuse(self, where: object, kind: str, *names: str, but: Collection[str] = ()) -> None:
+        """An option that has no effect is an error. Without `names`, that is each one outside `but`."""
+        for name in self.given():
+            if name in names or not (names or name in (*but, "feature_encoding")):
+                raise ValueError(f"{where}: {name}= does not apply to {kind}")
+
     @property
     def comment_marks(self) -> tuple[str, ...]:
         return COMMENT_MARKS if self.comments is None else tuple(self.comments)
@@ -115,12 +132,17 @@ class TextOptions:
 
 @dataclass(frozen=True)
 class Options(TextOptions):
-    """`load`'s arguments for edge lists."""
+    """`load`'s arguments for the graph."""
 
     ids: str | None = None
     first_id: int | None = None
     num_nodes: int | None = None
     undirected: bool = False
+    bipartite: bool | None = None
+    time: int | str | None = None
+    edge_features: Sequence[int | str] | None = None
+    format: str | None = None
+    split: str | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -141,10 +163,16 @@ class NodeOptions(TextOptions):
     missing: str | None = None
     kind: str | None = None
     unlabelled: str | None = None
+    side: str | None = None
+    label: int | str | None = None
 
     @property
     def is_by_row(self) -> bool:
         return self.first_id is not None or self.order is not None
+
+
+def fold(name: str) -> str:
+    return name.strip().lower().replace("_", "-")
 
 
 def split_path(text: str) -> tuple[str, str]:
@@ -176,7 +204,7 @@ def showing_where_options_go(text: str) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        if named := _NAMED_OPTION.search(str(error)):
+        if text and (named := _NAMED_OPTION.search(str(error))):
             path, settings = split_path(text)
             example = f"{Path(path).name}:{settings}{',' * bool(settings)}{named[1]}{named[2] or '...'}"
             error.args = (f"{error} (options can follow the path, as in {example})",)

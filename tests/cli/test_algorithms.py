@@ -97,7 +97,7 @@ def test_bench_bfs(tmp_path, capsys):
 )
 def test_errors_are_one_line(edges, capsys, arguments, named):
     assert main(arguments.format(edges).split()) == 1
-    (line,) = capsys.readouterr().err.splitlines()
+    (line,) = [line for line in capsys.readouterr().err.splitlines() if not line.startswith("read edges: ")]
     assert named in line
 
 

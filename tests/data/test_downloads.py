@@ -99,7 +99,7 @@ def test_an_error_page_is_not_cached(mirror):
 @pytest.mark.parametrize(
     ("content", "withheld", "error", "message"),
     [
-        (zipped(TU_FILES), 10, OSError, "closed 10 bytes early"),
+        (zipped(TU_FILES), 10, OSError, "10 more expected"),
         (zipped(TU_FILES)[:-30], 0, ValueError, "cannot unpack"),
         (zipped(TU_FILES | {"../../../stray.txt": ""}), 0, ValueError, "outside its folder"),
         (zipped(TU_FILES | {"large.txt": "0" * 10**6}), 0, ValueError, "expands to more than"),
@@ -162,7 +162,7 @@ def test_a_fault_leaves_the_cache_as_it_was(mirror, start_child, monkeypatch, fa
         mirror.withheld, mirror.after_reply = 1, lambda: released.wait(60)
     child, outcome = start_child(download)
     if not fault.startswith("full"):
-        while child.is_alive() and not any(path.stat().st_size for path in mirror.datasets.rglob(".*.partial")):
+        while child.is_alive() and not any(path.stat().st_size for path in mirror.datasets.rglob("tmp*")):
             time.sleep(0.01)
         os.kill(child.pid, signal.SIGKILL if fault == "kill" else signal.SIGINT)
     result = outcome()

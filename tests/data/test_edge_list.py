@@ -9,6 +9,7 @@ import torch
 
 import fusedgnn as fg
 from fusedgnn.data import assembly, files
+from fusedgnn.data import text as text_files
 
 CLEAN = "0,1,0.5\n1,2,1250.25\n2,0,-3\n2,3,2\n"
 EDGES = [(0, 1), (1, 2), (2, 0), (2, 3)]
@@ -90,7 +91,7 @@ def test_ordinary_forms_give_the_same_graph(load, form):
     [
         ("1 2\n3 1\n", [(1, 2), (3, 1)], [1, 2, 3]),
         ("5 -2\n5 5\n5 -2\n", [(5, -2), (5, 5), (5, -2)], [-2, 5]),
-        ("9007199254740993 7\n007 9007199254740992\n", [(2**53 + 1, 7), (7, 2**53)], [7, 2**53, 2**53 + 1]),
+        ("9007199254740993 7\n7.0 9007199254740992\n", [(2**53 + 1, 7), (7, 2**53)], [7, 2**53, 2**53 + 1]),
         (f"{10**20} 9\n", [(str(10**20), "9")], ["9", str(10**20)]),
         ("b a\na 北京\n", [("b", "a"), ("a", "北京")], ["a", "b", "北京"]),
         ("Zoë,a\na,Zoe\u0308\n", [("Zoë", "a"), ("a", "Zoë")], ["Zoë", "a"]),
@@ -119,7 +120,7 @@ def test_nodes_are_the_ids_in_use_in_ascending_order(load, content, edges, node_
         ("a likes b\nb likes a\n", "columns=", {"columns": (0, 2)}, [("a", "b"), ("b", "a")]),
         ("src,dst,time\n0,1,99\n", "line 1: .*columns=", {"columns": ("src", "dst")}, [(0, 1)]),
         ("# p q r s\n0 1 2 3\n", "columns=", {"columns": ("s", "p")}, [(3, 0)]),
-        ('"from" "to" "weight"\n"1" 5 6 2\n', "line 1: .*3 titles for 4", {"columns": (1, 2, 3)}, [(5, 6)]),
+        ("from to weight\n1 5 6 2\n", "line 1: .*3 titles for 4", {"columns": (1, 2, 3)}, [(5, 6)]),
         ("u,v,weight\n0,1,\n1,2,3\n", "line 2: .*columns=", {"columns": (0, 1)}, [(0, 1), (1, 2)]),
         ("0:1\n", "line 1: .*delimiter=", {"delimiter": ":"}, [(0, 1)]),
         ("1,2\n2,x\n", "line 2: .*'x'.*ids='names'", {"ids": "names"}, [("1", "2"), ("2", "x")]),
@@ -214,7 +215,12 @@ def test_undirected_adds_only_what_is_lacking(load):
     [
         *({"columns": value} for value in ((0,), (0, 7), (0, 0), (0, -1), ("a", "b"), "01")),
         *({"encoding": value} for value in ("no-such", "zip", 8)),
-        *({name: "xy"} for name in ("delimiter", "header", "skip_rows", "decimal", "ids", "undirected", "format")),
+        *(
+            {name: "xy"}
+            for name in ("header", "skip_rows", "decimal", "ids", "undirected", "format", "bipartite", "time", "sheet")
+        ),
+        {"delimiter": ""},
+        {"edge_features": [9]},
         {"first_id": -1},
         {"num_nodes": 10**12},
         {"split": "time"},
@@ -228,7 +234,8 @@ def test_a_bad_option_is_named(load, options):
 
 @pytest.mark.parametrize("ids", [None, "names"])
 def test_rows_and_line_numbers_survive_block_boundaries(load, monkeypatch, ids):
-    monkeypatch.setattr(files, "_BLOCK_BYTES", 37)
+    monkeypatch.setattr(files, "BLOCK_BYTES", 37)
+    monkeypatch.setattr(text_files, "_BYTES_PER_COLUMN", 0)
     edges = np.random.default_rng(0).integers(50, size=(300, 2)).tolist()
     text = "".join(f"{u}\t{v}\r\n" + "# é\r\n" * (i % 3 == 0) for i, (u, v) in enumerate(edges))
     assert [[int(u), int(v)] for u, v in edges_by_id(load(text.encode("utf-16"), ids=ids))] == edges

@@ -146,7 +146,7 @@ def test_num_nodes_vouches_for_a_nearly_empty_graph(tmp_path):
 
 @pytest.mark.parametrize("name", ["dense.txt", "sparse.txt", "a.mtx", "a.graph"])
 def test_memory_is_a_small_multiple_of_the_result(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(files, "_BLOCK_BYTES", 2**12)
+    monkeypatch.setattr(files, "BLOCK_BYTES", 2**12)
     nodes, steps, spread = 1000, [*range(-15, 0), *range(1, 16)], 1000 if name == "sparse.txt" else 1
     lists = [[(node + step) % nodes + 1 for step in steps] for node in range(nodes)]
     edges = np.array([(node + 1, other) for node, others in enumerate(lists) for other in others])

@@ -90,7 +90,7 @@ def same(found, expected):
         ("0,1\n1,0\n2,\n3,\n", [1, 0, -1, -1], None),
         ("0 1\n1\n2 0\n3 0\n", [1, -1, 0, 0], None),
         ("0,dog\n1,big cat\n2,\n3,dog\n0,dog\n", [1, 0, -1, 1], ["big cat", "dog"]),
-        ("id;name;Class\n0;Ann;é\n1;Bo;b\n", [1, 0, -1, -1], ["b", "é"]),
+        ("id;name;Label\n0;Ann;é\n1;Bo;b\n", [1, 0, -1, -1], ["b", "é"]),
         ("0;0,5\n2;-1\n", [0.5, NAN, -1, NAN], None),
         ("id,p,q\n0,1,1\n1,0,\n3,False,True\n", [[1, 1], [0, NAN], [NAN, NAN], [0, 1]], ["p", "q"]),
         ("id,p,q\n0,1,0\n1,0,1\n", [0, 1, -1, -1], ["p", "q"]),
@@ -117,8 +117,7 @@ COLUMN = [[0.0], [1.0], [2.0], [3.0]]
     ("graph", "role", "content", "message", "options", "expected"),
     [
         ("from 0", "features", "0,1\n1,2\n3,6\n", "no row for the node '2'", "missing='mean'", [[1.0], [2], [3], [6]]),
-        ("from 0", "features", "0,1\n1,\n2,2\n3,6\n", "line 2: .*no value", "missing='zeros'", [[1.0], [0], [2], [6]]),
-        ("from 0", "features", "0,0,a\n1,1,b\n2,2,a\n3,3,a\n", "line 1, column '2'", "ignore=2", COLUMN),
+        ("from 0", "features", "0,0,a\n1,1,7\n2,2,8\n3,3,9\n", "line 1, column '2'", "ignore=2", COLUMN),
         ("from 0", "features", "id,a,label\n0,0,1\n1,1,1\n2,2,0\n3,3,0\n", "answers away", "ignore='label'", COLUMN),
         ("from 0", "features", "0.5,1\n1250.25,0\n-3,2\n2,7\n", "line 1: '0.5' is not", "first_id=0", X),
         (
@@ -224,7 +223,7 @@ def test_one_file_for_both_keeps_the_labels_out_of_the_features(tmp_path):
         (np.array([1, np.inf, 1, 1]), "", "infinite"),
         (np.zeros((4, 2, 2)), "", "shape"),
         (np.array([{}] * 4), "", "holds object"),
-        (b"PK\3\4", "", "save the sheet as CSV"),
+        (b"\xd0\xcf\x11\xe0", "", "save the sheet as CSV"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -238,8 +237,8 @@ def test_what_cannot_take_a_table(load, tmp_path):
         load("matrix", "unknown=add", labels="5,1\n")
     with pytest.raises(ValueError, match="is not a file"):
         fg.load("demo", labels=tmp_path / "absent.csv")
-    with pytest.raises(ValueError, match="features must be a string or a path"):
-        fg.load("demo", features=ROWS)
+    with pytest.raises(ValueError, match="features must be a path, a table"):
+        fg.load("demo", features=3)
 
 
 def test_a_command_takes_the_option_as_its_error_spells_it(tmp_path, monkeypatch, capsys):

@@ -1,0 +1,181 @@
+"""Other tools' files of graphs: GraphML, GEXF and GML through NetworkX; Pajek, DIMACS and NetworkX's plain lists."""
+
+import ast
+import io
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from fusedgnn.data import edges, files, limits, objects
+from fusedgnn.data.edge_layout import Columns
+from fusedgnn.data.edges import Claims, Loaded
+from fusedgnn.data.files import at, excerpt
+from fusedgnn.data.options import Options
+from fusedgnn.data.tables import Cells
+from fusedgnn.data.text import WHITESPACE, Layout, TextFile, split
+
+WITH_DICT = re.compile(r"(.*?)([\s,;|]+)(\{(?:\s*['\"].*)?\})\s*")
+_DIMACS_PROBLEM = re.compile(r"p\s+\w+\s+([0-9]{1,30})\s+([0-9]{1,30})\s*", re.I)
+
+
+def _numbered(file: TextFile) -> list[tuple[int, str]]:
+    return [row for lines in file.lines() for row in zip(lines.numbers.tolist(), lines.text.to_pylist(), strict=True)]
+
+
+def _own_ids(nodes: list[Any]) -> list[Any]:
+    """These formats store ids as text. They are numbers where that changes no spelling."""
+    return (
+        [int(node) for node in nodes]
+        if all(re.fullmatch("0|-?[1-9][0-9]{0,17}", str(node)) for node in nodes)
+        else nodes
+    )
+
+
+def networkx_format(start: bytes) -> str | None:
+    """From the first bytes of a file. Without its zero bytes, UTF-16 shows the same marks."""
+    found = re.search(
+        rb"<(graphml|gexf)\b[^>]*\sxmlns|<(graphml|gexf)>|(?m:^)\W*graph\s*\[\s", start[: 2**14].replace(b"\0", b"")
+    )
+    return found and (found[1] or found[2] or b"gml").decode()
+
+
+def read_by_networkx(path: Path, format: str, options: Options) -> Loaded:
+    networkx = files.extra("networkx", "networkx", path)
+    content = files.read_bytes(path, unzip=True)
+    try:
+        if format == "gml":
+            text = b"".join(block for _, block in files.text_blocks(path, [content])).decode()
+            # NetworkX refuses a repeated edge unless the file announces it, which only NetworkX does.
+            text = (
+                text if "multigraph" in text else re.sub(r"(?m)^\s*graph\s*\[", r"\g<0> multigraph 1 ", text, count=1)
+            )
+            graph = networkx.parse_gml(text, label="id")
+        else:
+            graph = getattr(networkx, f"read_{format}")(io.BytesIO(content))
+    except Exception as error:  # Its readers raise nearly anything on a damaged file.
+        raise ValueError(f"{path}: is truncated, damaged or not {format}: {files.cause(error)}") from error
+    # In GML, and in whatever igraph writes, the ids are running numbers, and an attribute holds the user's own.
+    is_igraphs = b"Created by igraph" in content[:2000]
+    nodes = list(range(len(graph))) if is_igraphs else list(graph)
+    for key in ("label", "name") if format == "gml" else ("name",) * is_igraphs:
+        names = [attributes.get(key) for attributes in graph.nodes.values()]
+        if all(isinstance(name, str | int) for name in names) and len(set(names)) == len(names):
+            nodes = [attributes.pop(key) for attributes in graph.nodes.values()]
+            break
+    for attributes in graph.nodes.values() if format == "gexf" else ():  # For display only.
+        attributes.pop("label", None), attributes.pop("viz", None)
+    return objects.from_networkx(graph, options, path, _own_ids(nodes))
+
+
+def _with_dicts(file: TextFile, rows: list[tuple[int, str]], options: Options, listed: Any = None) -> Loaded:
+    ends, attributes = [], []
+    for number, line in rows:
+        try:
+            found: Any = WITH_DICT.fullmatch(line)
+            source, target = split(found[1], options.delimiter or (found[2].strip() or WHITESPACE)[0])
+            attributes.append(dict(ast.literal_eval(re.sub(r"np\.\w+\(([^()]*)\)", r"\1", found[3]))))
+        except (TypeError, ValueError, SyntaxError, RecursionError, MemoryError):
+            raise ValueError(
+                f"{at(file.path, number)}: expected a source, a target and a dict, found {excerpt(line)}"
+            ) from None
+        ends += [source, target]
+    texts = pa.array(ends, pa.string())
+    cells = objects.from_records([texts[::2], texts[1::2]], attributes, file.path, [[number for number, _ in rows]])
+    return objects.with_attributes(replace(cells, delimiter=WHITESPACE), options, Claims(listed=listed))
+
+
+def read_networkx_edge_list(file: TextFile, options: Options) -> Loaded:
+    return _with_dicts(file, _numbered(file), options)
+
+
+def read_adjacency_list(file: TextFile, options: Options) -> Loaded:
+    """A node and then its neighbours; or, as NetworkX also writes, "node count" above a line for each neighbour."""
+    if any(map(WITH_DICT.fullmatch, file.top[1])):
+        rows, nodes = [], []
+        for number, line in _numbered(file):
+            if WITH_DICT.fullmatch(line) and nodes:
+                rows.append((number, f"{nodes[-1]} {line}"))
+            else:
+                nodes.append(line.strip().rpartition(" ")[0])
+        return _with_dicts(file, rows, options, pa.array(nodes, pa.string()))
+    options.refuse(file.path, "an adjacency list", "header", "columns", "time", "edge_features")
+    delimiter = options.delimiter or next(
+        (mark for mark in ",;|" if any(mark in line for line in file.top[1])), WHITESPACE
+    )
+    sources, targets, listed, line_numbers = [], [], [pa.array([], pa.string())], []
+    for lines in file.lines():
+        starts, fields = file.fields(lines, delimiter)
+        line = np.repeat(np.arange(len(lines.numbers)), np.diff(starts))
+        is_neighbour = np.asarray(fields.to_numpy(False) != "") & ~np.isin(np.arange(len(fields)), starts)
+        listed.append(fields.take(starts[:-1]))
+        sources.append(listed[-1].take(line[is_neighbour]))
+        targets.append(fields.filter(is_neighbour))
+        line_numbers.append(lines.numbers[line[is_neighbour]])
+    columns = {i: pa.chunked_array(parts, pa.string()) for i, parts in enumerate((sources, targets))}
+    cells = Cells(file.path, line_numbers, columns, ["node", "neighbours"], delimiter)
+    return edges.build(cells, Columns((0, 1)), options, Claims(listed=pa.concat_arrays(listed) if sources else None))
+
+
+def read_dimacs(path: Path, options: Options) -> Loaded:
+    """ "p KIND nodes edges", then arcs "a u v weight" or undirected edges "e u v"."""
+    file = TextFile(path, replace(options, comments="cCnN%#"))
+    numbers, lines, _ = file.top
+    if not (problem := _DIMACS_PROBLEM.fullmatch("".join(lines[:1]).strip())):
+        raise ValueError(f"{path}: expected the DIMACS line 'p KIND nodes edges', found {excerpt(''.join(lines[:1]))}")
+    nodes, count, first = int(problem[1]), int(problem[2]), (lines[1:] or ["a 1 1"])[0].split()
+    limits.check_nodes_are_backed(nodes, count, at(path, numbers[0]))
+    if len(first) not in (3, 4) or first[0].lower() not in ("a", "e"):
+        raise ValueError(f"{at(path, numbers[1])}: expected 'a u v weight' or 'e u v', found {excerpt(lines[1])}")
+    header = ["", "source", "target", "weight"][: len(first)]
+    cells = file.read(
+        Layout(WHITESPACE, len(first), header, numbers[0], []), range(len(first)), len(first), "is it truncated?"
+    )
+    cells.refuse(cells.columns[0].to_numpy() != first[0], f"expected {first[0]!r} first, as on the lines above")
+    loaded = edges.build(
+        cells,
+        Columns((1, 2), 3 if len(first) == 4 else None),
+        options,
+        Claims(first[0] in "eE", spans=(range(1, nodes + 1),)),
+    )
+    if count != loaded.data.num_edges or first[0] in "aA":  # Some files count an edge once for each of its ends.
+        cells.check_count(len(cells), count, "edges")
+    return loaded
+
+
+def read_pajek(path: Path, options: Options) -> Loaded:
+    """NetworkX's reader fails on the files that leave their vertices unnamed, as igraph's do."""
+    file, section, nodes, labels, rows = TextFile(path, options), "", 0, {}, []
+    for number, line in _numbered(file):
+        fields, where = split(line, WHITESPACE), at(file.path, number)
+        if line.lstrip().startswith("*"):
+            section = fields[0][1:].lower()
+            if section == "vertices" and re.fullmatch("[0-9]{1,30}", "".join(fields[1:2])):
+                limits.check_nodes_are_backed(nodes := int(fields[1]), file.path.stat().st_size, where)
+            elif section not in ("network", "arcs", "edges", "arcslist", "edgeslist"):
+                raise ValueError(f"{where}: expected *Vertices with a count, *Arcs or *Edges, found {excerpt(line)}")
+            continue
+        ends = fields if section.endswith("list") else fields[: 1 if section == "vertices" else 2]
+        if not all(re.fullmatch("[0-9]{1,30}", end) and 1 <= int(end) <= nodes for end in ends) or (
+            section in ("arcs", "edges") and len(ends) < 2
+        ):
+            raise ValueError(f"{where}: expected vertices from 1 to {nodes}, found {excerpt(line)}")
+        if section == "vertices":
+            labels[int(fields[0])] = fields[min(1, len(fields) - 1)]
+        weight = "".join(fields[len(ends) :][:1])
+        kind = "undirected" if section.startswith("edges") else "directed"
+        rows += [(number, int(ends[0]) - 1, int(end) - 1, "" if weight.isalpha() else weight, kind) for end in ends[1:]]
+    names = [labels.get(node, str(node)) for node in range(1, nodes + 1)]
+    ids = pa.array(_own_ids(names) if len(set(names)) == nodes else range(1, nodes + 1))
+    numbers, sources, targets, weights, kinds = zip(*rows, strict=True) if rows else [()] * 5
+    columns = [*(ids.take(np.array(ends, np.int64)) for ends in (sources, targets))]
+    columns += [pa.array(texts, pa.string()) for texts in ([weight or "1" for weight in weights], kinds)]
+    cells = objects.from_table(
+        pa.table(columns, ["source", "target", "weight" * any(weights), ""]), file.path, [numbers]
+    )
+    return edges.build(
+        cells, Columns((0, 1), 2 if any(weights) else None, direction=3), options, Claims(listed=ids if nodes else None)
+    )

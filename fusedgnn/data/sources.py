@@ -1,0 +1,161 @@
+"""Deciding what a path, a name or an object holds, and handing it to its reader."""
+
+import copy
+import os
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import scipy.sparse
+from torch_geometric.data import Data
+
+from fusedgnn.data import (
+    downloads,
+    edge_list,
+    features,
+    files,
+    generators,
+    graph_formats,
+    matrix_market,
+    metis,
+    npz,
+    objects,
+    ogb,
+    planetoid,
+    text,
+    tu,
+)
+from fusedgnn.data.edges import Loaded
+from fusedgnn.data.options import TEXT_ONLY, Options, fold, parse
+
+_SUFFIXES = {
+    **dict.fromkeys((".mtx", ".mm"), "matrix-market"),
+    **dict.fromkeys((".graph", ".mgraph", ".metis"), "metis"),
+    **dict.fromkeys((".adjlist", ".multiline_adjlist", ".adj"), "adjacency-list"),
+    **{f".{format}": format for format in ("npz", "parquet", "graphml", "gexf")},
+}
+# What the first lines of a file say of it, whatever its name.
+_MARKS = {
+    "matrix-market": matrix_market.BANNER,
+    "pajek": re.compile(r"(?:\s*%.*\n)*\s*\*(?:vertices|network)\s", re.I),
+    "dimacs": re.compile(
+        r"(?:c\b.*\n|\s*\n)*p\s+[a-z]+\s+[0-9]+\s+[0-9]+[ \t]*\n(?:c\b.*\n|\s*\n)*(?:[aen]\s|\Z)", re.I
+    ),
+}
+
+
+def read(source: Any, options: Options) -> Loaded:
+    if stored := features.stored_names(options.feature_encoding, "edges"):
+        options = replace(options, edge_features=stored)
+    elif stored is not None and options.edge_features:
+        raise ValueError("feature_encoding has no columns for edges, so edge_features= does not apply")
+    if not isinstance(source, str):
+        loaded = _read_object(source, options)
+        loaded.data.name = loaded.data.get("name", "graph")
+        return loaded
+    if os.path.exists(path := os.path.expanduser(source)):
+        return _read_path(Path(path), options)
+    given, colon, settings = source.partition(":")
+    name = {fold(name): name for name in downloads.SOURCES}.get(fold(given))
+    if name in ogb.DATA_SETS and settings.startswith("split=") and options.split is None:
+        colon, options = "", replace(options, **parse(settings, ("split",), name))
+    if name is None or colon:
+        names = ", ".join((*generators.GENERATORS, *downloads.SOURCES))
+        raise ValueError(f"{source!r} is neither a file, a folder nor a known name. Names: {names}")
+    options.refuse(source, "a named data set", but=["split"] * (name in ogb.DATA_SETS))
+    return Loaded(downloads.fetch(name, lambda path: _read_path(path, options, name).data))
+
+
+def _read_object(source: Any, options: Options) -> Loaded:
+    where = f"the {type(source).__name__}"
+    options.refuse(where, "an object", *TEXT_ONLY, "format", "split")
+    if isinstance(source, Data):
+        options.refuse(where, "a Data")
+        if source.edge_index is None:
+            raise ValueError(f"{where}: has no edge_index")
+        source.validate()
+        return Loaded(copy.copy(source))
+    if scipy.sparse.issparse(source):
+        options.refuse(where, "a matrix", but=["bipartite"])
+        return objects.from_matrix(source, options, where)
+    if objects.is_a(source, "networkx", "Graph"):
+        return objects.from_networkx(source, options, where)
+    if objects.is_table(source):
+        return edge_list.read_typed(objects.from_table(source, where), options)
+    kinds = "a path, a name, a pandas, Polars or Arrow table, a NetworkX graph, a SciPy sparse matrix or a PyG Data"
+    raise ValueError(f"path_or_name must be {kinds}, not {type(source).__name__}")
+
+
+def _read_path(path: Path, options: Options, name: str | None = None) -> Loaded:
+    # One file of a Planetoid or TU data set stands for it all, unless the caller asks for that file.
+    is_plain = not options.given().keys() - {"split", "feature_encoding"}
+    if path.is_dir() or (is_plain and (planetoid.data_set_of(path) or tu.data_set_of(path))):
+        options.refuse(path, "a folder", but=["split"])
+        loaded = Loaded(_read_folder(path, options.split, name))
+    else:
+        options.refuse(path, "a file", "split")
+        loaded = _read_file(path, options)
+        loaded.data.name = Path(files.plain_name(path)).stem
+    loaded.data.name = name or loaded.data.name
+    return loaded
+
+
+def _read_folder(path: Path, split: str | None, name: str | None) -> Data:
+    for place in (path, path / "raw"):
+        if ogb.is_raw_folder(place):
+            return ogb.read(place, split, name)
+        files = [place] if place.is_file() else sorted(place.glob("*"))
+        for reader in (planetoid, tu):
+            found = {data_set: file for file in files if (data_set := reader.data_set_of(file))}
+            if len(found) > 1:
+                examples = ", ".join(file.name for file in found.values())
+                raise ValueError(f"{place}: holds several data sets; pass the path of a file of one: {examples}")
+            for data_set, file in found.items():
+                Options(split=split).refuse(path, "a folder that is not OGB's")
+                return reader.read(file.parent, data_set)
+    raise ValueError(
+        f"{path}: this folder holds no Planetoid files (ind.NAME.*), TUDataset files (NAME_A.txt, "
+        "NAME_graph_indicator.txt) or OGB files (raw/edge.csv.gz, raw/num-node-list.csv.gz)"
+    )
+
+
+def _read_file(path: Path, options: Options) -> Loaded:
+    if not path.is_file():
+        raise ValueError(f"{path}: is a pipe or a device, which cannot be read twice; save it to a file first")
+    by_suffix = _SUFFIXES.get(Path(files.plain_name(path)).suffix.lower())
+    start = b"" if (options.format or by_suffix) == "npz" else next(files.byte_blocks(path), b"")
+    format = options.format or _format_of(start, options) or by_suffix or "edge-list"
+    kind, options = f"the format {format}", replace(options, format=None)
+    if format in ("metis", "npz"):
+        options.refuse(path, kind)
+        return Loaded(metis.read(path) if format == "metis" else npz.read(path))
+    if format == "matrix-market":
+        options.refuse(path, kind, but=["num_nodes", "bipartite"])
+        return matrix_market.read(path, options)
+    if format in ("dimacs", "pajek"):
+        options.refuse(path, kind, but=["undirected", "encoding", "decimal"])
+        return (graph_formats.read_dimacs if format == "dimacs" else graph_formats.read_pajek)(path, options)
+    if format not in ("edge-list", "adjacency-list"):
+        options.refuse(path, kind, *TEXT_ONLY)
+        if format == "parquet":
+            return edge_list.read_typed(objects.read_parquet(path), options)
+        return graph_formats.read_by_networkx(path, format, options)
+    file = text.open_text(path, options, start)
+    if format == "adjacency-list":
+        return graph_formats.read_adjacency_list(file, options)
+    by_position = options.columns and not any(isinstance(column, str) for column in options.columns)
+    if file.top[1] and graph_formats.WITH_DICT.fullmatch(file.top[1][0]) and not (by_position and options.delimiter):
+        return graph_formats.read_networkx_edge_list(file, options)
+    return edge_list.read_text(file, options)
+
+
+def _format_of(start: bytes, options: Options) -> str | None:
+    if start.startswith(objects.PARQUET_MAGIC) and b"\0" in start:
+        return "parquet"
+    head = start[: 2**14].decode("ascii", "ignore").replace("\0", "").replace("\r", "\n")  # The same for any Unicode.
+    # A file that is read with columns= is a table, whatever its first lines look like.
+    marked = (
+        format for format, mark in _MARKS.items() if mark.match(head) and not (options.columns or options.skip_rows)
+    )
+    return next(marked, None) or graph_formats.networkx_format(start)
