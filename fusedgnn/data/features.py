@@ -108,8 +108,8 @@ class Encoder:
             column["categories"] = sorted(name for name in usual if counts[name] > (len(counts) > MAX_CATEGORIES))
         if others := sorted(counts.keys() - column["categories"]):
             warn(
-                f"{self.cells.path}: the column {column['name']!r} has {len(others):,} values, such as {excerpt(others[0])}, "
-                f"that are too rare or too new to be among its {len(column['categories'])} categories, and count as missing"
+                f"{self.cells.path}: in the column {column['name']!r}, {len(others):,} values, such as "
+                f"{excerpt(others[0])}, are too rare or too new to be among its categories, and count as missing"
                 + "; to leave it out, pass ignore="
                 * (self.is_new and self.part == "nodes")
             )

@@ -135,7 +135,7 @@ def to_table(data: Data, **results: Any) -> "pyarrow.Table":
         values = np.asarray(values)
         if values.shape[:1] != (data.num_nodes,) or values.ndim > 2 or name in dict(columns):
             raise ValueError(
-                f"{name}: expected a new name and a row for each of {data.num_nodes:,} nodes, found the shape {values.shape}"
+                f"{name}: needs a new name and a row for each of {data.num_nodes:,} nodes, not {values.shape}"
             )
         columns += [(name, values)] if values.ndim == 1 else [(f"{name}_{i}", row) for i, row in enumerate(values.T)]
     return pyarrow.table(dict(columns))

@@ -26,7 +26,8 @@ MISSING = re.compile(r"(?i)|na|#?n/a|nan|null|none|#[a-z/0]+[!?]")
 ANSWERS = {"true": "1", "false": "0", "yes": "1", "no": "0"}
 DATE = re.compile(
     r"(?i)(?:\d{4}([-/.])\d\d?\1\d\d?|(\d\d?)([-/.])(\d\d?)\3(\d{4}|(?<!\.)\d\d)"
-    r"|(?=.*\b(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec))(?:\d\d?\.?[- ][a-z]+|[a-z]+\.? \d\d?),?[- ]\d\d(?:\d\d)?)"
+    r"|(?=.*\b(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec))"
+    r"(?:\d\d?\.?[- ][a-z]+|[a-z]+\.? \d\d?),?[- ]\d\d(?:\d\d)?)"
     r"(?:,?[ T]\d\d?:.*)?"
 )
 NEO4J_TITLE = re.compile(r"(?i)(.*):(start_id|end_id|id|label|type|ignore)(\(.*\))?")

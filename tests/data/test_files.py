@@ -35,7 +35,7 @@ def test_what_is_not_a_graph(tmp_path):
     with pytest.raises(ValueError, match="path_or_name must be"):
         fg.load(3)
     (tmp_path / "a.xlsx").write_bytes(b"PK\3\4")
-    with pytest.raises(ValueError, match="cannot be read: .*not a zip"):
+    with pytest.raises(ValueError, match=r"cannot be read: .*not a zip"):
         fg.load(tmp_path / "a.xlsx")
     os.mkfifo(tmp_path / "pipe")
     with pytest.raises(ValueError, match="is a pipe"):
