@@ -40,7 +40,7 @@ def bfs(
     start = 0 if source is None else nodes.position("--source", source)
     found = algorithms.bfs(nodes.graph, start, direction)
     if output:
-        parents = (nodes.ids[parent] if parent >= 0 else "" for parent in found.parent.tolist())
+        parents = (nodes.name(parent) if parent >= 0 else "" for parent in found.parent.tolist())
         nodes.write_csv(output, ["distance", "parent"], zip(found.distance.tolist(), parents, strict=True))
     reached, levels = sum(level.nodes for level in found.trace), [level._asdict() for level in found.trace]
     report = nodes.report(source=nodes.name(start), reached=reached, depth=len(levels) - 1, levels=levels)

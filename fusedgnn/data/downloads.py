@@ -117,8 +117,8 @@ def _download(address: str, path: Path) -> None:
     import pooch
 
     downloader = pooch.HTTPDownloader(_SizeLimit(), _BLOCK_BYTES, timeout=TIMEOUT_SECONDS)
-    try:
-        pooch.retrieve(address, None, path.name, path.parent, downloader=downloader)
+    try:  # Not through `retrieve`, which tells the user to pass hashes that the publishers do not give.
+        downloader(address, path, None)
     except OSError as error:
         _refuse_if_disk_is_full(error, address)
         raise OSError(f"cannot download {address}: {error}; pass the path of a copy, or set FUSEDGNN_MIRROR") from error

@@ -122,7 +122,8 @@ def choose_columns(
     times = find_columns("time", [] if options.time is None else [options.time], header, width, where)
     features = tuple(find_columns("edge_features", options.edge_features or (), header, width, where))
     direction = titles.index("type") if "type" in titles else None
-    if direction is not None and not all("".join(row[direction:][:1]).lower() in (*GEPHI_TYPES, "") for row in rows):
+    kinds = {"".join(row[direction:][:1]).lower() for row in rows}
+    if not (kinds & {"directed", "undirected"} or kinds <= {*GEPHI_TYPES, ""}):
         direction = None
 
     # Untitled columns are a data frame's row numbers, or the empty margin of a sheet.

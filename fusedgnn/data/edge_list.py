@@ -23,12 +23,12 @@ _SNAP_UNDIRECTED = re.compile(r"#\s*Undirected graph\b", re.I)
 
 def read_text(file: TextFile, options: Options) -> Loaded:
     numbers, _, comments = file.top
-    comments = [(number, line.strip()) for number, line in comments if not numbers or number < numbers[0]]
-    kind = next((found[1].lower() for _, line in comments if (found := _KONECT_KIND.fullmatch(line))), None)
     if not numbers:
         cells = Cells(file.path, [()], dict.fromkeys((0, 1), pa.chunked_array([], pa.string())), None, ",")
-        return edges.build(cells, Columns((0, 1)), options, _claims(cells, (0, 1), kind, comments))
+        return edges.build(cells, Columns((0, 1)), options, _claims(cells, (0, 1), comments))
     layout, numeric, in_doubt = detect(file, options)
+    comments = [comment for comment in comments if not layout.sample or comment[0] < numbers[-len(layout.sample)]]
+    kind = _konect_kind(comments)
     if kind and layout.width == 4 and options.columns is options.time is options.edge_features is None:
         options = replace(options, time=3)
     columns = choose_columns(
@@ -38,8 +38,7 @@ def read_text(file: TextFile, options: Options) -> Loaded:
     least = layout.width if layout.delimiter == WHITESPACE else max(*columns.ends, columns.weight or 0) + 1
     fix = "if the fields are cut wrongly, pass delimiter=, or for lists of neighbours format='adjacency-list'"
     cells = file.read(layout, columns.used, least, fix)
-    claims = _claims(cells, columns.ends, kind, comments)
-    loaded = edges.build(cells, columns, options, claims)
+    loaded = edges.build(cells, columns, options, _claims(cells, columns.ends, comments))
 
     ends = loaded.data.edge_index.numpy()[:, : len(cells)]
     if loaded.sides and loaded.sides[0].are_names:
@@ -61,11 +60,16 @@ def read_typed(cells: Cells, options: Options) -> Loaded:
         for row in zip(*(cells.columns[i][:20].to_pylist() for i in cells.columns), strict=True)
     ]
     columns = choose_columns(cells.header, numeric, sample, options, cells.path)
-    return edges.build(cells, columns, options, _claims(cells, columns.ends, None, []))
+    return edges.build(cells, columns, options, _claims(cells, columns.ends, []))
 
 
-def _claims(cells: Cells, ends: tuple[int, ...], kind: str | None, comments: list[tuple[int, str]]) -> Claims:
-    """`kind` is KONECT's. An announced count is the only evidence that a list was cut at the end of a line."""
+def _konect_kind(comments: list[tuple[int, str]]) -> str | None:
+    return next((found[1].lower() for _, line in comments if (found := _KONECT_KIND.fullmatch(line))), None)
+
+
+def _claims(cells: Cells, ends: tuple[int, ...], comments: list[tuple[int, str]]) -> Claims:
+    """An announced count is the only evidence that a list was cut at the end of a line."""
+    kind = _konect_kind(comments)
     spans: tuple[range, ...] = ()
     for number, line in comments:
         if counts := _SNAP_COUNTS.match(line) or (kind and _KONECT_COUNTS.fullmatch(line)):

@@ -6,13 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import torch
 from torch_geometric.data import Data
 
 from fusedgnn.data import assembly, features, ids, limits, spelling
 from fusedgnn.data.edge_layout import GEPHI_TYPES, Columns, roles
-from fusedgnn.data.files import warn
+from fusedgnn.data.files import excerpt, warn
 from fusedgnn.data.ids import Ids
 from fusedgnn.data.options import Options
 from fusedgnn.data.tables import Cells
@@ -62,7 +61,7 @@ def build(cells: Cells, columns: Columns, options: Options, claims: Claims) -> L
 
     both_ways = np.bool_(options.undirected or claims.undirected)
     if columns.direction is not None and not both_ways:
-        both_ways = pc.is_in(pc.utf8_lower(cells.text(columns.direction)), pa.array(GEPHI_TYPES[1:])).to_numpy()
+        both_ways = _typed_undirected(cells, columns.direction)
     if both_ways.any():
         lacking = both_ways & _lacks_reverse(ends, nodes, values.get("edge_time"))
         ends = np.concatenate([ends, ends[::-1, lacking]], axis=1)
@@ -150,6 +149,17 @@ def _times(cells: Cells, column: int, options: Options) -> np.ndarray:
         cells.refuse(np.isnan(times), "the time is missing")
         times = times.astype(np.int64) if ((times == np.rint(times)) & (abs(times) < 2**63)).all() else times
     return times
+
+
+def _typed_undirected(cells: Cells, column: int) -> np.ndarray:
+    """The rows that Gephi's Type column calls undirected."""
+    codes, kinds = spelling.texts_of(cells, column)
+    for odd in [kind for kind in kinds if kind.lower() not in (*GEPHI_TYPES, "")][:1]:
+        warn(
+            f"{cells.locate(odd, [column])}: {excerpt(odd)} is neither Directed nor Undirected, and was taken for "
+            "Directed; correct it, or pass undirected=True"
+        )
+    return np.array([kind.lower() in GEPHI_TYPES[1:] for kind in kinds], bool)[codes]
 
 
 def _lacks_reverse(ends: np.ndarray, nodes: int, times: np.ndarray | None) -> np.ndarray:

@@ -96,10 +96,10 @@ class Encoder:
         return columns
 
     def _categories(self, position: int, column: dict[str, Any]) -> np.ndarray:
-        """They are compared without regard to case and spacing."""
+        """They are compared without regard to case, spacing and a final full stop."""
         codes, texts = spelling.texts_of(self.cells, position)
         spelling.parse_names(pa.array(texts, pa.string()), partial(self.cells.locate, columns=[position]))
-        names = ["" if spelling.looks_missing(text) else spelling.folded(text) for text in texts]
+        names = ["" if spelling.looks_missing(text) else spelling.folded(text).rstrip(".") for text in texts]
         counts: dict[str, int] = {}
         for name, count in zip(names, np.bincount(codes).tolist(), strict=True):
             counts |= {name: counts.get(name, 0) + count} if name else {}
@@ -125,9 +125,8 @@ class Encoder:
             means = values.sum(axis=0, dtype=np.float64) / counts.clip(min=1) * (missing != "zeros")
             for column, count, mean in zip(self.columns, counts, means.tolist(), strict=True):
                 if not count and missing is None and column["kind"] != "category":
-                    raise ValueError(
-                        f"{self.cells.path}: the column {column['name']!r} has no value; pass ignore= to leave it out"
-                    )
+                    fix = "pass ignore= to leave it out" if self.part == "nodes" else "take it out of edge_features="
+                    raise ValueError(f"{self.cells.path}: the column {column['name']!r} has no value; {fix}")
                 column |= {} if _is_one_hot(column) else {"fill": mean}
         np.copyto(values, np.array([column.get("fill", -1) for column in self.columns], np.float32), where=gaps)
         data.feature_encoding = data.get("feature_encoding", {"version": VERSION}) | {self.part: self.columns}

@@ -19,7 +19,7 @@ from fusedgnn.data.tables import Cells
 from fusedgnn.data.text import WHITESPACE, Layout, TextFile, split
 
 WITH_DICT = re.compile(r"(.*?)([\s,;|]+)(\{(?:\s*['\"].*)?\})\s*")
-_DIMACS_PROBLEM = re.compile(r"p\s+\w+\s+([0-9]{1,30})\s+([0-9]{1,30})\s*", re.I)
+_DIMACS_PROBLEM = re.compile(r"\s*p\s+\w+\s+([0-9]{1,30})\s+([0-9]{1,30})\s*", re.I)
 
 
 def _numbered(file: TextFile) -> list[tuple[int, str]]:
@@ -121,27 +121,24 @@ def read_adjacency_list(file: TextFile, options: Options) -> Loaded:
 
 
 def read_dimacs(path: Path, options: Options) -> Loaded:
-    """ "p KIND nodes edges", then arcs "a u v weight" or undirected edges "e u v"."""
+    """The line "p KIND nodes edges", then arcs "a u v weight" or undirected edges "e u v"."""
     file = TextFile(path, replace(options, comments="cCnN%#"))
-    numbers, lines, _ = file.top
-    if not (problem := _DIMACS_PROBLEM.fullmatch("".join(lines[:1]).strip())):
-        raise ValueError(f"{path}: expected the DIMACS line 'p KIND nodes edges', found {excerpt(''.join(lines[:1]))}")
-    nodes, count, first = int(problem[1]), int(problem[2]), (lines[1:] or ["a 1 1"])[0].split()
-    limits.check_nodes_are_backed(nodes, count, at(path, numbers[0]))
-    if len(first) not in (3, 4) or first[0].lower() not in ("a", "e"):
-        raise ValueError(f"{at(path, numbers[1])}: expected 'a u v weight' or 'e u v', found {excerpt(lines[1])}")
-    header = ["", "source", "target", "weight"][: len(first)]
-    cells = file.read(
-        Layout(WHITESPACE, len(first), header, numbers[0], []), range(len(first)), len(first), "is it truncated?"
-    )
-    cells.refuse(cells.columns[0].to_numpy() != first[0], f"expected {first[0]!r} first, as on the lines above")
-    loaded = edges.build(
-        cells,
-        Columns((1, 2), 3 if len(first) == 4 else None),
-        options,
-        Claims(first[0] in "eE", spans=(range(1, nodes + 1),)),
-    )
-    if count != loaded.data.num_edges or first[0] in "aA":  # Some files count an edge once for each of its ends.
+    rows = zip(*file.top[:2], strict=True)
+    number, problem = next(((n, found) for n, line in rows if (found := _DIMACS_PROBLEM.fullmatch(line))), (0, None))
+    if not problem:
+        raise ValueError(f"{path}: lacks the DIMACS line 'p KIND nodes edges'")
+    nodes, count = int(problem[1]), int(problem[2])
+    limits.check_nodes_are_backed(nodes, count, at(path, number))
+    first_number, line = next(rows, (0, "a 1 1"))
+    letter, width = line.split()[0], len(line.split())
+    if width not in (3, 4) or letter.lower() not in ("a", "e"):
+        raise ValueError(f"{at(path, first_number)}: expected 'a u v weight' or 'e u v', found {excerpt(line)}")
+    layout = Layout(WHITESPACE, width, ["", "source", "target", "weight"][:width], number, [])
+    cells = file.read(layout, range(width), width, "is it truncated?")
+    cells.refuse(cells.columns[0].to_numpy() != letter, f"expected {letter!r} first, as on the lines above")
+    claims = Claims(undirected=letter in "eE", spans=(range(1, nodes + 1),))
+    loaded = edges.build(cells, Columns((1, 2), 3 if width == 4 else None), options, claims)
+    if count != loaded.data.num_edges or letter in "aA":  # Some files count an edge once for each of its ends.
         cells.check_count(len(cells), count, "edges")
     return loaded
 
@@ -157,6 +154,8 @@ def read_pajek(path: Path, options: Options) -> Loaded:
                 limits.check_nodes_are_backed(nodes := int(fields[1]), file.path.stat().st_size, where)
             elif section not in ("network", "arcs", "edges", "arcslist", "edgeslist"):
                 raise ValueError(f"{where}: expected *Vertices with a count, *Arcs or *Edges, found {excerpt(line)}")
+            continue
+        if not section and not line.lstrip()[0].isdigit():  # A title.
             continue
         ends = fields if section.endswith("list") else fields[: 1 if section == "vertices" else 2]
         if not all(re.fullmatch("[0-9]{1,30}", end) and 1 <= int(end) <= nodes for end in ends) or (

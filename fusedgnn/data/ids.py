@@ -136,8 +136,10 @@ def _number_integers(values: np.ndarray) -> np.ndarray:
         if not used.all():
             renumber(values, np.cumsum(used) - 1)
         return np.flatnonzero(used) + low
-    ids = assembly.distinct(np.concatenate([assembly.distinct(half) for half in np.array_split(values, 2)]))
-    assembly.positions(ids, values, out=values)
+    halves = np.array_split(values, 2)  # Views, for the sake of peak memory.
+    ids = assembly.distinct(np.concatenate([assembly.distinct(half) for half in halves]))
+    for half in halves:
+        assembly.positions(ids, half, out=half)
     return ids
 
 

@@ -35,13 +35,11 @@ _SUFFIXES = {
     **dict.fromkeys((".adjlist", ".multiline_adjlist", ".adj"), "adjacency-list"),
     **{f".{format}": format for format in ("npz", "parquet", "graphml", "gexf")},
 }
-# What the first lines of a file say of it, whatever its name.
+# What the first lines of a file say of it, whatever its name. A title may stand above them.
 _MARKS = {
-    "matrix-market": matrix_market.BANNER,
-    "pajek": re.compile(r"(?:\s*%.*\n)*\s*\*(?:vertices|network)\s", re.I),
-    "dimacs": re.compile(
-        r"(?:c\b.*\n|\s*\n)*p\s+[a-z]+\s+[0-9]+\s+[0-9]+[ \t]*\n(?:c\b.*\n|\s*\n)*(?:[aen]\s|\Z)", re.I
-    ),
+    "matrix-market": re.compile(rf"\A{matrix_market.BANNER.pattern}", re.I),
+    "pajek": re.compile(r"^[ \t]*\*vertices[ \t]+[0-9]", re.I | re.M),
+    "dimacs": re.compile(r"^p[ \t]+[a-z]+(?:[ \t]+[0-9]+){2}\s*?\n(?:c\b.*\n|[ \t]*\n)*(?:[aen]\s|\Z)", re.I | re.M),
 }
 
 
@@ -154,8 +152,7 @@ def _format_of(start: bytes, options: Options) -> str | None:
     if start.startswith(objects.PARQUET_MAGIC) and b"\0" in start:
         return "parquet"
     head = start[: 2**14].decode("ascii", "ignore").replace("\0", "").replace("\r", "\n")  # The same for any Unicode.
-    # A file that is read with columns= is a table, whatever its first lines look like.
-    marked = (
-        format for format, mark in _MARKS.items() if mark.match(head) and not (options.columns or options.skip_rows)
-    )
+    if options.columns or options.skip_rows:  # Then it is a table, whatever its first lines look like.
+        return graph_formats.networkx_format(start)
+    marked = (format for format, mark in _MARKS.items() if mark.search(head))
     return next(marked, None) or graph_formats.networkx_format(start)

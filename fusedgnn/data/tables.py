@@ -78,7 +78,7 @@ class Cells(Located):
         return len(next(iter(self.columns.values())))
 
     def title(self, column: int) -> str:
-        return (self.header[column] if self.header else "") or str(column)
+        return (self.header[column] if self.header and column < len(self.header) else "") or str(column)
 
     def locate(self, text: str, columns: Sequence[int], titled: bool = True) -> str:
         """Where `text` first stands."""

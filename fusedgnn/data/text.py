@@ -73,7 +73,7 @@ class TextFile:
         for block in self.lines():
             numbers += block.numbers[: _SAMPLE_ROWS - len(lines)].tolist()
             lines += block.text[: _SAMPLE_ROWS - len(lines)].to_pylist()
-            comments += block.comments
+            comments += [(number, line.strip()) for number, line in block.comments]
             if len(lines) == _SAMPLE_ROWS:
                 break
         for number, line in zip(numbers, lines, strict=True):
@@ -91,7 +91,7 @@ class TextFile:
     def commented_header(self, delimiter: str, width: int, is_header: Callable[[list[str]], bool]) -> list[str] | None:
         """Column titles in a comment, as SNAP and `np.savetxt` write them."""
         marks, (numbers, _, comments) = "".join(self.options.comment_marks), self.top
-        rows = [split(line.strip().lstrip(marks), delimiter) for number, line in comments if number < numbers[0]]
+        rows = [split(line.lstrip(marks), delimiter) for number, line in comments if number < numbers[0]]
         return next((titles for titles in rows[::-1] if len(titles) == width and is_header(titles)), None)
 
     def read(self, layout: Layout, wanted: Collection[int], least: int, fix: str) -> Cells:

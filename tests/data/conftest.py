@@ -39,3 +39,12 @@ def start_child():
     for child in children:
         child.kill()
         child.join()
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(content, name="edges.csv"):
+        (path := tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return path
+
+    return write

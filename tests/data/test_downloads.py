@@ -162,7 +162,7 @@ def test_a_fault_leaves_the_cache_as_it_was(mirror, start_child, monkeypatch, fa
         mirror.withheld, mirror.after_reply = 1, lambda: released.wait(60)
     child, outcome = start_child(download)
     if not fault.startswith("full"):
-        while child.is_alive() and not any(path.stat().st_size for path in mirror.datasets.rglob("tmp*")):
+        while child.is_alive() and not any(path.stat().st_size for path in mirror.datasets.rglob("*.zip")):
             time.sleep(0.01)
         os.kill(child.pid, signal.SIGKILL if fault == "kill" else signal.SIGINT)
     result = outcome()

@@ -10,6 +10,7 @@ import torch
 import fusedgnn as fg
 from fusedgnn.data import assembly, files
 from fusedgnn.data import text as text_files
+from tests.data.results import edges_by_id
 
 CLEAN = "0,1,0.5\n1,2,1250.25\n2,0,-3\n2,3,2\n"
 EDGES = [(0, 1), (1, 2), (2, 0), (2, 3)]
@@ -17,19 +18,8 @@ WEIGHTS = [0.5, 1250.25, -3, 2]
 
 
 @pytest.fixture
-def load(tmp_path):
-    def write_and_load(content, **options):
-        path = tmp_path / "edges.csv"
-        path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return fg.load(path, **options)
-
-    return write_and_load
-
-
-def edges_by_id(data):
-    ids = data.get("node_id", range(data.num_nodes))
-    ids = ids.tolist() if isinstance(ids, torch.Tensor) else ids
-    return [(ids[u], ids[v]) for u, v in data.edge_index.t().tolist()]
+def load(write):
+    return lambda content, **options: fg.load(write(content), **options)
 
 
 def by_line(pattern):

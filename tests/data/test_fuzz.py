@@ -27,6 +27,13 @@ SAMPLES = {
     "sparse.mtx": b"%%MatrixMarket matrix coordinate real symmetric\n3 3 2\n2 1 1.5\n3 3 2\n",
     "dense.mtx": b"%%MatrixMarket matrix array real skew-symmetric\n3 3\n1\n0\n2\n",
     "mesh.graph": b"3 2 011\n4 2 5\n1 1 5 3 7\n2 2 7\n",
+    "out.konect": b"% bip positive\n% 2 2 2\n1 1 2 1200000000\n2 2 1 1200000001\n",
+    "gephi.csv": b"Source,Target,Type\n01,02,Undirected\n02,03,Directed\n",
+    "dicts.edgelist": b"0 1 {'weight': 2}\n1 2 {}\n",
+    "lists.adjlist": b"0 1 2\n1 2\n3\n",
+    "pajek.net": b'*Vertices 3\n1 "a b"\n*Arcs\n1 2 0.5\n*Edges\n2 3\n',
+    "dimacs.gr": b"c roads\np sp 3 2\na 1 2 5\na 2 3 7\n",
+    "nested.gml": b'graph [ node [ id 0 label "a" ] node [ id 1 label "b" ] edge [ source 0 target 1 weight 2 ] ]',
     "arrays.npz": small_npz(),
     "packed.txt.gz": gzip.compress(b"0 1\n1 2\n", mtime=0),
 }
@@ -41,6 +48,7 @@ def saved(array):
 NODE_TABLES = {
     "numbers": b"id,a,b\n0,0.5,1\n1,2,0\n2,1e3,1\n",
     "spreadsheet": b'Title\nname;label\n"a b";0,5\nc;\nd;2\n',
+    "mixed": b"id,town,since,vip\n0,Rome,2020-01-13,yes\n1,,13.01.2021,no\n2,Oslo,,no\n",
     "words": b"0 cat\n1 dog|cat\n2 cat\n",
     "column": b"1\n0\n2\n",
     "array": saved(np.eye(3, dtype="f4")),

@@ -1,0 +1,129 @@
+"""Node tables with categories, answers, dates and gaps."""
+
+import json
+from datetime import date
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+
+import fusedgnn as fg
+from fusedgnn.data import features
+
+pytestmark = pytest.mark.filterwarnings("error:.*[;,] pass ")
+TABLE = """\
+id,income,plan,joined,active,churned
+2,,gold,1970-01-31,no,1
+0,10,basic,1970-01-11,yes,1
+1,30,Gold,,yes,0
+3,50,trial,1970-01-21,no,0
+"""
+# income, plan as basic, gold and trial, days since 1970, active.
+X = [[10, 1, 0, 0, 10, 1], [30, 0, 1, 0, 20, 1], [30, 0, 1, 0, 30, 0], [50, 0, 0, 1, 20, 0]]
+COLUMNS = {
+    "id": [2, 0, 1, 3],
+    "income": [None, 10, 30, 50],
+    "plan": ["gold", "basic", "gold", "trial"],
+    "joined": [date(1970, 1, 31), date(1970, 1, 11), None, date(1970, 1, 21)],
+    "active": [False, True, True, False],
+    "churned": [1, 1, 0, 0],
+}
+
+
+def ring(nodes=4):
+    return pd.DataFrame({"source": range(nodes), "target": np.roll(range(nodes), 1)})
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        TABLE,
+        TABLE.replace(",", ";"),
+        TABLE.replace(",", "\t"),
+        TABLE.upper(),
+        TABLE.replace("\n", "\r\n,,,,,\r\n"),
+        TABLE.replace(",,", ",NA,"),
+        TABLE.replace("yes", "TRUE").replace("no", "FALSE"),
+        TABLE.replace("1970-01-31", "31.01.1970").replace("1970-01-11", "11 Jan 1970"),
+        "Customers in May\n\n" + TABLE,
+        pd.DataFrame(COLUMNS),
+        pd.DataFrame(COLUMNS).convert_dtypes().astype({"plan": "category", "joined": "datetime64[ns]"}),
+        pl.DataFrame(COLUMNS),
+    ],
+    ids=lambda _: "",
+)
+def test_every_kind_of_column_becomes_features(write, table):
+    data = fg.load(ring(), features=write(table) if isinstance(table, str) else table, label="churned")
+    assert (data.x.tolist(), data.y.tolist()) == (X, [1, 0, 1, 0])
+
+
+def test_a_stored_encoding_applies_to_new_rows(write):
+    encoding = json.loads(json.dumps(fg.load(ring(), features=write(TABLE), label="churned").feature_encoding))
+    rows = write("active,plan,id,other,joined,income\nyes,trial,0,5,1970-01-02,\n,platinum,1,6,,70\n")
+    with pytest.warns(UserWarning, match="'platinum'.*too new"):
+        data = fg.load(ring(2), features=rows, feature_encoding=encoding)
+    assert data.x.tolist() == [[30, 0, 0, 1, 1, 1], [70, 0, 0, 0, 20, 0.5]]
+    assert data.feature_encoding == encoding
+    with pytest.raises(ValueError, match="names 'plan'"):
+        fg.load(ring(2), features=write("id,income\n0,1\n1,2\n"), feature_encoding=encoding)
+    for damaged in ({"version": 2}, {"version": 1, "nodes": [{"name": "plan"}]}):
+        with pytest.raises(ValueError, match=r"feature_encoding (has version|is damaged)"):
+            fg.load(ring(2), features=rows, feature_encoding=damaged)
+
+
+def test_a_stored_encoding_applies_to_new_edges():
+    edges = ring(3).assign(way=["air", "rail", "sea"])
+    encoding = fg.load(edges, edge_features=["way"]).feature_encoding
+    assert fg.load(edges[2:], feature_encoding=encoding).edge_attr.tolist() == [[0, 0, 1]]
+
+
+def test_numbers_as_categories_and_gaps_as_zeros(write):
+    path = write("id,zip,size\n0,10115,\n1,80331,4\n2,50667,2\n")
+    data = fg.load(ring(3), features=f"{path}:categories=zip,missing=zeros")
+    assert data.x.tolist() == [[1, 0, 0, 0], [0, 0, 1, 4], [0, 1, 0, 2]]
+
+
+def test_only_the_commonest_categories_get_a_feature(monkeypatch):
+    monkeypatch.setattr(features, "MAX_CATEGORIES", 3)
+    with pytest.warns(UserWarning, match="too rare"):
+        data = fg.load(ring(10), features=pd.DataFrame({"id": range(10), "town": list("aaabbbccde")}))
+    assert data.x.sum(0).tolist() == [3, 3, 2]
+
+
+def test_a_guessed_label_column_is_named(write):
+    path = write("id,class,size,sold\n0,a,5,1\n1,b,7,1\n2,a,6,0\n3,b,4,0\n")
+    with pytest.warns(UserWarning, match="'class' was taken for the labels.*label="):
+        assert fg.load(ring(), labels=path).y.tolist() == [0, 1, 0, 1]
+    assert fg.load(ring(), labels=path, label="sold").y.tolist() == [1, 1, 0, 0]
+
+
+def test_rows_are_not_matched_on_pandas_row_numbers(tmp_path):
+    frame = pd.DataFrame({"account_id": [2, 0, 3, 1], "label": [1, 0, 1, 0]})
+    frame.to_csv(tmp_path / "nodes.csv")
+    frame.to_parquet(tmp_path / "nodes.parquet")
+    for table in (frame, tmp_path / "nodes.csv", tmp_path / "nodes.parquet"):
+        assert fg.load(ring(), labels=table).y.tolist() == [0, 0, 1, 1]
+
+
+def test_neo4js_node_file(write):
+    edges = write(":START_ID,:END_ID,:TYPE\np1,p2,KNOWS\n")
+    nodes = write("age:int,personId:ID,note:IGNORE,:LABEL\n40,p2,x,Staff\n30,p1,y,Guest\n", "nodes.csv")
+    data = fg.load(edges, features=nodes, labels=nodes)
+    assert (data.x.tolist(), data.y.tolist(), data.label_names) == ([[30], [40]], [0, 1], ["Guest", "Staff"])
+
+
+@pytest.mark.parametrize(
+    "leak",
+    [lambda y, noise: y, lambda y, noise: np.array(["paid", "refused"])[y], lambda y, noise: 5 * y + noise.clip(-2, 2)],
+    ids=["copy", "category", "threshold"],
+)
+def test_a_feature_that_gives_the_label_away(leak):
+    random = np.random.default_rng(0)
+    y, noise = random.integers(2, size=300), random.normal(size=300)
+    honest = pd.DataFrame(
+        {"id": range(300), "useful": 2 * y + noise, "town": random.choice(list("abc"), 300), "bad": y}
+    )
+    fg.load(ring(300), features=honest, label="bad")
+    with pytest.warns(UserWarning, match="'outcome' gives the label away.*ignore='outcome'"):
+        fg.load(ring(300), features=honest.assign(outcome=leak(y, noise)), label="bad")
