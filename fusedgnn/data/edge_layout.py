@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from fusedgnn.data.files import at, excerpt
 from fusedgnn.data.options import Options
-from fusedgnn.data.spelling import NEO4J_TITLE, find_columns, has_titles, is_number, normal_title
+from fusedgnn.data.spelling import NEO4J_TITLE, find_columns, has_titles, is_number, is_untitled, normal_title
 from fusedgnn.data.text import MAX_TITLE_ROWS, Layout, TextFile, usual_width
 
 _OF_NODE = "(?:node|vertex)?(?:id|name|index|ip)?"
@@ -128,7 +128,7 @@ def choose_columns(
 
     # Untitled columns are a data frame's row numbers, or the empty margin of a sheet.
     used = [i for i in range(width) if any(i < len(row) and row[i] for row in ([header] if header else rows))]
-    used = [i for i in used if i not in (*times, *features)]
+    used = [i for i in used if i not in (*times, *features) and not (header and is_untitled(header[i]))]
     found = roles(header or [])
     weight = [found["weight"]] if "weight" in found and found["weight"] not in times else []
     others, chosen = [i for i in used if i not in weight], []

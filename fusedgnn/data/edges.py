@@ -16,6 +16,8 @@ from fusedgnn.data.ids import Ids
 from fusedgnn.data.options import Options
 from fusedgnn.data.tables import Cells
 
+# Dates written as 20240131, and Unix times from 1973 to 2096 in seconds or their thousandths, millionths or billionths.
+_TIMES = [(1.9e7, 2.1e7), *((1e8 * unit, 4e9 * unit) for unit in (1, 1e3, 1e6, 1e9))]
 _KINDS_OF_NODE = re.compile(r"([a-z]+?)[12ab]?id[12ab]?|(user|customer|author|item|product|movie|paper)[12ab]?")
 
 
@@ -52,7 +54,7 @@ def build(cells: Cells, columns: Columns, options: Options, claims: Claims) -> L
         values["edge_weight"] = spelling.numbers(cells, [columns.weight], options, "weight", fix, np.float32)[0]
         cells.refuse(np.isnan(values["edge_weight"]), f"the weight is missing; {fix}")
         if not cells.header and options.columns is options.time is None:
-            _warn_of_times(cells, columns.weight, values["edge_weight"])
+            _warn_of_third_column(cells, columns.weight, values["edge_weight"], ends[0])
     if columns.time is not None:
         values["edge_time"] = _times(cells, columns.time, options)
     if columns.features:
@@ -70,7 +72,7 @@ def build(cells: Cells, columns: Columns, options: Options, claims: Claims) -> L
 
     direction = "undirected" if both_ways.all() else "partly undirected" if both_ways.any() else "directed"
     notes = [_describe(cells, columns), f"{direction}, {len(cells):,} edges listed"]
-    can_grow = options.first_id is options.num_nodes is claims.listed is None and not (claims.spans or is_bipartite)
+    can_grow = options.first_id is options.num_nodes is claims.listed is None and not is_bipartite
     return Loaded(set_ids(data, sides), notes, sides, can_grow, claims.node_table)
 
 
@@ -171,13 +173,20 @@ def _lacks_reverse(ends: np.ndarray, nodes: int, times: np.ndarray | None) -> np
     return ~assembly.contains(np.sort(keys[0]), keys[1])
 
 
-def _warn_of_times(cells: Cells, column: int, weights: np.ndarray) -> None:
-    """Unix times from 1973 to 2096, in seconds or their thousandths, millionths or billionths."""
-    if len(weights) and any(1e8 <= weights.min() / unit <= weights.max() / unit < 4e9 for unit in (1, 1e3, 1e6, 1e9)):
+def _warn_of_third_column(cells: Cells, column: int, weights: np.ndarray, sources: np.ndarray) -> None:
+    """Without titles, it was taken for weights."""
+    if len(weights) and any(low <= weights.min() <= weights.max() < high for low, high in _TIMES):
         warn(
-            f"{cells.path}: the column {column} was taken for weights, but looks like Unix times; "
+            f"{cells.path}: the column {column} was taken for weights, but looks like times; "
             f"pass time={column} if it holds times, or else columns=(source, target, weight)"
         )
+    elif len(weights) > 3 and sources[0] == 0 and (np.diff(sources) == 1).all():
+        targets = ids.plain_integers([cells.columns[column - 1]])
+        if targets is not None and np.isin(weights, targets).mean() >= 0.5 and np.ptp(weights):
+            warn(
+                f"{cells.path}: the first column was taken for sources, but looks like a data frame's row numbers; "
+                "pass columns=(1, 2) if it is, or else columns=(0, 1, 2)"
+            )
 
 
 def _warn_of_two_kinds(cells: Cells, columns: tuple[int, ...], ends: np.ndarray) -> None:

@@ -98,7 +98,7 @@ class Encoder:
     def _categories(self, position: int, column: dict[str, Any]) -> np.ndarray:
         """They are compared without regard to case, spacing and a final full stop."""
         codes, texts = spelling.texts_of(self.cells, position)
-        spelling.parse_names(pa.array(texts, pa.string()), partial(self.cells.locate, columns=[position]))
+        spelling.refuse_stray_bytes(pa.array(texts, pa.string()), partial(self.cells.locate, columns=[position]))
         names = ["" if spelling.looks_missing(text) else spelling.folded(text).rstrip(".") for text in texts]
         counts: dict[str, int] = {}
         for name, count in zip(names, np.bincount(codes).tolist(), strict=True):

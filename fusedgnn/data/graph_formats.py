@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from fusedgnn.data import edges, files, limits, objects
+from fusedgnn.data import edges, files, limits, objects, spelling
 from fusedgnn.data.edge_layout import Columns
 from fusedgnn.data.edges import Claims, Loaded
 from fusedgnn.data.files import at, excerpt
@@ -72,7 +72,8 @@ def read_by_networkx(path: Path, format: str, options: Options) -> Loaded:
 
 
 def _with_dicts(file: TextFile, rows: list[tuple[int, str]], options: Options, listed: Any = None) -> Loaded:
-    ends, attributes = [], []
+    ends, attributes, numbers = [], [], {line: number for number, line in reversed(rows)}
+    spelling.refuse_stray_bytes(pa.array(list(numbers), pa.string()), lambda line: at(file.path, numbers[line]))
     for number, line in rows:
         try:
             found: Any = WITH_DICT.fullmatch(line)
@@ -86,6 +87,15 @@ def _with_dicts(file: TextFile, rows: list[tuple[int, str]], options: Options, l
     texts = pa.array(ends, pa.string())
     cells = objects.from_records([texts[::2], texts[1::2]], attributes, file.path, [[number for number, _ in rows]])
     return objects.with_attributes(replace(cells, delimiter=WHITESPACE), options, Claims(listed=listed))
+
+
+def has_dicts(file: TextFile, options: Options) -> bool:
+    """Whether it is NetworkX's default edge list, and no table whose last column happens to hold JSON."""
+    lines = file.top[1]
+    if not lines or (options.delimiter and options.columns and not any(isinstance(i, str) for i in options.columns)):
+        return False
+    is_below_title = not options.columns and re.fullmatch(r"[^\s,;|]+ [^\s,;|]+ \{'.*': .*\}", lines[-1])
+    return bool(WITH_DICT.fullmatch(lines[0]) or is_below_title)
 
 
 def read_networkx_edge_list(file: TextFile, options: Options) -> Loaded:
@@ -106,6 +116,12 @@ def read_adjacency_list(file: TextFile, options: Options) -> Loaded:
     delimiter = options.delimiter or next(
         (mark for mark in ",;|" if any(mark in line for line in file.top[1])), WHITESPACE
     )
+    are_numbers = [spelling.is_number("".join(split(line, delimiter)[:1])) for line in file.top[1]]
+    if options.ids is None and len(are_numbers) > 1 and not are_numbers[0] and all(are_numbers[1:]):
+        raise ValueError(
+            f"{at(file.path, file.top[0][0])}: {excerpt(file.top[1][0])} may be a title or a node; "
+            f"pass skip_rows={file.top[0][0]} or ids='names'"
+        )
     sources, targets, listed, line_numbers = [], [], [pa.array([], pa.string())], []
     for lines in file.lines():
         starts, fields = file.fields(lines, delimiter)

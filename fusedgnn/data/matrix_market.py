@@ -75,7 +75,9 @@ def read(path: Path, options: Options) -> Loaded:
         ends = np.concatenate([ends, ends[::-1, (ends[0] != ends[1]) & bool(sign)]], axis=1)
         matrix = scipy.sparse.coo_array((matrix[tuple(ends)], tuple(ends)), matrix.shape)
     matrix.data = (table if count else Located(path, [()])).float32(matrix.data)
-    return objects.from_matrix(matrix, options, path, first=1, has_values=field != "pattern")
+    loaded = objects.from_matrix(matrix, options, path, first=1, has_values=field != "pattern")
+    loaded.notes += ["row -> column", f"{'undirected' if sign else 'directed'}, {expected:,} entries listed"]
+    return loaded
 
 
 def _parse_banner(path: Path, number: int, line: str) -> tuple[str, str, str]:

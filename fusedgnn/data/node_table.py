@@ -14,7 +14,7 @@ from fusedgnn.data import files, graph_formats, npz, objects, spelling, text
 from fusedgnn.data.files import ARCHIVE_ERRORS, at, excerpt, warn
 from fusedgnn.data.ids import Ids
 from fusedgnn.data.options import TEXT_ONLY, NodeOptions, Options
-from fusedgnn.data.spelling import is_number, normal_title
+from fusedgnn.data.spelling import is_number, is_untitled, normal_title
 from fusedgnn.data.tables import Cells
 from fusedgnn.data.text import Layout, TextFile
 
@@ -64,7 +64,7 @@ def read(source: Any, role: str, options: NodeOptions, is_id: IsId) -> Cells:
 def filled(cells: Cells) -> list[int]:
     """Untitled columns are a data frame's row numbers, or the empty margin of a sheet."""
     if cells.header:
-        return [i for i, title in enumerate(cells.header) if title]
+        return [i for i, title in enumerate(cells.header) if not is_untitled(title)]
     return [i for i, column in cells.columns.items() if not cells.delimiter or any(column[:200].to_pylist())]
 
 
@@ -87,33 +87,44 @@ def id_column(cells: Cells, options: NodeOptions, sides: list[Ids]) -> int | Non
         return None
     if options.id_column is not None:
         return spelling.find_columns("id_column", [options.id_column], cells.header, width, cells.path)[0]
-    if (titled := _titled_id(header, options)) is not None or width == 1:
+    titled = _titled_id(header, options)
+    if width == 1 or (titled is not None and header[titled] != "index"):  # That one may be from `reset_index`.
         return titled
     if cells.index is not None and (not header or header[cells.index]):
         return cells.index
     if not cells.delimiter and cells.index is None and (not header or pa.types.is_floating(cells.columns[0].type)):
-        return None
-    usual = next((i for i in cells.columns if any(cells.columns[i][:200].to_pylist()) or not cells.delimiter), 0)
-    usual = usual if cells.index is None else cells.index
-    if not header:
-        return usual
+        return titled
+    first = next((i for i in cells.columns if any(cells.columns[i][:200].to_pylist()) or not cells.delimiter), 0)
+    usual = next(i for i in (titled, cells.index, first) if i is not None)
+    return _best_key(cells, header, usual, sides) if header else usual
+
+
+def _best_key(cells: Cells, header: list[str], usual: int, sides: list[Ids]) -> int:
+    """The usual column may be a data frame's row numbers, or a feature, while another holds the ids."""
     known = pa.array([name for side in sides for name in side.texts()], pa.string())
 
     def found(column: int) -> int:
         return pc.count_distinct(pc.index_in(cells.text(column), known)).as_py()
 
-    # Beside a data frame's untitled index, another column may hold the ids.
     rivals = [i for i in filled(cells) if _KEY_TITLE.fullmatch(header[i])] + filled(cells)[:1]
     rival = max(rivals, key=found, default=usual)
     is_key, lead = bool(_KEY_TITLE.fullmatch(header[rival])), found(rival) - found(usual)
-    if rival == usual or lead < 0 or not found(rival) or (header[usual] and not (is_key and lead)):
-        return usual
-    if is_key or not found(usual) or not cells.delimiter:
+    is_index = is_untitled(header[usual])
+    may_be_rival = rival != usual and lead >= 0 and found(rival) > 0 and (is_key or is_index)
+    if may_be_rival and (not found(usual) or (is_key and (lead or is_index))):
         return rival
-    warn(
-        f"{cells.path}: rows were matched on the untitled column {usual}, but {header[rival]!r} also holds the graph's "
-        f"ids; pass id_column={header[rival]!r} or id_column={usual}"
-    )
+    if not (cells.delimiter or is_key):  # Many frames have no ids, and whole numbers may be a feature.
+        key = rival if may_be_rival else usual
+        if header[key] and pa.types.is_integer(cells.columns[key].type):
+            warn(
+                f"{cells.path}: the column {header[key]!r} was taken for the ids; pass id_column= or order='ascending'"
+            )
+        return key
+    if may_be_rival:
+        warn(
+            f"{cells.path}: rows were matched on the column {cells.title(usual)!r}, but {header[rival]!r} also "
+            f"holds the graph's ids; pass id_column={header[rival]!r} or id_column={usual}"
+        )
     return usual
 
 

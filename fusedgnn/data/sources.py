@@ -127,7 +127,7 @@ def _read_file(path: Path, options: Options) -> Loaded:
     kind, options = f"the format {format}", replace(options, format=None)
     if format in ("metis", "npz"):
         options.refuse(path, kind)
-        return Loaded(metis.read(path) if format == "metis" else npz.read(path))
+        return Loaded(metis.read(path) if format == "metis" else npz.read(path), ["undirected"])
     if format == "matrix-market":
         options.refuse(path, kind, but=["num_nodes", "bipartite"])
         return matrix_market.read(path, options)
@@ -142,8 +142,7 @@ def _read_file(path: Path, options: Options) -> Loaded:
     file = text.open_text(path, options, start)
     if format == "adjacency-list":
         return graph_formats.read_adjacency_list(file, options)
-    by_position = options.columns and not any(isinstance(column, str) for column in options.columns)
-    if file.top[1] and graph_formats.WITH_DICT.fullmatch(file.top[1][0]) and not (by_position and options.delimiter):
+    if graph_formats.has_dicts(file, options):
         return graph_formats.read_networkx_edge_list(file, options)
     return edge_list.read_text(file, options)
 

@@ -76,6 +76,11 @@ def normal_title(title: str) -> str:
     return re.sub(r"[\W_]", "", (keyword[2] if keyword else _NEO4J_TYPE.sub("", title)).lower())
 
 
+def is_untitled(title: str) -> bool:
+    """pandas gives an untitled column this name when it reads a file, and keeps it when it writes one."""
+    return re.fullmatch(r"(?i)|unnamed: [0-9.]+", title) is not None
+
+
 def find_columns(
     option: str, columns: Sequence[int | str], header: list[str] | None, width: int, where: object
 ) -> list[int]:
@@ -119,9 +124,13 @@ def integer(text: str) -> int | None:
     return int(value) if value == int(value) and (is_from_r or int(value.as_tuple().exponent) <= 0) else None
 
 
-def parse_names(texts: pa.Array, locate: Locate) -> pa.Array:
+def refuse_stray_bytes(texts: pa.Array, locate: Locate) -> None:
     for text in texts.filter(pc.match_substring_regex(texts, _NOT_UTF8))[:1].to_pylist():
         raise ValueError(f"{locate(text)}: the text is not UTF-8; pass its encoding, such as encoding='cp1252'")
+
+
+def parse_names(texts: pa.Array, locate: Locate) -> pa.Array:
+    refuse_stray_bytes(texts, locate)
     if pc.all(pc.string_is_ascii(texts), min_count=0).as_py():
         return texts
     # macOS stores an accent apart from its letter; the name is the same.

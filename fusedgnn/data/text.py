@@ -124,6 +124,7 @@ class TextFile:
         if (
             len(delimiter.encode()) > 1
             or any(mark.encode() in block for mark in (*self.options.comment_marks, "\x1a"))
+            or (layout.width == 1 and re.search(rb"[,;|]", block))  # Perhaps a spreadsheet's empty row.
             or (is_spaced and delimiter == "\t" and b" " in block)
             or (b'"' in block and (block.count(b'"') % 2 or (padded and delimiter != " " and b' "' in block)))
             or (table := parse_csv(block, count, delimiter, [pa.string()] * layout.width)) is None
@@ -144,7 +145,7 @@ class TextFile:
         if bad.any():
             number, line = int(lines.numbers[bad.argmax()]), lines.text[bad.argmax()].as_py()
             if layout.header is None and number == layout.skip + 1:
-                fix = f"if this line is not a row of the table, pass skip_rows={number}"
+                fix = f"if this line is not a row of the table, pass skip_rows={number}; {fix}"
             raise ValueError(f"{at(self.path, number)}: expected {layout.width} fields, found {excerpt(line)}; {fix}")
         return {column: cells.take(pa.array(starts + column, mask=counts <= column)).fill_null("") for column in wanted}
 

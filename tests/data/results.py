@@ -15,5 +15,6 @@ def edges_by_id(data):
 
 
 def weights_by_edge(data):
-    assert len(set(edges := edges_by_id(data))) == len(edges)
+    edges = edges_by_id(data)
+    assert len(set(edges)) == len(edges)
     return dict(zip(edges, data.edge_weight.tolist() if "edge_weight" in data else [None] * len(edges), strict=True))

@@ -102,8 +102,25 @@ def test_rows_are_not_matched_on_pandas_row_numbers(tmp_path):
     frame = pd.DataFrame({"account_id": [2, 0, 3, 1], "label": [1, 0, 1, 0]})
     frame.to_csv(tmp_path / "nodes.csv")
     frame.to_parquet(tmp_path / "nodes.parquet")
-    for table in (frame, tmp_path / "nodes.csv", tmp_path / "nodes.parquet"):
+    pd.read_csv(tmp_path / "nodes.csv").to_csv(tmp_path / "resaved.csv", index=False)
+    for table in (frame, frame.reset_index(), *tmp_path.iterdir()):
         assert fg.load(ring(), labels=table).y.tolist() == [0, 0, 1, 1]
+
+
+@pytest.mark.parametrize("titles", [",account,label", "index,account_id,label", "visits,account_id,label"])
+def test_two_columns_that_could_be_the_ids(write, titles):
+    path = write(titles + "\n0,2,1\n1,0,0\n2,3,1\n3,1,0\n")
+    with pytest.warns(UserWarning, match="also holds the graph's ids; pass id_column="):
+        assert fg.load(ring(), labels=path).y.tolist() == [1, 0, 1, 0]
+    assert fg.load(ring(), labels=f"{path}:id_column=1").y.tolist() == [0, 0, 1, 1]
+
+
+@pytest.mark.parametrize("make", [pd.DataFrame, pl.DataFrame])
+def test_a_frame_whose_first_column_may_be_a_feature(make):
+    frame = make({"visits": [2, 0, 3, 1], "age": [5, 6, 7, 8]})
+    with pytest.warns(UserWarning, match="'visits'.*id_column="):
+        assert fg.load(ring(), features=frame).x.tolist() == [[6], [8], [5], [7]]
+    assert fg.load(ring(), features=(frame, {"order": "ascending"})).x.tolist() == [[2, 5], [0, 6], [3, 7], [1, 8]]
 
 
 def test_neo4js_node_file(write):

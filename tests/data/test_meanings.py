@@ -57,6 +57,8 @@ def test_an_unknown_gephi_type_is_reported(write):
 
 def test_konects_counts(write):
     assert ids_of(fg.load(write("% asym unweighted\n% 2 5 5\n1 2\n4 1\n"))) == [1, 2, 3, 4, 5]
+    labels = write("id,label\n7,1\n", "labels.csv")
+    assert ids_of(fg.load(write("% sym\n% 1 3 3\n1 2\n"), labels=f"{labels}:unknown=add")) == [1, 2, 3, 7]
     with pytest.raises(ValueError, match="line 2: announces 12 edges, but 2 follow"):
         fg.load(write("% sym unweighted\n% 12 5 5\n1 2\n4 1\n"))
     with pytest.raises(ValueError, match=r"line 4: .*9 is outside 1 to 5"):
@@ -112,6 +114,17 @@ def test_unix_times_are_not_silently_weights(write, unit):
     assert "edge_weight" in fg.load(path, columns=(0, 1, 2))
     data = fg.load(path, time=2)
     assert (data.edge_time.tolist(), data.edge_time.dtype, data.edge_weight) == (times, torch.int64, None)
+
+
+def test_row_numbers_are_not_silently_sources(tmp_path):
+    frame, path = pd.DataFrame(edges := [(7, 8), (8, 9), (9, 7), (9, 8)], columns=["a", "b"]), tmp_path / "a.csv"
+    frame.to_csv(path, header=False)
+    with pytest.warns(UserWarning, match=r"row numbers; pass columns=\(1, 2\)"):
+        fg.load(path)
+    assert edges_by_id(fg.load(path, columns=(1, 2))) == edges
+    frame.to_csv(path)
+    pd.read_csv(path).to_csv(path)
+    assert edges_by_id(fg.load(path)) == edges
 
 
 DAYS = [datetime(2023, 3, 4, tzinfo=UTC), datetime(2024, 11, 25, tzinfo=UTC)]

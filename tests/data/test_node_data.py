@@ -88,6 +88,7 @@ def same(found, expected):
         ("id,label\n0,1.0\n1,\n2,NA\n3,0.0\n", [1, -1, -1, 0], None),
         ("id,label\n0,1\n1,0\n2,\n3,\n", [1, 0, -1, -1], None),
         ("0,1\n1,0\n2,\n3,\n", [1, 0, -1, -1], None),
+        ("1\n0\n2\n1\n,\n", [1, 0, 2, 1], None),
         ("0 1\n1\n2 0\n3 0\n", [1, -1, 0, 0], None),
         ("0,dog\n1,big cat\n2,\n3,dog\n0,dog\n", [1, 0, -1, 1], ["big cat", "dog"]),
         ("id;name;Label\n0;Ann;é\n1;Bo;b\n", [1, 0, -1, -1], ["b", "é"]),

@@ -232,6 +232,8 @@ def test_a_bad_object_is_explained(source, message):
         ("a.net", "*Vertices 2\n*Arcs\n1 3\n", "line 3: expected vertices from 1 to 2"),
         ("a.gr", "p sp 3 2\na 1 2 5\n", "1 of 2 edges"),
         ("a.gr", "p sp 3 1\na 1 4 5\n", "line 2: .*4 is outside 1 to 3"),
+        ("a.adjlist", "Who knows whom\n1 2\n", "line 1: .*may be a title.*skip_rows=1"),
+        ("a.edgelist", "Our roads\n0 1 {'weight': 1}\n", "line 1: .*found 'Our roads'"),
         ("a.edgelist", "0 1 {'weight': 1}\n1 2 {'weight': \n", "line 2: expected a source, a target and a dict"),
     ],
 )
