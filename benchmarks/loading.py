@@ -17,14 +17,15 @@ from common import ROOT
 
 ROUNDS = 3
 SIZES = [(10**6, 10**5), (10**7, 10**5), (10**7, 10**6)]
+FORMATS = ("{:.2f}", "{:.2f}", "{:,.0f}")
 # ru_maxrss would start at the parent's peak.
 TIMED = """
 import re, sys, time, fusedgnn
 def peak(): return int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) >> 10
 load = fusedgnn.load
-before, start = peak(), time.perf_counter()
+before, start, cpu = peak(), time.perf_counter(), time.process_time()
 data = load(sys.argv[1])
-print(time.perf_counter() - start, peak() - before)
+print(time.perf_counter() - start, time.process_time() - cpu, peak() - before)
 """
 
 
@@ -43,16 +44,20 @@ def measure(version, path):
     return [float(value) for value in output.split()]
 
 
+def medians(runs):
+    return [statistics.median(values) for values in zip(*runs, strict=True)]
+
+
 versions = [ROOT, *(Path(folder).resolve() for folder in sys.argv[1:2])]
-others = ["Other version, s", "MiB", "Speed-up"] * (len(versions) - 1)
-print("| " + " | ".join(["Edges", "Nodes", "Seconds", "us per edge", "Peak MiB", *others]) + " |")
-print("|--:" * (5 + len(others)) + "|")
+titles = ["Edges", "Nodes", "Seconds", "CPU seconds", "Peak MiB", "us per edge"]
+titles += ["Other version, s", "CPU s", "MiB", "Speed-up"] * (len(versions) - 1)
+print("| " + " | ".join(titles) + " |\n" + "|--:" * len(titles) + "|")
 with tempfile.TemporaryDirectory() as folder:
     for edges, nodes in SIZES:
         write(path := Path(folder, "edges.csv"), edges, nodes)
         runs = zip(*([measure(version, path) for version in versions] for _ in range(ROUNDS)), strict=True)
-        (seconds, memory), *rivals = ([statistics.median(values) for values in zip(*run, strict=True)] for run in runs)
-        cells = [f"{edges:,}", f"{nodes:,}", f"{seconds:.2f}", f"{seconds / edges * 1e6:.2f}", f"{memory:,.0f}"]
-        for their_seconds, their_memory in rivals:
-            cells += [f"{their_seconds:.2f}", f"{their_memory:,.0f}", f"{their_seconds / seconds:.1f}x"]
+        ours, *others = map(medians, runs)
+        cells = [f"{edges:,}", f"{nodes:,}", *map(str.format, FORMATS, ours), f"{ours[0] / edges * 1e6:.2f}"]
+        for theirs in others:
+            cells += [*map(str.format, FORMATS, theirs), f"{theirs[0] / ours[0]:.1f}x"]
         print("| " + " | ".join(cells) + " |", flush=True)

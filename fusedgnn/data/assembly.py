@@ -1,9 +1,5 @@
 """What the readers and generators share in turning arrays into PyG objects."""
 
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -15,21 +11,6 @@ from torch_geometric.data import Batch, Data
 from fusedgnn.data import limits
 
 _CHUNK = 2**18
-
-
-def map_ahead(function: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
-    """As `map`, with a few items in work on a second thread, since Arrow and NumPy release the interpreter's lock."""
-    items = iter(items)
-    if len(first := list(islice(items, 2))) < 2:
-        yield from map(function, first)
-        return
-    with ThreadPoolExecutor(1) as pool:
-        waiting: deque[Any] = deque()
-        for item in chain(first, items):
-            waiting.append(pool.submit(function, item))
-            if len(waiting) > 3:
-                yield waiting.popleft().result()
-        yield from (future.result() for future in waiting)
 
 
 def tensor(array: np.ndarray) -> torch.Tensor:

@@ -4,32 +4,24 @@ Arrow's `dictionary_encode` waits for memory at each row once its table outgrows
 in each slot is looked up first, for a whole chunk at a time, and Arrow gets only the texts that found no place there.
 """
 
-from functools import partial
-
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fusedgnn.data.assembly import map_ahead
-
 _CHUNK = 2**15
 _MAX_WORDS = 12
-_MIXERS = np.random.default_rng(0).integers(2**64, size=_MAX_WORDS + 1, dtype=np.uint64) | np.uint64(1)
+_MIXERS = np.random.default_rng(0).integers(2**64, size=2 * _MAX_WORDS, dtype=np.uint64) | np.uint64(1)
 
 
-def _hashed(chunk: pa.Array, padding: np.ndarray, bits: int) -> tuple[pa.Array, np.ndarray, np.ndarray, np.ndarray]:
-    """The chunk, each text's first bytes as a row of 64-bit words, whether that is all of it, and its slot."""
+def _words(chunk: pa.Array, padding: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each text's first bytes as a row of 64-bit words, and whether that is all of it."""
     width = len(padding) - 1
     offsets = np.frombuffer(chunk.buffers()[1], np.int32, len(chunk) + 1, 4 * chunk.offset).astype(np.intp)
     content = b"".join([memoryview(chunk.buffers()[2] or b"")[offsets[0] : offsets[-1]], bytes(width)])
     windows = np.ndarray(len(content) - width + 1, f"V{width}", content, strides=(1,))
     words, lengths = windows[offsets[:-1] - offsets[0]].view(np.uint64).reshape(len(chunk), -1), np.diff(offsets)
     words |= padding.take(lengths, axis=0, mode="clip")
-    hashes = np.zeros(len(chunk), np.uint64)
-    for word, mixer in zip(words.T, _MIXERS, strict=False):
-        hashes = (hashes ^ word) * mixer
-        hashes ^= hashes >> np.uint64(32)
-    return chunk, words, lengths <= width, (hashes * _MIXERS[-1] >> np.uint64(64 - bits)).view(np.int64)
+    return words, lengths <= width
 
 
 def encode(column: pa.ChunkedArray) -> tuple[np.ndarray, pa.Array]:
@@ -41,8 +33,13 @@ def encode(column: pa.ChunkedArray) -> tuple[np.ndarray, pa.Array]:
     slots = np.zeros(2**bits, np.int32 if bits < 31 else np.int64)  # A text's position plus 1, or 0 for none.
     known = np.zeros((2**bits + 1, width // 8), np.uint64)
     codes, texts, homeless, count, start = np.empty(len(column), np.int64), [], [], 0, 0
-    chunks = [whole[i : i + _CHUNK] for whole in column.chunks for i in range(0, len(whole), _CHUNK)]
-    for chunk, words, fits, places in map_ahead(partial(_hashed, padding=padding, bits=bits), chunks):
+    for chunk in (whole[i : i + _CHUNK] for whole in column.chunks for i in range(0, len(whole), _CHUNK)):
+        words, fits = _words(chunk, padding)
+        hashes = np.zeros(len(chunk), np.uint64)
+        for word, mixer in zip(words.T, _MIXERS, strict=False):
+            hashes = (hashes ^ word) * mixer
+            hashes ^= hashes >> np.uint64(32)
+        places = (hashes * _MIXERS[-1] >> np.uint64(64 - bits)).view(np.int64)
         found = slots.take(places)
         if len(new := np.flatnonzero((found == 0) & fits)):
             slots[places[new]] = new

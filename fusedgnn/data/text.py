@@ -18,7 +18,7 @@ import pyarrow.compute as pc
 from rich.console import Console
 from rich.progress import Progress
 
-from fusedgnn.data import assembly, files, limits
+from fusedgnn.data import files, limits
 from fusedgnn.data.files import at, excerpt
 from fusedgnn.data.options import TextOptions
 from fusedgnn.data.spelling import is_number
@@ -100,17 +100,15 @@ class TextFile:
         line_numbers: list[Any] = []
         comments = [(number, line) for number, line in self.top[2] if number <= layout.skip]
         size = min(layout.width * _BYTES_PER_COLUMN, limits.MAX_LINE_LENGTH)
-
-        def parse(block: tuple[range, bytes]) -> tuple[Any, dict[int, pa.Array], list[tuple[int, str]]]:
-            if (columns := self._regular(block[1], len(block[0]), layout, wanted)) is not None:
-                return block[0], columns, []
-            lines = self.lines_of(*block)
-            return lines.numbers, self._irregular(lines, layout, wanted, least, fix), lines.comments
-
         with _progress_bar(self.path) as advance:
-            for numbers, columns, found in assembly.map_ahead(parse, self.blocks(layout.skip, size, advance)):
+            for numbers, block in self.blocks(layout.skip, size, advance):
+                columns = self._regular(block, len(numbers), layout, wanted)
                 line_numbers.append(numbers)
-                comments += found
+                if columns is None:
+                    lines = self.lines_of(numbers, block)
+                    columns = self._irregular(lines, layout, wanted, least, fix)
+                    line_numbers[-1] = lines.numbers
+                    comments += lines.comments
                 for column, parts in chunks.items():
                     parts.append(columns[column])
         whole = {column: pa.chunked_array(parts, pa.string()) for column, parts in chunks.items()}

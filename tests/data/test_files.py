@@ -4,11 +4,12 @@ import bz2
 import gzip
 import lzma
 import os
+import random
 
 import pytest
 
 import fusedgnn as fg
-from fusedgnn.data import limits
+from fusedgnn.data import limits, text
 
 
 @pytest.mark.parametrize("module", [gzip, bz2, lzma])
@@ -27,6 +28,22 @@ def test_endless_content(tmp_path, monkeypatch, limit, content, message):
     (tmp_path / "a.txt.gz").write_bytes(gzip.compress(content * 10**6))
     with pytest.raises(ValueError, match=message):
         fg.load(tmp_path / "a.txt.gz")
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_a_file_beyond_half_the_memory_is_refused_before_it_is_parsed(write, monkeypatch, pack):
+    monkeypatch.setattr(limits, "_usable_memory", lambda: 2**20)
+    with pytest.raises(ValueError, match="the limit is half the memory"):
+        fg.load(write(pack(b"no edge at all\n\0" + random.Random(0).randbytes(2**18).hex().encode())))
+
+
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_a_long_file_shows_a_progress_bar_on_a_terminal(write, monkeypatch, capsys, is_terminal):
+    monkeypatch.setattr(text, "_PROGRESS_BYTES", 100)
+    monkeypatch.setenv("TTY_COMPATIBLE", str(int(is_terminal)))
+    monkeypatch.setenv("TERM", "xterm")
+    fg.load(write("0 1\n" * 50))
+    assert ("100%" in capsys.readouterr().err) == is_terminal
 
 
 def test_what_is_not_a_graph(tmp_path):
