@@ -65,7 +65,7 @@ def detect(file: TextFile, options: Options) -> tuple[Layout, list[bool], bool]:
 
 def roles(header: list[str]) -> dict[str, int]:
     """The columns whose titles say what they hold. A role that two titles claim stays open."""
-    found = {}
+    found: dict[str, int] = {}
     for role, words in _ROLES.items():
         claims = [i for i, title in enumerate(header) if words.fullmatch(normal_title(title))]
         claims = [i for i in claims if NEO4J_TITLE.fullmatch(header[i])] or claims

@@ -61,7 +61,7 @@ def build(cells: Cells, columns: Columns, options: Options, claims: Claims) -> L
         encoded = features.Encoder(cells, list(columns.features), options, "edges")
         values["edge_attr"] = encoded.finish(encoded.values, data)
 
-    both_ways = np.bool_(options.undirected or claims.undirected)
+    both_ways: np.ndarray | np.bool_ = np.bool_(options.undirected or claims.undirected)
     if columns.direction is not None and not both_ways:
         both_ways = _typed_undirected(cells, columns.direction)
     if both_ways.any():

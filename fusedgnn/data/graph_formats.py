@@ -105,7 +105,8 @@ def read_networkx_edge_list(file: TextFile, options: Options) -> Loaded:
 def read_adjacency_list(file: TextFile, options: Options) -> Loaded:
     """A node and then its neighbours; or, as NetworkX also writes, "node count" above a line for each neighbour."""
     if any(map(WITH_DICT.fullmatch, file.top[1])):
-        rows, nodes = [], []
+        rows = []
+        nodes: list[str] = []
         for number, line in _numbered(file):
             if WITH_DICT.fullmatch(line) and nodes:
                 rows.append((number, f"{nodes[-1]} {line}"))
@@ -125,12 +126,12 @@ def read_adjacency_list(file: TextFile, options: Options) -> Loaded:
     sources, targets, listed, line_numbers = [], [], [pa.array([], pa.string())], []
     for lines in file.lines():
         starts, fields = file.fields(lines, delimiter)
-        line = np.repeat(np.arange(len(lines.numbers)), np.diff(starts))
+        row = np.repeat(np.arange(len(lines.numbers)), np.diff(starts))
         is_neighbour = np.asarray(fields.to_numpy(False) != "") & ~np.isin(np.arange(len(fields)), starts)
         listed.append(fields.take(starts[:-1]))
-        sources.append(listed[-1].take(line[is_neighbour]))
+        sources.append(listed[-1].take(row[is_neighbour]))
         targets.append(fields.filter(is_neighbour))
-        line_numbers.append(lines.numbers[line[is_neighbour]])
+        line_numbers.append(lines.numbers[row[is_neighbour]])
     columns = {i: pa.chunked_array(parts, pa.string()) for i, parts in enumerate((sources, targets))}
     cells = Cells(file.path, line_numbers, columns, ["node", "neighbours"], delimiter)
     return edges.build(cells, Columns((0, 1)), options, Claims(listed=pa.concat_arrays(listed) if sources else None))

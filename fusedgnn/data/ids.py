@@ -93,8 +93,8 @@ def number(cells: Cells, columns: Sequence[int], kind: str | None, listed: Any =
         kind = "names"  # Text in a typed column is no guess.
     count = len(columns) * len(cells)
     if kind != "names" and (whole := plain_integers([*(cells.columns[i] for i in columns), *listed])) is not None:
-        ids = _number_integers(whole)
-        return whole[:count], Ids(pa.array(ids))
+        values = _number_integers(whole)
+        return whole[:count], Ids(pa.array(values))
 
     parts = [*map(cells.text, columns), *(ids.cast(pa.string()) for ids in listed)]
     codes, texts = distinct.encode(pa.chunked_array([chunk for part in parts for chunk in part.chunks], pa.string()))

@@ -221,7 +221,7 @@ def _bipartite_nodes(table: _Table, sides: list[Ids]) -> np.ndarray:
             nodes = ids.nodes(_keys(table, ids, is_strict=False))
             found[i] = np.where(wanted & (nodes >= 0), nodes + i * len(sides[0].values), -1)
     fix = "pass side='source' or side='target', or give the table a column 'side' with these words"
-    cells.refuse((found >= 0).all(axis=0), f"both sides of the graph have this id; {fix}")
+    cells.refuse(found.min(axis=0) >= 0, f"both sides of the graph have this id; {fix}")
     return found.max(axis=0)
 
 

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
@@ -48,7 +48,7 @@ def read(source: Any, role: str, options: NodeOptions, is_id: IsId) -> Cells:
             ) from error
         cells = objects.from_array(values, source)
     elif format := graph_formats.networkx_format(start):
-        cells = graph_formats.read_by_networkx(source, format, Options()).node_table
+        cells = cast(Cells, graph_formats.read_by_networkx(source, format, Options()).node_table)
     else:
         layout = _detect(file := text.open_text(source, options, start), options, is_id)
         least = (
@@ -111,7 +111,7 @@ def _best_key(cells: Cells, header: list[str], usual: int, sides: list[Ids]) -> 
     is_key, lead = bool(_KEY_TITLE.fullmatch(header[rival])), found(rival) - found(usual)
     is_index = is_untitled(header[usual])
     may_be_rival = rival != usual and lead >= 0 and found(rival) > 0 and (is_key or is_index)
-    if may_be_rival and (not found(usual) or (is_key and (lead or is_index))):
+    if may_be_rival and (not found(usual) or (is_key and (lead or is_index or not cells.delimiter))):
         return rival
     if not (cells.delimiter or is_key):  # Many frames have no ids, and whole numbers may be a feature.
         key = rival if may_be_rival else usual

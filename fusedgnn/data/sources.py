@@ -32,7 +32,7 @@ from fusedgnn.data.options import TEXT_ONLY, Options, fold, parse
 _SUFFIXES = {
     **dict.fromkeys((".mtx", ".mm"), "matrix-market"),
     **dict.fromkeys((".graph", ".mgraph", ".metis"), "metis"),
-    **dict.fromkeys((".adjlist", ".multiline_adjlist", ".adj"), "adjacency-list"),
+    **dict.fromkeys((".adjlist", ".multiline_adjlist"), "adjacency-list"),
     **{f".{format}": format for format in ("npz", "parquet", "graphml", "gexf")},
 }
 # What the first lines of a file say of it, whatever its name. A title may stand above them.

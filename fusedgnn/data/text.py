@@ -69,7 +69,8 @@ class TextFile:
     def top(self) -> tuple[list[int], list[str], list[tuple[int, str]]]:
         """The first rows' numbers and lines, and the numbered comments above them."""
         numbers: list[int] = []
-        lines, comments = [], []
+        lines: list[str] = []
+        comments = []
         for block in self.lines():
             numbers += block.numbers[: _SAMPLE_ROWS - len(lines)].tolist()
             lines += block.text[: _SAMPLE_ROWS - len(lines)].to_pylist()
