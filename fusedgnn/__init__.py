@@ -21,6 +21,7 @@ _HOMES = {
     "propagate": "ops",
     "softmax": "ops",
     "tune": "backends",
+    "empty_cache": "backends.pool",
     "accelerate": "nn",
     "restore": "nn",
     "compare": "bench.comparison",

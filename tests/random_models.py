@@ -82,6 +82,16 @@ EXPANDED = """
 {i}.unsqueeze(-1).expand(-1, F)
 {i}.view(-1, 1).repeat(1, F)
 """
+PER_NODE = """
+out
+out.tanh()
+out + targets
+nn.functional.silu(out + 1) * self.gain + targets
+nn.functional.gelu(out.clone()).add_(1).cumsum(0)
+"""
+PRECISE_PER_NODE = """nn.functional.layer_norm(out + torch.arange(F), (F,), self.gain).tanh() + targets
+nn.functional.dropout(nn.functional.silu(out.clone()), 0.25, self.training)
+"""
 # What happens while values that were gathered earlier may still be waiting.
 BETWEEN = """
 with torch.no_grad():; sources.mul_(2)
@@ -142,7 +152,7 @@ def _methods(rng, precise, mixed, bipartite, flipped):
         *_round(rng, precise, mixed, True, again),
     ]
     if again:
-        body += [f"targets = {rng.choice(['out', 'out.tanh()', 'out + targets', 'out * 0.5'])}"]
+        body += [f"targets = {rng.choice(_lines(PER_NODE + PRECISE_PER_NODE * precise))}"]
         body += ["sources = targets"] * (not bipartite and rng.random() < 0.7)
         body += _round(rng, precise, mixed, False, False)
     body += [rng.choice(["return torch.cat([each.flatten() for each in outs])", "return outs[-1]"])]

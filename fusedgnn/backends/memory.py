@@ -1,5 +1,7 @@
-"""Allocating and copying tensors. Large ones go on huge pages: touching fresh small pages costs more than a kernel."""
+"""Allocating and copying tensors."""
 
+import math
+import weakref
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -7,6 +9,7 @@ import torch
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
+from fusedgnn.backends import pool
 from fusedgnn.native import advise_huge_pages
 from fusedgnn.native.process import fork_safe_lock
 
@@ -14,12 +17,18 @@ HUGE_PAGE = 2 << 20
 _WORTH_SHARING = 32 << 10  # bytes
 _CPU = torch.device("cpu")
 _sharing = fork_safe_lock()  # torch leaves it to the caller that two threads do not start to share one storage
+_stamps: weakref.WeakKeyDictionary[torch.UntypedStorage, object] = weakref.WeakKeyDictionary()
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """A large one comes from the pool, on huge pages."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < HUGE_PAGE or torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active():
+        return torch.empty(shape, dtype=dtype, device=_CPU)
+    if (storage := pool.take(size)) is not None:
+        return torch.empty(0, dtype=dtype, device=_CPU).set_(storage, 0, shape)  # type: ignore[call-overload]
     tensor = torch.empty(shape, dtype=dtype, device=_CPU)
-    if tensor.nbytes >= 2 * HUGE_PAGE:
-        advise_huge_pages(tensor.data_ptr(), tensor.nbytes)
+    advise_huge_pages(tensor.data_ptr(), size)
     return tensor
 
 
@@ -36,11 +45,28 @@ def snapshot(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.clone()
     if tensor.nbytes < _WORTH_SHARING or tensor.is_neg() or tensor._is_zerotensor():
         return tensor.clone()
+    shared = _shared(tensor)
+    if shared is None:
+        return empty(tensor.shape, tensor.dtype).copy_(tensor)
+    pool.note_snapshot(shared)
+    return shared
+
+
+def stamp(tensor: torch.Tensor) -> object:
+    """One object for as long as nothing writes to the tensor's memory, not even through `.data`. None if unknown."""
+    is_marked = _shared(tensor.detach()) is not None
+    return _stamps.setdefault(tensor.untyped_storage(), object()) if is_marked else None
+
+
+def _shared(tensor: torch.Tensor) -> torch.Tensor | None:
+    """A copy-on-write clone. The tensor stays marked as shared until its next write, even when the clone is gone."""
     storage = tensor.untyped_storage()
     if storage.resizable() and not storage.is_shared():  # else NumPy or another process may write it unseen
         with _sharing, suppress(RuntimeError):  # which some allocators raise
+            if _stamps and not torch._C._is_cow_tensor(tensor):  # type: ignore[attr-defined]
+                _stamps.pop(storage, None)
             return torch._lazy_clone(tensor)
-    return empty(tensor.shape, tensor.dtype).copy_(tensor)
+    return None
 
 
 def _address(tensor: torch.Tensor) -> int:

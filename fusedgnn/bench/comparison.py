@@ -34,6 +34,7 @@ class Comparison:
         peak_bytes: Above what was in use before them. None where the system does not tell.
         log: The entries of `explain` for one such step.
         in_eval_mode: Whether the differences were taken after `eval()`, since the two drew different random numbers.
+        draws_by_torch: Whether the model draws random numbers on the CPU, and `exact_dropout` is on.
     """
 
     output_difference: float
@@ -42,6 +43,7 @@ class Comparison:
     peak_bytes: tuple[int, int] | None
     log: tuple[Entry, ...]
     in_eval_mode: bool
+    draws_by_torch: bool = False
 
     def __str__(self) -> str:
         gradients = "" if self.gradient_difference is None else f", {self.gradient_difference:.1e} in gradients"
@@ -58,6 +60,8 @@ class Comparison:
         left = Counter(_described(entry) for entry in self.log if not entry.fused)
         lines.append("Fused: " + (", ".join(f"{op} x{count}" for op, count in ran.items()) or "nothing"))
         lines += [f"Not fused: {text} x{count}" for text, count in left.items()]
+        if self.draws_by_torch:
+            lines.append("Dropout is slow in torch: accelerate(model, exact_dropout=False) draws it in kernels.")
         if not self.log:
             lines.append("No gather or scatter over the edges of a graph was found.")
         return "\n".join(lines)
@@ -161,14 +165,15 @@ def compare(model: Callable[..., Any], /, *inputs: Any, **named_inputs: Any) -> 
     if isinstance(model, type) or not callable(model):
         raise ValueError(f"model must be a torch.nn.Module or a function, not {type(model).__name__}")
     model, given = getattr(model, "_orig_mod", model), (inputs, named_inputs)
-    prefer = watching.preference_of(model)
+    options = watching.options_of(model)
     stock = _Side(model, lambda each: each, given)
-    fused = _Side(model, lambda each: accelerate(each, prefer=prefer), given)
+    fused = _Side(model, lambda each: accelerate(each, **options._asdict()), given)
     with torch.random.fork_rng(stock.gpus), warnings.catch_warnings():
         warnings.filterwarnings("ignore", watching.NOTHING_FUSED.format(".*").partition(";")[0])
         want, got = stock.seeded(), fused.seeded()
         if not want[0]:
             raise ValueError("the model returns no tensor, so there is nothing to compare")
+        draws = options.exact_dropout and not torch.equal(want[2][0], torch.get_rng_state())
         if in_eval_mode := getattr(model, "training", False) and not all(map(torch.equal, want[2], got[2])):
             want, got = (_Side(model, lambda m, f=f: f(m).eval(), given).seeded() for f in (restore, accelerate))  # type: ignore[misc]
         differences = _difference(want[0], got[0]), _difference(want[1], got[1]) if want[1] or got[1] else None
@@ -178,6 +183,6 @@ def compare(model: Callable[..., Any], /, *inputs: Any, **named_inputs: Any) -> 
         peaks = (stock.peak_bytes(), fused.peak_bytes()) if stock.gpus or sys.platform == "linux" else None
         samples = interleave({"stock": stock.step, "fused": fused.step}, _SECONDS, _REPEATS)
     seconds = statistics.median(samples["stock"]), statistics.median(samples["fused"])
-    comparison = Comparison(*differences, seconds, peaks, tuple(log), in_eval_mode)
+    comparison = Comparison(*differences, seconds, peaks, tuple(log), in_eval_mode, draws)
     print(comparison)
     return comparison

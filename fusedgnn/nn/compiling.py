@@ -22,11 +22,11 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._subclasses.fake_tensor import is_fake
 from torch.fx.experimental.symbolic_shapes import PropagateUnbackedSymInts
 
-from fusedgnn.ops.regions import Regions, note
+from fusedgnn.ops.regions import Regions
 from fusedgnn.tracing import spellings
 from fusedgnn.tracing.compiled import CompiledWatcher
 from fusedgnn.tracing.recorder import operation_name
-from fusedgnn.tracing.watcher import Watcher, current
+from fusedgnn.tracing.watcher import Options, Watcher, current
 
 WATCH = "_fusedgnn_watch"  # the attribute of an accelerated module
 _MARK = "_fusedgnn_fuses"
@@ -82,14 +82,14 @@ def _may_gather(node: fx.Node) -> bool:
 
 def _run(body: fx.GraphModule, inputs: Sequence[Any]) -> Any:
     if not any(isinstance(each, Tensor) and is_fake(each) for each in inputs):  # a back end that traces nothing
-        return Watcher(Regions(False), note, sys._getframe()).run(body, inputs, {})
+        return Watcher(Regions(Options()), sys._getframe()).run(body, inputs, {})
     interpreter = PropagateUnbackedSymInts(body)
     for node in body.graph.nodes:  # such as a scatter in place, whose result would count as kept
         if not node.users and node.op != "output":
             interpreter.user_to_last_uses.setdefault(node, []).append(node)
     lists = [x for x in inputs if isinstance(x, Tensor) and x.dim() == 2 and x.dtype in (torch.int64, torch.int32)]
     counts = [x.shape[1] for x in lists if torch.fx.experimental.symbolic_shapes.statically_known_true(x.shape[0] == 2)]
-    watcher = CompiledWatcher(Regions(False), note, None, counts)
+    watcher = CompiledWatcher(Regions(Options()), None, counts)
 
     def replace(tensor: Tensor, stand_in: Tensor) -> None:
         interpreter.env.update({node: stand_in for node, value in interpreter.env.items() if value is tensor})

@@ -14,6 +14,7 @@ from fusedgnn.nn.neighbourhood import GINConv, GraphConv, SAGEConv
 from fusedgnn.nn.rgcn import FastRGCNConv, Relational, RGCNConv
 from fusedgnn.nn.transformer import TransformerConv
 from fusedgnn.ops.run import check_choice
+from fusedgnn.tracing.watcher import Options
 
 Model = TypeVar("Model", bound=Callable[..., Any])
 
@@ -22,7 +23,7 @@ _STOCK: dict[type, type] = {fused: fused._stock for fused in _LAYERS}
 _FUSED = {stock: fused for fused, stock in _STOCK.items()}
 
 
-def accelerate(model: Model, *, prefer: str = "speed") -> Model:
+def accelerate(model: Model, *, prefer: str = "speed", exact_dropout: bool = True) -> Model:
     """Run the graph operations of `model` on fused kernels: its PyG layers, and its plain gathers and scatters.
 
     A module is converted in place, and returned. For a function, as when this is a decorator, a new one is returned.
@@ -30,12 +31,15 @@ def accelerate(model: Model, *, prefer: str = "speed") -> Model:
     Args:
         prefer: "speed" or "memory". For speed, a network on the edges may store values per edge instead of computing
             them again, and plain indexing on a tiny graph is left to torch.
+        exact_dropout: Whether dropout outside a layer's `message` draws the masks that torch would for the seed.
+            Otherwise kernels draw their own, many times faster. Those follow `torch.manual_seed` too.
     """
     check_choice("prefer", prefer, ("speed", "memory"))
+    options = Options(prefer, bool(exact_dropout))
     if not isinstance(model, Module):
         if isinstance(model, type) or not callable(model):
             raise ValueError(f"model must be a torch.nn.Module or a function, not {type(model).__name__}")
-        return watching.watched(model, watching.Watch(None, prefer))  # type: ignore[return-value]
+        return watching.watched(model, watching.Watch(None, options))  # type: ignore[return-value]
     for module in model.modules():
         if type(module) in _FUSED:
             change_class(module, _FUSED[type(module)])
@@ -43,7 +47,7 @@ def accelerate(model: Model, *, prefer: str = "speed") -> Model:
             if isinstance(module, MessagePassing):
                 traced.attach(module, prefer)
             if not isinstance(module, FusedLayer):
-                watching.attach(module, prefer)
+                watching.attach(module, options)
     watching.warn_if_idle(model)
     return model
 

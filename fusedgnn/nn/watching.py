@@ -17,11 +17,11 @@ from torch.nn import Module
 from fusedgnn.backends import log
 from fusedgnn.backends.memory import is_plain_eager
 from fusedgnn.nn.compiling import WATCH, fuse_this_graph, intercept_compiler
-from fusedgnn.ops.regions import Regions, note
+from fusedgnn.ops.regions import Regions
 from fusedgnn.tracing import effects
 from fusedgnn.tracing.deferral import real
 from fusedgnn.tracing.lazy import Lazy, mapped
-from fusedgnn.tracing.watcher import Watcher, current
+from fusedgnn.tracing.watcher import Options, Watcher, current
 
 NOTHING_FUSED = "nothing in {} was fused; fusedgnn.compare(model, *inputs) tells why"
 _NEVER_GATHER = ("torch.", *(f"torch_geometric.nn.{package}." for package in ("dense", "aggr", "norm")))
@@ -31,15 +31,15 @@ _MOST_KINDS = 1024
 class Watch:
     """What is known of one module or function: the kinds of call in which there was nothing to fuse."""
 
-    def __init__(self, cls: type | None, prefer: str, only_in_training: bool = False) -> None:
-        self.cls, self.prefer, self.only_in_training = cls, prefer, only_in_training
+    def __init__(self, cls: type | None, options: Options, only_in_training: bool = False) -> None:
+        self.cls, self.options, self.only_in_training = cls, options, only_in_training
         self.idle: set[Hashable] = set()
         intercept_compiler()
         for owner, name in _methods_of(cls) if cls else ():
             setattr(owner, name, _Method(vars(owner)[name]))
 
     def __reduce__(self) -> tuple[Any, ...]:  # another process has yet to prepare the class
-        return Watch, (self.cls, self.prefer, self.only_in_training)
+        return Watch, (self.cls, self.options, self.only_in_training)
 
     def run(self, function: Callable[..., Any], training: bool, args: Any, kwargs: dict[str, Any]) -> Any:
         outer = current.watcher
@@ -52,8 +52,7 @@ class Watch:
         is_idle = kind in self.idle and not log.is_open()
         if is_idle or Lazy in kind or (self.only_in_training and not training) or not _runs_as_written():
             return function(*args, **kwargs)
-        saves_memory = self.prefer == "memory"
-        watcher = Watcher(Regions(saves_memory), note, sys._getframe(), _edge_counts(given), saves_memory)
+        watcher = Watcher(Regions(self.options), sys._getframe(), _edge_counts(given))
         result = watcher.run(function, args, kwargs)
         # A checkpoint needs its second run to save the same tensors in the same order.
         if not (watcher.fuses or (in_checkpoint and watcher.puts_off)):
@@ -149,21 +148,21 @@ def _methods_of(cls: type) -> list[tuple[type, str]]:
     ]
 
 
-def attach(module: Module, prefer: str) -> None:
+def attach(module: Module, options: Options) -> None:
     if type(module).__module__.startswith(_NEVER_GATHER):
         return
     # Under any torch function mode, it leaves the path on which padded positions come out as zeros.
     only_in_training = any(isinstance(each, torch.nn.TransformerEncoder) for each in module.modules())
-    vars(module)[WATCH] = Watch(type(module), prefer, only_in_training)
+    vars(module)[WATCH] = Watch(type(module), options, only_in_training)
     _make_scriptable(module)
 
 
-def preference_of(model: Any) -> str:
+def options_of(model: Any) -> Options:
     watches = [
         vars(each).get(WATCH)
         for each in (model.modules() if isinstance(model, Module) else [model] * is_watched(model))
     ]
-    return next((watch.prefer for watch in watches if watch), "speed")
+    return next((watch.options for watch in watches if watch), Options())
 
 
 def detach(module: Module) -> Module:

@@ -27,6 +27,7 @@ from fusedgnn.program.form import Program, parse
 
 Dtypes = tuple[Any, ...]
 _transforms_at_work = torch._C._are_functorch_transforms_active
+_MANY_NODES = 4096
 _PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter, type(None)})
 
 
@@ -156,7 +157,21 @@ def _backward(ctx: Any, *cotangents: torch.Tensor | None) -> tuple[torch.Tensor 
         site = ctx.site if index is None else ctx.site._replace(edges=index)
         for position, gradient in zip(positions, execute(backward, site, (*saved, *cotangents)), strict=True):
             gradients[position] = gradient
+        if len(positions) > 1 and site.structure and site.structure.num_sources >= _MANY_NODES:
+            _add_those_of_one_tensor(ctx, gradients)
     return None, None, *gradients
+
+
+def _add_those_of_one_tensor(ctx: Any, gradients: list[torch.Tensor | None]) -> None:
+    """Such as the features at both ends. Autograd would not add in place to a buffer of the pool's."""
+    if isinstance(ctx, _Eager._backward_cls) and not torch.is_grad_enabled():
+        first: dict[Any, torch.Tensor] = {}
+        edges = iter(ctx.next_functions)
+        for position in [i for i, dtype in enumerate(ctx.forward.operator.operand_dtypes) if dtype is not None]:
+            edge, gradient = next(edges), gradients[position]
+            if gradient is not None and first.setdefault(edge, gradient) is not gradient:
+                first[edge].add_(gradient)
+                gradients[position] = None
 
 
 class _Eager(torch.autograd.Function):

@@ -1,8 +1,6 @@
-"""The layers' linear maps: on the faster product where there is one, and with large results on huge pages.
+"""Work per node that torch has an operation for: on the faster product where there is one, and into pooled memory."""
 
-Touching fresh small pages costs as much as the product.
-"""
-
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -10,10 +8,11 @@ from torch import Tensor
 from torch._C import _functorch
 from torch.nn import functional
 
-from fusedgnn.backends import memory
+from fusedgnn.backends import memory, pool
 from fusedgnn.backends.cpu import matmul
 from fusedgnn.backends.memory import is_plain_eager
 from fusedgnn.backends.selection import current_key
+from fusedgnn.ops import sparse_features
 
 _LARGE = memory.HUGE_PAGE // 2  # values in the input or the output
 
@@ -27,7 +26,10 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, add_to: Tensor
     """
     if not torch.compiler.is_compiling() and x.dim() == 2:
         if (x.shape[0] * max(weight.shape) >= _LARGE or _uses_kernel(x, weight)) and _fits(x, weight, bias, add_to):
-            return _Linear.apply(x, weight, bias, add_to)
+            if x.requires_grad or not _is_unwatched_cpu(x) or (out := sparse_features.product(x, weight)) is None:
+                return _Linear.apply(x, weight, bias, add_to)
+            out = out if bias is None else out.add_(bias)
+            return out if add_to is None else add_to.add_(out.view_as(add_to))
         if bias is None and add_to is not None and add_to.dim() == 2 and _fits(x, weight, bias, add_to):
             return add_to.addmm_(x, weight.t())
     product = functional.linear(x, weight, bias)
@@ -51,8 +53,12 @@ def _fits(x: Tensor, weight: Tensor, bias: Tensor | None, add_to: Tensor | None)
 
 
 def _uses_kernel(x: Tensor, weight: Tensor) -> bool:
+    return matmul.suits(x, weight) and _is_unwatched_cpu(x)
+
+
+def _is_unwatched_cpu(x: Tensor) -> bool:
     """Other back ends, and whatever counts or traces torch's operations, must see the product."""
-    return matmul.suits(x, weight) and current_key(x.device) == "cpu" and not torch._C._len_torch_dispatch_stack()
+    return current_key(x.device) == "cpu" and not torch._C._len_torch_dispatch_stack()
 
 
 def _is_ordinary(tensor: Tensor, dtype: torch.dtype) -> bool:
@@ -90,9 +96,32 @@ class _Linear(torch.autograd.Function):
         direct = (
             ctx.uses_kernel and not torch.is_grad_enabled() and is_plain_eager() and _is_ordinary(rows, torch.float32)
         )
+        # A root's gradient is the first of two, and autograd adds the second in place only if no pool refers to it.
+        with pool.bypassed() if needs_addend else nullcontext():
+            of_x = (matmul.product if direct else linear)(rows, weight.T) if needs_x else None
         return (
-            (matmul.product if direct else linear)(rows, weight.T) if needs_x else None,
+            of_x,
             (matmul.transposed_product(rows, x) if direct else rows.T @ x) if needs_weight else None,
             rows.sum(0) if needs_bias else None,
             grad if needs_addend else None,
         )
+
+
+def relu(x: Tensor) -> Tensor:
+    """By torch's kernels. A generated one would keep the input for the gradient, beside the output."""
+    return _Relu.apply(x) if x.is_contiguous() and _is_ordinary(x, x.dtype) and is_plain_eager() else x.relu()
+
+
+class _Relu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        out = torch.clamp_min(x, 0, out=memory.empty(x.shape, x.dtype))
+        ctx.save_for_backward(out)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        (out,), masked = ctx.saved_tensors, torch.ops.aten.threshold_backward
+        if torch.is_grad_enabled() or not (is_plain_eager() and _is_ordinary(grad, out.dtype)):
+            return masked(grad, out, 0)
+        return masked.grad_input(grad, out, 0, grad_input=memory.empty(out.shape, out.dtype))

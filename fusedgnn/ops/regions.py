@@ -1,22 +1,24 @@
 """Run the regions that a watcher finds, on the graph of their index tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fusedgnn.backends.selection import current_key
 from fusedgnn.graph import Graph, internal
-from fusedgnn.ops import notes
+from fusedgnn.graph.structure import HOST, plain_tensors
+from fusedgnn.native import find_compiler
+from fusedgnn.ops import dense, notes
 from fusedgnn.ops.plans import evaluate
 from fusedgnn.tracing.tape import Node, TraceError
+from fusedgnn.tracing.watcher import Options
 
 NAME = "region"
-
-
-def note(reason: str) -> None:
-    notes.note(NAME, "torch", reason)
+_EDGES_PER_NODE = 64
+_PER_NODE: dict[str, Callable[..., Tensor]] = {"linear": dense.linear, "relu": dense.relu}
 
 
 @lru_cache(maxsize=1024)
@@ -25,21 +27,48 @@ def _refusals(outputs: tuple[Node, ...], saves_memory: bool) -> list[str]:
     return []
 
 
+@lru_cache(maxsize=8)
+def _any_graph(edges: int, device: torch.device) -> Graph:
+    with plain_tensors():
+        ids = torch.arange(edges, dtype=torch.int32, device=device) // _EDGES_PER_NODE
+        return Graph.from_edge_index(ids.repeat(2, 1), edges // _EDGES_PER_NODE + 2)
+
+
 class Regions:
     """Those of one call. Its layers mostly share a graph."""
 
-    def __init__(self, saves_memory: bool) -> None:
-        self.saves_memory = saves_memory
+    def __init__(self, options: Options) -> None:
+        self.options, self.saves_memory = options, options.prefer == "memory"
         self._graphs: list[tuple[Tensor, Tensor, Any, Graph]] = []
 
-    def __call__(
+    def note(self, reason: str) -> None:
+        notes.note(NAME, "torch", reason)
+
+    def serves_nodes(self) -> bool:
+        return current_key(HOST) == "cpu" and find_compiler() is not None and not torch._C._len_torch_dispatch_stack()
+
+    def per_node(self, name: str) -> Callable[..., Tensor] | None:
+        return _PER_NODE.get(name)
+
+    def on_edges(
         self, sources: Tensor, targets: Tensor, size: tuple[int, int], outputs: Sequence[Node], inputs: list[Tensor]
+    ) -> list[Tensor]:
+        return self._evaluate(NAME, lambda: self._graph(sources, targets, size), outputs, inputs)
+
+    def on_rows(
+        self, name: str, count: int, device: torch.device, outputs: Sequence[Node], inputs: list[Tensor]
+    ) -> list[Tensor]:
+        make = _any_graph.__wrapped__ if torch.compiler.is_compiling() else _any_graph
+        return self._evaluate(name, lambda: make(count, device), outputs, inputs)
+
+    def _evaluate(
+        self, name: str, graph: Callable[[], Graph], outputs: Sequence[Node], inputs: list[Tensor]
     ) -> list[Tensor]:
         if refusals := _refusals(tuple(outputs), self.saves_memory):
             raise TraceError(refusals[0])
-        graph = self._graph(sources, targets, size)
+        made = graph()
         try:
-            return evaluate(graph, NAME, outputs, inputs, self.saves_memory)
+            return evaluate(made, name, outputs, inputs, self.saves_memory)
         except TraceError as error:
             refusals.append(str(error))
             raise

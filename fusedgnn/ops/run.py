@@ -65,7 +65,7 @@ def run_in_order(
         return execute_compiled(text, key, internal.index(graph), size, found, common, *tensors)
 
     if current.watcher is not None and not current.watcher.is_paused:
-        return current.watcher.beside(run_in_order, program, graph, operands, dtype, extents)
+        return current.watcher.beside(current.watcher.unseen, run_in_order, program, graph, operands, dtype, extents)
     structure = internal.structure(graph)
     try:  # the layers of a model repeat one another
         call = (text, dtype, extents, *map(_FORM, operands))

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import count
 from typing import Any
 
@@ -166,8 +166,12 @@ class Deferral(Recorder):
             for each in args
         ]
         call = Call(name, function, captured, kwargs and mapped(Tensor, self._captured, kwargs), in_place)
+        if name == "dropout":
+            call.kwargs = self.with_seed(name, args, call.kwargs)
         result = self._record(call)
-        if name in CONVERSIONS and result is captured[0].node:
+        if "seed" in call.kwargs:
+            call.function = partial(self._replay_dropout, result, in_place)
+        elif name in CONVERSIONS and result is captured[0].node:
             return first
         if in_place:
             written = Value(result, call)
@@ -184,6 +188,13 @@ class Deferral(Recorder):
 
     def _record(self, call: Call) -> Any:
         return node_of(self.describe_call(call.name, call.args, call.kwargs, call.in_place))
+
+    def _replay_dropout(
+        self, dropout: Node, in_place: bool, tensor: Tensor, *_: Any, seed: Tensor, **__: Any
+    ) -> Tensor:
+        """With the program's own mask, which results that are already computed may have used."""
+        (factor,) = self.evaluate([nodes.factors_of(dropout, input_node(0, (), "param", seed.dtype))], [seed])
+        return tensor.mul_(factor) if in_place else tensor * factor
 
     def _may_overwrite(self, value: Value) -> bool:
         shared = any(other is not value and other.root is value.root for other in self._alive(real_too=True))

@@ -31,8 +31,7 @@ if TYPE_CHECKING:
 GATHER, SCATTER = "fg.gather", "fg.scatter"
 _TABLE_COPIES = 8  # that a kernel sums a table's gradient in
 _FEW_ROWS, _MANY_ROWS = 1, 16  # of a table, per edge
-_EDGES_PER_ROW = 64
-_PRODUCTS = ("linear", "matmul", "mm", "bmm", "einsum", "bilinear")
+PRODUCTS = ("linear", "matmul", "mm", "bmm", "einsum", "bilinear")
 
 
 class End(NamedTuple):
@@ -94,7 +93,7 @@ class EdgeSet(Deferral):
                 raise TraceError("an autograd.Function takes a per-edge tensor")
             return self._put_off(*operation_of(name), function, args, kwargs)
         except TraceError as error:
-            self.compute([each.value for each in lazies if each.recorder is self], str(error))
+            self.compute([each.value for each in lazies if self._is_ours(each)], str(error))
         return self.watcher.call_now(name, function, *mapped(Lazy, real, (args, kwargs)))
 
     def _put_off(self, name: str, in_place: bool, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -103,20 +102,29 @@ class EdgeSet(Deferral):
             return function(*mapped(Lazy, of_same_form, args), **mapped(Lazy, of_same_form, kwargs))
         drops = name == "dropout" and is_random(*args, **kwargs)
         if drops or (name == "batch_norm" and kwargs.get("training")):
-            if not self._is_ours(first) or first.value.node.domain == "row" or len(_ids_of(pending([first.value]))) < 2:
-                raise TraceError(f"{name} is faster in torch unless it is of a value of both ends")
-            if drops:
+            if not (self._is_ours(first) and self._is_worth_a_pass(first.value)):
+                raise TraceError(f"{name} is faster by itself unless it is of a value of both ends")
+            if drops and self.watcher.options.exact_dropout:
                 return self._dropout(in_place or bool(kwargs.get("inplace")), function, args, kwargs)
+            self.watcher.fuses |= drops  # so that the same code draws the same way again
         return super()._put_off(name, in_place, function, self.watcher.with_free_numbers(name, args), kwargs)
 
+    def _is_worth_a_pass(self, value: Value) -> bool:
+        return value.node.domain != "row" and len(_ids_of(pending([value]))) > 1
+
     def _dropout(self, in_place: bool, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """Torch draws the mask, now: the code may not be about a graph at all, and then must keep its results."""
+        """Torch draws the mask, now, as it would have."""
         if not args or not args[0].is_floating_point():
             raise TraceError("dropout of integers, or of an argument that is given by name")
-        if any(each.op in ("permute", "moved") for each in tape.walk([args[0].value.node])):
+        transposes = any(each.op in ("permute", "moved") for each in tape.walk([args[0].value.node]))
+        per_edge = [each for each in self.inputs if each.dim() > 1 and "edge" in self.domains_with(each.shape[0])]
+        if transposes or any(each.stride(0) == 1 < each.shape[-1] for each in per_edge):
             raise TraceError("dropout of a transposed value, whose mask follows its layout in memory")
-        ones = torch.ones(args[0].shape, dtype=args[0].dtype, device=self.device)
-        mask = function(ones, *args[1:], **kwargs)
+        rate, mask = kwargs.get("p"), torch.empty(args[0].shape, dtype=args[0].dtype, device=self.device)
+        if self.watcher.is_eager and mask.is_cpu and type(rate) is float and 0 < rate < 1:
+            mask.bernoulli_(1 - rate).div_(1 - rate)
+        else:
+            mask = function(mask.fill_(1), *args[1:], **kwargs)
         return args[0].mul_(mask) if in_place else args[0] * mask
 
     def _record(self, call: Call) -> Any:
@@ -277,7 +285,7 @@ class EdgeSet(Deferral):
             cone = set(pending(stored))
             for value in set(live) - stored:
                 own = cone.intersection(_pending_until(value, stored))
-                is_costly = any(each.call.name in _PRODUCTS for each in pending(own))  # type: ignore[union-attr]
+                is_costly = any(each.call.name in PRODUCTS for each in pending(own))  # type: ignore[union-attr]
                 if value.root in cone or (own and (is_costly or value.node.domain == "row")):
                     wanted.append(value)
         return stored
@@ -338,10 +346,8 @@ class EdgeSet(Deferral):
 
     def _by_kernels(self, outputs: Sequence[tape.Node], inputs: list[Tensor]) -> list[Tensor]:
         if all(each.domain in ("edge", "param", "table") and each.op != "ids" for each in tape.walk(outputs)):
-            ids = torch.arange(self.counts["edge"], device=self.device) // _EDGES_PER_ROW  # any graph will do
-            source = target = End(Value(None, None, real=ids), self.counts["edge"] // _EDGES_PER_ROW + 2)  # type: ignore[arg-type]
-        else:
-            source, target = (self.ends.get(end) or next(iter(self.ends.values())) for end in tape.ENDS)
+            return self.watcher.evaluate_rows("region", self.counts["edge"], self.device, outputs, inputs)
+        source, target = (self.ends.get(end) or next(iter(self.ends.values())) for end in tape.ENDS)
         return self.watcher.evaluate(source, target, outputs, inputs)
 
     def _replay(self, value: Value) -> None:

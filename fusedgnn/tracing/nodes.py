@@ -131,10 +131,10 @@ def in_full(each: Node) -> Node:
     return each.then("expand", domain="edge") if each.domain in ENDS else each
 
 
-def factors_of(dropout: Node) -> Node:
+def factors_of(dropout: Node, seed: Node) -> Node:
     """What a dropout multiplies its argument by."""
     inner = unmoved(dropout)
-    return moved(inner.but(args=(filled(1, inner.shape, "edge", inner.dtype), *inner.args[1:])), edges_dim(dropout))
+    return moved(inner.but(args=(filled(1, inner.shape, "edge", inner.dtype), seed, inner.args[2])), edges_dim(dropout))
 
 
 def check_pieces(name: str, count: int) -> None:

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -19,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from fusedgnn.tracing import effects, nodes, tape
 from fusedgnn.tracing.deferral import Call, Deferral, Value, input_node, operation_of, pending, real
 from fusedgnn.tracing.lazy import FUNCTION, Lazy, found, mapped, name_of
-from fusedgnn.tracing.tape import Node, TraceError
+from fusedgnn.tracing.tape import TraceError
 
 _BYPASSED = "a kept or hooked per-edge tensor misses part of its gradient in this call"
 
@@ -140,18 +139,6 @@ class Recording(Deferral, TorchFunctionMode):
                 sums = function(messages.new_zeros(first.shape, dtype=first.dtype), *args[1:], **kwargs)
                 return first.add_(sums) if in_place else first + sums
         return super()._put_off(name, in_place, function, args, kwargs)
-
-    def _record(self, call: Call) -> Any:
-        if call.name == "dropout" and "seed" not in call.kwargs:
-            call.kwargs = self.with_seed(call.name, call.args, call.kwargs)
-            if "seed" in call.kwargs:
-                call.function = partial(self._replay_dropout, super()._record(call), call.in_place)
-        return super()._record(call)
-
-    def _replay_dropout(self, dropout: Node, in_place: bool, tensor: Tensor, *_: Any, **__: Any) -> Tensor:
-        """With the program's own mask, which results that are already computed may have used."""
-        (factor,) = self.evaluate([nodes.factors_of(dropout)], self.inputs)
-        return tensor.mul_(factor) if in_place else tensor * factor
 
     def _apply_function(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Only a recording that cannot stop goes on: with the arguments stored, and stand-ins for the results."""

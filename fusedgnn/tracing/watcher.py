@@ -7,16 +7,17 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from fusedgnn.tracing import effects, spellings, winners
+from fusedgnn.tracing import chains, effects, spellings, winners
 from fusedgnn.tracing.deferral import Value, of_same_form, operation_of, real
 from fusedgnn.tracing.edge_set import EdgeSet, End
 from fusedgnn.tracing.lazy import METADATA, Lazy, found, mapped, name_of
+from fusedgnn.tracing.operations import is_random
 from fusedgnn.tracing.spellings import Gather, Scatter
 from fusedgnn.tracing.tape import Node, TraceError
 
@@ -30,6 +31,8 @@ _FILLS = {"zeros": 0.0, "ones": 1.0, "full": None}
 _FILLED_BY = {form.format(name): value for name, value in _FILLS.items() for form in ("{}", "new_{}", "{}_like")}
 _REFILLS = {"zero": 0.0, "fill": None}
 _CONVERSIONS = ("to", "type_as", "cuda", "cpu", "float", "double")
+_PER_NODE = chains.STARTS | {"linear", "relu"}
+_CHAIN_TYPES = (torch.float32, torch.float64)
 _EXACT = (0, 1, math.inf, -math.inf)  # in every type
 _READ_ONLY_THE_FORM = (
     "new_zeros",
@@ -42,7 +45,36 @@ _READ_ONLY_THE_FORM = (
     "randn_like",
 )
 
-Evaluate = Callable[[Tensor, Tensor, tuple[int, int], Sequence[Node], list[Tensor]], list[Tensor]]
+
+class Options(NamedTuple):
+    """Those of `accelerate`."""
+
+    prefer: str = "speed"
+    exact_dropout: bool = True
+
+
+class Kernels(Protocol):
+    """What a watcher runs its findings on."""
+
+    options: Options
+
+    def on_edges(
+        self, sources: Tensor, targets: Tensor, size: tuple[int, int], outputs: Sequence[Node], inputs: list[Tensor]
+    ) -> list[Tensor]: ...
+
+    def on_rows(
+        self, name: str, count: int, device: torch.device, outputs: Sequence[Node], inputs: list[Tensor]
+    ) -> list[Tensor]:
+        """For a tape that has no ends."""
+
+    def serves_nodes(self) -> bool:
+        """Whether work per node on the CPU is better done here than by torch."""
+
+    def per_node(self, name: str) -> Callable[..., Tensor] | None:
+        """What stands in for one of torch's functions on a large matrix."""
+
+    def note(self, reason: str) -> None:
+        """Why something was left to torch."""
 
 
 class _Current(threading.local):
@@ -56,8 +88,6 @@ class Watcher(TorchFunctionMode):
     """One call of a model.
 
     Args:
-        by_kernels: Gives the tensors of some nodes, from the sources, the targets, their counts and the inputs.
-        note: Is told why something was left to torch.
         frame: The caller of the code that is watched.
         edge_counts: A Linear over this many rows may be the start of a region.
 
@@ -67,16 +97,10 @@ class Watcher(TorchFunctionMode):
 
     is_eager = True
 
-    def __init__(
-        self,
-        by_kernels: Evaluate,
-        note: Callable[[str], None],
-        frame: FrameType | None,
-        edge_counts: Sequence[int] = (),
-        saves_memory: bool = False,
-    ) -> None:
-        self.by_kernels, self.note, self.frame, self.edge_counts = by_kernels, note, frame, list(edge_counts)
-        self.fewest_values = 0 if saves_memory else FEWEST_VALUES
+    def __init__(self, kernels: Kernels, frame: FrameType | None, edge_counts: Sequence[int] = ()) -> None:
+        self.kernels, self.note, self.options = kernels, kernels.note, kernels.options
+        self.frame, self.edge_counts, self.has_graph = frame, list(edge_counts), bool(edge_counts)
+        self.fewest_values = 0 if self.options.prefer == "memory" else FEWEST_VALUES
         self.context = effects.context()
         self.puts_off = self.fuses = self.is_paused = False
         self._sets: list[EdgeSet] = []
@@ -126,12 +150,21 @@ class Watcher(TorchFunctionMode):
     def beside(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call code of this library's that has a graph already, with real tensors."""
         args, kwargs = mapped(Lazy, lambda each: real(each) if self._owns(each) else each, (args, kwargs))
+        self.has_graph = True
         with self.paused():
             return function(*args, **kwargs)
+
+    def unseen(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Call code that writes to none of its tensors, though it takes their addresses."""
+        if not (self.is_eager and all(map(self.is_plain, found(Tensor, args)))):
+            return function(*args)
+        with torch._C.DisableTorchFunction():
+            return function(*args)
 
     def has_wide_value(self, values: Any) -> bool:
         """Whether a tensor among them is per edge, not yet computed, and large enough that it had better never be."""
         waiting = [each for each in found(Lazy, values) if self._owns(each) and each.known is None]
+        waiting = [each for each in waiting if type(each.recorder) is not chains.Chain]
         return any(not _is_per_node(each) and math.prod(each.value.node.shape) > _NARROW for each in waiting)
 
     @effects.never_compiled
@@ -177,6 +210,10 @@ class Watcher(TorchFunctionMode):
                     edges.before_use(found(Tensor, (args, kwargs)))
             if written := effects.written(spelled, in_place, args, kwargs):
                 self._before_write(written)
+        if self.has_graph and name in _PER_NODE and not (in_place or self.is_paused) and args:
+            with self.paused():
+                if (result := self._per_node(name, function, args, kwargs)) is not None:
+                    return result
         result = function(*args, **kwargs)
         if filled is not None and (result.dtype is args[0].dtype or filled in _EXACT):
             self._note_constant(result, filled)
@@ -237,6 +274,24 @@ class Watcher(TorchFunctionMode):
         edges = self._edge_set(x)
         return edges._put_off("linear", False, function, (edges.adopt(x), *rest), kwargs)
 
+    def _per_node(self, name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+        x, draws = args[0], name == "dropout"
+        if not (self.is_eager and self.is_plain(x) and x.dim() == 2 and x.is_cpu and x.dtype in _CHAIN_TYPES):
+            return None
+        if x.numel() < (chains.FEWEST_DRAWS if draws else chains.FEWEST_VALUES) or not x.is_contiguous():
+            return None
+        if kwargs.get("inplace") or (draws and (self.options.exact_dropout or not is_random(*args, **kwargs))):
+            return None
+        if effects.context() != self.context or torch.is_autocast_enabled("cpu") or not self.kernels.serves_nodes():
+            return None
+        if stand_in := self.kernels.per_node(name):
+            self.fuses = True
+            return None if kwargs.keys() - {"inplace"} else stand_in(*args)
+        try:
+            return self._edge_set(x, chains.Chain).start(name, function, args, kwargs)
+        except TraceError:
+            return None
+
     def _gather(self, gather: Gather) -> Tensor | None:
         table, ids, wraps, within = gather
         is_usable = self._owns(table) or self.is_plain(table)
@@ -260,7 +315,9 @@ class Watcher(TorchFunctionMode):
         start, ids, values = scatter[:3]
         if not self._owns(values) or values.known is not None or _is_per_node(values):  # type: ignore[attr-defined]
             return None
-        edges, constant = values.recorder, self._constant_of(start)  # type: ignore[attr-defined]
+        if type(values.recorder) is chains.Chain:  # type: ignore[attr-defined]
+            return None
+        edges, constant = values.recorder, self._constant_of(start)
         adds = constant is None and scatter.reduce == "sum" and scatter.include_self
         if not (adds or constant is not None):
             raise TraceError(f"a scatter with reduce={scatter.reduce} onto a tensor that is not freshly filled")
@@ -279,18 +336,19 @@ class Watcher(TorchFunctionMode):
         del self._constants[id(start)]
         return self.replace(start, result) if in_place else result
 
-    def _edge_set(self, like: Tensor) -> EdgeSet:
+    def _edge_set(self, like: Tensor, kind: type[EdgeSet] = EdgeSet) -> Any:
         self.puts_off, modes = True, effects.modes(like.device.type)
         for edges in self._sets:
             if (
-                edges._modes == modes
+                type(edges) is kind
+                and edges._modes == modes
                 and edges.device == like.device
                 and self.are_equal(edges.counts["edge"], like.shape[0])
             ):
                 return edges
         if len(self._sets) >= _REMEMBERED:
             self._sets = [edges for edges in self._sets if edges._pending()]
-        self._sets.append(EdgeSet(self, like.shape[0], like.device))
+        self._sets.append(kind(self, like.shape[0], like.device))
         return self._sets[-1]
 
     def _index(self, ids: Tensor, rows: Any) -> Value | None:
@@ -310,8 +368,13 @@ class Watcher(TorchFunctionMode):
         return found[0] if bounds is None or 0 <= bounds[0] <= bounds[1] < rows else None
 
     def evaluate(self, source: End, target: End, outputs: Sequence[Node], inputs: list[Tensor]) -> list[Tensor]:
-        tensors = self.by_kernels(source.ids.real, target.ids.real, (source.rows, target.rows), outputs, inputs)
-        self.fuses = True
+        size = source.rows, target.rows
+        tensors = self.unseen(self.kernels.on_edges, source.ids.real, target.ids.real, size, outputs, inputs)
+        self.fuses = self.has_graph = True
+        return tensors
+
+    def evaluate_rows(self, *args: Any) -> list[Tensor]:
+        tensors, self.fuses = self.unseen(self.kernels.on_rows, *args), True
         return tensors
 
     # What differs under the compiler, where sizes are symbols and tensors hold no data

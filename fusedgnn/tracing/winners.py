@@ -1,4 +1,4 @@
-"""torch-scatter's `scatter_max` and `scatter_min`. Its other functions are written in torch, so are seen as they are."""
+"""torch-scatter's `scatter_max` and `scatter_min`. Its other functions are plain torch, so are seen as they are."""
 
 from collections.abc import Callable
 from functools import partial

@@ -12,7 +12,8 @@ import fusedgnn as fg
 from fusedgnn.backends import selection
 from fusedgnn.backends.reference import interpret
 from fusedgnn.nn.compiling import fused
-from fusedgnn.tracing import watcher
+from fusedgnn.ops.regions import Regions
+from fusedgnn.tracing import chains, watcher
 from tests.random_layers import random_case
 from tests.random_models import random_model
 
@@ -114,6 +115,8 @@ def interpreted(monkeypatch):
 @pytest.fixture
 def tiny_graphs_fuse(monkeypatch):
     monkeypatch.setattr(watcher, "FEWEST_VALUES", 0)
+    monkeypatch.setattr(chains, "FEWEST_VALUES", 1)
+    monkeypatch.setattr(Regions, "serves_nodes", lambda self: True)
 
 
 @pytest.mark.needs_c

@@ -49,7 +49,9 @@ def default_schedule(step: TypedPass, kind: GraphKind) -> Schedule:
     if columns * far_bytes < caches.l2 and not step.needs_edge_ids:
         prefetch = 0
     stream = rows * sum(buffer.bytes for buffer in step.streamed) > caches.l3 / 4
-    return Schedule(DEFAULT_TILE, specialised, block, prefetch, 0, stream)
+    # The order is looked for only once the graph has been used enough to pay for that.
+    ordered = step.may_reorder and rows == columns and columns * gathered > caches.l3
+    return Schedule(DEFAULT_TILE, specialised, block, prefetch, 0, stream, ordered)
 
 
 def _power_of_two(value: float, least: int, most: int) -> int:
