@@ -135,12 +135,12 @@ class EdgeSet(Deferral):
             args = [args[0].real, *args[1:]]
         return node_of(self.describe_call(call.name, args, call.kwargs, call.in_place))
 
-    def _record_again(self) -> None:
+    def _record_again(self, also: Sequence[Value] = ()) -> None:
         """From fresh slots, so that each layer of a model gives the same tape."""
         self._forget_tape()
         self._is_stale = False
         with effects.restored(self._modes, self.device.type):
-            for value in self._pending():
+            for value in pending([*self._alive(), *self._moments(), *also]):
                 try:
                     result = self._record(value.call)  # type: ignore[arg-type]
                     value.node = result if value.position is None else result[value.position]
@@ -298,7 +298,7 @@ class EdgeSet(Deferral):
         if not self._pays(cone, outputs):
             return False
         self._choose_ends(cone, live)
-        self._record_again()
+        self._record_again(outputs)  # whose lazy tensors the garbage collector may have taken by now
         if self._unrecorded.intersection(cone):
             return False
         if large := [value for value in cone if self._is_faster_copied(value, cone)]:
