@@ -24,6 +24,7 @@ nav:
   - Models:
       - layers.md
       - custom-layers.md
+      - whole-models.md
       - operations.md
       - differences.md
   - Training:

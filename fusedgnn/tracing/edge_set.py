@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from fusedgnn.tracing.watcher import Watcher
 
 GATHER, SCATTER = "fg.gather", "fg.scatter"
+NARROW = 4  # values per edge, such as a weight or an offset, that are not worth a word
 _TABLE_COPIES = 8  # that a kernel sums a table's gradient in
 _FEW_ROWS, _MANY_ROWS = 1, 16  # of a table, per edge
 PRODUCTS = ("linear", "matmul", "mm", "bmm", "einsum", "bilinear")
@@ -293,7 +294,7 @@ class EdgeSet(Deferral):
     def _fuse(self, outputs: list[Value], live: list[Value], reason: str) -> bool:
         """Whether kernels have computed the outputs, or torch a part of them. If not, they are for torch."""
         cone = pending(outputs)
-        if reason and any(value.node.domain != "row" for value in outputs) and _ids_of(cone):
+        if reason and any(v.node.domain != "row" and math.prod(v.node.shape) > NARROW for v in outputs) and _ids_of(cone):
             self.watcher.note(reason)
         if not self._pays(cone, outputs):
             return False

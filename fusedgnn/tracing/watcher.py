@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from fusedgnn.tracing import chains, effects, spellings, winners
 from fusedgnn.tracing.deferral import Value, of_same_form, operation_of, real
-from fusedgnn.tracing.edge_set import EdgeSet, End
+from fusedgnn.tracing.edge_set import NARROW, EdgeSet, End
 from fusedgnn.tracing.lazy import METADATA, Lazy, found, mapped, name_of
 from fusedgnn.tracing.operations import is_random
 from fusedgnn.tracing.spellings import Gather, Scatter
@@ -25,7 +25,6 @@ from fusedgnn.tracing.tape import Node, TraceError
 FEWEST_VALUES = 1 << 16
 _USUAL_WIDTH = 64  # that a narrow gather is taken to grow to
 _FEWEST_PER_EDGE = 4
-_NARROW = 8  # values per edge
 _REMEMBERED = 8  # indices, constants and edge sets
 _FILLS = {"zeros": 0.0, "ones": 1.0, "full": None}
 _FILLED_BY = {form.format(name): value for name, value in _FILLS.items() for form in ("{}", "new_{}", "{}_like")}
@@ -165,7 +164,7 @@ class Watcher(TorchFunctionMode):
         """Whether a tensor among them is per edge, not yet computed, and large enough that it had better never be."""
         waiting = [each for each in found(Lazy, values) if self._owns(each) and each.known is None]
         waiting = [each for each in waiting if type(each.recorder) is not chains.Chain]
-        return any(not _is_per_node(each) and math.prod(each.value.node.shape) > _NARROW for each in waiting)
+        return any(not _is_per_node(each) and math.prod(each.value.node.shape) > NARROW for each in waiting)
 
     @effects.never_compiled
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -301,7 +300,7 @@ class Watcher(TorchFunctionMode):
         if rows == 0:
             return None
         if not self.is_worth_fusing(count, max(self.estimate(table.numel()) // rows, _USUAL_WIDTH)):
-            self._too_small.add(count)
+            self._too_small.update([count] * (self.estimate(table.numel()) > rows * NARROW))
             return None
         indices = [self._index(each, table.shape[0]) for each in (ids.unbind(1) if ids.dim() == 2 else [ids])]
         if None in indices:

@@ -1,6 +1,7 @@
 """Models with no `MessagePassing`: what fuses, and what their code can see of it."""
 
 import copy
+import gc
 import io
 import threading
 import warnings
@@ -16,6 +17,7 @@ from torch_geometric.utils import scatter, softmax
 import fusedgnn as fg
 from fusedgnn.bench import plain, plain_models
 from fusedgnn.tracing import watcher
+from fusedgnn.tracing.edge_set import EdgeSet
 
 NODES, EDGES, WIDTH = 30, 200, 8
 pytestmark = pytest.mark.filterwarnings("ignore:index_reduce")
@@ -293,6 +295,22 @@ def test_a_bad_index_raises_as_in_stock_and_leaves_nothing_behind(bad):
         fused(**given)
     assert torch._C._len_torch_function_stack() == 0
     check(mean, model=fused)
+
+
+def test_a_value_that_only_garbage_holds(monkeypatch):
+    def layer(x, edge_index, **_):
+        first = x[edge_index[0]].sin()
+        garbage = [x[edge_index[1]].cos() * x[0], first.sum(-1) * x[edge_index[1], 0]]
+        garbage.append(garbage)
+        return torch.zeros_like(x).index_add_(0, edge_index[1], first.exp())
+
+    choose_ends = EdgeSet._choose_ends
+    monkeypatch.setattr(EdgeSet, "_choose_ends", lambda *args: (gc.collect(1), choose_ends(*args)))
+    gc.disable()
+    try:
+        check(layer, model=fg.accelerate(layer))
+    finally:
+        gc.enable()
 
 
 def test_threads_share_a_model():
