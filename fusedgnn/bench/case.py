@@ -38,12 +38,14 @@ class Rival:
         memory: An upper estimate of the bytes that both take.
         needs: A module that may not be installed.
         restore: Puts the step's results in the caller's edge order. It is not timed.
+        only_if_named: Whether it runs only when `--peers` asks for it.
     """
 
     prepare: Callable[[], Step]
     memory: float
     needs: str | None = None
     restore: Callable[[Sequence[Tensor]], Sequence[Tensor]] = tuple
+    only_if_named: bool = False
 
 
 @dataclass(frozen=True)

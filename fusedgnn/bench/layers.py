@@ -1,6 +1,7 @@
 """One training step of a three-layer model, built from fusedgnn's layers and from PyG's."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from importlib import import_module
 from itertools import cycle, pairwise
 from types import ModuleType
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 from torch_geometric.nn.conv.gcn_conv import gcn_norm
 from torch_geometric.utils import subgraph
 
-from fusedgnn.bench import checks
+from fusedgnn.bench import checks, products
 from fusedgnn.bench.case import FLOAT_BYTES, HEADS, OURS, Case, Rival, Spec, Step
 from fusedgnn.bench.workload import Csr, Workload
 from fusedgnn.graph import cache
@@ -66,7 +67,13 @@ def _network(layers: ModuleType, spec: Spec, **options: Any) -> nn.ModuleList:
     return nn.ModuleList(convolution(*pair, heads) for pair, heads in zip(widths, (HEADS, HEADS, 1), strict=True))
 
 
-def _training_step(network: nn.ModuleList, batches: Sequence[Batch]) -> Step:
+def _scores(network: nn.ModuleList, x: Tensor, graph: Any, **edge_data: Tensor) -> Tensor:
+    for depth, convolution in enumerate(network):
+        x = convolution(x.relu() if depth else x, graph, **edge_data)
+    return x
+
+
+def _training_step(network: nn.ModuleList, batches: Sequence[Batch], scores: Callable[..., Tensor] = _scores) -> Step:
     optimiser = torch.optim.Adam(network.parameters())
     # In order of name: two libraries may register the same parameters in different orders.
     parameters = [parameter for _, parameter in sorted(network.named_parameters())]
@@ -77,8 +84,7 @@ def _training_step(network: nn.ModuleList, batches: Sequence[Batch]) -> Step:
         if len(batches) > 1:
             cache.clear()  # a shuffled batch never comes back in real training
         optimiser.zero_grad()
-        for depth, convolution in enumerate(network):
-            x = convolution(x.relu() if depth else x, graph, **edge_data)
+        x = scores(network, x, graph, **edge_data)
         F.cross_entropy(x, labels).backward()
         optimiser.step()
         return x.detach(), torch.cat([each.grad.flatten() for each in parameters if each.grad is not None])
@@ -128,6 +134,19 @@ def build(spec: Spec, work: Workload) -> Case:
         matrix = csr.matrix(weight[csr.order])
         return _training_step(network(stock_layers, normalize=False), [first._replace(graph=matrix)])
 
+    def prepare_compiled() -> Step:
+        torch._dynamo.reset()
+        # With more threads Inductor scatters by atomics, which is several times slower.
+        options: dict[str, Any] = {"cpp.threads": 1} if first.x.is_cpu else {}
+        return _training_step(network(stock_layers), batches, torch.compile(_scores, options=options))
+
+    def by_product(make: Callable[[Tensor, Tensor, int], products.Product]) -> Step:
+        if spec.model == "gcn":
+            edges, weight = gcn_norm(first.graph, num_nodes=work.num_nodes)
+        else:
+            edges, weight = first.graph, 1 / torch.bincount(first.graph[1])[first.graph[1]]
+        return _training_step(network(stock_layers), batches, partial(products.scores, make(edges, weight, work.num_nodes)))
+
     def spot_check() -> None:
         """Of the first layer alone: three of them reach most of a graph from any sample."""
         fused, stock = network(fused_layers)[0], network(stock_layers)[0].double()
@@ -154,4 +173,9 @@ def build(spec: Spec, work: Workload) -> Case:
     }
     if spec.model == "gcn" and work.graph_of is None:
         rivals["pyg-csr"] = Rival(prepare_normalised, lean)
+    if work.graph_of is None and first.x.is_cpu:
+        rivals["pyg-compiled"] = Rival(prepare_compiled, unfused, only_if_named=True)
+        if spec.model in ("gcn", "sage-mean"):
+            rivals["csr"] = Rival(partial(by_product, products.by_csr), lean, only_if_named=True)
+            rivals["dgl"] = Rival(partial(by_product, products.by_dgl), lean, "dgl", only_if_named=True)
     return Case(rivals, spot_check, kinked=True, heads=HEADS if model.attends else 1)

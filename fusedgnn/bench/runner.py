@@ -61,7 +61,7 @@ def _checked_steps(case: Case, method: Method, row: dict[str, Any]) -> dict[str,
         ours = steps[OURS]()
     row["output_bytes"] = sum(tensor.nbytes for tensor in ours)
     for name, rival in case.rivals.items():
-        if name == OURS or (method.peers is not None and name not in method.peers):
+        if name == OURS or (rival.only_if_named if method.peers is None else name not in method.peers):
             continue
         if obstacle := _obstacle(rival):
             row["rivals"][name] = obstacle

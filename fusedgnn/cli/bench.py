@@ -89,8 +89,8 @@ def _run(
         Option(
             help="none, or some of: torch-csr (csr @ x), torch-reduce (torch.sparse.mm with a reduction), pyg (gather "
             "and scatter), pyg-csr, pyg-split (the first Linear split by hand), pyg-compiled, torch-sparse, scipy; "
-            "for plain: eager, inductor, fusedgnn-compiled, message-passing. "
-            "Default: all that apply."
+            "for plain: eager, inductor, fusedgnn-compiled, message-passing. Default: all that apply. "
+            "For layers, only when named: pyg-compiled, csr (by hand, with its transpose built ahead), dgl."
         ),
     ] = None,
     threads: Annotated[str | None, Option(help="Thread counts, as in 1,2. Default: torch's choice.")] = None,
