@@ -15,7 +15,11 @@ from common import GENERATED, ROOT, located
 RELEASE = "b2281f6"
 THREE = ("amazon-photo.npz", "pubmed", "ego-twitter.mtx.gz")
 CASES = [
-    *((model, graph, False) for model in ("gcn-norm-dropout", "gcn", "sage", "gat", "gatv2", "transformer") for graph in THREE),
+    *(
+        (model, graph, False)
+        for model in ("gcn-norm-dropout", "gcn", "sage", "gat", "gatv2", "transformer")
+        for graph in THREE
+    ),
     ("gcn", "cora", True),
     ("gcn", "pubmed", True),
     ("gcn", GENERATED, False),
@@ -98,8 +102,12 @@ def main(wanted):
         subprocess.run(["tar", "-xC", release], input=archive, check=True)
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         command = [sys.executable, __file__, "--serve"]
-        workers = [subprocess.Popen(command, env=os.environ | {"PYTHONPATH": str(home)}, **pipes) for home in (release, ROOT)]
-        print("| Model | Graph | Release ms | Now ms | Speed-up | Release MiB | Now MiB |\n|---|---|--:|--:|--:|--:|--:|")
+        workers = [
+            subprocess.Popen(command, env=os.environ | {"PYTHONPATH": str(home)}, **pipes) for home in (release, ROOT)
+        ]
+        print(
+            "| Model | Graph | Release ms | Now ms | Speed-up | Release MiB | Now MiB |\n|---|---|--:|--:|--:|--:|--:|"
+        )
         for name, graph, own_features in [case for case in CASES if not wanted or set(wanted) <= set(case)]:
             peaks = [ask(worker, json.dumps([name, graph, own_features])) / 2**20 for worker in workers]
             rounds = [[ask(worker) for worker in workers] for _ in range(3 if graph == GENERATED else 7)]

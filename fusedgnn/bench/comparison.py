@@ -1,21 +1,26 @@
 """`compare`: a user's own model, run as written and accelerated."""
 
 import copy
+import random
 import statistics
 import sys
 import warnings
 from collections import Counter
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, fields, is_dataclass
+from functools import lru_cache, partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import Module
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_map
 from torch_geometric.data.data import BaseData
 
 from fusedgnn.backends.log import Entry, explain
+from fusedgnn.backends.pool import empty_cache
 from fusedgnn.bench import memory
 from fusedgnn.bench.timing import interleave
 from fusedgnn.nn import accelerate, restore, watching
@@ -74,9 +79,10 @@ def _described(entry: Entry) -> str:
 class _Side:
     """A copy of the model with its own copy of the inputs, since a model may write to either."""
 
-    def __init__(self, model: Any, convert: Callable[[Any], Any], inputs: Any) -> None:
-        self.model, self.inputs = convert(_stock_copy(model)), tree_map(_copied, inputs)
-        self.tensors = _tensors_in((self.inputs, list(self.model.parameters()) if isinstance(model, Module) else []))
+    def __init__(self, owner: Any, method: str | None, convert: Callable[[Any], Any], inputs: Any) -> None:
+        self.model, self.inputs = convert(_stock_copy(owner)), _mapped(_copied, inputs)
+        self.call = getattr(self.model, method) if method else self.model
+        self.tensors = _tensors_in((self.inputs, list(self.model.parameters()) if isinstance(owner, Module) else []))
         self.gpus = sorted({each.get_device() for each in self.tensors if each.is_cuda})
 
     def step(self) -> list[Tensor]:
@@ -86,21 +92,27 @@ class _Side:
         return [*outputs, *gradients]
 
     def results(self) -> tuple[list[Tensor], list[Tensor]]:
-        args, kwargs = tree_map(_writable, self.inputs)
-        outputs = _tensors_in(self.model(*args, **kwargs))
+        args, kwargs = _mapped(_writable, self.inputs)
+        outputs = _tensors_in(self.call(*args, **kwargs))
         learned = [each for each in self.tensors if each.requires_grad]
         if not learned or not (varying := [each for each in outputs if each.requires_grad]):
             return outputs, []
-        # Unequal weights, since a plain sum has no gradient behind a softmax or a normalisation.
-        loss: Any = sum((each * _ramp(each)).real.sum() for each in varying)
-        return outputs, list(torch.autograd.grad(loss, learned, materialize_grads=True))
+        if isinstance(self.model, Module):  # a reentrant checkpoint takes no list of inputs
+            torch.autograd.backward(varying, list(map(_weights, varying)))
+        else:  # whose own parameters are not copies
+            torch.autograd.backward(varying, list(map(_weights, varying)), inputs=learned)
+        gradients = [torch.zeros_like(each) if each.grad is None else each.grad for each in learned]
+        for each in learned:
+            each.grad = None
+        return outputs, gradients
 
     def seeded(self) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
         """With the states that it leaves torch's generators in. Both sides start from the same."""
-        with torch.random.fork_rng(self.gpus):
+        with _same_random_numbers(self.gpus):
             return *self.results(), [torch.get_rng_state(), *map(torch.cuda.get_rng_state, self.gpus)]
 
     def peak_bytes(self) -> int:
+        empty_cache()
         if self.gpus:
             torch.cuda.reset_peak_memory_stats(self.gpus[0])
         before = torch.cuda.memory_allocated(self.gpus[0]) if self.gpus else memory.reset_peak()
@@ -108,8 +120,25 @@ class _Side:
         return max((torch.cuda.max_memory_allocated(self.gpus[0]) if self.gpus else memory.peak()) - before, 0)
 
 
-def _ramp(like: Tensor) -> Tensor:
-    return torch.linspace(1, 2, like.shape[-1], device=like.device) if like.dim() else like.new_ones(())
+@contextmanager
+def _same_random_numbers(gpus: list[int]) -> Iterator[None]:
+    states = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(gpus):
+            yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+
+
+def _weights(output: Tensor) -> Tensor:
+    """They differ along every dimension, since a plain sum has no gradient behind a softmax or a normalisation."""
+    return _waves(output.shape, output.dtype, output.device)
+
+
+@lru_cache(maxsize=8)
+def _waves(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.arange(1, shape.numel() + 1, dtype=torch.float64, device=device).sin().view(shape).to(dtype)
 
 
 def _stock_copy(model: Any) -> Any:
@@ -120,26 +149,34 @@ def _stock_copy(model: Any) -> Any:
     return restore(copy.deepcopy(model, {id(each): each.detach().clone() for each in held if not each.is_leaf}))
 
 
-def _copied(value: Any) -> Any:
-    if isinstance(value, BaseData):
-        return copy.copy(value).apply(_copied)
-    return value.detach().clone().requires_grad_(value.requires_grad) if isinstance(value, Tensor) else value
+def _copied(tensor: Tensor) -> Tensor:
+    leaf = tensor.detach().clone().requires_grad_(tensor.requires_grad)
+    leaf.had_a_history = not tensor.is_leaf  # type: ignore[attr-defined]
+    return leaf
 
 
-def _writable(value: Any) -> Any:
-    """Models often rebind `data.x`, and then could not be given the same object again."""
-    return copy.copy(value) if isinstance(value, BaseData) else value
+def _writable(tensor: Tensor) -> Tensor:
+    return tensor.clone() if tensor.had_a_history else tensor  # type: ignore[attr-defined]
+
+
+def _mapped(function: Callable[[Tensor], Any], value: Any) -> Any:
+    """In new containers: models often rebind `data.x`, and then could not be given the same object again."""
+
+    def of_leaf(leaf: Any) -> Any:
+        if isinstance(leaf, BaseData):
+            return copy.copy(leaf).apply(of_leaf)
+        if is_dataclass(type(leaf)):
+            leaf = copy.copy(leaf)
+            for field in fields(leaf):
+                object.__setattr__(leaf, field.name, _mapped(function, getattr(leaf, field.name)))
+        return function(leaf) if isinstance(leaf, Tensor) else leaf
+
+    return tree_map(of_leaf, value)
 
 
 def _tensors_in(value: Any) -> list[Tensor]:
     found: list[Tensor] = []
-    for leaf in tree_leaves(value):
-        if isinstance(leaf, Tensor):
-            found.append(leaf)
-        elif isinstance(leaf, (BaseData, Mapping)):
-            found += _tensors_in(leaf.to_dict() if isinstance(leaf, BaseData) else dict(leaf))
-        elif hasattr(type(leaf), "__dataclass_fields__"):
-            found += _tensors_in([getattr(leaf, name) for name in leaf.__dataclass_fields__])
+    _mapped(lambda tensor: found.append(tensor) or tensor, value)  # type: ignore[func-returns-value]
     return found
 
 
@@ -158,30 +195,34 @@ def _difference(stock: list[Tensor], fused: list[Tensor]) -> float:
 
 
 def compare(model: Callable[..., Any], /, *inputs: Any, **named_inputs: Any) -> Comparison:
-    """Run copies of a module or a function as written and accelerated, and print how they differ.
+    """Run a module, one of its methods or a function as written and accelerated, and print how the two differ.
 
-    The model, the inputs and torch's random state stay as they were. Under `torch.no_grad()` it compares inference.
+    The model, the inputs and the random state stay as they were. Under `torch.no_grad()` it compares inference.
     """
     if isinstance(model, type) or not callable(model):
         raise ValueError(f"model must be a torch.nn.Module or a function, not {type(model).__name__}")
-    model, given = getattr(model, "_orig_mod", model), (inputs, named_inputs)
-    options = watching.options_of(model)
-    stock = _Side(model, lambda each: each, given)
-    fused = _Side(model, lambda each: accelerate(each, **options._asdict()), given)
-    with torch.random.fork_rng(stock.gpus), warnings.catch_warnings():
+    method = model.__name__ if isinstance(getattr(model, "__self__", None), Module) else None
+    owner = model.__self__ if method else getattr(model, "_orig_mod", model)  # type: ignore[attr-defined]
+    side, options = partial(_Side, owner, method, inputs=(inputs, named_inputs)), watching.options_of(owner)
+    stock, fused = side(lambda each: each), side(partial(accelerate, **options._asdict()))
+    with _same_random_numbers(stock.gpus), warnings.catch_warnings():
         warnings.filterwarnings("ignore", watching.NOTHING_FUSED.format(".*").partition(";")[0])
         want, got = stock.seeded(), fused.seeded()
         if not want[0]:
             raise ValueError("the model returns no tensor, so there is nothing to compare")
         draws = options.exact_dropout and not torch.equal(want[2][0], torch.get_rng_state())
-        if in_eval_mode := getattr(model, "training", False) and not all(map(torch.equal, want[2], got[2])):
-            want, got = (_Side(model, lambda m, f=f: f(m).eval(), given).seeded() for f in (restore, accelerate))  # type: ignore[misc]
+        if in_eval_mode := getattr(owner, "training", False) and not all(map(torch.equal, want[2], got[2])):
+            want, got = (
+                side(Module.eval).seeded(),
+                side(lambda each: accelerate(each, prefer=options.prefer).eval()).seeded(),
+            )
         differences = _difference(want[0], got[0]), _difference(want[1], got[1]) if want[1] or got[1] else None
         del want, got
         with explain() as log:
             fused.step()
         peaks = (stock.peak_bytes(), fused.peak_bytes()) if stock.gpus or sys.platform == "linux" else None
         samples = interleave({"stock": stock.step, "fused": fused.step}, _SECONDS, _REPEATS)
+    _waves.cache_clear()
     seconds = statistics.median(samples["stock"]), statistics.median(samples["fused"])
     comparison = Comparison(*differences, seconds, peaks, tuple(log), in_eval_mode, draws)
     print(comparison)

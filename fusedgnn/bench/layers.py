@@ -145,7 +145,9 @@ def build(spec: Spec, work: Workload) -> Case:
             edges, weight = gcn_norm(first.graph, num_nodes=work.num_nodes)
         else:
             edges, weight = first.graph, 1 / torch.bincount(first.graph[1])[first.graph[1]]
-        return _training_step(network(stock_layers), batches, partial(products.scores, make(edges, weight, work.num_nodes)))
+        return _training_step(
+            network(stock_layers), batches, partial(products.scores, make(edges, weight, work.num_nodes))
+        )
 
     def spot_check() -> None:
         """Of the first layer alone: three of them reach most of a graph from any sample."""

@@ -21,7 +21,18 @@ from fusedgnn.bench.workload import Workload
 from fusedgnn.program.functions import REDUCERS
 
 _PLAIN_PEERS = ("eager", "inductor", "fusedgnn-compiled", "message-passing")
-PEERS = (*TORCH_PATHS, "pyg", "pyg-csr", "pyg-split", "pyg-compiled", "csr", "dgl", "torch-sparse", "scipy", *_PLAIN_PEERS)
+PEERS = (
+    *TORCH_PATHS,
+    "pyg",
+    "pyg-csr",
+    "pyg-split",
+    "pyg-compiled",
+    "csr",
+    "dgl",
+    "torch-sparse",
+    "scipy",
+    *_PLAIN_PEERS,
+)
 _ROOFLINE_OPS = ("spmm", "sddmm", "sigmoid", "attention")
 
 

@@ -19,6 +19,7 @@ from torch import Tensor, fx
 from torch._dynamo import eval_frame
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.variables.misc import SuperVariable
 from torch._subclasses.fake_tensor import is_fake
 from torch.fx.experimental.symbolic_shapes import PropagateUnbackedSymInts
 
@@ -41,7 +42,7 @@ def backend(graph: fx.GraphModule, example_inputs: Sequence[Any], **options: Any
 def fused(module: fx.GraphModule) -> fx.GraphModule:
     """In place, the graph becomes one call that runs its former nodes."""
     graph = module.graph
-    if not any(map(_may_gather, graph.nodes)) or any(node.op == "call_module" for node in graph.nodes):
+    if not any(map(_may_gather, graph.nodes)) or any(map(_hides_effects, graph.nodes)):
         return module
     given = [n for n in graph.nodes if n.op == "placeholder" or (n.op == "get_attr" and _is_tensor(module, n))]
     inner = fx.Graph()
@@ -63,6 +64,11 @@ def fused(module: fx.GraphModule) -> fx.GraphModule:
         graph.erase_node(node)
     module.recompile()
     return module
+
+
+def _hides_effects(node: fx.Node) -> bool:
+    """No torch function mode sees `set_`, which is also how Dynamo spells an assignment to `.data`."""
+    return node.op == "call_module" or getattr(node.target, "__name__", node.target) == "set_"
 
 
 def _is_tensor(module: fx.GraphModule, node: fx.Node) -> bool:
@@ -124,6 +130,13 @@ def intercept_compiler() -> None:
     """Torch has no hook for the entry to a compiled function, nor for a graph on its way to any back end."""
     call_user_compiler, callback_from_stance = OutputGraph.call_user_compiler, eval_frame._callback_from_stance
 
+    resolve = SuperVariable._resolved_getattr_and_source
+
+    def resolve_super(*args: Any) -> Any:
+        """It reads a class's `__dict__`, so would find a watched method's stand-in in place of the method."""
+        found, source = resolve(*args)
+        return found.function if hasattr(type(found), "stands_for_a_method") else found, source
+
     def enter(callback: Any) -> Any:
         while callback is not None and current.watcher and current.watcher.is_eager and not current.watcher.is_paused:
             current.watcher.give_way()
@@ -137,5 +150,6 @@ def intercept_compiler() -> None:
         wanted = (within or used or hasattr(self, _MARK)) and not (self.export or torch.compiler.is_exporting())
         return call_user_compiler(self, fused(graph) if wanted else graph, *args)
 
+    SuperVariable._resolved_getattr_and_source = resolve_super  # type: ignore[method-assign,assignment]
     eval_frame._callback_from_stance = enter
     OutputGraph.call_user_compiler = call  # type: ignore[method-assign,assignment]

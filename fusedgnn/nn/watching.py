@@ -20,6 +20,7 @@ from fusedgnn.nn.compiling import WATCH, fuse_this_graph, intercept_compiler
 from fusedgnn.ops.regions import Regions
 from fusedgnn.tracing import effects
 from fusedgnn.tracing.deferral import real
+from fusedgnn.tracing.frames import never_compiled
 from fusedgnn.tracing.lazy import Lazy, mapped
 from fusedgnn.tracing.watcher import Options, Watcher, current
 
@@ -120,10 +121,12 @@ class _Method:
     A wrapper on the object would follow a copy back to the original, and a subclass would change the object's type.
     """
 
+    stands_for_a_method = True
+
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function, self.watched = function, watched(function)
 
-    @effects.never_compiled
+    @never_compiled
     def __get__(self, module: Any, owner: type | None = None) -> Any:
         if module is None:
             return self.function
@@ -197,16 +200,17 @@ def warn_if_idle(model: Module) -> None:
 _FUSED_BEFORE = "_fusedgnn_fused_before"
 
 
-@effects.never_compiled
+@never_compiled
 def _count_before(model: Module, args: Any) -> None:
     if not torch.compiler.is_compiling():
         vars(model)[_FUSED_BEFORE] = log.fused_so_far()
 
 
-@effects.never_compiled
+@never_compiled
 def _count_after(model: Module, args: Any, output: Any) -> None:
     if not torch.compiler.is_compiling() and _runs_as_written():
-        if vars(model).get(_FUSED_BEFORE) == log.fused_so_far():
+        # Within another of its methods, the result may still be lazy.
+        if vars(model).get(_FUSED_BEFORE) == log.fused_so_far() and current.watcher is None:
             warnings.warn(NOTHING_FUSED.format(type(model).__name__), stacklevel=5)
         _stop_listening(model)
 

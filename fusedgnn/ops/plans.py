@@ -86,9 +86,11 @@ def _linear(graph: Graph, attr: Any, x: Tensor, *parameters: Tensor) -> Tensor:
     if domain == "edge":
         _left_to_torch(name, f"torch is faster at a product of {list(parameters[0].shape)} for each edge")
     if parameters[0].requires_grad and torch.is_grad_enabled():
-        readable = domain in ENDS and x.is_cpu and is_plain_eager() and internal.is_whole(graph)
-        if readable and not math.isfinite(x.detach().sum()):  # a node without edges must not reach the gradient
-            used = torch.bincount(internal.index(graph)[int(domain == "target")], minlength=len(x)) > 0
+        # A node without edges must not reach the gradient. Where looking for a NaN would wait, it is taken to be there.
+        per_node = domain in ENDS and internal.is_whole(graph)
+        if per_node and not (x.is_cpu and is_plain_eager() and math.isfinite(x.detach().sum())):
+            ids = internal.index(graph)[int(domain == "target")].to(x.device, torch.int64)
+            used = torch.zeros(x.shape[0], dtype=torch.bool, device=x.device).index_fill(0, ids, True)
             x = torch.where(used.view(-1, *[1] * (x.dim() - 1)), x, 0)
         elif borrowed:  # PyG's gather would have made its own copy
             x = snapshot(x)

@@ -35,5 +35,5 @@ class Chain(EdgeSet):
         computed = [value.call.name for value in cone if value.base is None]  # type: ignore[union-attr]
         return len(computed) > len(outputs) or not STARTS.isdisjoint(computed)
 
-    def _by_kernels(self, outputs: Sequence[Node], inputs: list[Tensor]) -> list[Tensor]:
+    def evaluate(self, outputs: Sequence[Node], inputs: list[Tensor]) -> list[Tensor]:
         return self.watcher.evaluate_rows("chain", self.counts["edge"], self.device, outputs, inputs)

@@ -37,6 +37,7 @@ class Call:
     kwargs: dict[str, Any]
     in_place: bool = False
     results: Any = None
+    version: int | None = None  # of the first argument, where a change that no mode sees must be found out
 
 
 class Value:
@@ -244,7 +245,9 @@ class Deferral(Recorder):
 
 def _swapped(first: Any, second: Tensor) -> bool:
     with suppress(RuntimeError), torch._C.DisableTorchFunction():  # C++ holds one of them
+        own = {key: value for key, value in vars(first).items() if key not in ("recorder", "value", "known")}
         torch.utils.swap_tensors(first, second)
+        vars(first).update(own)
         return True
     return False
 

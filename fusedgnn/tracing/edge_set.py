@@ -30,7 +30,9 @@ if TYPE_CHECKING:
 
 GATHER, SCATTER = "fg.gather", "fg.scatter"
 NARROW = 4  # values per edge, such as a weight or an offset, that are not worth a word
+_CHANGED_UNSEEN = "a tensor was changed by set_ or by native code after a gather from it; gather from a clone"
 _TABLE_COPIES = 8  # that a kernel sums a table's gradient in
+_LEAST_DEGREE, _MOST_INDICES = 1.5, 3
 _FEW_ROWS, _MANY_ROWS = 1, 16  # of a table, per edge
 PRODUCTS = ("linear", "matmul", "mm", "bmm", "einsum", "bilinear")
 
@@ -42,7 +44,8 @@ class End(NamedTuple):
 
 class EdgeSet(Deferral):
     def __init__(self, watcher: Watcher, edges: Any, device: torch.device) -> None:
-        super().__init__({"edge": edges}, device, self._by_kernels, strict=True)
+        super().__init__({"edge": edges}, device, self.evaluate, strict=True)
+        del self.evaluate  # the method is found on the class; a cycle would keep each step's edges
         self.watcher, self.swaps = watcher, watcher.is_eager
         self.ends: dict[str, End] = {}
         self._unrecorded: set[Value] = set()  # they made sense for other ends, so only torch can compute them
@@ -56,11 +59,12 @@ class EdgeSet(Deferral):
         captured = self._captured(table if stays_lazy else real(table))
         if not self._end_of(ids) and (free := [end for end in tape.ENDS if end not in self.ends]):
             self._set_ends({**self.ends, free[0]: End(ids, table.shape[0])})
-        return self.put_off(Call(GATHER, _gather, [captured, ids, wraps], {}))
+        version = None if type(captured) is Value or not self.watcher.is_eager else effects.version(captured)
+        return self.put_off(Call(GATHER, _gather, [captured, ids, wraps], {}, version=version))
 
     def scatter(self, scatter: Scatter, ids: Value, start: float) -> Tensor:
         """Onto rows that all hold `start`."""
-        target, values = End(ids, scatter.start.shape[0]), self._captured(scatter.values)
+        target, values = End(ids, scatter.start.shape[scatter.dim]), self._captured(scatter.values)
         if not self._is_same(target, self.ends.get("target")):
             self._compute_rows()
             self._set_ends({"target": target, **self._sources(pending([values]), target)})
@@ -255,6 +259,9 @@ class EdgeSet(Deferral):
         """Give the values their tensors. `reason` is why the code cannot go on without them."""
         if not (wanted := [value for value in wanted if value.call is not None]):
             return
+        for call in [value.call for value in pending(wanted)]:
+            if call and call.version is not None and call.version != effects.version(call.args[0]):
+                raise RuntimeError(_CHANGED_UNSEEN)
         live = self._live(wanted)
         with self.watcher.paused(), effects.restored(self._modes, self.device.type):
             stored = self._to_store([*wanted, *self._moments()], live)
@@ -294,7 +301,11 @@ class EdgeSet(Deferral):
     def _fuse(self, outputs: list[Value], live: list[Value], reason: str) -> bool:
         """Whether kernels have computed the outputs, or torch a part of them. If not, they are for torch."""
         cone = pending(outputs)
-        if reason and any(v.node.domain != "row" and math.prod(v.node.shape) > NARROW for v in outputs) and _ids_of(cone):
+        if (
+            reason
+            and any(v.node.domain != "row" and math.prod(v.node.shape) > NARROW for v in outputs)
+            and _ids_of(cone)
+        ):
             self.watcher.note(reason)
         if not self._pays(cone, outputs):
             return False
@@ -326,11 +337,19 @@ class EdgeSet(Deferral):
             return sum(math.prod(each.node.shape) for each in values if each.node.domain not in ("row", "param"))
 
         copied = {arg for value in cone for arg in _arguments(value) if arg in self._copied}
-        multiplies = self._modes[0] and any(value.node.op == "linear" for value in cone)  # twice, in a kernel
-        if not (_needs_ends(cone) or (len(copied) > 1 and not multiplies)):
+        if not (_needs_ends(cone) or len(copied) > 1) or not self._shares_work(cone):
             return False
         spared = width(value for value in cone if value.base is None and value not in outputs)
         return spared >= 2 * width(outputs) and self.watcher.is_worth_fusing(self.counts["edge"], spared)
+
+    def _shares_work(self, cone: list[Value]) -> bool:
+        """A kernel repeats products for the gradient: a loss on rows that are picked once, or on many categories."""
+        if not (self._modes[0] and any(value.node.op == "linear" for value in cone) and self.watcher.fewest_values):
+            return True
+        estimate, scatters = self.watcher.estimate, any(value.call and value.call.name == SCATTER for value in cone)
+        rows = [table.shape[0] for table, _ in _gathers(cone)] + [self.counts.get("target", 0)] * scatters
+        is_shared = any(estimate(count) * _LEAST_DEGREE <= estimate(self.counts["edge"]) for count in rows)
+        return is_shared and (scatters or len(_ids_of(cone)) <= _MOST_INDICES)
 
     def _is_faster_copied(self, value: Value, cone: list[Value]) -> bool:
         """Whether it gathers from a table with so many rows that work on each would outweigh that on the edges."""
@@ -345,7 +364,7 @@ class EdgeSet(Deferral):
             return rows_per_edge > (_FEW_ROWS if has_work else _MANY_ROWS)
         return False
 
-    def _by_kernels(self, outputs: Sequence[tape.Node], inputs: list[Tensor]) -> list[Tensor]:
+    def evaluate(self, outputs: Sequence[tape.Node], inputs: list[Tensor]) -> list[Tensor]:
         if all(each.domain in ("edge", "param", "table") and each.op != "ids" for each in tape.walk(outputs)):
             return self.watcher.evaluate_rows("region", self.counts["edge"], self.device, outputs, inputs)
         source, target = (self.ends.get(end) or next(iter(self.ends.values())) for end in tape.ENDS)
@@ -387,6 +406,7 @@ class EdgeSet(Deferral):
 
         for value in self._pending():
             call: Any = value.call
+            call.version = None if call.version is None or kept(call.args[0]) is not call.args[0] else call.version
             call.args, call.kwargs = mapped(Value, kept_value, mapped(Tensor, kept, (call.args, call.kwargs)))
         if copies:
             self._forget_tape()

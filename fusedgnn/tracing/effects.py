@@ -1,15 +1,13 @@
 """What a call depends on or does beside its arguments and results: torch's modes, and writes to memory."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch._C import DispatchKey, _autograd
 from torch._C._functorch import maybe_current_level
-from torch._dynamo.eval_frame import set_code_exec_strategy
-from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.autograd import forward_ad
 
@@ -20,15 +18,6 @@ _MAY_WRITE = frozenset({"numpy", "__array__", "__dlpack__", "data_ptr", "untyped
 _AUTOGRAD_KEYS = (DispatchKey.AutogradFunctionality, DispatchKey.ADInplaceOrView)
 _TRACING_MODES = (torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY)
 _SMALL = 1 << 12  # values
-
-
-Function = TypeVar("Function", bound=Callable[..., Any])
-
-
-def never_compiled(function: Function) -> Function:
-    """Dynamo starts no compilation at its frames, or within them. It may still follow a call from traced code."""
-    set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
-    return function
 
 
 def modes(device: str) -> tuple[Any, ...]:
@@ -100,6 +89,10 @@ def overlap(first: Tensor, second: Tensor) -> bool:
 def is_sole_user_of_memory(tensor: Tensor) -> bool:
     storage = tensor.untyped_storage()
     return storage.resizable() and torch._C._storage_Use_Count(storage._cdata) == 2  # the tensor, and `storage`
+
+
+def version(tensor: Tensor) -> int | None:
+    return None if tensor.is_inference() else tensor._version
 
 
 def is_written_unseen(tensor: Tensor) -> bool:

@@ -9,10 +9,13 @@ from typing import Any, Protocol
 import torch
 from torch.autograd.function import _SingleLevelFunction
 
+from fusedgnn.tracing.frames import passed_through
+
 METADATA = frozenset(
     {"shape", "size", "dim", "ndim", "dtype", "device", "layout", "numel", "__len__", "is_floating_point", "is_complex"}
     | {"is_cuda", "is_cpu", "is_sparse", "is_nested", "is_meta", "element_size"}
 )
+_CONTAINERS = (tuple, list, dict)
 #: The name under which a recorder is shown the `apply` of an autograd.Function.
 FUNCTION = "autograd.Function"
 
@@ -63,9 +66,15 @@ def _first_lazy(args: Sequence[Any], kwargs: Any) -> Lazy | None:
 
 def found(kind: type, value: Any) -> list[Any]:
     """The instances of `kind` within nested containers."""
-    if isinstance(value, (tuple, list, dict)):
-        return [each for item in (value.values() if isinstance(value, dict) else value) for each in found(kind, item)]
-    return [value] if isinstance(value, kind) else []
+    if not isinstance(value, _CONTAINERS):
+        return [value] if isinstance(value, kind) else []
+    instances = []
+    for item in value.values() if isinstance(value, dict) else value:
+        if isinstance(item, kind):
+            instances.append(item)
+        elif isinstance(item, _CONTAINERS) and item:
+            instances += found(kind, item)
+    return instances
 
 
 def mapped(kind: type, function: Callable[[Any], Any], value: Any) -> Any:
@@ -102,6 +111,7 @@ def intercept_functions() -> None:
     """An autograd.Function links its inputs into the graph before any hook of a tensor subclass runs, so it would
     take a lazy tensor for a constant. Every `apply` ends in its base class, and is looked at there."""
 
+    @passed_through
     def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
         function = super(_SingleLevelFunction, cls).apply
         for each in (*args, *kwargs.values()) if kwargs else args:

@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from fusedgnn.tracing import effects, nodes, tape
 from fusedgnn.tracing.deferral import Call, Deferral, Value, input_node, operation_of, pending, real
+from fusedgnn.tracing.frames import never_compiled
 from fusedgnn.tracing.lazy import FUNCTION, Lazy, found, mapped, name_of
 from fusedgnn.tracing.tape import TraceError
 
@@ -105,7 +106,7 @@ class Recording(Deferral, TorchFunctionMode):
                 self._replay(waiting.pop())
             self._update_statistics()
 
-    @effects.never_compiled
+    @never_compiled
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if Lazy in types:
             return Lazy.__torch_function__(function, types, args, kwargs)

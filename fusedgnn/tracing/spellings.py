@@ -1,4 +1,4 @@
-"""The ways in which code in plain torch spells a gather or a scatter along dimension 0.
+"""The ways in which code in plain torch spells a gather or a scatter.
 
 Each reader takes torch's own arguments. It gives None for any other use of the function, which is then torch's.
 """
@@ -13,12 +13,13 @@ from fusedgnn.tracing.lazy import Lazy
 
 
 class Gather(NamedTuple):
-    """`table[:, *within][ids]`. With `wraps`, a negative id counts from the end."""
+    """Along `dim`, of `table[:, *within]`. With `wraps`, a negative id counts from the end."""
 
     table: Tensor
     ids: Tensor
     wraps: bool = False
     within: tuple[Any, ...] = ()
+    dim: int = 0
 
 
 class Scatter(NamedTuple):
@@ -29,6 +30,7 @@ class Scatter(NamedTuple):
     include_self: bool = True
     scale: float = 1
     wraps: bool = False
+    dim: int = 0
 
 
 def _is_ids(ids: Any, dims: int = 1) -> bool:
@@ -36,38 +38,50 @@ def _is_ids(ids: Any, dims: int = 1) -> bool:
     return is_real and ids.dim() == dims and ids.dtype in (torch.int64, torch.int32) and ids.layout is torch.strided
 
 
-def _is_first(dim: Any, tensor: Tensor) -> bool:
-    return type(dim) is int and tensor.dim() > 0 and dim in (0, -tensor.dim())
+def _position(dim: Any, tensor: Tensor) -> int | None:
+    return dim % tensor.dim() if type(dim) is int and -tensor.dim() <= dim < tensor.dim() else None
 
 
-def column(index: Any, like: Tensor) -> Tensor | None:
-    """The ids, if `index` repeats them across all of an item of `like`."""
-    if not _is_ids(index, like.dim()) or index.dtype is not torch.int64 or index.shape[1:] != like.shape[1:]:
+def _without(shape: Any, dim: int) -> tuple[Any, ...]:
+    return (*shape[:dim], *shape[dim + 1 :])
+
+
+def column(index: Any, like: Tensor, dim: int | None = 0) -> Tensor | None:
+    """The ids along `dim`, if `index` repeats them across all other dimensions of `like`."""
+    if dim is None or not _is_ids(index, like.dim()) or index.dtype is not torch.int64:
         return None
-    if 0 in index.shape[1:]:
+    if _without(index.shape, dim) != _without(like.shape, dim) or 0 in _without(index.shape, dim):
         return None
+    index = index.movedim(dim, 0) if dim else index
     ids = index[(slice(None), *[0] * (index.dim() - 1))]
-    if all(index.stride(dim) == 0 or index.shape[dim] == 1 for dim in range(1, index.dim())):
+    if all(index.stride(i) == 0 or index.shape[i] == 1 for i in range(1, index.dim())):
         return ids
     readable = type(index) is Tensor and index.is_cpu  # and made by `repeat`, perhaps
     return ids if readable and torch.equal(index, ids.view(-1, *[1] * (index.dim() - 1)).expand_as(index)) else None
 
 
 def _getitem(table: Tensor, key: Any) -> Gather | None:
-    ids, *within = key if type(key) is tuple and key else (key,)
+    ids, *within = keys = key if type(key) is tuple and key else (key,)
+    places = [
+        i for i, each in enumerate(keys) if not (each is Ellipsis or (type(each) is slice and each == slice(None)))
+    ]
+    if len(places) == 1 and places[0] and _is_ids(keys[at := places[0]]) and len(keys) <= table.dim():
+        is_from_the_end = any(each is Ellipsis for each in keys[:at])
+        return Gather(table, keys[at], True, dim=table.dim() - len(keys) + at if is_from_the_end else at)
     if not all(each is None or each is Ellipsis or type(each) in (int, slice) for each in within):
         return None
-    is_pairs = not within and _is_ids(ids, 2) and type(ids.shape[1]) is int and ids.shape[1] == 2
-    return Gather(table, ids, True, tuple(within)) if (is_pairs or _is_ids(ids)) and table.dim() > 0 else None
+    is_matrix = _is_ids(ids, 2) and (not within or places == [0])
+    return Gather(table, ids, True, tuple(within)) if (is_matrix or _is_ids(ids)) and table.dim() > 0 else None
 
 
 def _index_select(input: Tensor, dim: int, index: Tensor) -> Gather | None:
-    return Gather(input, index) if _is_first(dim, input) and _is_ids(index) else None
+    at = _position(dim, input)
+    return Gather(input, index, dim=at) if at is not None and _is_ids(index) else None
 
 
 def _gather(input: Tensor, dim: int, index: Tensor) -> Gather | None:
-    ids = column(index, input) if _is_first(dim, input) else None
-    return None if ids is None else Gather(input, ids)
+    ids = column(index, input, _position(dim, input))
+    return None if ids is None else _index_select(input, dim, ids)
 
 
 def _embedding(input: Tensor, weight: Tensor, **options: Any) -> Gather | None:
@@ -79,10 +93,12 @@ def _embedding(input: Tensor, weight: Tensor, **options: Any) -> Gather | None:
 def _index_reduce(
     input: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True
 ) -> Scatter | None:
-    fits = _is_first(dim, input) and _is_ids(index) and isinstance(source, Tensor) and source.dtype is input.dtype
-    fits = fits and source.shape == (index.shape[0], *input.shape[1:]) and source.device == input.device
+    if (at := _position(dim, input)) is None or not (_is_ids(index) and isinstance(source, Tensor)):
+        return None
+    fits = source.shape == (*input.shape[:at], index.shape[0], *input.shape[at + 1 :])
+    fits = fits and source.dtype is input.dtype and source.device == input.device
     known = reduce in ("sum", "mean", "amax", "amin") and input.is_floating_point()
-    return Scatter(input, index, source, reduce, include_self) if fits and known else None
+    return Scatter(input, index, source, reduce, include_self, dim=at) if fits and known else None
 
 
 def _index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: float = 1) -> Scatter | None:
@@ -93,7 +109,7 @@ def _index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha:
 def _scatter_reduce(
     input: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True
 ) -> Scatter | None:
-    ids = column(index, input) if type(src) is Lazy and _is_first(dim, input) else None
+    ids = column(index, input, _position(dim, input)) if type(src) is Lazy else None
     return None if ids is None else _index_reduce(input, dim, ids, src, reduce, include_self=include_self)
 
 

@@ -5,25 +5,26 @@ from __future__ import annotations
 import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import FrameType
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, cast
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from fusedgnn.tracing import chains, effects, spellings, winners
+from fusedgnn.tracing import chains, effects, nodes, spellings, winners
 from fusedgnn.tracing.deferral import Value, of_same_form, operation_of, real
 from fusedgnn.tracing.edge_set import NARROW, EdgeSet, End
+from fusedgnn.tracing.frames import never_compiled
 from fusedgnn.tracing.lazy import METADATA, Lazy, found, mapped, name_of
 from fusedgnn.tracing.operations import is_random
 from fusedgnn.tracing.spellings import Gather, Scatter
 from fusedgnn.tracing.tape import Node, TraceError
 
 #: Below this many values, torch makes the per-edge tensors in less time than recording and grouping the edges take.
-FEWEST_VALUES = 1 << 16
-_USUAL_WIDTH = 64  # that a narrow gather is taken to grow to
+FEWEST_VALUES = 1 << 19
+_USUAL_WIDTH = 32  # that a narrow gather is taken to grow to
 _FEWEST_PER_EDGE = 4
 _REMEMBERED = 8  # indices, constants and edge sets
 _FILLS = {"zeros": 0.0, "ones": 1.0, "full": None}
@@ -113,8 +114,13 @@ class Watcher(TorchFunctionMode):
             torch._C._push_on_torch_function_stack(self)
             try:
                 result = function(*args, **kwargs)
-            finally:
+            except BaseException:
                 self._stop_watching()
+                for edges in self._sets if self.is_eager else ():
+                    with suppress(Exception):  # what the code has kept must not stay lazy
+                        edges.finish()
+                raise
+            self._stop_watching()
             for edges in self._sets:
                 edges.finish()
         finally:
@@ -166,7 +172,7 @@ class Watcher(TorchFunctionMode):
         waiting = [each for each in waiting if type(each.recorder) is not chains.Chain]
         return any(not _is_per_node(each) and math.prod(each.value.node.shape) > NARROW for each in waiting)
 
-    @effects.never_compiled
+    @never_compiled
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling() or (name := name_of(function)) in METADATA:
             return function(*args, **(kwargs or {}))
@@ -233,7 +239,7 @@ class Watcher(TorchFunctionMode):
 
     def _note_constant(self, tensor: Any, value: Any) -> None:
         if type(value) in (int, float) and not self.is_paused and self.is_plain(tensor) and not tensor.requires_grad:
-            self._constants[id(tensor)] = tensor, float(value), _version(tensor)
+            self._constants[id(tensor)] = tensor, float(value), effects.version(tensor)
             if len(self._constants) > _REMEMBERED:
                 del self._constants[next(iter(self._constants))]
 
@@ -243,7 +249,7 @@ class Watcher(TorchFunctionMode):
 
     def _constant_of(self, tensor: Tensor) -> float | None:
         _, value, version = self._constants.get(id(tensor), (None, None, None))
-        return value if value is not None and version == _version(tensor) and not tensor.requires_grad else None
+        return value if value is not None and version == effects.version(tensor) and not tensor.requires_grad else None
 
     # Where regions start and end
 
@@ -292,29 +298,37 @@ class Watcher(TorchFunctionMode):
             return None
 
     def _gather(self, gather: Gather) -> Tensor | None:
-        table, ids, wraps, within = gather
+        table, ids, wraps, within, dim = gather
         is_usable = self._owns(table) or self.is_plain(table)
         if not (is_usable and table.is_floating_point() and table.device == ids.device and (ids.is_cpu or ids.is_cuda)):
             return None
-        count, rows = self.estimate(ids.shape[0]), self.estimate(table.shape[0])
-        if rows == 0:
+        count, rows = self.estimate(ids.shape[0]), self.estimate(table.shape[dim])
+        if rows == 0 or (dim and dim == table.dim() - 1):  # which picks features, more often than nodes
             return None
-        if not self.is_worth_fusing(count, max(self.estimate(table.numel()) // rows, _USUAL_WIDTH)):
+        if ids.dim() == 2 and (type(ids.shape[1]) is not int or ids.shape[1] != 2):
+            if self.is_worth_fusing(self.estimate(ids.numel()), self.estimate(table.numel()) // rows):
+                raise TraceError("a gather by a matrix of ids, other than a list of pairs")
+            return None
+        if not self.is_worth_fusing(count, 2 * max(self.estimate(table.numel()) // rows, _USUAL_WIDTH)):
             self._too_small.update([count] * (self.estimate(table.numel()) > rows * NARROW))
             return None
-        indices = [self._index(each, table.shape[0]) for each in (ids.unbind(1) if ids.dim() == 2 else [ids])]
+        indices = [self._index(each, table.shape[dim]) for each in (ids.unbind(1) if ids.dim() == 2 else [ids])]
         if None in indices:
             return None
+        if self.is_eager and self.is_plain(table) and not table.untyped_storage().resizable():  # NumPy writes unseen
+            if rows > count:
+                return None
+            table = table.clone()
         self._use(table, {})
-        table = table[(slice(None), *within)] if within else table
+        table = table[(slice(None), *within)] if within else real(table).movedim(dim, 0) if dim else table
         parts = [self._edge_set(ids).gather(table, index, wraps and not self.checks(ids)) for index in indices]  # type: ignore[arg-type]
-        return torch.stack(parts, 1) if ids.dim() == 2 else parts[0]
+        return torch.stack(parts, 1) if ids.dim() == 2 else _moved_back(parts[0], dim)
 
     def _scatter(self, scatter: Scatter, in_place: bool) -> Tensor | None:
-        start, ids, values = scatter[:3]
-        if not self._owns(values) or values.known is not None or _is_per_node(values):  # type: ignore[attr-defined]
+        start, ids, values = scatter.start, scatter.ids, cast(Any, scatter.values)
+        if not self._owns(values) or values.known is not None or _is_per_node(values):
             return None
-        if type(values.recorder) is chains.Chain:  # type: ignore[attr-defined]
+        if type(values.recorder) is chains.Chain:
             return None
         edges, constant = values.recorder, self._constant_of(start)
         adds = constant is None and scatter.reduce == "sum" and scatter.include_self
@@ -322,11 +336,15 @@ class Watcher(TorchFunctionMode):
             raise TraceError(f"a scatter with reduce={scatter.reduce} onto a tensor that is not freshly filled")
         if effects.modes(ids.device.type) != edges._modes or ids.device != values.device:
             return None
-        if (index := self._index(ids, start.shape[0])) is None:
+        if (index := self._index(ids, start.shape[scatter.dim])) is None:
             return None
-        if scatter.scale != 1:
-            scatter = scatter._replace(values=values * scatter.scale)
-        result = edges.scatter(scatter, index, constant or 0.0)
+        if nodes.edges_dim(values.value.node) != scatter.dim:
+            return None
+        values = values.movedim(scatter.dim, 0) if scatter.dim else values
+        values = values if scatter.scale == 1 else values * scatter.scale
+        if not self._owns(values):
+            return None
+        result = _moved_back(edges.scatter(scatter._replace(values=values), index, constant or 0.0), scatter.dim)
         if "source" in edges.ends and not any(self.are_equal(ids.shape[0], n) for n in self.edge_counts):
             self.edge_counts.append(ids.shape[0])
         if adds:
@@ -354,7 +372,7 @@ class Watcher(TorchFunctionMode):
         """The one value for these ids, however the code came by them. None if one is not among the rows."""
         is_shared = self.is_eager and not ids.untyped_storage().resizable()  # with NumPy, which writes unseen
         place = ids.untyped_storage()._cdata, ids.storage_offset(), ids.stride(0), ids.shape[0], ids.dtype
-        stamp = None if is_shared else (place, _version(ids))
+        stamp = None if is_shared else (place, effects.version(ids))
         found = next((each for each in self._indices if stamp and each[1][1] == stamp), None)
         if found is None and self.checks(ids):
             alike = (each for each in self._indices if each[0].real.is_cpu)
@@ -409,8 +427,8 @@ class Watcher(TorchFunctionMode):
         return args
 
 
-def _version(tensor: Tensor) -> int | None:
-    return None if tensor.is_inference() else tensor._version
+def _moved_back(tensor: Tensor, dim: int) -> Tensor:
+    return tensor.movedim(0, dim).contiguous() if dim else tensor
 
 
 def _is_per_node(tensor: Any) -> bool:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fusedgnn.tracing import spellings
 from fusedgnn.tracing.lazy import Lazy, foreign
+from fusedgnn.tracing.nodes import edges_dim
 
 SIGNS = {foreign("scatter_max"): 1, foreign("scatter_min"): -1}
 _MOST_EDGES = 1 << 24  # whose numbers float32 tells apart
@@ -21,7 +22,7 @@ def extreme(
     if type(src) is not Lazy or out is not None or src.dtype not in (torch.float32, torch.float64):
         return None
     ids = index if index.dim() == 1 else spellings.column(index, src)
-    if dim not in (0, -src.dim()) or ids is None or not len(src) == len(ids) < _MOST_EDGES:
+    if dim not in (0, -src.dim()) or ids is None or edges_dim(src.value.node) or not len(src) == len(ids) < _MOST_EDGES:
         return None
     edges, value = src.recorder, src.value
     shape = int(ids.max()) + 1 if dim_size is None else dim_size, *src.shape[1:]

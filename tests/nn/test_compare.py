@@ -1,9 +1,13 @@
 import copy
+import random
+from dataclasses import dataclass
 
+import numpy as np
 import pytest
 import torch
 import torch_geometric.nn as pyg
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch_geometric.data import Data
 
 import fusedgnn as fg
@@ -75,3 +79,29 @@ def test_inference_and_a_model_with_no_graph(capsys):
 def test_what_cannot_be_compared(model, message):
     with pytest.raises(ValueError, match=message):
         fg.compare(model)
+
+
+@dataclass
+class Batch:
+    x: torch.Tensor
+    edge_index: torch.Tensor
+
+
+class Encoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm = pyg.SAGEConv(4, 6), nn.BatchNorm1d(6, affine=False)
+
+    def encode(self, batch):
+        sampled = batch.edge_index[:, np.random.choice(90, random.randint(70, 80))]
+        batch.x = checkpoint(self.conv, batch.x.relu_(), sampled, use_reentrant=True)
+        return self.norm(batch.x)
+
+
+@pytest.mark.parametrize("convert", [fg.accelerate, fg.restore])
+def test_a_method_that_samples_writes_its_inputs_and_ends_in_a_norm(convert):
+    model, batch = convert(Encoder()), Batch(x := graph().x * 1, graph().edge_index)
+    found = fg.compare(model.encode, batch)
+    assert 0 < max(found.output_difference, found.gradient_difference) < 1e-4
+    assert any(entry.fused for entry in found.log)
+    assert (batch.x is x, bool(x.min() < 0), model.norm.num_batches_tracked) == (True, True, 0)

@@ -92,3 +92,47 @@ def test_negative_ids_count_from_the_end():
         return torch.zeros_like(x).index_put((edge_index[1] - len(x),), x[edge_index[0] - len(x)].sin(), True)
 
     check(layer, model=torch.compile(layer, backend=without_inductor, fullgraph=True))
+
+
+class Residual(Stack):
+    def forward(self, x, edge_index, **_):
+        return super().forward(x, edge_index) + x
+
+
+def test_super_within_a_watched_class():
+    stock = Residual()
+    check(stock, model=torch.compile(fg.accelerate(copy.deepcopy(stock)), backend="aot_eager", fullgraph=True))
+
+
+def test_a_row_that_no_edge_reads_reaches_no_gradient():
+    stock, given = plain.MODELS["egnn"](WIDTH).double(), inputs()
+    given["x"] = torch.cat([given["x"], torch.full((1, WIDTH), torch.nan)]).detach()
+
+    def messages(x, edge_index, pos, **_):
+        source, target = edge_index
+        return stock.edge(torch.cat([x[target], x[source], pos[source, :1]], 1)).sum(1)
+
+    messages.parameters, compiled = stock.parameters, torch.compile(messages, backend=without_inductor, fullgraph=True)
+    compiled.parameters = stock.parameters
+    check(messages, given, compiled)
+
+
+def test_a_table_that_is_replaced_after_a_gather():
+    class Renormalised(nn.Embedding):
+        def forward(self, edge_index):
+            old = self.weight[edge_index[0]]
+            self.weight.data = self.weight.data * 2
+            return (old * self.weight[edge_index[1]]).sum(1)
+
+    stock, edges = Renormalised(30, WIDTH), inputs()["edge_index"]
+    torch.testing.assert_close(torch.compile(copy.deepcopy(stock), backend=without_inductor)(edges), stock(edges))
+
+
+def test_unrelated_compiled_code_still_runs_after_a_lazy_tensor_was_made():
+    def force(x):
+        moved = (x.detach() * 2).requires_grad_()
+        return torch.autograd.grad(moved.sin().sum(), moved, create_graph=True)[0]
+
+    fg.accelerate(mean, prefer="memory")(**inputs())
+    x = torch.randn(5, requires_grad=True)
+    torch.testing.assert_close(torch.compile(force, backend="aot_eager")(x), force(x))

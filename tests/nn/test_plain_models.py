@@ -5,6 +5,8 @@ import gc
 import io
 import threading
 import warnings
+import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -179,6 +181,58 @@ def test_torch_scatter_gives_ties_to_the_first_edge(name):
     given["state"] = given["state"].detach()
     check(layer, given, fg.accelerate(layer), whole=False)
     check(lambda **given: layer(**given)[0], given, fg.accelerate(lambda **given: layer(**given)[0]))
+
+
+def test_a_leading_batch_axis():
+    def layer(vector, state, edge_index, **_):
+        fields = vector.transpose(0, 1).contiguous()
+        moved = fields[:, edge_index[0]] - fields.index_select(-2, edge_index[1])
+        moved *= state[:, 0].detach().unsqueeze(-1)
+        return scatter(moved.tanh(), edge_index[1], dim=-2, dim_size=NODES).view(-1)
+
+    assert [entry.op for entry in check(layer, model=fg.accelerate(layer))] == ["region", "region.backward"]
+
+
+def test_a_table_that_numpy_writes_and_one_that_is_replaced():
+    def layer(x, edge_index, change, **_):
+        table = change(None, x.detach().clone())
+        gathered = table[edge_index[0]]
+        change(table, None)
+        return torch.zeros_like(x).index_add_(0, edge_index[1], gathered * x[edge_index[1]])
+
+    def by_numpy(table, new):
+        return arrays[-1].fill(0) if new is None else arrays.append(new.numpy()) or new
+
+    arrays, fused = [], fg.accelerate(layer)
+    given = inputs(600, 2000)
+    check(partial(layer, change=by_numpy), given, partial(fused, change=by_numpy))
+    with pytest.raises(RuntimeError, match="changed by set_"):
+        fused(**given, change=lambda table, new: table.set_(table * 2) if new is None else new)
+
+
+def test_what_is_kept_before_an_exception_is_an_ordinary_tensor_with_its_attributes():
+    def layer(x, edge_index, **_):
+        kept.append(x[edge_index[0]] * 2)
+        kept[0].tag = "mine"
+        raise KeyError
+
+    kept, given = [], inputs()
+    with pytest.raises(KeyError):
+        fg.accelerate(layer)(**given)
+    assert (type(kept[0]), kept[0].tag) == (torch.Tensor, "mine")
+    torch.testing.assert_close(kept[0], given["x"][given["edge_index"][0]] * 2)
+
+
+def test_the_edges_go_without_a_collection():
+    given, fused = inputs(), fg.accelerate(mean)
+    fused(**given)
+    gc.disable()
+    try:
+        fused(**given).sum().backward()
+        edges = weakref.ref(given.pop("edge_index"))
+        assert edges() is None
+    finally:
+        gc.enable()
 
 
 def test_methods_beside_forward_fuse():
