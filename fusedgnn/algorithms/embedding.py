@@ -1,6 +1,8 @@
 """Node embeddings. Both methods treat the graph as undirected and unweighted."""
 
+from collections.abc import Iterator
 from contextlib import suppress
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -50,29 +52,50 @@ def force2vec(
     vectors = (2 * torch.rand(nodes, dim, generator=random, dtype=torch.float32, device="cpu") - 1).to(graph.device)
     if kernel == "sigmoid":  # dot products of a wider start saturate it, and the noise never leaves
         vectors *= dim**-0.5
+    batches: list[Graph] = []
     for epoch in range(epochs if nodes else 0):
         samples = torch.randint(nodes, (-(-nodes // batch_size), negatives), generator=random, device="cpu")
-        _force2vec_epoch(structure, vectors, kernel, batch_size, samples, learning_rate)
+        _force2vec_epoch(structure, vectors, kernel, batch_size, samples, learning_rate, batches)
         if progress:
             progress(epoch + 1, epochs)
     return _finite(vectors)
 
 
 def _force2vec_epoch(
-    structure: Structure, vectors: Tensor, kernel: str, batch_size: int, samples: Tensor, rate: float
+    structure: Structure,
+    vectors: Tensor,
+    kernel: str,
+    batch_size: int,
+    samples: Tensor,
+    rate: float,
+    batches: list[Graph],
 ) -> None:
+    """`batches` keeps each batch's graph from one epoch to the next."""
     step = signature(algorithms.force2vec, kernel)
     if current_key(vectors.device) == "cpu":
         with suppress(Unavailable):
             return update_in_batches(parse(step[0]), structure, vectors, batch_size, samples, {"rate": rate})
-    offsets, nodes = structure.layout("target").offsets, len(vectors)
-    for first, ids in zip(range(0, nodes, batch_size), samples.to(vectors.device), strict=True):
-        last = min(first + batch_size, nodes)
-        edges = structure.edges[:, offsets[first] : offsets[last]] - np.array([[0], [first]], np.int32)
-        batch = internal.graph(Structure(edges, nodes, last - first), vectors.device)
-        tensors = {"own": vectors[first:last], "other": vectors, "samples": vectors[ids], "rate": Scalar(rate)}
-        vectors[first:last] = run(step, batch, tensors)[0]
+    if not batches:
+        batches += _batches(structure, batch_size, vectors.device)
+    for own, batch, ids in zip(vectors.split(batch_size), batches, samples.to(vectors.device), strict=True):
+        own.copy_(run(step, batch, {"own": own, "other": vectors, "samples": vectors[ids], "rate": Scalar(rate)})[0])
     return None
+
+
+def _batches(structure: Structure, batch_size: int, device: torch.device) -> Iterator[Graph]:
+    offsets, nodes = structure.layout("target").offsets, structure.num_targets
+    edges = torch.from_numpy(np.stack([structure.edges[0], structure.edges[1] % min(batch_size, nodes)])).to(device)
+    for first in range(0, nodes, batch_size):
+        last = min(first + batch_size, nodes)
+        yield _repeatable(edges[:, offsets[first] : offsets[last]], nodes, last - first)
+
+
+def _repeatable(edges: Tensor, sources: int, targets: int) -> Graph:
+    """A graph of int32 edges that are known to be valid, on which a seed gives the same result each time."""
+    edges = edges.contiguous()
+    structure = Structure(edges.numpy() if edges.is_cpu else edges, sources, targets)
+    structure.in_order = True
+    return internal.graph(structure, edges.device)
 
 
 def gosh(
@@ -119,7 +142,9 @@ def gosh(
     for (level, cluster), count in zip(hierarchy, plan, strict=True):
         if cluster is not None:
             vectors = vectors[torch.from_numpy(cluster).to(graph.device)]
-        sampler = _Sampler(level.layout("target"), negatives, jaccard, graph.device, random)
+        sampler = (_Sampler if vectors.is_cpu else _DeviceSampler)(
+            level.layout("target"), negatives, jaccard, graph.device, random
+        )
         for epoch in range(count if len(vectors) else 0):
             sampled, tensors = sampler.draw()
             # GOSH moves both ends of a sample, in races between threads. Here one end moves twice as far.
@@ -154,9 +179,33 @@ class _Sampler:
         sources[:, 0] = self.layout.neighbours[chosen]
         if self.edge_gains is not None:
             self.gains[:, 0] = self.edge_gains.take(chosen, mode="clip") * (self.degrees > 0)
-        sampled = internal.graph(Structure(np.stack([sources.ravel(), self.targets]), nodes, nodes), self.device)
-        arrays = {"label": self.labels, "gain": self.gains}
-        return sampled, {name: torch.from_numpy(array.ravel()).to(self.device) for name, array in arrays.items()}
+        sampled = _repeatable(torch.from_numpy(np.stack([sources.ravel(), self.targets])), nodes, nodes)
+        return sampled, {"label": torch.from_numpy(self.labels.ravel()), "gain": torch.from_numpy(self.gains.ravel())}
+
+
+class _DeviceSampler(_Sampler):
+    """The same draws from a GPU's own generator, so that an epoch uploads nothing."""
+
+    @cached_property
+    def tensors(self) -> dict[str, Tensor]:
+        arrays = {name: getattr(self, name) for name in ("degrees", "targets", "labels", "gains", "edge_gains")}
+        arrays |= {"starts": self.layout.offsets[:-1], "neighbours": self.layout.neighbours}
+        return {name: torch.from_numpy(array).to(self.device) for name, array in arrays.items() if array is not None}
+
+    @cached_property
+    def generator(self) -> torch.Generator:
+        return torch.Generator(self.device).manual_seed(int(self.random.integers(2**62)))
+
+    def draw(self) -> tuple[Graph, dict[str, Tensor]]:
+        nodes, kept = self.layout.num_rows, self.tensors
+        sources = torch.randint(nodes, self.shape, generator=self.generator, dtype=torch.int32, device=self.device)
+        draws = torch.randint(2**62, (nodes,), generator=self.generator, device=self.device)
+        chosen, gains = kept["starts"] + draws % kept["degrees"].clamp(min=1), kept["gains"]
+        sources[:, 0] = kept["neighbours"][chosen]
+        if "edge_gains" in kept:
+            gains[:, 0] = kept["edge_gains"][chosen.clamp(max=self.layout.num_edges - 1)] * (kept["degrees"] > 0)
+        sampled = _repeatable(torch.stack([sources.flatten(), kept["targets"]]), nodes, nodes)
+        return sampled, {"label": kept["labels"].flatten(), "gain": gains.flatten()}
 
 
 def jaccard_estimates(layout: Layout) -> np.ndarray:

@@ -51,7 +51,11 @@ def chosen(instance: Backend) -> Iterator[None]:
         key = next(key for key, known in list(_by_key.items()) if known is instance)
     outer, _chosen.key = _chosen.key, key
     try:
-        with instance if isinstance(instance, AbstractContextManager) else nullcontext():
+        # A GPU's backward pass would run on another thread, where checkpointing would recompute with another back end.
+        with (
+            torch.autograd.set_multithreading_enabled(False),
+            instance if isinstance(instance, AbstractContextManager) else nullcontext(),
+        ):
             yield
     finally:
         _chosen.key = outer

@@ -1,10 +1,8 @@
 """Bounds on what an input may claim. They lie well above real use and are checked before memory is taken."""
 
-import os
-import sys
 import zipfile
-from contextlib import suppress
-from pathlib import Path
+
+from fusedgnn.native import usable_memory
 
 MAX_NODES = 2**31 - 1
 # A node that no edge mentions costs memory but no bytes of input.
@@ -41,7 +39,7 @@ def check_expansion(expanded: int, compressed: int, where: object) -> None:
 
 def check_file(size: int, where: object) -> None:
     """A table is held as text and as numbers at once."""
-    if 2 * size > (room := _usable_memory()):
+    if 2 * size > (room := usable_memory()):
         raise ValueError(
             f"{where}: holds {size >> 20:,} MiB or more; the limit is half the memory, {room / 2**21:,.0f} MiB"
         )
@@ -56,19 +54,7 @@ def check_archive(members: list[zipfile.ZipInfo], size: int, where: object) -> N
 
 def check_memory(needed: int, where: object) -> None:
     """Refuse work that a few bytes of input ask for and that could never fit this process."""
-    if needed > (room := _usable_memory()):
+    if needed > (room := usable_memory()):
         raise ValueError(
             f"{where}: needs about {needed >> 20:,} MiB of memory, and {room / 2**20:,.0f} MiB is all there is"
         )
-
-
-def _usable_memory() -> float:
-    """The least of the machine's memory, the container's and `ulimit -v`."""
-    if sys.platform == "win32":
-        return float("inf")
-    import resource
-
-    bounds = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), resource.getrlimit(resource.RLIMIT_AS)[0]]
-    with suppress(OSError, ValueError):  # The file says "max" where there is no bound.
-        bounds.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return min((bound for bound in bounds if bound > 0), default=float("inf"))

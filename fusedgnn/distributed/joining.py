@@ -14,7 +14,7 @@ def join(device: str | torch.device = "cpu", *, timeout: float = 300.0) -> Itera
     """Make this process a rank for the block, and yield its device.
 
     The process group is the one that torchrun describes: gloo, with NCCL for CUDA tensors. One that exists already
-    is used as it is. With neither, there is a single rank.
+    is used as it is, with a gloo group beside it if it has only NCCL. With neither, there is a single rank.
 
     Args:
         device: "cpu" or "cuda". Without an index, a rank takes the GPU that its LOCAL_RANK names.

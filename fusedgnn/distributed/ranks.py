@@ -15,6 +15,9 @@ from torch import Tensor
 T = TypeVar("T")
 
 
+_for_host: Any = None  # a gloo group, beside a default one that takes no host tensors
+
+
 class RankError(ConnectionError):
     """Another rank has died, or did not answer in time."""
 
@@ -47,7 +50,8 @@ def group(device: torch.device, timeout: float) -> Iterator[None]:
     if not 0 < timeout < math.inf:
         raise ValueError(f"timeout must be a number of seconds above 0, not {timeout}")
     if _has_group() or int(os.environ.get("WORLD_SIZE", 1)) == 1:
-        yield
+        with _host_group(timeout):
+            yield
         return
     with _communicating():
         # Ids, labels and other small things stay in host memory, so gloo serves beside NCCL.
@@ -59,11 +63,31 @@ def group(device: torch.device, timeout: float) -> Iterator[None]:
         dist.destroy_process_group()
 
 
+@contextmanager
+def _host_group(timeout: float) -> Iterator[None]:
+    global _for_host
+    if size() == 1 or _for_host is not None or "cpu:" in dist.get_backend_config():
+        yield
+        return
+    with _communicating():
+        _for_host = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout))
+    try:
+        yield
+    finally:
+        ended, _for_host = _for_host, None
+        if _has_group():
+            dist.destroy_process_group(ended)
+
+
+def _group_for(tensor: Tensor) -> Any:
+    return _for_host if tensor.is_cpu else None
+
+
 def total(tensor: Tensor) -> Tensor:
     """The sum over the ranks, in place."""
     if size() > 1:
         with _communicating():
-            dist.all_reduce(tensor)
+            dist.all_reduce(tensor, group=_group_for(tensor))
     return tensor
 
 
@@ -71,7 +95,7 @@ def from_first(tensor: Tensor) -> None:
     """Overwrites the tensor with rank 0's."""
     if size() > 1:
         with _communicating():
-            dist.broadcast(tensor, 0)
+            dist.broadcast(tensor, 0, group=_group_for(tensor))
 
 
 def start_exchange(outgoing: Tensor, sent: list[int], incoming: Tensor, received: list[int]) -> Callable[[], None]:
@@ -80,7 +104,7 @@ def start_exchange(outgoing: Tensor, sent: list[int], incoming: Tensor, received
         incoming.copy_(outgoing)
         return lambda: None
     with _communicating():
-        work = dist.all_to_all_single(incoming, outgoing, received, sent, async_op=True)
+        work = dist.all_to_all_single(incoming, outgoing, received, sent, _group_for(outgoing), async_op=True)
 
     def wait() -> None:
         with _communicating():
@@ -115,7 +139,7 @@ def on_each(work: Callable[[], T]) -> list[T]:
         outcome = error
     outcomes: list[Any] = [None] * size()
     with _communicating():
-        dist.all_gather_object(outcomes, outcome)
+        dist.all_gather_object(outcomes, outcome, group=_for_host)
     for each in (outcome, *outcomes):
         if isinstance(each, Exception):
             raise each

@@ -4,7 +4,7 @@ Neither a tensor's address nor its version tells that it is unchanged: addresses
 NumPy or `.data` leave the version alone. So every hit is compared, edge by edge, with the structure's own copy.
 
 On a GPU that comparison would make the host wait. There a tensor that is still alive, at the same address and version,
-is taken to be unchanged.
+is taken to be unchanged. Any other is taken to be new, unless it is so large that the wait costs less than its plan.
 """
 
 import threading
@@ -17,13 +17,16 @@ from typing import Any
 import numpy as np
 import torch
 
+from fusedgnn.graph import streams
+from fusedgnn.graph.device import LARGE
 from fusedgnn.graph.structure import Structure, plain_tensors
-from fusedgnn.native import Unavailable, ffi, runtime, usable_threads
+from fusedgnn.native import Unavailable, ffi, runtime, usable_memory, usable_threads
 from fusedgnn.native.process import after_fork
 
 MAX_GRAPHS = 64  # a heterogeneous model has one per edge type
 MAX_ORPHANS = 4  # graphs whose tensor is gone: past mini-batches, or an index that is recomputed on each step
-MAX_EDGES = 1 << 26  # in all; the newest graph stays whatever its size
+MAX_EDGES = 1 << 26  # in all, that any machine keeps. The newest graph stays whatever its size
+_BYTES_PER_EDGE = 128  # of memory, for graphs beyond that whose tensors live: four times what their layouts take
 
 
 @dataclass(eq=False, slots=True)
@@ -58,11 +61,16 @@ def own_index(structure: Structure) -> torch.Tensor:
 
 
 def structure_of(
-    edge_index: torch.Tensor, num_sources: int, num_targets: int, versioned: bool = True, holder: Any = None
+    edge_index: torch.Tensor,
+    num_sources: int,
+    num_targets: int,
+    versioned: bool = True,
+    holder: Any = None,
+    parts: tuple[torch.Tensor, ...] = (),
 ) -> Structure:
     """Not `versioned` is a tensor that compiled code may own, and write again with no change of version.
 
-    `holder` is the tensor that a temporary `edge_index` was put together from.
+    `holder` is the tensor that a temporary `edge_index` was put together from, and `parts` are the views of it.
     """
     index = _readable(edge_index)
     form = (index.shape[1], num_sources, num_targets, index.device, on_host(index))
@@ -71,7 +79,7 @@ def structure_of(
         return owner
     return _find(
         edge_index if holder is None else holder,
-        None if form[-1] else _stamp(index),
+        None if form[-1] else _stamp(*parts or [index]),
         form,
         lambda structure: _same(index, structure.stored),
         lambda: Structure(_validated_copy(index, num_sources, num_targets), num_sources, num_targets),
@@ -102,7 +110,7 @@ def _stamp(*tensors: torch.Tensor) -> object:
     """What changes when torch writes to tensors on a device. None where their content must be compared."""
     if on_host(tensors[0]) or any(tensor.is_inference() for tensor in tensors):
         return None
-    return [(tensor.data_ptr(), tensor.stride(), tensor._version) for tensor in tensors]
+    return [(tensor.data_ptr(), tensor.shape, tensor.stride(), tensor._version) for tensor in tensors]
 
 
 def _find(
@@ -116,10 +124,19 @@ def _find(
     for newest in _entries[:1]:  # each layer of a model asks again
         if newest.tensor() is holder and newest.form == form and not (stamp or newest.stamp) and same(newest.structure):
             return newest.structure
+    on_device = not form[-1]
+    if on_device and streams.is_capturing(form[3]):  # a replay must follow what its tensor holds by then
+        found = build()
+        found.recorded = True
+        return found
     with _lock:
         candidates = [entry for entry in _entries if entry.form == form]
     found = next((e.structure for e in candidates if stamp and e.stamp == stamp and e.tensor() is holder), None)
     if found is None:
+        if on_device and form[0] < LARGE:
+            if not (stamp and versioned):
+                return build()
+            candidates = []
         found = next((entry.structure for entry in candidates if same(entry.structure)), None) or build()
         stamp = stamp if versioned else None
     _remember(_Entry(found, form, weakref.ref(holder), stamp))
@@ -140,11 +157,19 @@ def _remember(newest: _Entry) -> None:
             for e in _entries
             if e.structure is not found or (e.stamp and (t := e.tensor()) is not None and t is not holder)
         ]
-        for orphan in [entry for entry in kept if entry.tensor() is None][MAX_ORPHANS:]:
-            kept.remove(orphan)
+        orphans = [entry for entry in kept if entry.tensor() is None]
+        comparable = [entry for entry in orphans if entry.form[-1] or entry.form[0] >= LARGE][:MAX_ORPHANS]
         if sum([entry.form[0] for entry in kept], found.num_edges) > MAX_EDGES:
-            kept = _within(kept, MAX_EDGES - found.num_edges, found)
+            room = max(MAX_EDGES, int(_memory(found.device) / _BYTES_PER_EDGE))
+            comparable = _within(comparable, MAX_EDGES - found.num_edges, found)
+            kept = _within([e for e in kept if e not in orphans or e in comparable], room - found.num_edges, found)
+        elif len(comparable) < len(orphans):
+            kept = [entry for entry in kept if entry not in orphans or entry in comparable]
         _entries[:] = [newest, *kept[: MAX_GRAPHS - 1]]
+
+
+def _memory(device: torch.device) -> float:
+    return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else usable_memory()
 
 
 def _within(entries: list[_Entry], room: int, counted: Structure) -> list[_Entry]:
@@ -183,6 +208,8 @@ def _same(index: torch.Tensor, edges: np.ndarray | torch.Tensor) -> bool:
 
 
 def _validated_copy(index: torch.Tensor, num_sources: int, num_targets: int) -> np.ndarray | torch.Tensor:
+    if not index.is_cpu:
+        return _asserted_copy(index, num_sources, num_targets)
     edges, bad = _copied(index, num_sources, num_targets)
     if bad >= 0:
         row, bad = divmod(bad, index.shape[1])
@@ -196,6 +223,18 @@ def _validated_copy(index: torch.Tensor, num_sources: int, num_targets: int) -> 
             f"but the graph has {limit} {role} nodes"
         )
     return edges
+
+
+@plain_tensors()
+def _asserted_copy(index: torch.Tensor, sources: int, targets: int) -> torch.Tensor:
+    """As in torch's own indexing, a bad id fails an assertion on the device. Kernels see only ids that are in range."""
+    if index.shape[1] and not (sources and targets):
+        raise IndexError(f"edge_index has edges, but the graph has {sources} source and {targets} target nodes")
+    inside = index.clamp(0, max(sources, targets) - 1)
+    if sources != targets:
+        inside[int(targets < sources)].clamp_(max=min(sources, targets) - 1)
+    torch._assert_async((inside == index).all(), "edge_index holds a node id that the graph does not have")
+    return inside.contiguous().int()
 
 
 def _copied(index: torch.Tensor, *limits: int) -> tuple[np.ndarray | torch.Tensor, int]:

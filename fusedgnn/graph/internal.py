@@ -15,7 +15,13 @@ def from_ends(sources: torch.Tensor, targets: torch.Tensor, size: tuple[int, int
     """The cache keeps it for as long as the tensor lives that `targets` is a part of."""
     holder = targets if targets._base is None else targets._base
     index = torch.stack([sources, targets])
-    return Graph._of(structure_of(index, *size, holder=holder if on_host(index) else None), index.device)
+    if on_host(index):
+        return Graph._of(structure_of(index, *size, holder=holder), index.device)
+    if not index.is_cpu:  # where a negative id, which torch's indexing allows, cannot be handed back to it
+        for ids, count in zip(index, size, strict=True):
+            ids.add_(ids < 0, alpha=count)
+    parts = (sources, targets) if sources._base is holder else ()
+    return Graph._of(structure_of(index, *size, holder=holder if parts else None, parts=parts), index.device)
 
 
 def index(graph: Graph) -> torch.Tensor:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import torch
 
+from fusedgnn.graph import streams
 from fusedgnn.graph.layout import FEW_EDGES, Layout, PackedLayout
 
 T = TypeVar("T")
@@ -48,6 +49,10 @@ class Structure:
     The edges are an array on the host or a tensor on a device. `device` is where programs on them run.
     """
 
+    runs = 0  # of programs on a GPU
+    in_order = False  # whether a GPU must always sum a row's edges in the given order
+    recorded = False  # whether it was made while a CUDA graph was being captured
+
     def __init__(
         self, edges: np.ndarray | torch.Tensor, num_sources: int, num_targets: int, loops: bool = False
     ) -> None:
@@ -79,7 +84,7 @@ class Structure:
         vars(twin).update(vars(self), device=device, zero_copy=zero_copy, _derived={}, launches={})
         with plain_tensors():
             on_host = zero_copy or device == HOST
-            twin.stored = self.edges.copy() if on_host else torch.as_tensor(self.stored, device=device)
+            twin.stored = self.edges.copy() if on_host else torch.as_tensor(self.stored, device=device).contiguous()
         return twin
 
     def on(self, device: torch.device, zero_copy: bool = False) -> Structure:
@@ -93,6 +98,8 @@ class Structure:
         return backend
 
     def derived(self, key: Hashable, build: Callable[[], T]) -> T:
+        if self.device is not HOST and self.device != HOST:
+            return streams.shared(self._derived, key, plain_tensors()(build), self.device, self.recorded)
         if key not in self._derived:
             with plain_tensors():
                 self._derived.setdefault(key, build())
@@ -110,7 +117,7 @@ class Structure:
 
         def add_loops() -> Structure:
             looped = Structure(self.stored, self.num_sources, self.num_targets, loops=True)
-            looped.device, looped.zero_copy = self.device, self.zero_copy
+            looped.device, looped.zero_copy, looped.recorded = self.device, self.zero_copy, self.recorded
             return looped
 
         return self.derived("loops", add_loops)
@@ -137,9 +144,18 @@ class Structure:
 
     def list_edges(self, device: torch.device) -> Endpoints:
         """`endpoints`, made anew and not kept."""
-        edges = torch.as_tensor(self.stored, dtype=torch.int64, device=device)
-        if not self.loops:
+        ends, present = self.every_id(device)
+        edges = ends.long()
+        if present is None:
             return Endpoints(edges[0], edges[1], None)
+        ids = present.nonzero()[:, 0]
+        return Endpoints(edges[0, ids], edges[1, ids], ids)
+
+    def every_id(self, device: torch.device) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """The ends of each edge id, and which are present unless all are. No size depends on the edges' values."""
+        edges = torch.as_tensor(self.stored, device=device)
+        if not self.loops:
+            return edges, None
         present = torch.cat([edges[0] != edges[1], edges.new_ones(self.num_loops, dtype=torch.bool)])
-        edges = torch.cat([edges, torch.arange(self.num_loops, device=device).expand(2, -1)], dim=1)[:, present]
-        return Endpoints(edges[0], edges[1], present.nonzero()[:, 0])
+        loops = torch.arange(self.num_loops, dtype=edges.dtype, device=device)
+        return torch.cat([edges, loops.expand(2, -1)], dim=1), present

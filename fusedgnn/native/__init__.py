@@ -6,7 +6,7 @@ here share its OpenMP runtime.
 
 from fusedgnn.native.compiler import Compiler, Unavailable, find_compiler
 from fusedgnn.native.files import cache_folder, verify_archive, write_atomically
-from fusedgnn.native.hardware import Machine, machine
+from fusedgnn.native.hardware import Machine, machine, usable_memory
 from fusedgnn.native.loading import Kernel, ffi, is_prebuilt, load_kernel, load_kernels, runtime
 from fusedgnn.native.prebuild import build_prebuilt
 from fusedgnn.native.process import advise_huge_pages, usable_threads
@@ -34,6 +34,7 @@ __all__ = [
     "platform_targets",
     "runtime",
     "supported_targets",
+    "usable_memory",
     "usable_threads",
     "verify_archive",
     "write_atomically",

@@ -1,10 +1,11 @@
-"""What the operating system says about the processor."""
+"""What the operating system says about the processor and its memory."""
 
 import os
 import platform
 import re
 import subprocess
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -36,6 +37,18 @@ def cpu_features() -> frozenset[str]:
     """The x86 extensions that both the processor and the operating system support, in lower case."""
     listed = _cpuinfo("flags") or f"{_sysctl('machdep.cpu.features')} {_sysctl('machdep.cpu.leaf7_features')}"
     return frozenset(listed.lower().split())
+
+
+def usable_memory() -> float:
+    """The least of the machine's memory, the container's and `ulimit -v`."""
+    if sys.platform == "win32":
+        return float("inf")
+    import resource
+
+    bounds = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), resource.getrlimit(resource.RLIMIT_AS)[0]]
+    with suppress(OSError, ValueError):  # The file says "max" where there is no bound.
+        bounds.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return min((bound for bound in bounds if bound > 0), default=float("inf"))
 
 
 def core_count() -> int:

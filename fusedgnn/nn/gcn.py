@@ -85,9 +85,9 @@ class GCNConv(FusedLayer, pyg.GCNConv):
 
 
 def _existing_loops(graph: Graph) -> tuple[Tensor | slice, Tensor]:
-    """Their edge ids and nodes. To keep its shapes static, compiled code lists every other edge under a spare node."""
+    """Their edge ids and nodes. To keep shapes static, the compiler and a GPU put the other edges at a spare node."""
     index, spare = internal.index(graph), graph.num_targets
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or not index.is_cpu:
         return slice(None), torch.where(index[0] == index[1], index[0], spare).clamp(0, spare).long()
 
     def find() -> tuple[Tensor, Tensor]:

@@ -34,9 +34,8 @@ def _has_c_kernels(graph: Graph) -> bool:
 def evaluate(
     graph: Graph, name: str, outputs: Sequence[Node], inputs: list[Tensor], saves_memory: bool = False
 ) -> list[Tensor]:
-    setting = Setting(
-        _has_c_kernels(graph), saves_memory, internal.is_whole(graph) and not torch.compiler.is_compiling()
-    )
+    on_cpu = _has_c_kernels(graph)  # a look at a GPU's data would wait for it
+    setting = Setting(on_cpu, saves_memory, on_cpu and internal.is_whole(graph) and not torch.compiler.is_compiling())
     try:
         return _follow(plan(name, tuple(outputs), setting), graph, inputs)
     except _TooClose:

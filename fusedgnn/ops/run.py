@@ -10,7 +10,7 @@ import torch
 from fusedgnn.backends.protocol import accumulation_dtype
 from fusedgnn.backends.selection import by_key, current_key
 from fusedgnn.graph import Graph, internal
-from fusedgnn.graph.structure import plain_tensors
+from fusedgnn.graph.structure import HOST, plain_tensors
 from fusedgnn.ops.autograd import Operator, Site, execute, execute_compiled
 from fusedgnn.program.form import Program, Signature, parse, signature_of
 from fusedgnn.tracing.watcher import current
@@ -75,7 +75,11 @@ def run_in_order(
     except (AttributeError, TypeError):  # what is no tensor, or has a symbolic size
         op, numbers = _new_operator(program, graph, operands, dtype, extents)
     for i in numbers:
-        operands[i] = _constant(repr(float(operands[i].value)), op.real, device)
+        value = float(operands[i].value)
+        if structure.device == HOST:
+            operands[i] = _constant(repr(value), op.real)
+        else:  # one that was kept would tie streams and captures together
+            operands[i] = torch.full((), value, dtype=op.real, device=device)
     return execute(op, Site(structure, internal.index(graph), size, key, by_key(key)), operands, True)
 
 
@@ -101,9 +105,9 @@ def _new_operator(program: Signature, graph: Graph, operands: list[Any], *option
 
 
 @lru_cache(maxsize=256)
-def _constant(number: str, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+def _constant(number: str, dtype: torch.dtype) -> torch.Tensor:
     with plain_tensors(), torch.utils._python_dispatch._disable_current_modes():
-        return torch.tensor(float(number), dtype=dtype, device=device)
+        return torch.tensor(float(number), dtype=dtype, device=HOST)
 
 
 def _checked(

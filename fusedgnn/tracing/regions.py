@@ -54,7 +54,7 @@ def _steps(name: str, outputs: tuple[Node, ...], setting: Setting) -> tuple[tupl
     for _, version in history if os.environ.get("FUSEDGNN_VERIFY") == "1" else ():
         tape.verify(version)
     dump.write(name, "tape", lambda: "\n".join(f"# {title}\n{tape.text(version)}" for title, version in history))
-    planner = _Planner(name, outputs, stores_terms(outputs, setting))
+    planner = _Planner(name, outputs, stores_terms(outputs, setting), setting.on_cpu)
     lost = [_varying_with(before) - _varying_with(after) for before, after in zip(history[0][1], outputs, strict=True)]
     return planner.finished(list(map(planner.own_copy, outputs, lost)))
 
@@ -78,8 +78,8 @@ def _root(each: Node) -> Node:
 
 
 class _Planner:
-    def __init__(self, name: str, outputs: Sequence[Node], stores_terms: bool) -> None:
-        self.name, self.stores_terms = name, stores_terms
+    def __init__(self, name: str, outputs: Sequence[Node], stores_terms: bool, on_cpu: bool) -> None:
+        self.name, self.stores_terms, self.on_cpu = name, stores_terms, on_cpu
         self.steps: list[tuple[str, tuple[int, ...], Any, tuple[int, ...]]] = []
         self.slots: dict[Node, int] = {}
         self.by_torch: set[Node] = set()
@@ -124,6 +124,8 @@ class _Planner:
             return any(stored) and not any(map(self._is_computed, each.args))
         if each.op == "add" and all(stored) and all(arg.op in ("linear", "add") for arg in each.args):
             return each.domain in tape.ENDS
+        if each.op == "aggregate" and each.integral and not self.on_cpu:  # it needs float64, which most GPUs do slowly
+            return True
         return bool(each.args) and not is_exact_in_kernel(each)
 
     def _join_by_torch(self, output: Node) -> None:
@@ -196,7 +198,8 @@ class _Planner:
     def _region(self, outputs: list[Node]) -> None:
         lowered = lower(self.name, outputs, self.by_torch, self.stores_terms)
         inside = [each for each in walk(outputs, self.by_torch.__contains__) if each.floating and each.args]
-        wide = any(each.dtype is torch.float64 for each in inside) or any(output.integral for output in outputs)
+        wide = any(each.dtype is torch.float64 for each in inside)
+        wide = wide or (self.on_cpu and any(output.integral for output in outputs))
         floats = {output.dtype for output in outputs if output.floating}
         dtype = torch.float64 if wide else floats.pop() if len(floats) == 1 else torch.float32
         operands = []

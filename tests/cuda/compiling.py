@@ -4,6 +4,7 @@ import re
 import subprocess
 import tempfile
 from contextlib import contextmanager
+from functools import cache
 from types import SimpleNamespace
 from typing import NamedTuple
 from unittest import mock
@@ -20,6 +21,7 @@ class Compiled(NamedTuple):
     ptx: str
 
 
+@cache
 def _resources(binary):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(binary.asm["cubin"])
@@ -29,7 +31,7 @@ def _resources(binary):
 
 
 @contextmanager
-def compiling(architecture):
+def compiling(architecture, shared_memory=160 << 10):
     """The cuda back end takes CPU tensors, and compiles each kernel in place of running it."""
     found = {}
     driver = SimpleNamespace(
@@ -43,12 +45,21 @@ def compiling(architecture):
         if binary.hash not in found:
             found[binary.hash] = _resources(binary)
 
+    def loaded(binary):
+        return runtime.Resources(_resources(binary).stack, binary.metadata.shared <= shared_memory)
+
     with (
         mock.patch("triton.runtime.jit.driver", SimpleNamespace(active=driver)),
         mock.patch("fusedgnn.backends.cuda.backend._check_device"),
         mock.patch.object(runtime, "check_launcher"),
+        mock.patch.dict("fusedgnn.backends.cuda.launch._fitted", clear=True),
+        mock.patch.dict("fusedgnn.backends.cuda.backend._refused", clear=True),
         mock.patch.multiple(
-            runtime, launch=launch, target_name=lambda _: f"sm_{architecture}", device_name=lambda _: "absent"
+            runtime,
+            launch=launch,
+            _loaded=loaded,
+            target_name=lambda _: f"sm_{architecture}",
+            device_name=lambda _: "absent",
         ),
     ):
         yield found.values()

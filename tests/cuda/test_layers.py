@@ -4,11 +4,12 @@ import copy
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch_geometric import nn as pyg
 
 import fusedgnn as fg
 from fusedgnn.bench import gpu
+from fusedgnn.bench.counting import Counter
+from tests.cuda.pretending import as_on_a_gpu
 from tests.layer_cases import ATTENDING, LAYERS, gradients, random_edges, twins
 from tests.oracles import on_cuda, randn
 
@@ -49,40 +50,14 @@ def test_a_layer_follows_its_tensors(name, device):
     torch.testing.assert_close(actual, [expected, *gradients([expected], stock, [])], check_device=False)
 
 
-class _Waits(TorchDispatchMode):
-    """Notes the operations whose result, or its size, the host would have to wait for."""
-
-    def __init__(self):
-        super().__init__()
-        self.seen = []
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        waits = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output} & set(function.tags)
-        by_ids = function is torch.ops.aten.index.Tensor and all(i is None or i.dtype != torch.bool for i in args[1])
-        self.seen += [function] * bool(waits and not by_ids)
-        return function(*args, **(kwargs or {}))
-
-
 @pytest.mark.parametrize("name", [*LAYERS, "GatedGraph"])
-def test_a_steady_step_never_makes_the_host_wait(name, device):
+def test_a_step_on_a_new_graph_never_makes_the_host_wait(name, device):
     layer, _, arguments = layer_case(name)
     layer, arguments = layer.to(device), {key: value.to(device) for key, value in arguments.items()}
-    counts = []
-    for step in range(2):
-        if step and device != "cpu":
-            torch.cuda.set_sync_debug_mode("error")
-        try:
-            with fg.backend("cuda"), fg.explain() as log:
-                layer(**arguments).sum().backward()
-                fresh = {**arguments, "edge_index": arguments["edge_index"].clone()} if step == 0 else arguments
-                with _Waits() as waits:
-                    layer(**fresh).sum().backward()
-        finally:
-            if device != "cpu":
-                torch.cuda.set_sync_debug_mode("default")
-        counts.append(len(waits.seen))
-        assert on_cuda(log)
-    assert counts[0] > 0 == counts[1]
+    with as_on_a_gpu(device), fg.explain() as log, Counter() as counter:
+        layer(**arguments).sum().backward()
+    assert on_cuda(log)
+    assert counter.waits == []
 
 
 @pytest.mark.parametrize("name", LAYERS)

@@ -32,7 +32,7 @@ def test_endless_content(tmp_path, monkeypatch, limit, content, message):
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
 def test_a_file_beyond_half_the_memory_is_refused_before_it_is_parsed(write, monkeypatch, pack):
-    monkeypatch.setattr(limits, "_usable_memory", lambda: 2**20)
+    monkeypatch.setattr(limits, "usable_memory", lambda: 2**20)
     with pytest.raises(ValueError, match="the limit is half the memory"):
         fg.load(write(pack(b"no edge at all\n\0" + random.Random(0).randbytes(2**18).hex().encode())))
 

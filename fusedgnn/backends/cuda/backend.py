@@ -7,14 +7,18 @@ import torch
 
 from fusedgnn.backends.cuda import runtime
 from fusedgnn.backends.cuda.launch import Launch
+from fusedgnn.backends.cuda.plan import Plan
 from fusedgnn.backends.cuda.search import VIRTUAL_WARPS, CudaSearcher
-from fusedgnn.backends.cuda.stages import typed_stages
+from fusedgnn.backends.cuda.stages import TypedStage, typed_stages
 from fusedgnn.backends.log import record
 from fusedgnn.backends.protocol import Job, Tensors
 from fusedgnn.backends.reference import fall_back, interpret
 from fusedgnn.backends.tuning import show
 from fusedgnn.graph.structure import Structure
 from fusedgnn.native import Unavailable
+
+# Why some stages cannot run on an architecture. Finding that out again would compile them again.
+_refused: dict[tuple[tuple[TypedStage, ...], str], str] = {}
 
 
 class CudaBackend:
@@ -43,12 +47,22 @@ class CudaBackend:
             steps = typed_stages(job.program, job.extents, dtypes)
         except Unavailable as error:
             return fall_back(job, operands, error)
+        key = steps, runtime.target_name(job.structure.device)
+        if not _refused or key not in _refused:
+            try:
+                return self._launch(steps, job, operands)
+            except Unavailable as error:
+                _refused[key] = str(error)
+        return fall_back(job, operands, Unavailable(_refused[key]))
+
+    def _launch(self, steps: tuple[TypedStage, ...], job: Job, operands: Tensors) -> list[torch.Tensor]:
+        plan = Plan(job.structure)
         slots: dict[Hashable, Any] = {None: None, **dict(enumerate(operands))}
         tiers = set()
         for step in steps:
-            launch = Launch(step, job.structure, *([slots[slot] for slot in each] for each in (step.reads, step.table)))
-            show(job.program.name, launch)
+            launch = Launch(step, plan, *([slots[slot] for slot in each] for each in (step.reads, step.table)))
             outputs, tier = launch.run(launch.schedule())
+            show(job.program.name, launch)
             slots.update(zip(step.writes, outputs, strict=True))
             tiers.add(tier)
         record(job.program.name, self.name, "", runtime.target_name(job.structure.device), min(tiers))

@@ -3,25 +3,35 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fusedgnn.backends.buffers import Buffer, check_index, readable, snapshots
 from fusedgnn.backends.cuda import library, runtime
-from fusedgnn.backends.cuda.schedule import Schedule, default_schedule, interpreter_schedule
+from fusedgnn.backends.cuda.plan import Plan
+from fusedgnn.backends.cuda.schedule import Schedule, default_schedule, fitted, interpreter_schedule
 from fusedgnn.backends.cuda.stages import TypedStage, source_of
 from fusedgnn.backends.winners import GraphKind, Winners, key_of
 from fusedgnn.codegen.triton import Tile
-from fusedgnn.graph.device import Work, device_rows, device_work, table_edges
-from fusedgnn.graph.structure import Structure
+from fusedgnn.graph import streams
+from fusedgnn.graph.device import Work, table_edges
 from fusedgnn.program.expr import SIDES, Domain
 
 _MOST_BLOCKS = 4096  # that each write a partial total; enough to fill any GPU
 _TOTALS_BYTES = 64 << 20
 _TABLE_PIECES = 1024
+
+_fitted: dict[tuple[TypedStage, Schedule, str], Schedule] = {}
+
+
+class _Call(NamedTuple):
+    kernel: Any
+    grid: tuple[int, int]
+    arguments: tuple[Any, ...]
 
 
 @cache
@@ -31,14 +41,13 @@ def winners_on(device: torch.device) -> Winners[Schedule]:
 
 
 class Launch:
-    def __init__(
-        self, step: TypedStage, structure: Structure, inputs: Sequence[Any], table: Sequence[Tensor] = ()
-    ) -> None:
+    def __init__(self, step: TypedStage, plan: Plan, inputs: Sequence[Any], table: Sequence[Tensor] = ()) -> None:
         """`inputs` has None for a degree. `table` is the index and the table of a stage that sums by table row."""
-        self.step, self.structure, self.table = step, structure, table
+        structure = plan.structure
+        self.step, self.plan, self.structure, self.table = step, plan, structure, table
         self.device = structure.device
         self.inputs = [
-            device_rows(structure, buffer.value.domain).degrees if buffer.value.op == "degree" else readable(t, buffer)
+            plan.degrees(buffer.value.domain) if buffer.value.op == "degree" else readable(t, buffer)
             for t, buffer in zip(inputs, step.inputs, strict=True)
         ]
         for position, index in step.lookups:
@@ -59,13 +68,16 @@ class Launch:
 
     def snapshot(self) -> Launch:
         table = [self.table[0].clone(), self.table[1].detach()] if self.table else ()
-        return Launch(self.step, self.structure, snapshots(self.inputs, self.step.inputs), table)
+        return Launch(self.step, Plan(self.structure, settled=True), snapshots(self.inputs, self.step.inputs), table)
 
     def default_schedule(self) -> Schedule:
         return (interpreter_schedule if runtime.interpreting() else default_schedule)(self.step, self.kind)
 
     def schedule(self) -> Schedule:
-        return (self.winners.stored and self.winners.stored.get(self.key())) or self.default_schedule()
+        found = (self.winners.stored and self.winners.stored.get(self.key())) or self.default_schedule()
+        # Learning whether cuSPARSE can take a graph waits for the device.
+        waits = found.library and (not self.plan.is_settled or streams.is_capturing(self.device))
+        return replace(found, library=False) if waits else found
 
     def changes(self, reorder: bool) -> Iterator[dict[str, Any]]:
         rows = default_schedule(self.step, self.kind).rows
@@ -89,21 +101,39 @@ class Launch:
         return outputs
 
     def run(self, schedule: Schedule) -> tuple[list[Tensor], str]:
-        """The outputs, and the tier of the kernel."""
+        """The outputs, and the tier of the kernel. Raises `Unavailable`."""
         step = self.step
         if schedule.library and step.plain_sum:
             dense, weight = (None if i is None else self.inputs[i] for i in step.plain_sum)
             assert dense is not None
             if (product := library.product(self.structure, step.stage.side, dense, weight)) is not None:
                 return [product], "library"
+        key = step, schedule, runtime.target_name(self.device)
+        if key not in _fitted:
+            _fitted[key] = schedule if runtime.interpreting() else fitted(schedule, self._resources)
+        schedule = _fitted[key]
+        outputs, calls = self._calls(schedule)
+        for call in calls:
+            runtime.launch(*call, self.device, schedule.warps)
+        return [out.sum(0) if i in step.totals else out for i, out in enumerate(outputs)], "jit"
+
+    def _resources(self, schedule: Schedule) -> list[runtime.Resources]:
+        calls = self._calls(schedule)[1]
+        return [runtime.resources(call.kernel, call.arguments, self.device, schedule.warps) for call in calls]
+
+    def _calls(self, schedule: Schedule) -> tuple[list[Tensor], list[_Call]]:
+        """New outputs, and the kernels that fill them."""
+        step, calls = self.step, []
         edges, work, hubs = self._edges(schedule.segment)
-        counts = self.rows if work is None else len(work.rows), len(hubs.rows) if hubs and step.stage.row_outputs else 0
+        counts = self.rows if work is None else work.size, hubs.size if hubs and step.stage.row_outputs else 0
         blocks = [-(-count // schedule.rows) for count in counts]
         if step.totals:
             most = min(_TOTALS_BYTES // sum(step.outputs[i].bytes for i in step.totals) + 1, _MOST_BLOCKS)
             blocks = [min(count, most) for count in blocks]
         outputs = [self._output(buffer, sum(blocks)) for buffer in step.outputs]
-        partials = [self._empty(work.segments if work else 0, buffer) for buffer in step.partials]
+        partials = None
+        if work and step.partial_size:
+            partials = torch.empty((work.segments, step.partial_size), dtype=step.real, device=self.device)
         operands: list[Any] = [
             len(t) for t, b in zip(self.inputs, step.inputs, strict=True) if b.value.domain == "table"
         ]
@@ -112,12 +142,12 @@ class Launch:
             operands += [tensor, 0 if buffer.value.domain is Domain.PARAM or len(tensor) < 2 else tensor.stride(0)]
         for finishing, items in enumerate((work, hubs)):
             if blocks[finishing]:
-                written = [out[blocks[0] :] if finishing and i in step.totals else out for i, out in enumerate(outputs)]
-                *lists, segments = items or (None, None, None, 0)
-                arguments = (*lists, *edges, counts[finishing], segments, *operands, *written, *partials)
+                *lists, _, segments = items or (None, None, None, 0, 0)
+                first_total = blocks[0] * finishing
+                arguments = (*lists, *edges, counts[finishing], segments, first_total, *operands, *outputs, partials)
                 kernel = runtime.kernel_of(source_of(step, Tile(schedule.rows, schedule.edges), bool(finishing)))
-                runtime.launch(kernel, (blocks[finishing], step.tiling.panels), arguments, self.device, schedule.warps)
-        return [out.sum(0) if i in step.totals else out for i, out in enumerate(outputs)], "jit"
+                calls.append(_Call(kernel, (blocks[finishing], step.tiling.panels), arguments))
+        return outputs, calls
 
     def _edges(self, segment: int) -> tuple[tuple[Tensor | None, ...], Work | None, Work | None]:
         """The sources, targets and ids in the order of the sweep, the list of items, and the list of hubs."""
@@ -125,23 +155,21 @@ class Launch:
         if not stage.sweeps:
             return (None, None, None), None, None
         if stage.side in SIDES:
-            rows = device_rows(structure, stage.side)
-            return (rows.neighbours, rows.neighbours, rows.edge_ids), *device_work(structure, stage.side, segment)
+            sweep = self.plan.sweep(stage.side, segment)
+            return (sweep.neighbours, sweep.neighbours, sweep.edge_ids), sweep.work, sweep.hubs
         grouped = table_edges(structure, self.table[0], self.rows, max(segment, structure.num_edges // _TABLE_PIECES))
         return grouped[:3], grouped.pieces, grouped.rows
 
-    def _empty(self, count: int, buffer: Buffer) -> Tensor:
-        return torch.empty((count, *buffer.item), dtype=buffer.dtype, device=self.device)
-
     def _output(self, buffer: Buffer, blocks: int) -> Tensor:
         value, structure = buffer.value, self.structure
+        count, is_written = [self.rows], True
         if value.op == "total":
-            return self._empty(blocks, buffer).zero_()
-        if value.domain is Domain.PARAM:
-            return torch.empty(buffer.item, dtype=buffer.dtype, device=self.device)
-        if value.domain is not Domain.EDGE:
-            return self._empty(self.rows, buffer)
-        swept = len(device_rows(structure, self.step.stage.side).neighbours)
-        if value.op == "kept" or swept == structure.num_edges:
-            return self._empty(swept, buffer)
-        return self._empty(structure.num_edges, buffer).zero_()
+            count, is_written = [blocks], value in self.step.stage.row_outputs or not self.step.stage.row_outputs
+        elif value.domain is Domain.PARAM:
+            count = []
+        elif value.op == "kept":
+            count = [structure.stored.shape[1] + structure.num_loops]
+        elif value.domain is Domain.EDGE:
+            count, is_written = [structure.num_edges], structure.stored.shape[1] == structure.num_edges
+        new = torch.empty if is_written else torch.zeros
+        return new((*count, *buffer.item), dtype=buffer.dtype, device=self.device)

@@ -6,17 +6,17 @@ import sys
 import threading
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache, lru_cache
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from fusedgnn.native import Unavailable
 
-OLDEST_TRITON = (3, 6)
+OLDEST_TRITON = (3, 4)
 # A backward pass compares recomputed values bit for bit, so no multiplication may be fused with an addition.
 OPTIONS = {"enable_fp_fusion": False, "num_stages": 1}
 
@@ -30,7 +30,7 @@ def _triton_or_reason() -> Any:
     except ImportError:
         return "Triton is not installed; it comes with torch's CUDA builds for Linux, or from `pip install triton`"
     if tuple(map(int, triton.__version__.split(".")[:2])) < OLDEST_TRITON:
-        return f"Triton {triton.__version__} is older than {'.'.join(map(str, OLDEST_TRITON))}, which torch 2.11 brings"
+        return f"Triton {triton.__version__} is older than {'.'.join(map(str, OLDEST_TRITON))}, which torch 2.8 brings"
     return triton
 
 
@@ -101,10 +101,54 @@ def kernel_of(source: str) -> Any:
     return module.kernel
 
 
+class Resources(NamedTuple):
+    """What a compiled kernel needs."""
+
+    spilled: int  # bytes of each thread that lie in memory for want of registers
+    fits: bool  # whether the device has the shared memory, and the registers for that many threads
+
+
+def resources(kernel: Any, arguments: Sequence[Any], device: torch.device, warps: int) -> Resources:
+    """Compiles a kernel without running it. Raises `Unavailable`."""
+    with _selected(device):
+        try:
+            compiled = kernel.warmup(*arguments, grid=(1,), num_warps=warps, **OPTIONS)
+        except Exception as error:  # each of the compiler's stages has its own kind
+            raise _not_compiled(error) from error
+        return _loaded(compiled)
+
+
+def _loaded(compiled: Any) -> Resources:
+    try:
+        compiled._init_handles()
+    except triton().OutOfResources:
+        return Resources(0, fits=False)
+    return Resources(4 * compiled.n_spills, fits=True)  # Triton counts words
+
+
 def launch(kernel: Any, grid: tuple[int, ...], arguments: Sequence[Any], device: torch.device, warps: int) -> None:
-    """Queue a kernel on the device's current stream."""
-    with _interpreter() if interpreting() else torch.cuda.device(device):
-        kernel[grid](*arguments, num_warps=warps, **OPTIONS)
+    """Queue a kernel on the device's current stream. Raises `Unavailable`."""
+    if interpreting():
+        with _interpreter():
+            kernel[grid](*arguments, num_warps=warps, **OPTIONS)
+        return
+    try:
+        with _selected(device):
+            kernel[grid](*arguments, num_warps=warps, **OPTIONS)
+    except Exception as error:
+        # Other strides or alignments are compiled anew. An error of the device itself is not ours to hide.
+        if resources(kernel, arguments, device, warps).fits:
+            raise
+        raise _not_compiled(error) from error
+
+
+def _selected(device: torch.device) -> Any:
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
+def _not_compiled(error: Exception) -> Unavailable:
+    cause = (str(error).strip().splitlines() or [""])[-1]
+    return Unavailable(f"Triton cannot build a kernel for this GPU ({type(error).__name__}: {cause})")
 
 
 @contextmanager

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
+from fusedgnn.backends.cuda.runtime import Resources
 from fusedgnn.backends.cuda.stages import TypedStage
 from fusedgnn.backends.winners import GraphKind, check_limits
 from fusedgnn.codegen.triton.tiling import padded
+from fusedgnn.native import Unavailable
 
 _LIMITS = {"rows": (1, 1024), "edges": (1, 256), "warps": (1, 16), "segment": (1, 1 << 20)}
 _WARP = 32
 _LOAD = 16  # bytes that a thread reads at once
 _REGISTER_BYTES = 4 * 96  # of a thread, for values; addresses and masks take about as much again
+_MOST_SPILLED = 512  # bytes of a thread; beyond that its traffic outweighs what fusion saves
+_MOST_WARPS = 8  # more could not all have their 255 registers
 _INTERPRETED_VALUES = 1 << 16
 _LIBRARY_EDGES, _LIBRARY_WIDTH = 16, 16  # the first as a power of two
 
@@ -42,6 +47,34 @@ def default_schedule(step: TypedStage, kind: GraphKind) -> Schedule:
     edges = min(padded(room + 1) // 2, 8, 1 << kind.log_degree)
     large = kind.log_rows + kind.log_degree > _LIBRARY_EDGES and step.outputs[0].size >= _LIBRARY_WIDTH
     return Schedule(rows, max(edges, 1), library=large and step.plain_sum is not None)
+
+
+def fitted(schedule: Schedule, resources: Callable[[Schedule], Sequence[Resources]]) -> Schedule:
+    """The schedule, made lighter until its compiled kernels fit the device and spill nothing. Raises `Unavailable`."""
+    spills = {}
+    for candidate in _lighter(schedule):
+        used = resources(candidate)
+        if all(each.fits for each in used):
+            spills[candidate] = max((each.spilled for each in used), default=0)
+            if not spills[candidate]:
+                return candidate
+    if not spills:
+        raise Unavailable("a kernel needs more shared memory or threads than the GPU has")
+    best = min(spills, key=spills.__getitem__)
+    if spills[best] > _MOST_SPILLED:
+        raise Unavailable(f"a kernel needs too many registers: each thread would spill {spills[best]} bytes")
+    return best
+
+
+def _lighter(schedule: Schedule) -> Iterator[Schedule]:
+    """Each gives a thread fewer values to hold than the one before."""
+    yield schedule
+    while schedule.edges > 1:
+        yield (schedule := replace(schedule, edges=schedule.edges // 2))
+    while schedule.rows > 1:
+        yield (schedule := replace(schedule, rows=max(schedule.rows // 4, 1)))
+    while schedule.warps < _MOST_WARPS:
+        yield (schedule := replace(schedule, warps=schedule.warps * 2))
 
 
 def interpreter_schedule(step: TypedStage, kind: GraphKind) -> Schedule:

@@ -1,4 +1,7 @@
-"""Breadth-first search on a GPU. A virtual warp of 1 to 32 threads shares each node's edges (Hong et al., 2011)."""
+"""Breadth-first search on a GPU. A virtual warp of 1 to 32 threads shares each node's edges (Hong et al., 2011).
+
+A hub is cut into pieces, each with a virtual warp of its own.
+"""
 
 from importlib import import_module
 
@@ -8,11 +11,12 @@ from torch import Tensor
 from fusedgnn.backends.cuda import runtime
 from fusedgnn.backends.search import Frontier
 from fusedgnn.codegen.triton.tiling import padded
-from fusedgnn.graph.device import device_rows
+from fusedgnn.graph.device import device_rows, device_work
 from fusedgnn.graph.structure import Structure
 
 VIRTUAL_WARPS = (1, 2, 4, 8, 16, 32)
 _NOBODY = 2**31 - 1  # above every node's id
+SEGMENT = 256  # edges
 _EARLY_LANES = 4  # bottom-up, a node is mostly done within its first few edges
 
 
@@ -28,16 +32,25 @@ class CudaSearcher:
         self.visited.index_fill_(0, nodes, 1)
 
     def expand(self, frontier: Frontier) -> tuple[Tensor, Tensor]:
-        rows = device_rows(self.structure, "target" if frontier.bottom_up else "source")
+        side = "target" if frontier.bottom_up else "source"
+        rows, (work, _) = device_rows(self.structure, side), device_work(self.structure, side, SEGMENT)
         if frontier.bottom_up:
-            kernel, nodes, lanes = self.kernels.bottom_up, (self.visited == 0).nonzero()[:, 0], _EARLY_LANES
+            kernel, active, lanes = self.kernels.bottom_up, self.visited == 0, _EARLY_LANES
         else:
-            kernel, nodes = self.kernels.top_down, frontier.nodes.contiguous()
-            lanes = min(padded(frontier.edges // len(nodes) + 1), VIRTUAL_WARPS[-1])
+            kernel = self.kernels.top_down
+            active = torch.zeros_like(self.visited, dtype=torch.bool).index_fill_(0, frontier.nodes, True)
+            lanes = min(padded(frontier.edges // len(frontier.nodes) + 1), VIRTUAL_WARPS[-1])
+        nodes = work.rows.to(active.device)  # from the host, if the edges stay there
+        items = (active[nodes] & (nodes >= 0)).nonzero()[:, 0].contiguous()
         lanes = self.virtual_warp or lanes
         per_warp = VIRTUAL_WARPS[-1] // lanes
-        if len(nodes):
-            arguments = (rows.offsets, rows.neighbours, nodes, len(nodes), self.visited, self.offers, per_warp, lanes)
-            runtime.launch(kernel, (-(-len(nodes) // per_warp),), arguments, self.structure.device, warps=1)
+        if len(items):
+            lists = (*work[:3], items, len(items), rows.offsets, rows.neighbours)
+            arguments = (*lists, self.visited, self.offers, per_warp, lanes)
+            runtime.launch(kernel, (-(-len(items) // per_warp),), arguments, self.structure.device, warps=1)
         found = ((self.offers != _NOBODY) & (self.visited == 0)).nonzero()[:, 0]
-        return found, self.offers[found].long()
+        offers = self.offers[found]
+        if frontier.bottom_up:
+            at = rows.offsets[found.to(rows.offsets.device)] + offers.to(rows.offsets.device)
+            offers = rows.neighbours[at].to(found.device)
+        return found, offers.long()

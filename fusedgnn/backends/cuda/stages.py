@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -11,6 +12,7 @@ import torch
 from fusedgnn.backends.buffers import Buffer, lookups
 from fusedgnn.backends.protocol import accumulation_dtype
 from fusedgnn.codegen.triton import Stage, Tile, Tiling, kernel_source, stages_of
+from fusedgnn.codegen.triton.kernel import partial_places
 from fusedgnn.native import Unavailable
 from fusedgnn.program import dump
 from fusedgnn.program.expr import SIDES, Domain
@@ -31,7 +33,6 @@ class TypedStage:
     table: tuple[Hashable, ...]
     inputs: tuple[Buffer, ...]
     outputs: tuple[Buffer, ...]
-    partials: tuple[Buffer, ...]
     real: torch.dtype
     fixed_order: bool
 
@@ -46,6 +47,12 @@ class TypedStage:
     @cached_property
     def totals(self) -> tuple[int, ...]:
         return tuple(i for i, buffer in enumerate(self.outputs) if buffer.value.op == "total")
+
+    @cached_property
+    def partial_size(self) -> int:
+        """The values that a piece of a hub hands on."""
+        extents = self.tiling.extents
+        return partial_places(math.prod(extents[axis] for axis in each.axes) for each in self.stage.partials)[-1]
 
     @cached_property
     def plain_sum(self) -> tuple[int, int | None] | None:
@@ -90,15 +97,14 @@ def typed_stages(
                 tuple(outer.get(slot, (number, slot)) for slot in slots)
                 for slots in (stage.reads, stage.writes, stage.table or ())
             )
-            inputs, outputs, partials = (
+            inputs, outputs = (
                 tuple(Buffer.of(v, dtype_of.get(slot), real, extent_of) for v, slot in zip(values, slots, strict=True))  # type: ignore[arg-type]
                 for values, slots in (
                     (stage.program.operands, reads),
                     (stage.program.outputs, writes),
-                    (stage.partials, [None] * len(stage.partials)),
                 )
             )
-            buffers = inputs, outputs, partials
+            buffers = inputs, outputs
             steps.append(
                 TypedStage(stage, tiling, reads, writes, table, *buffers, real, program.compares_rounded_values)
             )
