@@ -23,7 +23,7 @@ QUICK_TRITON_TESTS := tests/cuda tests/backends/test_hybrid.py \
 BUILD_KERNELS := from fusedgnn import codegen, native; \
 	native.find_compiler() and native.build_prebuilt("fusedgnn/_prebuilt", codegen.prebuilt_sources, [native.current_target()])
 
-.PHONY: demo test test-full lint types test-compat test-gpu bench docs clean
+.PHONY: demo test test-full lint types test-compat test-gpu check-gpu bench docs clean
 
 # A C warning fails the checks, but never the demo.
 test test-full test-compat: export FUSEDGNN_WERROR := 1
@@ -52,11 +52,17 @@ types: .venv/.installed-dev
 test-gpu:
 	$(PYTHON) -m pytest --kernels gpu $(TRITON_TESTS)
 
-# The oldest supported torch, with torch-sparse and LLVM's OpenMP.
+# Also in the active Python, within 8 minutes. OPTIONS=--small runs a few cases under Triton's interpreter instead.
+check-gpu:
+	$(PYTHON) -m fusedgnn.bench.gpu_check $(OPTIONS)
+
+# The oldest supported torch and Triton, with torch-sparse and LLVM's OpenMP.
 test-compat: export PYTHONPATH := $(CURDIR)
-test-compat: .compat/.installed
+test-compat: .compat/.triton
 	.compat/bin/python -c '$(BUILD_KERNELS)'
-	.compat/bin/python -m pytest $(PARALLEL) -m '$(MARKS)' tests/graph tests/ops tests/nn tests/pyg_contract tests/sampling
+	.compat/bin/python -m pytest $(PARALLEL) -m '$(MARKS)' tests/graph tests/ops tests/nn tests/pyg_contract tests/sampling \
+		tests/cuda/test_compile.py
+	.compat/bin/python -m pytest $(PARALLEL) -m '$(MARKS)' --kernels interpreter tests/cuda/test_batches.py
 
 # Rewrites the tables and pictures of the docs. ONLY="spmm layers" picks scripts.
 bench: .venv/.installed-dev
@@ -79,6 +85,10 @@ $(BIN)/pip:
 .venv/.installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/python -m pip install -c constraints.txt -e '.[dev]'
 	touch .venv/.installed $@
+
+.compat/.triton: .compat/.installed
+	.compat/bin/python -m pip install --quiet --no-deps 'triton==3.4.*'
+	touch $@
 
 .compat/.installed:
 	$(MICROMAMBA) create --yes --quiet --prefix '$(CURDIR)/.compat' --override-channels -c conda-forge $(COMPAT_PACKAGES)

@@ -14,11 +14,13 @@ import torch
 from torch import Tensor
 
 import fusedgnn as fg
+from fusedgnn.backends.cuda.plan import RUNS_TO_REPAY
 from fusedgnn.backends.cuda.runtime import wait_for
 from fusedgnn.bench import checks, peers
 from fusedgnn.bench.case import OURS, Spec, Step
 from fusedgnn.bench.timing import interleave
 from fusedgnn.bench.workload import Workload
+from fusedgnn.graph import cache
 
 CASES = ("spmm", "gcn", "sage-mean", "sage-max", "gat", "gatv2", "transformer")
 _NODES, _EDGES = 80_000, 2_700_000
@@ -32,23 +34,29 @@ def checked_device(name: str) -> torch.device:
 
 
 def workload(data: str | None, device: torch.device) -> Workload:
-    """With no data, a graph of skewed degrees and no repeated edges."""
     if data is not None:
         loaded = Workload.load(data)
         return Workload(loaded.name, loaded.edge_index.to(device), loaded.num_nodes)
+    return generated("generated", _NODES, _EDGES, device)
+
+
+def generated(name: str, nodes: int, edges: int, device: torch.device) -> Workload:
+    """Skewed degrees, and no repeated edges."""
     random = torch.Generator().manual_seed(0)
-    ends = torch.randperm(_NODES, generator=random)[(torch.rand(2, _EDGES, generator=random) ** 2 * _NODES).long()]
-    cells = (ends[0] * _NODES + ends[1]).unique()
-    return Workload("generated", torch.stack([cells // _NODES, cells % _NODES]).to(device), _NODES)
+    ends = torch.randperm(nodes, generator=random)[(torch.rand(2, edges, generator=random) ** 2 * nodes).long()]
+    cells = (ends[0] * nodes + ends[1]).to(device).unique()
+    return Workload(name, torch.stack([cells // nodes, cells % nodes]), nodes)
 
 
-def rivals(case: str, width: int, work: Workload) -> dict[str, Callable[[], Step]]:
-    """For each, what builds its step. Ours comes first."""
+def rivals(
+    case: str, width: int, work: Workload, fresh: bool = False, compiled: bool = False
+) -> dict[str, Callable[[], Step]]:
+    """For each, what builds its step. Ours comes first. On `fresh` graphs none may sort the edges ahead."""
     if case != "spmm":
         from fusedgnn.bench import layers
 
-        built = layers.build(Spec("layers", width, True, model=case), work)
-        return {name: rival.prepare for name, rival in built.rivals.items()}
+        built = layers.build(Spec("layers", width, True, model=case), work, compiled)
+        return {name: rival.prepare for name, rival in built.rivals.items() if not (fresh and name == "pyg-csr")}
     source, target = work.edge_index
     random = torch.Generator().manual_seed(0)
     x, upstream = torch.randn(2, work.num_nodes, width, generator=random).to(source.device)
@@ -57,13 +65,17 @@ def rivals(case: str, width: int, work: Workload) -> dict[str, Callable[[], Step
         leaf = x.detach().requires_grad_()
         return lambda: ((out := product(leaf)).detach(), *torch.autograd.grad(out, leaf, upstream))
 
-    return {
-        OURS: lambda: step(lambda x: fg.spmm(work.graph, x)),
+    def ours(x: Tensor) -> Tensor:
+        return fg.spmm(fg.Graph.from_edge_index(work.edge_index, work.num_nodes) if fresh else work.graph, x)
+
+    found = {
+        OURS: lambda: step(ours),
         "cusparse" if source.is_cuda else "torch-csr": lambda: step(
             peers.spmm("torch-csr", Spec("spmm", width, backward=True), work.csr, None)
         ),
         "pyg": lambda: step(lambda x: torch.zeros_like(x).index_add_(0, target, x.index_select(0, source))),
     }
+    return {name: prepare for name, prepare in found.items() if not fresh or name in (OURS, "pyg")}
 
 
 def _first_step(prepare: Callable[[], Step], device: torch.device) -> tuple[Step, list[Tensor], int | None]:
@@ -78,10 +90,13 @@ def _first_step(prepare: Callable[[], Step], device: torch.device) -> tuple[Step
     return step, results, torch.cuda.max_memory_allocated(device) - before
 
 
-def measure(case: str, width: int, work: Workload, budget: float) -> dict[str, Any]:
+def measure(
+    case: str, width: int, work: Workload, budget: float, fresh: bool = False, compiled: bool = False
+) -> dict[str, Any]:
+    """With `fresh`, each step meets its graph for the first time. `compiled` adds PyG under torch.compile."""
     device, steps = work.edge_index.device, {}
     found: dict[str, dict[str, Any]] = {}
-    (_, prepare), *others = rivals(case, width, work).items()
+    (_, prepare), *others = rivals(case, width, work, fresh, compiled).items()
     with checks.must_fuse():
         steps[OURS], ours, peak = _first_step(prepare, device)
     found[OURS] = {"peak_bytes": peak}
@@ -95,8 +110,17 @@ def measure(case: str, width: int, work: Workload, budget: float) -> dict[str, A
         found[name] = {"peak_bytes": peak}
 
     def finished(step: Step) -> Step:
-        return lambda: (step(), wait_for(device))[0]  # type: ignore[func-returns-value]
+        def timed() -> Sequence[Tensor]:
+            if fresh:
+                cache.clear()
+            results = step()
+            wait_for(device)
+            return results
 
+        return timed
+
+    for _ in range(RUNS_TO_REPAY if device.type == "cuda" and not fresh else 0):  # until the graph's plan is final
+        steps[OURS]()
     wait_for(device)
     for name, samples in interleave({name: finished(step) for name, step in steps.items()}, budget, 3).items():
         found[name] |= {"seconds": statistics.median(samples), "samples": samples}
@@ -131,7 +155,7 @@ def markdown(rows: Sequence[dict[str, Any]]) -> str:
                     f"{ratio:.2f}x",
                     f"{peak / 2**20:,.0f} MiB" if peak else "",
                 ]
-            lines.append(f"| {row['case']} | {row['width']} | {name} | {' | '.join(cells)} |")
+            lines.append(f"| {row.get('name', row['case'])} | {row['width']} | {name} | {' | '.join(cells)} |")
     return "\n".join(lines)
 
 

@@ -66,6 +66,13 @@ def _network(layers: ModuleType, spec: Spec, **options: Any) -> nn.ModuleList:
     return nn.ModuleList(convolution(*pair, heads) for pair, heads in zip(widths, (HEADS, HEADS, 1), strict=True))
 
 
+def _compiled(network: nn.ModuleList) -> nn.ModuleList:
+    torch.compiler.reset()  # earlier models count towards the limit on recompiling
+    for convolution in network:
+        convolution.compile()
+    return network
+
+
 def _training_step(network: nn.ModuleList, batches: Sequence[Batch]) -> Step:
     optimiser = torch.optim.Adam(network.parameters())
     # In order of name: two libraries may register the same parameters in different orders.
@@ -109,7 +116,7 @@ def _batches(spec: Spec, work: Workload) -> list[Batch]:
     return batches
 
 
-def build(spec: Spec, work: Workload) -> Case:
+def build(spec: Spec, work: Workload, compiled: bool = False) -> Case:
     fused_layers, stock_layers = import_module("fusedgnn.nn"), torch_geometric.nn
     batches = _batches(spec, work)
     first = batches[0]
@@ -152,6 +159,8 @@ def build(spec: Spec, work: Workload) -> Case:
         OURS: Rival(lambda: _training_step(network(fused_layers), batches), lean),
         "pyg": Rival(lambda: _training_step(network(stock_layers), batches), unfused),
     }
+    if compiled:
+        rivals["pyg-compiled"] = Rival(lambda: _training_step(_compiled(network(stock_layers)), batches), unfused)
     if spec.model == "gcn" and work.graph_of is None:
         rivals["pyg-csr"] = Rival(prepare_normalised, lean)
     return Case(rivals, spot_check, kinked=True, heads=HEADS if model.attends else 1)

@@ -1,17 +1,29 @@
 """Kernels compile for real GPUs. The interpreter accepts much that the compiler does not, so it is off here."""
 
 import itertools
+import re
+import tomllib
+from pathlib import Path
 
 import pytest
 import torch
 
 import fusedgnn as fg
+from fusedgnn.backends.cuda import launch, runtime
 from fusedgnn.backends.cuda.launch import Launch
-from fusedgnn.backends.cuda.schedule import default_schedule
+from fusedgnn.backends.cuda.plan import Plan
+from fusedgnn.backends.cuda.schedule import Schedule, default_schedule
 from fusedgnn.backends.cuda.search import VIRTUAL_WARPS
+from fusedgnn.backends.cuda.stages import source_of
+from fusedgnn.backends.reference import _warn_once
 from fusedgnn.backends.winners import GraphKind
+from fusedgnn.bench import edge_networks, plain
+from fusedgnn.bench import layers as layer_bench
+from fusedgnn.bench.case import OURS, Spec
+from fusedgnn.bench.workload import Workload
+from fusedgnn.graph import internal
 from fusedgnn.program import algorithms, catalogue, layers
-from tests.oracles import random_graph
+from tests.oracles import dense_spmm, random_graph
 from tests.random_programs import Case
 from tests.slow import slow, slow_except
 
@@ -75,7 +87,68 @@ def test_built_in_programs_at_width_128(program, choices, dtype, architecture):
     for kernel in kernels:
         assert f".target sm_{architecture}" in kernel.ptx
         assert not any(atomic in kernel.ptx for atomic in (" atom.", " red."))
-        assert kernel.stack == 0 or architecture == 80
+        assert kernel.stack == 0
+
+
+BENCHMARKED = [("layers", layer_bench), ("edge_networks", edge_networks), ("plain", plain)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", [80, 90])
+@pytest.mark.parametrize(
+    ("family", "model"), [pytest.param(each, m, id=f"{name}-{m}") for name, each in BENCHMARKED for m in each.MODELS]
+)
+@pytest.mark.parametrize("width", [256, 64])
+def test_the_benchmark_s_models_spill_nothing(width, family, model, architecture, monkeypatch):
+    monkeypatch.setattr("fusedgnn.tracing.watcher.FEWEST_VALUES", 0)
+    work = Workload("hubs", random_graph(20, 20, hubs=True).edge_index, 20)
+    step = family.build(Spec("", width, True, model=model), work).rivals[OURS].prepare()
+    with compiling(architecture) as kernels, fg.backend("cuda"), fg.explain() as log:
+        step()
+    assert "reference" not in {entry.backend for entry in log}
+    assert kernels or {entry.backend for entry in log} <= {"torch", "pyg"}
+    assert [kernel.stack for kernel in kernels if kernel.stack] == []
+
+
+@pytest.mark.parametrize("architecture", [slow(80), 90])
+def test_the_kernels_that_group_a_new_graph(architecture, monkeypatch):
+    monkeypatch.setattr("fusedgnn.graph.cache.on_host", lambda tensor: False)
+    looped = internal.structure(fg.Graph.from_edge_index(torch.randint(9, (2, 300)), 9)).with_loops()
+    with compiling(architecture) as kernels:
+        Plan(looped).sweep("target", 128)
+    assert [kernel.stack for kernel in kernels] == [0] * 3
+
+
+def test_a_schedule_that_would_spill_is_made_lighter(monkeypatch):
+    monkeypatch.setattr(Launch, "schedule", lambda self: Schedule(rows=1, edges=64))
+    graph = random_graph()
+    with compiling(90) as kernels, fg.backend("cuda"):
+        fg.spmm(graph, torch.ones(graph.num_sources, 128), reduce="max")
+        assert [each.edges < 64 for each in launch._fitted.values()] == [True]
+    assert {kernel.stack for kernel in kernels} == {0}
+
+
+@pytest.mark.parametrize("fault", ["cannot build", "shared memory", "too many registers"])
+def test_a_kernel_that_cannot_be_had_is_left_to_torch_with_one_warning(fault, monkeypatch):
+    monkeypatch.setattr(Launch, "schedule", lambda self: Schedule(edges=1, warps=8))
+    graph, x = random_graph(), torch.randn(17, 3)
+    _warn_once.cache_clear()
+    with compiling(90, shared_memory=-1 if fault == "shared memory" else 1 << 16), monkeypatch.context() as patch:
+        if fault == "cannot build":
+            patch.setattr(launch, "source_of", lambda *given: source_of(*given).replace("tl.load", "tl.lost"))
+        if fault == "too many registers":
+            patch.setattr(runtime, "_loaded", lambda _: runtime.Resources(4096, True))
+        with fg.backend("cuda"), fg.explain() as log, pytest.warns(RuntimeWarning, match=fault) as caught:
+            outputs = [fg.spmm(graph, x) for _ in range(2)]
+    assert (len(caught), [entry.backend for entry in log]) == (1, ["reference"] * 2)
+    torch.testing.assert_close(outputs, [dense_spmm(graph, x)] * 2)
+
+
+def test_the_declared_triton_is_the_one_that_the_oldest_torch_brings():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    floors = dict(re.findall(r"'(\w+)>=([\d.]+)", repr(project).replace('"', "'")))
+    assert floors["triton"] == {"2.8": "3.4", "2.9": "3.5", "2.10": "3.6"}[floors["torch"]]
+    assert floors["triton"] == ".".join(map(str, runtime.OLDEST_TRITON))
 
 
 @pytest.mark.parametrize("seed", slow_except(range(4), 3))

@@ -69,8 +69,16 @@ def test_the_number_of_graphs_is_bounded():
 
 def test_the_number_of_edges_is_bounded_but_the_newest_stays(monkeypatch):
     monkeypatch.setattr(cache, "MAX_EDGES", 250)
+    monkeypatch.setattr(cache, "usable_memory", lambda: 1000)
     assert survivors([index_of(100, seed) for seed in range(5)]) == [3, 4]
     assert survivors([index_of(100), index_of(999)]) == [1]
+
+
+def test_large_graphs_stay_while_their_tensors_live_and_memory_allows(monkeypatch):
+    monkeypatch.setattr(cache, "MAX_EDGES", 250)
+    assert survivors([index_of(300, seed) for seed in range(3)]) == [0, 1, 2]
+    cache.clear()
+    assert survivors(index_of(300, seed) for seed in range(6)) in ([5], [4, 5])
 
 
 def test_past_mini_batches_go_but_a_held_graph_stays():
