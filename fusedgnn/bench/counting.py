@@ -25,7 +25,7 @@ class Counter(TorchDispatchMode):
         self.kernels: list[str] = []
         self.waits: list[str] = []
         self.dtypes: set[torch.dtype] = set()
-        self._patches = ExitStack()
+        self._patches, self._literal = ExitStack(), None
 
     def __enter__(self) -> "Counter":
         # Neither a launch nor a read of a tensor's memory reaches the dispatcher.
@@ -43,8 +43,10 @@ class Counter(TorchDispatchMode):
         waits = not _WAITING.isdisjoint(function.tags)
         if function in _INDEXING:
             waits = any(index is not None and index.dtype is torch.bool for index in args[1])
-        self.waits += [str(function)] * waits
+        self.waits += [str(function)] * (waits and args[0] is not self._literal)
         result = function(*args, **kwargs or {})
+        if function is _aten.lift_fresh.default and result.device.type == "cpu":  # `torch.tensor` of a host's number
+            self._literal = result
         self.dtypes.update([result.dtype] if isinstance(result, Tensor) else [])
         return result
 

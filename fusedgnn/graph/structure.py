@@ -82,9 +82,10 @@ class Structure:
             return self
         twin = object.__new__(type(self))
         vars(twin).update(vars(self), device=device, zero_copy=zero_copy, _derived={}, launches={})
+        twin.in_order = True  # a graph is moved in order to be used again
         with plain_tensors():
             on_host = zero_copy or device == HOST
-            twin.stored = self.edges.copy() if on_host else torch.as_tensor(self.stored, device=device).contiguous()
+            twin.stored = self.edges.copy() if on_host else torch.as_tensor(self.stored, device=device)
         return twin
 
     def on(self, device: torch.device, zero_copy: bool = False) -> Structure:
@@ -117,7 +118,8 @@ class Structure:
 
         def add_loops() -> Structure:
             looped = Structure(self.stored, self.num_sources, self.num_targets, loops=True)
-            looped.device, looped.zero_copy, looped.recorded = self.device, self.zero_copy, self.recorded
+            looped.device, looped.zero_copy = self.device, self.zero_copy
+            looped.recorded, looped.in_order = self.recorded, self.in_order
             return looped
 
         return self.derived("loops", add_loops)

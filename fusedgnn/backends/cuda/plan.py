@@ -39,7 +39,8 @@ class Plan:
         structure.runs += not capturing
         #: Whether the graph has been used enough to be worth a wait for the device.
         self.is_settled = settled or structure.runs > RUNS_TO_REPAY
-        countable = type(structure) is Structure and isinstance(structure.stored, Tensor)
+        edges = structure.stored
+        countable = type(structure) is Structure and isinstance(edges, Tensor) and edges.is_contiguous()
         small = max(structure.num_edges, structure.num_sources, structure.num_targets) < LARGE
         in_order = structure.in_order or torch.are_deterministic_algorithms_enabled()
         self.is_sorted = self.is_settled or in_order or not (countable and small)

@@ -19,6 +19,7 @@ from fusedgnn.native import Unavailable
 OLDEST_TRITON = (3, 4)
 # A backward pass compares recomputed values bit for bit, so no multiplication may be fused with an addition.
 OPTIONS = {"enable_fp_fusion": False, "num_stages": 1}
+_WARP = 32
 
 _one_interpreter = threading.Lock()  # it keeps its state in globals
 
@@ -123,7 +124,8 @@ def _loaded(compiled: Any) -> Resources:
         compiled._init_handles()
     except triton().OutOfResources:
         return Resources(0, fits=False)
-    return Resources(4 * compiled.n_spills, fits=True)  # Triton counts words
+    fits = _WARP * compiled.metadata.num_warps <= compiled.n_max_threads  # of which Triton complains only once
+    return Resources(4 * compiled.n_spills, fits)  # it counts words
 
 
 def launch(kernel: Any, grid: tuple[int, ...], arguments: Sequence[Any], device: torch.device, warps: int) -> None:
