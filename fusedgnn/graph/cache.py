@@ -126,9 +126,9 @@ def _find(
             return newest.structure
     on_device = not form[-1]
     if on_device and streams.is_capturing(form[3]):  # a replay must follow what its tensor holds by then
-        found = build()
-        found.recorded = True
-        return found
+        new = build()
+        new.recorded = True
+        return new
     with _lock:
         candidates = [entry for entry in _entries if entry.form == form]
     found = next((e.structure for e in candidates if stamp and e.stamp == stamp and e.tensor() is holder), None)

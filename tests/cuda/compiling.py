@@ -17,7 +17,7 @@ from fusedgnn.backends.cuda import runtime
 
 class Compiled(NamedTuple):
     registers: int
-    stack: int  # bytes; spills go there
+    spilled: int  # bytes
     ptx: str
 
 
@@ -27,7 +27,8 @@ def _resources(binary):
         file.write(binary.asm["cubin"])
         file.flush()
         text = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
-    return Compiled(*map(int, re.search(r"REG:(\d+) STACK:(\d+)", text).groups()), binary.asm["ptx"])
+    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", text).groups())
+    return Compiled(registers, runtime.spilled(stack, binary.asm["ptx"]), binary.asm["ptx"])
 
 
 @contextmanager
@@ -46,7 +47,7 @@ def compiling(architecture, shared_memory=160 << 10):
             found[binary.hash] = _resources(binary)
 
     def loaded(binary):
-        return runtime.Resources(_resources(binary).stack, binary.metadata.shared <= shared_memory)
+        return runtime.Resources(_resources(binary).spilled, binary.metadata.shared <= shared_memory)
 
     with (
         mock.patch("triton.runtime.jit.driver", SimpleNamespace(active=driver)),

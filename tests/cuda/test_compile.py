@@ -87,7 +87,7 @@ def test_built_in_programs_at_width_128(program, choices, dtype, architecture):
     for kernel in kernels:
         assert f".target sm_{architecture}" in kernel.ptx
         assert not any(atomic in kernel.ptx for atomic in (" atom.", " red."))
-        assert kernel.stack == 0
+        assert kernel.spilled == 0
 
 
 BENCHMARKED = [("layers", layer_bench), ("edge_networks", edge_networks), ("plain", plain)]
@@ -107,7 +107,7 @@ def test_the_benchmark_s_models_spill_nothing(width, family, model, architecture
         step()
     assert "reference" not in {entry.backend for entry in log}
     assert kernels or {entry.backend for entry in log} <= {"torch", "pyg"}
-    assert [kernel.stack for kernel in kernels if kernel.stack] == []
+    assert [kernel.spilled for kernel in kernels if kernel.spilled] == []
 
 
 @pytest.mark.parametrize("architecture", [slow(80), 90])
@@ -116,16 +116,17 @@ def test_the_kernels_that_group_a_new_graph(architecture, monkeypatch):
     looped = internal.structure(fg.Graph.from_edge_index(torch.randint(9, (2, 300)), 9)).with_loops()
     with compiling(architecture) as kernels:
         Plan(looped).sweep("target", 128)
-    assert [kernel.stack for kernel in kernels] == [0] * 3
+    assert [kernel.spilled for kernel in kernels] == [0] * 3
 
 
+@pytest.mark.slow
 def test_a_schedule_that_would_spill_is_made_lighter(monkeypatch):
     monkeypatch.setattr(Launch, "schedule", lambda self: Schedule(rows=1, edges=64))
     graph = random_graph()
     with compiling(90) as kernels, fg.backend("cuda"):
         fg.spmm(graph, torch.ones(graph.num_sources, 128), reduce="max")
         assert [each.edges < 64 for each in launch._fitted.values()] == [True]
-    assert {kernel.stack for kernel in kernels} == {0}
+    assert {kernel.spilled for kernel in kernels} == {0}
 
 
 @pytest.mark.parametrize("fault", ["cannot build", "shared memory", "too many registers"])
@@ -175,4 +176,4 @@ def test_searches(architecture):
         for lanes, direction in itertools.product(ends, ["top-down", "bottom-up"]):
             with fg.backend("cuda", virtual_warp=lanes):
                 fg.algorithms.bfs(graph, 0, direction)
-    assert [kernel.stack for kernel in kernels] == [0] * 6
+    assert [kernel.spilled for kernel in kernels] == [0] * 6

@@ -79,4 +79,5 @@ def _counted(structure: Structure, side: str) -> Sweep:
     ):
         if items:
             runtime.launch(kernel, (-(-items // _BLOCK),), (*arguments, _BLOCK), device, _WARPS)
-    return Sweep(neighbours, edge_ids, degrees, Work(*work, segments + count, segments), Work(*hubs, most_hubs, 0))  # type: ignore[call-arg]
+    lists = Work._make((*work, segments + count, segments)), Work._make((*hubs, most_hubs, 0))
+    return Sweep(neighbours, edge_ids, degrees, *lists)

@@ -2,6 +2,7 @@
 
 import hashlib
 import linecache
+import re
 import sys
 import threading
 import warnings
@@ -125,7 +126,13 @@ def _loaded(compiled: Any) -> Resources:
     except triton().OutOfResources:
         return Resources(0, fits=False)
     fits = _WARP * compiled.metadata.num_warps <= compiled.n_max_threads  # of which Triton complains only once
-    return Resources(4 * compiled.n_spills, fits)  # it counts words
+    return Resources(spilled(4 * compiled.n_spills, compiled.asm["ptx"]), fits)  # it counts words
+
+
+def spilled(local_bytes: int, ptx: str) -> int:
+    """A thread's local memory, less the arrays that it declares: sine and cosine keep one for huge arguments."""
+    declared = sum(int(size) + -int(size) % 8 for size in re.findall(r"__local_depot\d+\[(\d+)\]", ptx))
+    return max(local_bytes - declared, 0)
 
 
 def launch(kernel: Any, grid: tuple[int, ...], arguments: Sequence[Any], device: torch.device, warps: int) -> None:
