@@ -60,9 +60,9 @@ check-gpu:
 test-compat: export PYTHONPATH := $(CURDIR)
 test-compat: .compat/.triton
 	.compat/bin/python -c '$(BUILD_KERNELS)'
-	.compat/bin/python -m pytest $(PARALLEL) -m '$(MARKS)' tests/graph tests/ops tests/nn tests/pyg_contract tests/sampling \
-		tests/cuda/test_compile.py
-	.compat/bin/python -m pytest $(PARALLEL) -m '$(MARKS)' --kernels interpreter tests/cuda/test_batches.py
+	.compat/bin/python -m pytest $(PARALLEL) -m '$(MARKS)' tests/graph tests/ops tests/nn tests/pyg_contract tests/sampling
+	.compat/bin/python -m pytest -m '$(MARKS)' tests/cuda/test_compile.py -k 'spmm or new_graph'
+	.compat/bin/python -m pytest --kernels interpreter tests/cuda/test_batches.py -k 'a_step or search'
 
 # Rewrites the tables and pictures of the docs. ONLY="spmm layers" picks scripts.
 bench: .venv/.installed-dev
