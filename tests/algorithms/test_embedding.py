@@ -53,7 +53,7 @@ def test_a_force2vec_epoch_follows_the_formula(kernel, backend):
     samples[0, 0], z[5] = 4, z[4]  # a row that is its own negative, and one that coincides with it
     expected = force2vec_epoch(dense(structure), z, kernel, batch_size, samples, 1e-3)
     with fg.backend(backend), fg.explain() as log:
-        embedding._force2vec_epoch(structure, z, kernel, batch_size, samples, 1e-3)
+        embedding._force2vec_epoch(structure, z, kernel, batch_size, samples, 1e-3, [])
     assert {(entry.backend, entry.fused) for entry in log} == {(backend, backend == "cpu")}
     torch.testing.assert_close(z.double(), expected, rtol=0, atol=2e-5)
 
