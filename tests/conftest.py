@@ -1,6 +1,7 @@
 import os
 import re
 import shutil
+import sys
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -56,6 +57,8 @@ def pytest_make_collect_report(collector):
     lacks_pyg = report.failed and re.search(r"ModuleNotFoundError: .*\btorch_geometric\b", report.longreprtext)
     if lacks_pyg and collector.config.getoption("kernels") != "c":
         report.outcome, report.longrepr = "skipped", (str(collector.path), 0, "needs PyG")
+        # pytest keeps the half that ran, and a file that imports from this one must meet the same error.
+        sys.modules.pop(collector.nodeid.removesuffix(".py").replace("/", "."), None)
     return report
 
 

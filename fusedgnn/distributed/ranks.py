@@ -104,7 +104,7 @@ def start_exchange(outgoing: Tensor, sent: list[int], incoming: Tensor, received
         incoming.copy_(outgoing)
         return lambda: None
     with _communicating():
-        work = dist.all_to_all_single(incoming, outgoing, received, sent, _group_for(outgoing), async_op=True)
+        work = dist.all_to_all_single(incoming, outgoing, received, sent, group=_group_for(outgoing), async_op=True)
 
     def wait() -> None:
         with _communicating():

@@ -29,7 +29,8 @@ sys.exit(status)
 @pytest.mark.slow
 def test_the_gpu_tests_and_the_benchmark_need_nothing_more():
     pytest.importorskip("triton")
-    (line,) = [line for line in (ROOT / "Makefile").read_text().splitlines() if line.startswith("TRITON_TESTS")]
+    lines = (ROOT / "Makefile").read_text().replace("\\\n", "").splitlines()
+    (line,) = [line for line in lines if line.startswith("TRITON_TESTS")]
     chosen = "count_twice or test_pagerank or tuner_finds or hybrid_searches or (search_finds and None-auto)"
     arguments = ["-q", "-p", "no:cacheprovider", "--kernels", "interpreter", "-k", chosen, *line.split()[2:]]
     environment = os.environ | {"CC": "absent"}

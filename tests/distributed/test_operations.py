@@ -180,7 +180,7 @@ def watch_a_step(rank, name):
     events, sent = [], []
     send, run = dist.all_to_all_single, CpuBackend.run
 
-    def sending(incoming, outgoing, received, counts, async_op):
+    def sending(incoming, outgoing, received, counts, async_op, group):
         events.append("send")
         sent.append([part.nbytes for part in outgoing.split(counts)])
         work = send(incoming, outgoing, received, counts, async_op=async_op)
