@@ -115,7 +115,7 @@ def _batches(spec: Spec, work: Workload) -> list[Batch]:
     return batches
 
 
-def build(spec: Spec, work: Workload) -> Case:
+def build(spec: Spec, work: Workload, compiled: bool = False) -> Case:
     fused_layers, stock_layers = import_module("fusedgnn.nn"), torch_geometric.nn
     batches = _batches(spec, work)
     first = batches[0]
@@ -173,11 +173,11 @@ def build(spec: Spec, work: Workload) -> Case:
         OURS: Rival(lambda: _training_step(network(fused_layers), batches), lean),
         "pyg": Rival(lambda: _training_step(network(stock_layers), batches), unfused),
     }
+    if compiled or first.x.is_cpu:
+        rivals["pyg-compiled"] = Rival(prepare_compiled, unfused, only_if_named=not compiled)
     if spec.model == "gcn" and work.graph_of is None:
         rivals["pyg-csr"] = Rival(prepare_normalised, lean)
-    if work.graph_of is None and first.x.is_cpu:
-        rivals["pyg-compiled"] = Rival(prepare_compiled, unfused, only_if_named=True)
-        if spec.model in ("gcn", "sage-mean"):
-            rivals["csr"] = Rival(partial(by_product, products.by_csr), lean, only_if_named=True)
-            rivals["dgl"] = Rival(partial(by_product, products.by_dgl), lean, "dgl", only_if_named=True)
+    if spec.model in ("gcn", "sage-mean") and work.graph_of is None and first.x.is_cpu:
+        rivals["csr"] = Rival(partial(by_product, products.by_csr), lean, only_if_named=True)
+        rivals["dgl"] = Rival(partial(by_product, products.by_dgl), lean, "dgl", only_if_named=True)
     return Case(rivals, spot_check, kinked=True, heads=HEADS if model.attends else 1)

@@ -4,6 +4,7 @@ import re
 import subprocess
 import tempfile
 from contextlib import contextmanager
+from functools import cache
 from types import SimpleNamespace
 from typing import NamedTuple
 from unittest import mock
@@ -16,20 +17,22 @@ from fusedgnn.backends.cuda import runtime
 
 class Compiled(NamedTuple):
     registers: int
-    stack: int  # bytes; spills go there
+    spilled: int  # bytes
     ptx: str
 
 
+@cache
 def _resources(binary):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(binary.asm["cubin"])
         file.flush()
         text = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
-    return Compiled(*map(int, re.search(r"REG:(\d+) STACK:(\d+)", text).groups()), binary.asm["ptx"])
+    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", text).groups())
+    return Compiled(registers, runtime.spilled(stack, binary.asm["ptx"]), binary.asm["ptx"])
 
 
 @contextmanager
-def compiling(architecture):
+def compiling(architecture, shared_memory=160 << 10):
     """The cuda back end takes CPU tensors, and compiles each kernel in place of running it."""
     found = {}
     driver = SimpleNamespace(
@@ -43,12 +46,21 @@ def compiling(architecture):
         if binary.hash not in found:
             found[binary.hash] = _resources(binary)
 
+    def loaded(binary):
+        return runtime.Resources(_resources(binary).spilled, binary.metadata.shared <= shared_memory)
+
     with (
         mock.patch("triton.runtime.jit.driver", SimpleNamespace(active=driver)),
         mock.patch("fusedgnn.backends.cuda.backend._check_device"),
         mock.patch.object(runtime, "check_launcher"),
+        mock.patch.dict("fusedgnn.backends.cuda.launch._fitted", clear=True),
+        mock.patch.dict("fusedgnn.backends.cuda.backend._refused", clear=True),
         mock.patch.multiple(
-            runtime, launch=launch, target_name=lambda _: f"sm_{architecture}", device_name=lambda _: "absent"
+            runtime,
+            launch=launch,
+            _loaded=loaded,
+            target_name=lambda _: f"sm_{architecture}",
+            device_name=lambda _: "absent",
         ),
     ):
         yield found.values()
