@@ -55,9 +55,11 @@ static bool make_room(table *map, int64_t entries) {
 
 typedef struct {
   const fg_sample_request *request;
-  fg_sample *sample;
-  table numbers;  // A node of a tree -> its place in sample->nodes.
-  table taken;    // The slots drawn for the row at hand.
+  fg_sample_nodes *nodes;
+  table *numbers;                      // For each node type: a node of a tree -> its place in `nodes`.
+  const fg_sample_relation *relation;  // The one at hand,
+  fg_sample_edges *edges;              // and what has been drawn of it.
+  table taken;                         // The slots drawn for the row at hand.
   uint64_t random;
 } sampler;
 
@@ -75,7 +77,7 @@ static int64_t uniform_slot(sampler *self, int64_t begin, int64_t end) {
 
 // The first slot whose running sum passes a uniform point. That is never a slot of zero weight.
 static int64_t weighted_slot(sampler *self, int64_t begin, int64_t end) {
-  const double *cumulative = self->request->cumulative;
+  const double *cumulative = self->relation->cumulative;
   const double point = uniform(self) * cumulative[end - 1];
   for (int64_t last = end - 1; begin < last;) {
     const int64_t middle = begin + (last - begin) / 2;
@@ -89,7 +91,7 @@ static bool take_if_new(sampler *self, int64_t slot) {
   cell *entry = find(&self->taken, slot);
   if (entry->key >= 0) return false;
   entry->key = slot;
-  push(&self->sample->slots, slot);
+  push(&self->edges->slots, slot);
   return true;
 }
 
@@ -106,7 +108,7 @@ static int by_time(const void *a, const void *b) {
 
 // Gives each slot not yet taken an exponential time at the rate of its weight, and takes the earliest.
 static bool race(sampler *self, int64_t begin, int64_t end, int64_t count) {
-  const double *weights = self->request->weights;
+  const double *weights = self->relation->weights;
   runner *runners = malloc((size_t)(end - begin) * sizeof(runner));
   if (!runners) return false;
   int64_t size = 0;
@@ -114,7 +116,7 @@ static bool race(sampler *self, int64_t begin, int64_t end, int64_t count) {
     if (weights[slot] > 0 && find(&self->taken, slot)->key < 0)
       runners[size++] = (runner){log(-log1p(-uniform(self))) - log(weights[slot]), slot};
   qsort(runners, (size_t)size, sizeof(runner), by_time);
-  for (int64_t i = 0; i < size && i < count; i++) push(&self->sample->slots, runners[i].slot);
+  for (int64_t i = 0; i < size && i < count; i++) push(&self->edges->slots, runners[i].slot);
   free(runners);
   return true;
 }
@@ -123,7 +125,7 @@ static bool race(sampler *self, int64_t begin, int64_t end, int64_t count) {
 static bool draw_distinct(sampler *self, int64_t begin, int64_t end, int64_t count) {
   if (!make_room(&self->taken, count)) return false;
   clear(&self->taken);
-  if (!self->request->weights) {
+  if (!self->relation->weights) {
     // Floyd's algorithm: one draw per slot taken, whatever the degree.
     for (int64_t last = end - count; last < end; last++)
       if (!take_if_new(self, uniform_slot(self, begin, last + 1))) take_if_new(self, last);
@@ -135,18 +137,32 @@ static bool draw_distinct(sampler *self, int64_t begin, int64_t end, int64_t cou
   return count == 0 || race(self, begin, end, count);
 }
 
-// Appends to sample->slots the edges chosen among those that end at `node`.
-static bool draw(sampler *self, int64_t node, int64_t fanout) {
+static int64_t first_later(const int64_t *times, int64_t begin, int64_t end, int64_t time) {
+  while (begin < end) {
+    const int64_t middle = begin + (end - begin) / 2;
+    if (times[middle] > time) end = middle;
+    else begin = middle + 1;
+  }
+  return begin;
+}
+
+// Appends to edges->slots the edges chosen among those that end at `node` and are no later than the tree's seed.
+static bool draw(sampler *self, int64_t node, int64_t tree, int64_t fanout) {
   const fg_sample_request *request = self->request;
-  fg_sample_list *slots = &self->sample->slots;
-  const int64_t begin = request->offsets[node], end = request->offsets[node + 1];
-  const bool weighted = request->weights && fanout >= 0;
-  if (begin == end || fanout == 0 || (weighted && request->cumulative[end - 1] == 0)) return true;
+  const fg_sample_relation *relation = self->relation;
+  fg_sample_list *slots = &self->edges->slots;
+  int64_t begin = relation->offsets[node], end = relation->offsets[node + 1];
+  if (relation->times) {
+    end = first_later(relation->times, begin, end, request->seed_times[tree]);
+    if (request->latest && fanout >= 0 && fanout < end - begin) begin = end - fanout;
+  }
+  const bool weighted = relation->weights && fanout >= 0;
+  if (begin == end || fanout == 0 || (weighted && relation->cumulative[end - 1] == 0)) return true;
   const bool all = fanout < 0 || (!request->replace && fanout >= end - begin);
   if (!reserve(slots, all ? end - begin : fanout)) return false;
   if (all) {
     for (int64_t slot = begin; slot < end; slot++)
-      if (!weighted || request->weights[slot] > 0) push(slots, slot);
+      if (!weighted || relation->weights[slot] > 0) push(slots, slot);
   } else if (request->replace) {
     for (int64_t i = 0; i < fanout; i++) push(slots, (weighted ? weighted_slot : uniform_slot)(self, begin, end));
   } else {
@@ -155,79 +171,98 @@ static bool draw(sampler *self, int64_t node, int64_t fanout) {
   return true;
 }
 
-static int64_t key_of(const sampler *self, int64_t node, int64_t tree) { return tree * self->request->num_nodes + node; }
+static int64_t key_of(int64_t node, int64_t tree) { return tree * INT32_MAX + node; }
 
 // Gives a node the next number. A repeated seed gets a row of its own, but its first row stands for it as a source.
-static bool add_node(sampler *self, int64_t node, int64_t tree) {
-  fg_sample *sample = self->sample;
-  if (!make_room(&self->numbers, sample->nodes.size + 1) || !reserve(&sample->nodes, 1) || !reserve(&sample->trees, 1))
-    return false;
-  cell *entry = find(&self->numbers, key_of(self, node, tree));
-  if (entry->key < 0) *entry = (cell){key_of(self, node, tree), sample->nodes.size};
-  push(&sample->nodes, node);
-  push(&sample->trees, tree);
+static bool add_node(sampler *self, int64_t type, int64_t node, int64_t tree) {
+  fg_sample_nodes *nodes = &self->nodes[type];
+  table *numbers = &self->numbers[type];
+  if (!make_room(numbers, nodes->ids.size + 1) || !reserve(&nodes->ids, 1) || !reserve(&nodes->trees, 1)) return false;
+  cell *entry = find(numbers, key_of(node, tree));
+  if (entry->key < 0) *entry = (cell){key_of(node, tree), nodes->ids.size};
+  push(&nodes->ids, node);
+  push(&nodes->trees, tree);
   return true;
 }
 
 // Draws the edges of row `target`. An edge from outside the sample adds its source if `grow`, and is dropped if not.
 static bool expand(sampler *self, int64_t target, int64_t fanout, bool grow) {
-  fg_sample *sample = self->sample;
-  const int64_t first = sample->slots.size, tree = sample->trees.items[target];
-  if (!draw(self, sample->nodes.items[target], fanout)) return false;
-  const int64_t last = sample->slots.size;
-  if (!reserve(&sample->sources, last - first) || !reserve(&sample->targets, last - first)) return false;
-  sample->slots.size = first;
+  fg_sample_edges *edges = self->edges;
+  const fg_sample_nodes *targets = &self->nodes[self->relation->target_type];
+  const int64_t first = edges->slots.size, tree = targets->trees.items[target], type = self->relation->source_type;
+  if (!draw(self, targets->ids.items[target], tree, fanout)) return false;
+  const int64_t last = edges->slots.size;
+  if (!reserve(&edges->sources, last - first) || !reserve(&edges->targets, last - first)) return false;
+  edges->slots.size = first;
   for (int64_t i = first; i < last; i++) {
-    const int64_t slot = sample->slots.items[i], node = self->request->neighbours[slot];
-    int64_t source = find(&self->numbers, key_of(self, node, tree))->value;
+    const int64_t slot = edges->slots.items[i], node = self->relation->neighbours[slot];
+    int64_t source = find(&self->numbers[type], key_of(node, tree))->value;
     if (source < 0) {
       if (!grow) continue;
-      source = sample->nodes.size;
-      if (!add_node(self, node, tree)) return false;
+      source = self->nodes[type].ids.size;
+      if (!add_node(self, type, node, tree)) return false;
     }
-    push(&sample->sources, source);
-    push(&sample->targets, target);
-    push(&sample->slots, slot);
+    push(&edges->sources, source);
+    push(&edges->targets, target);
+    push(&edges->slots, slot);
   }
   return true;
 }
 
-static bool explore(sampler *self) {
+// `known` counts, for each type, the nodes that were there before the hop at hand.
+static bool explore(sampler *self, fg_sample_edges *edges, int64_t *known) {
   const fg_sample_request *request = self->request;
-  fg_sample *sample = self->sample;
+  const int64_t hops = request->num_hops;
+  for (int64_t type = 0; type < request->num_node_types; type++)
+    if (!make_room(&self->numbers[type], 1)) return false;
   for (int64_t i = 0; i < request->num_seeds; i++)
-    if (!add_node(self, request->seeds[i], request->disjoint ? i : 0)) return false;
-  request->nodes_per_hop[0] = request->num_seeds;
-  for (int64_t hop = 0, target = 0; hop < request->num_hops; hop++) {
-    const int64_t nodes_before = sample->nodes.size, edges_before = sample->slots.size;
-    for (; target < nodes_before; target++)
-      if (!expand(self, target, request->fanouts[hop], true)) return false;
-    request->nodes_per_hop[hop + 1] = sample->nodes.size - nodes_before;
-    request->edges_per_hop[hop] = sample->slots.size - edges_before;
+    if (!add_node(self, request->seed_types[i], request->seeds[i], request->disjoint ? i : 0)) return false;
+  for (int64_t hop = 0;; hop++) {
+    for (int64_t type = 0; type < request->num_node_types; type++) {
+      request->nodes_per_hop[type * (hops + 1) + hop] = self->nodes[type].ids.size - known[type];
+      known[type] = self->nodes[type].ids.size;
+    }
+    if (hop == hops) break;
+    for (int64_t r = 0; r < request->num_relations; r++) {
+      self->relation = &request->relations[r], self->edges = &edges[r];
+      const int64_t type = self->relation->target_type, before = edges[r].slots.size;
+      for (int64_t target = known[type] - request->nodes_per_hop[type * (hops + 1) + hop]; target < known[type]; target++)
+        if (!expand(self, target, self->relation->fanouts[hop], true)) return false;
+      request->edges_per_hop[r * hops + hop] = edges[r].slots.size - before;
+    }
   }
-  if (request->induced) {
-    sample->sources.size = sample->targets.size = sample->slots.size = 0;
-    for (int64_t target = 0; target < sample->nodes.size; target++)
+  for (int64_t r = 0; request->induced && r < request->num_relations; r++) {
+    self->relation = &request->relations[r], self->edges = &edges[r];
+    edges[r].sources.size = edges[r].targets.size = edges[r].slots.size = 0;
+    for (int64_t target = 0; target < known[self->relation->target_type]; target++)
       if (!expand(self, target, -1, false)) return false;
   }
   return true;
 }
 
-int fg_sample_neighbours(const fg_sample_request *request, fg_sample *sample) {
-  sampler self = {.request = request, .sample = sample, .random = request->random_seed};
-  const bool done = explore(&self);
-  free(self.numbers.cells);
+int fg_sample_neighbours(const fg_sample_request *request, fg_sample_nodes *nodes, fg_sample_edges *edges) {
+  const size_t types = (size_t)request->num_node_types;
+  sampler self = {.request = request, .nodes = nodes, .random = request->random_seed};
+  self.numbers = calloc(types, sizeof(table));
+  int64_t *known = calloc(types, sizeof(int64_t));
+  const bool done = self.numbers && known && explore(&self, edges, known);
+  for (size_t type = 0; self.numbers && type < types; type++) free(self.numbers[type].cells);
+  free(self.numbers);
   free(self.taken.cells);
+  free(known);
   return !done;
 }
 
-void fg_sample_free(fg_sample *sample) {
-  free(sample->nodes.items);
-  free(sample->trees.items);
-  free(sample->sources.items);
-  free(sample->targets.items);
-  free(sample->slots.items);
-  memset(sample, 0, sizeof *sample);
+void fg_sample_free(const fg_sample_request *request, fg_sample_nodes *nodes, fg_sample_edges *edges) {
+  for (int64_t type = 0; type < request->num_node_types; type++) {
+    free(nodes[type].ids.items);
+    free(nodes[type].trees.items);
+  }
+  for (int64_t r = 0; r < request->num_relations; r++) {
+    free(edges[r].sources.items);
+    free(edges[r].targets.items);
+    free(edges[r].slots.items);
+  }
 }
 
 void fg_sample_prepare_weights(int64_t num_nodes, const int64_t *offsets, const double *weights, double *cumulative) {

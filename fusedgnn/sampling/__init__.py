@@ -1,5 +1,6 @@
 """Mini-batches of a large graph."""
 
-from fusedgnn.sampling.loader import NeighborLoader
+from fusedgnn.sampling.links import LinkNeighborLoader
+from fusedgnn.sampling.nodes import NeighborLoader
 
-__all__ = ["NeighborLoader"]
+__all__ = ["LinkNeighborLoader", "NeighborLoader"]

@@ -1,136 +1,120 @@
-"""PyG's `NeighborLoader` for homogeneous graphs."""
+"""What the loaders share: a random seed for each batch, and the choice of where features are sliced."""
 
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
-from torch_geometric.data import Data
 
-from fusedgnn.sampling.sampler import Sampler, Subgraph
-from fusedgnn.sampling.slicing import edges_of, slice_data
-
-_SUBGRAPH_TYPES = ("directional", "bidirectional", "induced")
-_MAX_FANOUT = 2**63 - 1
+from fusedgnn.sampling.sampler import Subgraph
+from fusedgnn.sampling.slicing import Slicer
+from fusedgnn.sampling.source import Source
 
 
-class NeighborLoader(DataLoader):
-    """Mini-batches of seed nodes with a sample of their neighbourhoods, as in GraphSAGE.
+class Drawn(NamedTuple):
+    """A batch without its features. `extras` are attributes to set, each under its node or edge type and its name."""
 
-    The arguments and the batches are those of `torch_geometric.loader.NeighborLoader`. A batch's first `batch_size`
-    nodes are its seeds.
+    subgraph: Subgraph
+    extras: dict[tuple[Any, str], Any]
 
-    Args:
-        data: A homogeneous graph.
-        num_neighbors: For each hop, how many incoming edges to draw per node; -1 takes all.
-        input_nodes: The seeds, as a mask or as indices. By default, every node.
-        replace: Draw with replacement.
-        subgraph_type: Keep the edges drawn ("directional"), those and their reverses ("bidirectional"), or every
-            edge between the nodes reached ("induced").
-        disjoint: Give each seed a subgraph of its own; the `batch` attribute tells them apart.
-        weight_attr: The edge attribute that draws are proportional to.
-        transform: Applied to each batch.
-        is_sorted: Has no effect: any edge order is handled in linear time.
-        filter_per_worker: Slice attributes and transform in the workers. By default, when `data` is on the CPU.
-        directed: False is PyG's older spelling of `subgraph_type="induced"`.
-        **kwargs: `DataLoader`'s, such as `batch_size`, `shuffle`, `num_workers` and `generator`.
 
-    `input_time`, `time_attr`, `temporal_strategy`, `transform_sampler_output` and `neighbor_sampler` are refused.
-    """
+Draw = Callable[[Tensor, int], Drawn]  # from positions among the inputs, and a random seed
+
+
+class SamplingLoader(DataLoader):
+    """Each batch's random seed is made here and sent along with its inputs, so the workers have no say in it."""
 
     def __init__(
         self,
-        data: Data,
-        num_neighbors: Sequence[int],
-        input_nodes: Tensor | Sequence[int] | None = None,
-        input_time: None = None,
-        replace: bool = False,
-        subgraph_type: str = "directional",
-        disjoint: bool = False,
-        temporal_strategy: str = "uniform",
-        time_attr: None = None,
-        weight_attr: str | None = None,
-        transform: Callable[[Data], Any] | None = None,
-        transform_sampler_output: None = None,
-        is_sorted: bool = False,
-        filter_per_worker: bool | None = None,
-        neighbor_sampler: None = None,
-        directed: bool = True,
-        **kwargs: Any,
+        source: Source,
+        draw: Draw,
+        num_inputs: int,
+        weight_attr: str | None,
+        transform: Callable[[Any], Any] | None,
+        filter_per_worker: bool | None,
+        options: dict[str, Any],
     ) -> None:
-        if not isinstance(data, Data):
-            raise ValueError(f"data must be a homogeneous torch_geometric.data.Data, not {type(data).__name__}")
-        _refuse(
-            input_time=input_time,
-            time_attr=time_attr,
-            temporal_strategy=None if temporal_strategy == "uniform" else temporal_strategy,
-            transform_sampler_output=transform_sampler_output,
-            neighbor_sampler=neighbor_sampler,
-            dataset=kwargs.pop("dataset", None),
-            collate_fn=kwargs.pop("collate_fn", None),
-        )
-        subgraph_type = getattr(subgraph_type, "value", subgraph_type) if directed else "induced"
-        if subgraph_type not in _SUBGRAPH_TYPES:
-            raise ValueError(f"subgraph_type must be one of {', '.join(_SUBGRAPH_TYPES)}, not {subgraph_type!r}")
-        edge_index = edges_of(data)
-        num_nodes = data.num_nodes
-        sampler = Sampler(
-            edge_index,
-            num_nodes,
-            _fanouts(num_neighbors),
-            weights=None if weight_attr is None else _weights(data, weight_attr, edge_index.size(-1)),
-            replace=bool(replace),
-            subgraph_type=subgraph_type,
-            disjoint=bool(disjoint),
-        )
-        seeds, input_ids = _seeds_and_ids(input_nodes, num_nodes)
-        self.data = data
-        self.input_nodes = input_nodes
+        refuse(self, dataset=options.pop("dataset", None), collate_fn=options.pop("collate_fn", None))
+        self.data = source.data
         self.transform = transform
-        self.filter_per_worker = not data.is_cuda if filter_per_worker is None else filter_per_worker
-        self._seeding = _Seeding(sampler, seeds, input_ids)
-        positions: Any = range(len(seeds))
-        super().__init__(positions, collate_fn=self._seeding.draw, **kwargs)
+        self.filter_per_worker = not self.data.is_cuda if filter_per_worker is None else filter_per_worker
+        self._draw = partial(_drawn, draw)
+        self._facts = source.num_nodes, source.num_edges, weight_attr
+        self._epoch_seed = [0]  # shared with persistent workers' index sampler, which must not refer to the loader
+        inputs: Any = _Positions(num_inputs)
+        super().__init__(inputs, collate_fn=self._draw, **options)
 
     def __call__(self, index: Tensor | Sequence[int]) -> Any:
-        """The batch of the seeds at these positions of `input_nodes`."""
-        return _assemble(self.data, self.transform, self._seeding.draw(index, self.generator))
+        """The batch of the inputs at these positions."""
+        return self._assembler()(self._draw((index, self._random_seed())))
 
     def __iter__(self) -> Any:
-        # A generator cannot be sent to a spawned worker. torch seeds each worker's default one from it instead.
-        draw = partial(self._seeding.draw, generator=None if self.num_workers else self.generator)
-        assemble = partial(_assemble, self.data, self.transform)
-        self.collate_fn = partial(_chain, draw, assemble) if self.filter_per_worker else draw
+        self._epoch_seed[0] = self._random_seed()
+        if self._iterator is not None:  # torch draws a seed for each epoch's workers, unless they persist
+            torch.empty((), dtype=torch.int64, device="cpu").random_(generator=self.generator)
+        assemble = self._assembler()
+        self.collate_fn = partial(_chain, self._draw, assemble) if self.filter_per_worker else self._draw
         results = super().__iter__()
         return results if self.filter_per_worker else map(assemble, results)
+
+    @property
+    def _index_sampler(self) -> Any:
+        return _Seeded(super()._index_sampler, self._epoch_seed)
+
+    def _random_seed(self) -> int:
+        return int(torch.randint(2**62, (), generator=self.generator, device="cpu"))
+
+    def _assembler(self) -> Callable[[Drawn], Any]:
+        return partial(_assemble, Slicer(self.data, *self._facts), self.transform)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"
 
 
 @dataclass(frozen=True)
-class _Seeding:
-    """The part of making a batch that needs no features."""
+class _Positions:
+    """A data set that hands on whatever it is asked for."""
 
-    sampler: Sampler
-    seeds: Tensor
-    input_ids: Tensor
+    count: int
 
-    def draw(self, index: Tensor | Sequence[int], generator: torch.Generator | None = None) -> tuple[Subgraph, Tensor]:
-        positions = torch.as_tensor(index, dtype=torch.int64, device="cpu").reshape(-1)
-        random_seed = int(torch.randint(2**62, (), generator=generator, device="cpu"))
-        return self.sampler.sample(self.seeds[positions], random_seed), self.input_ids[positions]
+    def __len__(self) -> int:
+        return self.count
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(range(self.count))
+
+    def __getitem__(self, request: Any) -> Any:
+        return request
+
+    __getitems__ = __getitem__
 
 
-def _assemble(data: Data, transform: Callable[[Data], Any] | None, drawn: tuple[Subgraph, Tensor]) -> Any:
-    subgraph, input_ids = drawn
-    batch = slice_data(data, subgraph)
-    batch.input_id = input_ids
-    batch.batch_size = len(input_ids)
+@dataclass(frozen=True)
+class _Seeded:
+    batches: Any
+    epoch_seed: list[int]
+
+    def __len__(self) -> int:
+        return len(self.batches)
+
+    def __iter__(self) -> Iterator[tuple[Any, int]]:
+        random = np.random.default_rng(self.epoch_seed[0])
+        return ((index, int(random.integers(2**62))) for index in self.batches)
+
+
+def _drawn(draw: Draw, request: Any) -> Drawn:
+    index, random_seed = request
+    return draw(torch.as_tensor(index, dtype=torch.int64, device="cpu").reshape(-1), random_seed)
+
+
+def _assemble(slicer: Slicer, transform: Callable[[Any], Any] | None, drawn: Drawn) -> Any:
+    batch = slicer(drawn.subgraph)
+    for (kind, name), value in drawn.extras.items():
+        (batch if kind is None else batch[kind])[name] = value
     return batch if transform is None else transform(batch)
 
 
@@ -138,52 +122,11 @@ def _chain(first: Callable[[Any], Any], second: Callable[[Any], Any], argument: 
     return second(first(argument))
 
 
-def _refuse(**arguments: object) -> None:
+def refuse(loader: SamplingLoader, **arguments: object) -> None:
     for name, value in arguments.items():
         if value is not None:
-            raise ValueError(f"fusedgnn's NeighborLoader does not support the argument {name}")
+            raise ValueError(f"fusedgnn's {type(loader).__name__} does not support the argument {name}")
 
 
-def _fanouts(num_neighbors: Any) -> list[int]:
-    problem = f"num_neighbors must list one integer per hop, each -1 (all) or more, not {num_neighbors!r}"
-    try:
-        fanouts = [operator.index(count) for count in num_neighbors]
-    except TypeError:
-        raise ValueError(problem) from None
-    if isinstance(num_neighbors, dict) or any(count < -1 for count in fanouts):
-        raise ValueError(problem)
-    return [min(count, _MAX_FANOUT) for count in fanouts]
-
-
-def _weights(data: Data, name: str, num_edges: int) -> Tensor:
-    if name not in data:
-        raise ValueError(f"weight_attr={name!r} is not an attribute of data")
-    weights = data[name]
-    if not isinstance(weights, Tensor) or weights.shape not in ((num_edges,), (num_edges, 1)):
-        raise ValueError(f"weight_attr={name!r} must be a tensor with one number for each of the {num_edges} edges")
-    if weights.is_complex() or not (weights.isfinite() & (weights >= 0)).all():
-        raise ValueError(f"weight_attr={name!r} must hold finite weights that are not negative")
-    return weights.reshape(-1)
-
-
-def _seeds_and_ids(input_nodes: Any, num_nodes: int) -> tuple[Tensor, Tensor]:
-    """The seeds, and for each its position in `input_nodes`. They are copies, so they stay as they were checked."""
-    if input_nodes is None:
-        seeds = torch.arange(num_nodes, device="cpu")
-        return seeds, seeds
-    try:
-        given = torch.as_tensor(input_nodes, device="cpu")
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise ValueError(f"input_nodes must be a mask or a list of nodes: {error}") from error
-    if given.dim() != 1 or (given.numel() and (given.is_floating_point() or given.is_complex())):
-        raise ValueError(f"input_nodes must be a 1-D mask or index, not {given.dtype} of shape {tuple(given.shape)}")
-    if given.dtype == torch.bool:
-        if len(given) != num_nodes:
-            raise ValueError(f"input_nodes is a mask of length {len(given)}, but data has {num_nodes} nodes")
-        seeds = given.nonzero().flatten()
-        return seeds, seeds
-    seeds = given.to(torch.int64, copy=True)
-    outside = seeds[(seeds < 0) | (seeds >= num_nodes)]
-    if len(outside):
-        raise IndexError(f"input_nodes has the node {int(outside[0])}, but data has {num_nodes} nodes")
-    return seeds, torch.arange(len(seeds), device="cpu")
+def rows(values: Tensor | None, positions: Tensor) -> Tensor | None:
+    return None if values is None else values[positions]

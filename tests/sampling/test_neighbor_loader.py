@@ -194,16 +194,55 @@ def test_a_seed_repeats_an_epoch_and_no_batch_repeats_another(workers, own_gener
     assert len(set(map(str, first + second))) == 8
 
 
-def test_every_way_of_using_workers_gives_the_same_batches():
+@pytest.mark.parametrize("own_generator", [False, True])
+def test_every_way_of_using_workers_gives_the_same_batches(own_generator):
+    data, runs = random_data(), []
+    ways = [{}, {"num_workers": 1, "filter_per_worker": False}, {"num_workers": 2, "persistent_workers": True}]
+    for options in ways:
+        generator = torch.Generator().manual_seed(0) if own_generator else None
+        torch.manual_seed(0)
+        loader = NeighborLoader(data, [2, 2], batch_size=8, shuffle=True, generator=generator, **options)
+        # A training step draws random numbers too, while the workers are some batches ahead.
+        runs.append([(b.x.tolist(), b.e_id.tolist(), torch.rand(()).item()) for _ in range(2) for b in loader])
+    assert len(runs[0]) == 10
+    assert runs[0] == runs[1] == runs[2]
+
+
+def test_an_attribute_named_as_weights_belongs_to_the_edges_when_there_are_as_many_nodes():
+    data = random_data(nodes=40, edges=40)
+    data.weight, data.e_id = torch.rand(40), torch.arange(40) + 100
+    batch = first_batch(data, [2, 2], [0, 1, 2, 3, 4], weight_attr="weight")
+    assert batch.num_edges > 0
+    assert torch.equal(batch.n_id[batch.edge_index], data.edge_index[:, batch.e_id - 100])
+    assert torch.equal(batch.weight, data.weight[batch.e_id - 100])
+    assert torch.equal(batch.x, data.x[batch.n_id])
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_sparse_features_are_sliced(workers):
     data = random_data()
-    epochs = []
-    for method, filter_per_worker in [("fork", True), ("fork", False), ("spawn", True)]:
-        options = {"multiprocessing_context": method, "filter_per_worker": filter_per_worker, "num_workers": 1}
-        generator = torch.Generator().manual_seed(0)
-        loader = NeighborLoader(data, [2, 2], batch_size=16, shuffle=True, generator=generator, **options)
-        epochs.append([(batch.x.tolist(), batch.edge_index.tolist()) for batch in loader])
-    assert len(epochs[0]) == 3
-    assert epochs[0] == epochs[1] == epochs[2]
+    dense = data.x.relu()
+    data.x, data.csr, data.csc = dense.to_sparse(), dense.to_sparse_csr(), dense.to_sparse_csc()
+    data.uncoalesced = torch.sparse_coo_tensor(data.x.indices().flip(1), data.x.values().flip(0), dense.shape)
+    data.edge_attr = data.edge_weight[:, None].to_sparse(1)
+    for batch in NeighborLoader(data, [2], [5, 5, 39, 0, 7], batch_size=3, num_workers=workers):
+        for key in ("x", "csr", "csc", "uncoalesced"):
+            assert batch[key].layout == data[key].layout
+            assert torch.equal(batch[key].to_dense(), dense[batch.n_id])
+        assert torch.equal(batch.edge_attr.to_dense()[:, 0], data.edge_weight[batch.e_id])
+
+
+@pytest.mark.parametrize("layout", [torch.sparse_csr, torch.sparse_coo, torch.sparse_csc], ids=str)
+def test_a_sparse_matrix_gives_batches_of_matrices(layout):
+    torch.manual_seed(0)
+    dense = torch.rand(30, 30) * (torch.rand(30, 30) < 0.2)
+    data = Data(x=torch.randn(30, 3), adj_t=dense.to_sparse(layout=layout))
+    data.edge_attr = data.adj_t.values()
+    batch = first_batch(data, [-1], [4, 9, 2])
+    assert batch.adj_t.layout == (torch.sparse_coo if layout == torch.sparse_coo else torch.sparse_csr)
+    torch.testing.assert_close((batch.adj_t @ batch.x)[:3], (dense @ data.x)[[4, 9, 2]])
+    assert torch.equal(batch.adj_t.to_sparse_coo().coalesce().values(), batch.edge_attr)
+    assert torch.equal(batch.edge_attr, data.edge_attr[batch.e_id])
 
 
 @pytest.mark.skipif(not torch_geometric.typing.WITH_TORCH_SPARSE, reason="PyG's own sampler needs torch-sparse")
@@ -229,7 +268,8 @@ def test_batches_match_pygs(subgraph_type, as_matrix):
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({"data": HeteroData()}, ValueError, "homogeneous"),
+        ({"data": HeteroData()}, ValueError, "needs an edge_index"),
+        ({"data": (None, None)}, ValueError, "Data or HeteroData"),
         ({"data": Data(num_nodes=3)}, ValueError, "needs an edge_index"),
         ({"data": Data(edge_index=torch.tensor([[0], [3]]), num_nodes=3)}, (ValueError, IndexError), "edge_index"),
         ({"num_neighbors": 5}, ValueError, "num_neighbors"),
