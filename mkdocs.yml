@@ -30,6 +30,7 @@ nav:
       - data.md
       - training.md
       - sampling.md
+      - neighbours.md
       - streaming.md
       - partitioning.md
       - distributed.md

@@ -5,9 +5,11 @@ from fusedgnn.nn.gat import GATConv, GATv2Conv
 from fusedgnn.nn.gcn import GCNConv
 from fusedgnn.nn.neighbourhood import GINConv, GraphConv, SAGEConv
 from fusedgnn.nn.rgcn import RGCNConv
+from fusedgnn.nn.searching import DynamicEdgeConv
 from fusedgnn.nn.transformer import TransformerConv
 
 __all__ = [
+    "DynamicEdgeConv",
     "GATConv",
     "GATv2Conv",
     "GCNConv",

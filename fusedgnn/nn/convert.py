@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from torch.nn import Module
 from torch_geometric.nn import MessagePassing
 
-from fusedgnn.nn import traced, watching
+from fusedgnn.nn import searching, traced, watching
 from fusedgnn.nn.gat import GATConv, GATv2Conv
 from fusedgnn.nn.gcn import GCNConv
 from fusedgnn.nn.layer import FusedLayer, change_class
@@ -37,6 +37,7 @@ def accelerate(model: Model, *, prefer: str = "speed") -> Model:
             raise ValueError(f"model must be a torch.nn.Module or a function, not {type(model).__name__}")
         return watching.watched(model, watching.Watch(None, prefer))  # type: ignore[return-value]
     for module in model.modules():
+        searching.attach(module)
         if type(module) in _FUSED:
             change_class(module, _FUSED[type(module)])
         if isinstance(module, Relational) or not isinstance(module, FusedLayer):
@@ -55,6 +56,7 @@ def restore(model: Model) -> Model:
             raise ValueError(f"model must be a torch.nn.Module or an accelerated function, not {type(model).__name__}")
         return model.__wrapped__  # type: ignore[attr-defined]
     for module in model.modules():
+        searching.detach(module)
         if type(module) in _STOCK:
             change_class(module, _STOCK[type(module)])
         if isinstance(module, MessagePassing):
