@@ -97,6 +97,12 @@ class ShardGraph(Graph):
         index, device = edges.int(), edge_index.device
         super().__init__(index.to(device), (count, count), ShardStructure(index.numpy(), count, self._exchange), device)
 
+    @cached_property
+    @plain_tensors()
+    def _local_index(self) -> Tensor:
+        """The edges as a bipartite `edge_index`, whose sources are this rank's nodes and then its halo."""
+        return self._index.long()
+
     @property
     def volumes(self) -> list[int]:
         """How many rows this rank sends to each rank in one exchange: its row of `Partition.volumes`."""

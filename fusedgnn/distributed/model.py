@@ -5,10 +5,11 @@ from typing import Any, TypeVar
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch_geometric.nn import norm
+from torch_geometric.nn import MessagePassing, norm
 
-from fusedgnn.distributed import ranks
+from fusedgnn.distributed import layers, ranks
 from fusedgnn.distributed.exchange import refuse_second_derivatives
+from fusedgnn.nn.layer import FusedLayer
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -26,8 +27,8 @@ _OVER_ALL_NODES = (
 def replicate(model: Model) -> Model:
     """Give every rank the weights of rank 0, and make batch norms take their statistics over all ranks' rows.
 
-    The model is changed in place and returned; its `state_dict` keeps its form. Other normalisations over all nodes,
-    such as PyG's `GraphNorm`, are refused.
+    The model is changed in place and returned; its `state_dict` keeps its form. Its `MessagePassing` layers then
+    take a `ShardGraph`, your own too. Other normalisations over all nodes, such as PyG's `GraphNorm`, are refused.
     """
     for name, module in model.named_modules():
         per_graph = isinstance(module, norm.LayerNorm) and module.mode == "graph"
@@ -42,7 +43,10 @@ def replicate(model: Model) -> Model:
         raise ValueError("the model has lazy weights: give its layers their input sizes, or run it once first")
     if len({str(each) for each in ranks.on_each(lambda: [(t.shape, t.dtype) for t in tensors])}) > 1:
         raise ValueError("the ranks' models differ in the shapes or types of their weights")
+    ranks.agree("models", lambda: _layer_options(model))
     for module in model.modules():
+        if isinstance(module, MessagePassing):
+            layers.prepare(module)
         if type(module) is nn.BatchNorm1d:
             module.__class__ = _BatchNorm
         elif isinstance(module, norm.BatchNorm):
@@ -52,6 +56,18 @@ def replicate(model: Model) -> Model:
         ranks.from_first(values)
         tensor.detach().copy_(values)
     return model
+
+
+def _layer_options(model: nn.Module) -> dict[str, Any]:
+    """Whether a layer is one of ours decides what it exchanges."""
+    facts = {}
+    for path, layer in model.named_modules():
+        if isinstance(layer, MessagePassing):
+            name = path or "the layer"
+            facts[name] = ("fusedgnn's " if isinstance(layer, FusedLayer) else "") + type(layer).__name__
+            plain = {key: value for key, value in vars(layer).items() if type(value) in (bool, str)}
+            facts |= {f"{key} of {name}": value for key, value in plain.items() if not key.startswith("_")}
+    return facts
 
 
 def sum_gradients(model: nn.Module, loss: Tensor | None = None) -> Tensor | None:

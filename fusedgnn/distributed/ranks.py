@@ -122,6 +122,16 @@ def on_each(work: Callable[[], T]) -> list[T]:
     return outcomes
 
 
+def agree(what: str, describe: Callable[[], dict[str, Any]]) -> None:
+    """Unless all ranks describe the same facts, all raise one error that names the first difference."""
+    first, *others = on_each(describe)
+    for other, facts in enumerate(others, 1):
+        for name in first | facts:
+            if first.get(name) != facts.get(name):
+                mine, theirs = (each.get(name, "not given") for each in (first, facts))
+                raise ValueError(f"the ranks' {what} differ: {name} is {mine} on rank 0, but {theirs} on rank {other}")
+
+
 def pooled_moments(count: int, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The count, and each column's mean and biased variance, of all ranks' rows, from those of this rank's."""
     first = mean.double()

@@ -16,6 +16,7 @@ from torch_geometric.data import Data
 
 from fusedgnn.data.files import ARCHIVE_ERRORS
 from fusedgnn.distributed import ranks
+from fusedgnn.distributed.folders import current_shards, replacing_shards, shard_name
 from fusedgnn.distributed.whole import check_graph, checksum
 from fusedgnn.native import verify_archive, write_atomically
 
@@ -26,7 +27,6 @@ FORMAT = "fusedgnn-shard"
 VERSION = 1
 NODE_KEYS = ("x", "y", "train_mask", "val_mask", "test_mask")
 EDGE_KEYS = ("edge_weight", "edge_attr")
-_NAME = re.compile(r"shard-(\d+)-of-(\d+)\.npz")
 _FACTS = {"name": str, "part": int, "num_parts": int, "num_nodes": int, "num_edges": int, "checksum": int}
 
 
@@ -61,6 +61,8 @@ class Shard:
 def write_shards(data: Data, partition: "Partition", folder: str | os.PathLike[str]) -> list[Path]:
     """Write one file for each part, in place of any shards that the folder held, and return their paths.
 
+    However it is stopped, the folder holds the old set or the new.
+
     Args:
         data: A single graph, as `fusedgnn.load` returns it.
         partition: A partition of its nodes.
@@ -78,17 +80,15 @@ def write_shards(data: Data, partition: "Partition", folder: str | os.PathLike[s
     header |= {"num_nodes": data.num_nodes, "num_edges": data.edge_index.shape[1], "checksum": checksum(data)}
     header["assignment"] = zlib.crc32(assignment.contiguous().numpy().data)
 
-    paths = [_path(Path(folder), part, parts) for part in range(parts)]
-    for part, tensors in enumerate(_contents(data, assignment, parts)):
-        text = json.dumps(header | {"part": part}).encode()
-        arrays: dict[str, Any] = {
-            key: (t.float() if t.dtype is torch.bfloat16 else t).numpy() for key, t in tensors.items()
-        }
-        with write_atomically(paths[part]) as file:
-            np.savez(file, header=np.frombuffer(text, np.uint8), **arrays)
-    for stale in _listed(Path(folder)).keys() - set(paths):
-        stale.unlink()
-    return paths
+    with replacing_shards(Path(folder)) as new:
+        for part, tensors in enumerate(_contents(data, assignment, parts)):
+            text = json.dumps(header | {"part": part}).encode()
+            arrays: dict[str, Any] = {
+                key: (t.float() if t.dtype is torch.bfloat16 else t).numpy() for key, t in tensors.items()
+            }
+            with write_atomically(new / shard_name(part, parts)) as file:
+                np.savez(file, header=np.frombuffer(text, np.uint8), **arrays)
+    return [Path(folder, shard_name(part, parts)) for part in range(parts)]
 
 
 def _contents(data: Data, assignment: Tensor, parts: int) -> Iterator[dict[str, Tensor]]:
@@ -114,8 +114,7 @@ def _contents(data: Data, assignment: Tensor, parts: int) -> Iterator[dict[str, 
 
 
 def holds_shards(path: str | os.PathLike[str]) -> bool:
-    folder = Path(os.path.expanduser(path))
-    return folder.is_dir() and bool(_listed(folder))
+    return bool(current_shards(Path(os.path.expanduser(path))))
 
 
 def load_shard(folder: str | os.PathLike[str]) -> Shard:
@@ -139,17 +138,9 @@ def load_shard(folder: str | os.PathLike[str]) -> Shard:
     return loaded[0]
 
 
-def _path(folder: Path, part: int, parts: int) -> Path:
-    return folder / f"shard-{part}-of-{parts}.npz"
-
-
-def _listed(folder: Path) -> dict[Path, int]:
-    """The folder's shards, each with the number of parts that its name gives."""
-    return {path: int(match[2]) for path in folder.iterdir() if (match := _NAME.fullmatch(path.name))}
-
-
 def _own_path(folder: Path) -> Path:
-    counts = sorted(set(_listed(folder).values())) if folder.is_dir() else []
+    shards = current_shards(folder)
+    counts = sorted({parts for _, parts in shards})
     if not counts:
         raise ValueError(f"{folder} is not a folder of shards; `fusedgnn partition` writes one")
     if len(counts) > 1:
@@ -159,7 +150,8 @@ def _own_path(folder: Path) -> Path:
             f"{folder}: the shards are for {counts[0]} ranks, but the world size is {ranks.size()}; "
             f"start them with torchrun --nproc-per-node {counts[0]}, or partition again"
         )
-    path = _path(folder, ranks.rank(), counts[0])
+    own = ranks.rank(), counts[0]
+    path = shards.get(own, folder / shard_name(*own))
     if not path.is_file():
         raise ValueError(f"{path}, the shard of rank {ranks.rank()}, is missing")
     return path
@@ -182,7 +174,7 @@ def _read(path: Path) -> tuple[dict[str, Any], Shard]:
         raise ValueError(f"{path} has shard version {header.get('version')}; this release reads {VERSION}")
     if fault := _fault(header, tensors):
         raise ValueError(f"{path} is a damaged shard: {fault}")
-    if path != _path(path.parent, header["part"], header["num_parts"]):
+    if path.name != shard_name(header["part"], header["num_parts"]):
         raise ValueError(f"{path} has been renamed: it holds part {header['part']} of {header['num_parts']}")
 
     def collected(prefix: str, keys: tuple[str, ...]) -> dict[str, Tensor]:

@@ -42,7 +42,8 @@ def infer(
 
     Args:
         model: On the CPU. Its `forward` may use the convolutions of `fusedgnn.nn` but `RGCNConv`, their PyG namesakes,
-            and functions that treat each node on its own. It must return one tensor with a row per node.
+            layers whose `message` treats each edge on its own, and functions that treat each node on its own. It must
+            return one tensor with a row per node.
         x: The features: the path of an .npy file, an array (which may be memory-mapped) or a tensor.
         graph: An `edge_index` in any of those forms, a `Graph`, or a PyG `Data`. If `forward` takes one argument, it
             is given the `Data`, with `x` in it. With a `Data`, `x` may be None for its own.

@@ -15,12 +15,15 @@ from fusedgnn.graph import Graph, internal
 from fusedgnn.graph.graph import checked_index
 from fusedgnn.nn.convert import _FUSED
 from fusedgnn.nn.edges import is_matrix, pair
-from fusedgnn.nn.layer import FusedLayer
+from fusedgnn.nn.layer import DRIVERS, FusedLayer, is_pygs
 from fusedgnn.nn.modules import is_plain
+from fusedgnn.nn.opaque import OpaqueEdges, overridden
 from fusedgnn.nn.rgcn import Relational
+from fusedgnn.streaming.messages import drive
 from fusedgnn.streaming.programs import RecordedStructure
 from fusedgnn.streaming.recording import Recording, refuse, value_of
 from fusedgnn.streaming.reductions import LastLoop, Looped, NotLoops
+from fusedgnn.streaming.values import Given
 from fusedgnn.tracing.lazy import Lazy
 
 # A relational layer runs on graphs of its own, which it derives from all the edges at once.
@@ -58,6 +61,33 @@ class _Calls:
             _project_first(twin, given)
         return forward(**given)
 
+    def own_forward(self, name: str, layer: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Of any other layer, which is recorded as far as `propagate`."""
+        if isinstance(layer, (FusedLayer, *_FUSED)):
+            refuse(
+                name,
+                f"of the layers in fusedgnn.nn and their namesakes, those that can are {', '.join(cls.__name__ for cls in _STREAMED)}, unchanged",
+            )
+        if any(
+            driver in vars(cls) and not is_pygs(driver, vars(cls)[driver])
+            for cls in type(layer).__mro__
+            for driver in DRIVERS
+        ):
+            refuse(name, "its propagate is overridden")
+        bound = inspect.signature(forward).bind(*args, **kwargs)
+        given = bound.arguments
+        if "edge_index" not in given:
+            refuse(name, "its forward has no argument called edge_index")
+        index = internal.index(self._graph(name, given["edge_index"]))
+        refusal = (
+            f"{name} cannot run block by block: it reads edge_index outside propagate, as for self-loops or degrees"
+        )
+        given["edge_index"] = OpaqueEdges.of(index, index.shape[1], refusal)
+        for key, value in given.items():
+            if key.startswith("edge_") and type(value) is Tensor and value.shape[:1] == index.shape[1:]:
+                given[key] = self._per_edge(name, value)
+        return forward(*bound.args, **bound.kwargs)
+
     def _twin(self, name: str, layer: Any) -> Any:
         """A fused layer with the same parameters, whose methods that would read all the edges record instead."""
         twin: Any = object.__new__(_FUSED.get(type(layer), type(layer)))
@@ -90,6 +120,7 @@ class _Calls:
             raise ValueError(f"x has {self.nodes.count} rows, but the graph has {tuple(size)} sources and targets")
 
     def _graph(self, name: str, edges: Any) -> Graph:
+        edges = edges.graph if isinstance(edges, OpaqueEdges) else edges  # from the layer that holds this one
         if isinstance(edges, Lazy) or is_matrix(edges):
             refuse(name, "its edges are not an edge_index or a Graph")
         weight = None
@@ -101,6 +132,8 @@ class _Calls:
         return Graph(structure.index, (self.nodes.count,) * 2, structure, torch.device("cpu"), weight=weight)
 
     def _per_edge(self, name: str, data: Any) -> Any:
+        if isinstance(data, Lazy) and isinstance(value_of(data), Given) and data.recorder is not self.nodes:
+            return data
         if isinstance(data, Lazy):
             refuse(name, "its edge data is computed from node features")
         if not isinstance(data, Tensor) or not data.dim():  # for the layer to judge
@@ -123,17 +156,14 @@ def _project_first(twin: Any, given: dict[str, Any]) -> None:
 def recorded_layers(model: Module, recording: Recording) -> Iterator[None]:
     """Make the model's convolutions record themselves."""
     calls, known = _Calls(recording), {*_STREAMED, *_STREAMED.values()}
-
-    def unknown(name: str, *_: Any, **__: Any) -> None:
-        refuse(name, f"the convolutions that can are {', '.join(cls.__name__ for cls in _STREAMED)}, unchanged")
-
     with ExitStack() as undo:
         for path, layer in model.named_modules():
             if isinstance(layer, pyg.MessagePassing):
-                name, own = type(layer).__name__ + (f" `{path}`" if path else ""), vars(layer)
-                runs = type(layer) in known and "forward" not in own
-                if "forward" in own:
-                    undo.callback(own.__setitem__, "forward", own["forward"])
-                undo.callback(own.pop, "forward", None)
-                own["forward"] = partial(calls.forward if runs else unknown, name, layer)
+                name = type(layer).__name__ + (f" `{path}`" if path else "")
+                if type(layer) in known and "forward" not in vars(layer):
+                    methods: dict[str, Any] = {"forward": partial(calls.forward, name, layer)}
+                else:
+                    methods = {driver: partial(drive, name, layer, driver, recording) for driver in DRIVERS}
+                    methods["forward"] = partial(calls.own_forward, name, layer, layer.forward)
+                undo.enter_context(overridden(layer, methods))
         yield

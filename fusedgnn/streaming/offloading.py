@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from fusedgnn.native.process import after_fork
+from fusedgnn.streaming import pages
 from fusedgnn.streaming.pipeline import Pipeline, Saved
 from fusedgnn.streaming.scratch import Folder, disk_folder
 from fusedgnn.streaming.sizes import parse_size
@@ -24,15 +25,15 @@ after_fork(_stores.clear)
 
 @contextmanager
 def offload(model: Module, budget: int | str, *, folder: Folder = None) -> Iterator[None]:
-    """Keep at most `budget` of the activations that this block saves for the backward pass in the model's memory.
+    """Keep a training step's rise in memory within `budget`, by moving the activations that this block saves.
 
-    The rest go to disk from the CPU, or to pinned host memory from a GPU, and come back just before they are needed.
+    They go to disk from the CPU, or to pinned host memory from a GPU, and come back just before they are needed.
     Gradients do not change. The backward pass may run inside the block or after it.
 
     Args:
         model: Any module.
-        budget: Bytes, or a text such as "2GiB". Parameters, inputs, gradients and the tensors that the running layer
-            works on come on top of it.
+        budget: Bytes, or a text such as "2GiB". Parameters, their gradients, inputs and up to 64 MiB come on top of
+            it. If one layer needs more than that, a warning says how much.
         folder: For the spill file, which has no name and goes with the model or the process. The default is the first
             temporary folder that is on a disk.
 
@@ -46,19 +47,28 @@ def offload(model: Module, budget: int | str, *, folder: Folder = None) -> Itera
     devices = {parameter.device for parameter in model.parameters()}
     disk = disk_folder(folder) if not devices or torch.device("cpu") in devices else None
     pipelines: dict[torch.device, Pipeline] = {}
+    levels = {device: _in_use(device) for device in devices}
 
     def pack(tensor: Tensor) -> Saved:
         device = tensor.device
         if not _can_move(tensor) or (devices and device not in devices):
             return Saved(tensor)
         if device not in pipelines:
-            pipelines[device] = Pipeline(_store(model, disk if disk and tensor.is_cpu else device), size)
+            store, level = (
+                _store(model, disk if disk and tensor.is_cpu else device),
+                levels.get(device, _in_use(device)),
+            )
+            pipelines[device] = Pipeline(store, size, lambda: _in_use(device) - level)
         return pipelines[device].pack(tensor)
 
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda saved: saved.unpack()):
         yield
     for pipeline in pipelines.values():
         pipeline.settle()
+
+
+def _in_use(device: torch.device) -> int:
+    return torch.cuda.memory_allocated(device) if device.type == "cuda" else pages.anonymous_bytes()
 
 
 def _store(model: Module, place: Path | torch.device) -> Store:

@@ -41,15 +41,16 @@ class Trimmer:
         self._level = 0
 
     def __call__(self) -> None:
-        size = _anonymous_bytes()
+        size = anonymous_bytes()
         if size > self._level + self._slack:
             trim_heap()
-            self._level = _anonymous_bytes()
+            self._level = anonymous_bytes()
         else:
             self._level = min(self._level, size)
 
 
-def _anonymous_bytes() -> int:
+def anonymous_bytes() -> int:
+    """Resident memory that no file is behind; 0 where the system does not tell."""
     try:
         with open("/proc/self/statm", "rb", buffering=0) as file:
             _, resident, from_files = map(int, file.read().split()[:3])

@@ -7,7 +7,9 @@ change it. So parameters, inputs and the graph stay where they are, and no copy 
 from __future__ import annotations
 
 import threading
+import warnings
 import weakref
+from collections.abc import Callable
 from itertools import count
 
 import torch
@@ -18,6 +20,10 @@ from fusedgnn.streaming.stores import Store, Transfer
 
 _LARGEST_MERGE = 16 << 20  # bytes; a longer transfer is no more efficient
 _LOOK_AHEAD = 64  # saved tensors
+SLACK = 64 << 20  # bytes by which the peak may pass the budget
+# In units of the largest activation: what a layer holds beyond what is seen as it saves or fetches a tensor.
+_UNSEEN = 1
+_LEAST_WORKING = 3
 
 
 class Saved:
@@ -78,8 +84,10 @@ class _Stage:
 
 
 class Pipeline:
-    def __init__(self, store: Store, budget: int) -> None:
-        self._store, self._budget = store, budget
+    def __init__(self, store: Store, budget: int, rise: Callable[[], int]) -> None:
+        """`rise` tells by how many bytes the device's memory in use has grown since the step began."""
+        self._store, self._budget, self._rise = store, budget, rise
+        self._working = 0  # the most that was seen in use beside the activations that could move
         self._merge = min(budget // 4, _LARGEST_MERGE)
         self._largest = 0  # of the activations that were idle
         self._unsurveyed = 0  # bytes saved since the last look at them all
@@ -121,7 +129,8 @@ class Pipeline:
             else:
                 in_use = self._load(activation.stage).result()[activation.index]
                 self._known[in_use.untyped_storage()] = weakref.ref(activation)
-            self._prefetch(view)
+            if self._allowance() >= 2 * self._largest:
+                self._prefetch(view)
             return in_use.untyped_storage()
 
     def settle(self) -> None:
@@ -135,7 +144,20 @@ class Pipeline:
             if 2 * self._largest > self._budget:
                 reason = f"for two buffers of the largest saved activation ({format_size(self._largest, True)})"
                 raise BudgetError(self._budget, 2 * self._largest, reason)
+            if self._budget + SLACK < (least := self._reserved() + self._largest):
+                warnings.warn(
+                    f"a memory budget of {format_size(self._budget)} will be exceeded: one layer's own tensors and one "
+                    f"buffer need about {format_size(least + -least % SLACK, True)}",
+                    stacklevel=5,
+                )
             self._is_settled = True
+
+    def _reserved(self) -> int:
+        return max(self._working + _UNSEEN * self._largest, _LEAST_WORKING * self._largest)
+
+    def _allowance(self) -> int:
+        """The part of the budget that is left for saved activations."""
+        return min(self._budget, max(self._budget + SLACK - self._reserved(), self._largest))
 
     def _stage_size(self) -> int:
         return max(self._largest, self._merge)
@@ -171,13 +193,17 @@ class Pipeline:
         idle = [activation for activation in self._resident if activation.is_idle()]
         self._largest = max([self._largest, *(activation.size for activation in idle)])
         held = sum(activation.size for activation in idle) + sum(stage.size for stage in self._loaded)
+        moving = sum(activation.size for activation in idle) + sum(stage.size for stage in self._writing)
+        if not self._is_settled:
+            self._working = max(self._working, self._rise() - moving)
+        allowance = self._allowance()
         for stage in list(self._loaded):  # these have a copy in the store already
-            if held + room > self._budget and stage is not keep:
+            if held + room > allowance and stage is not keep:
                 del self._loaded[stage]
                 stage.loaded, held = None, held - stage.size
-        while idle and held + room > self._budget:
+        while idle and held + room > allowance:
             held -= self._write_oldest(idle)
-        limit = self._budget - held - room * at_once
+        limit = allowance - held - room * at_once
         while self._writing and sum(stage.size for stage in self._writing) > limit:
             self._finish_write()
 

@@ -20,6 +20,7 @@ from fusedgnn.streaming.values import Given, RowWise, Value
 _ROWS_SHARE = 0.6
 _EDGES_SHARE = 0.2
 _GAPS_SHARE = 0.2  # freed blocks that the allocator keeps
+_LEAST_ROOM = 0.25  # a share of the reserve
 _LARGEST_BLOCK = 32 << 20  # bytes of a row-wise step; more only leaves the cache
 
 
@@ -45,7 +46,8 @@ class Plan:
         if budget < needed:
             advice = f"of which the result takes {format_size(held)} unless `out` names a file"
             raise BudgetError(budget, needed, advice if held else "for this model and number of nodes")
-        self._room = budget - reserve() - held
+        # With less, blocks of a few rows and pieces of a few edges would take hours over a small graph.
+        self._room = max(budget - reserve() - held, int(_LEAST_ROOM * reserve()))
         self._trim = pages.Trimmer(int(_GAPS_SHARE * self._room))
         self._block = max(int(_ROWS_SHARE * self._room) // tile_row, 1)
 

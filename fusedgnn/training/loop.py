@@ -15,14 +15,14 @@ import torch
 from torch.utils._pytree import tree_map_only
 from torch_geometric.data import Data
 
-from fusedgnn.distributed import Shard, join
+from fusedgnn.distributed import Shard, join, ranks
 from fusedgnn.distributed.joining import current, own_device
 from fusedgnn.training.checkpoint import Checkpoint, RunState
 from fusedgnn.training.execution import Execution, kept_randomness, reseed
 from fusedgnn.training.features import data_name
 from fusedgnn.training.metrics import Scores, merit
 from fusedgnn.training.placement import Placement, T
-from fusedgnn.training.settings import Settings, resolve
+from fusedgnn.training.settings import Settings, flag, resolve, spell
 from fusedgnn.training.sharded import ShardPlacement
 from fusedgnn.training.tasks import Task, infer_task, make_task
 
@@ -63,7 +63,7 @@ def train(
     execution = Execution(stock, backend, backend_options or {}, memory_budget)
     path = None if checkpoint is None else Path(checkpoint)
     options = {name: value for name, value in options.items() if value is not None}
-    with execution.selected(), _placed(data, own_device(device), execution) as place:
+    with execution.selected(), _placed(data, own_device(device), execution, options) as place:
         book = place.once(lambda: _open_checkpoint(place, path, resume, options))
         place.check(book.settings)
         with kept_randomness(place.device), torch.enable_grad():
@@ -72,10 +72,13 @@ def train(
 
 
 @contextmanager
-def _placed(data: Data | Shard, device: torch.device, execution: Execution) -> Iterator[Placement]:
+def _placed(
+    data: Data | Shard, device: torch.device, execution: Execution, options: dict[str, Any]
+) -> Iterator[Placement]:
     if isinstance(data, Shard):
-        execution.check_across_ranks()
         with join(device):
+            ranks.on_each(execution.check_across_ranks)
+            ranks.agree("options", lambda: {flag(name): spell(value) for name, value in options.items()})
             yield ShardPlacement(data, device)
     else:
         with current(device):

@@ -19,12 +19,17 @@ from fusedgnn.training.settings import Settings
 _ROWS_DRAWN_AT_ONCE = 1 << 15
 
 
+def _whole_data(shard: Shard) -> dict[str, int]:
+    if (shard.part, shard.num_parts) != (ranks.rank(), ranks.size()):
+        raise ValueError(f"rank {ranks.rank()} of {ranks.size()} was given shard {shard.part} of {shard.num_parts}")
+    return {"the number of nodes": shard.num_nodes, "the number of edges": shard.num_edges, "the CRC": shard.checksum}
+
+
 class ShardPlacement(Placement):
     """`data` has the whole graph's labels and ids, this rank's features, and the edges that touch its nodes."""
 
     def __init__(self, shard: Shard, device: torch.device) -> None:
-        if (shard.part, shard.num_parts) != (ranks.rank(), ranks.size()):
-            raise ValueError(f"rank {ranks.rank()} of {ranks.size()} was given shard {shard.part} of {shard.num_parts}")
+        ranks.agree("data sets", lambda: _whole_data(shard))
         self._shard, self._ids = shard, shard.data.n_id
         self.device, self.num_edges = device, shard.num_edges
         self.ranks, self.is_first = shard.num_parts, shard.part == 0

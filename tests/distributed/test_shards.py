@@ -1,5 +1,7 @@
 import json
+import os
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,7 +11,9 @@ from torch_geometric.data import Batch, Data
 import fusedgnn as fg
 from fusedgnn.cli import main
 from fusedgnn.distributed import load_shard, write_shards
+from fusedgnn.distributed.folders import current_shards
 from fusedgnn.partition import Partition
+from fusedgnn.training import train
 from tests.distributed.launcher import on_ranks
 
 
@@ -108,3 +112,59 @@ def test_train_says_how_to_start_shards(tmp_path, capsys):
     assert "torchrun --nproc-per-node 2" in capsys.readouterr().err
     assert main(["train", str(tmp_path), "--label-file", "labels.csv"]) == 1
     assert "shards hold their own" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("old", "new"), [(2, 2), (3, 2), (2, 3)])
+def test_a_kill_at_any_step_leaves_the_old_set_or_the_new(old, new, tmp_path, monkeypatch):
+    """A copy of the folder before each change of a name is what a kill at that moment would leave."""
+    folder, moments = tmp_path / "shards", []
+    write_shards(ring(y=torch.zeros(8)), dealt(old), folder)
+
+    def watched(change):
+        def call(*args, **kwargs):
+            moments.append(shutil.copytree(folder, tmp_path / str(len(moments))))
+            return change(*args, **kwargs)
+
+        return call
+
+    with monkeypatch.context() as patch:
+        for name in ("rename", "replace", "unlink", "rmdir"):
+            patch.setattr(os, name, watched(getattr(os, name)))
+        write_shards(ring(y=torch.ones(8)), dealt(new), folder)
+    seen = []
+    for moment in [*moments, folder]:
+        files = current_shards(moment)
+        (label,) = {np.load(path)["y"][0] for path in files.values()}
+        parts = new if label else old
+        assert sorted(files) == [(part, parts) for part in range(parts)]
+        assert len({np.load(path)["y"][0] for path in moment.glob("shard-*")}) <= 1
+        seen.append(label)
+    assert seen == sorted(seen)
+    assert {*seen} == {0, 1}
+    for moment in moments[seen.index(1) :: 2]:
+        write_shards(ring(y=torch.full((8,), 2)), dealt(1), moment)
+        assert load_shard(moment).data.y.tolist() == [2] * 8
+
+
+def test_a_set_that_is_not_yet_in_place_is_read(tmp_path):
+    write_shards(ring(y=torch.zeros(8)), dealt(2), tmp_path)
+    write_shards(ring(y=torch.ones(8)), dealt(1), tmp_path / "incoming-shards")
+    assert load_shard(tmp_path).data.y.tolist() == [1] * 8
+
+
+def train_differently(rank, folder):
+    shard = load_shard(folder)
+    for options, message in [
+        ({"hidden": [8, 16][rank]}, "options differ: --hidden is 8 on rank 0, but 16 on rank 1"),
+        ({"lr": [None, 0.5][rank]}, "options differ: --lr is not given on rank 0, but 0.5 on rank 1"),
+        ({"stock": rank == 1}, "--stock cannot serve shards"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            train(shard, **options)
+    with pytest.raises(ValueError, match="data sets differ: the CRC is 0 on rank 0, but 1 on rank 1"):
+        train(replace(shard, checksum=rank))
+
+
+def test_ranks_with_different_options_or_data_all_stop_with_one_message(tmp_path):
+    write_shards(ring(), dealt(2), tmp_path)
+    on_ranks(2, train_differently, tmp_path)

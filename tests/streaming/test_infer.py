@@ -1,6 +1,7 @@
 import copy
 import errno
 import os
+import re
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ import fusedgnn as fg
 from fusedgnn.streaming import BudgetError, infer, plan
 from fusedgnn.training.models import NodeEncoder
 from fusedgnn.training.settings import Settings
+from tests.distributed.test_own_layers import Attending, EdgeNetwork
 
 NODES, WIDTH, EDGES = 61, 6, 500
 BUDGET = 12_000  # some blocks of nodes, and several pieces to a tile
@@ -257,6 +259,9 @@ REFUSED = [
     ("block by block", lambda x, e, m: m(x), pyg.GraphNorm(WIDTH)),
     ("block by block", lambda x, e, m: pyg.global_mean_pool(x, None), nn.Identity()),
     ("APPNP `parts.m`", lambda x, e, m: m(x, e), pyg.APPNP(2, 0.1)),
+    ("Attending `parts.m`.*takes `index`", lambda x, e, m: m(x[:, :4], e, None), Attending()),
+    ("EdgeNetwork `parts.m`.*aggregation", lambda x, e, m: m(x, e, None), EdgeNetwork("median")),
+    ("RGCNConv `parts.m`", lambda x, e, m: m(x, e, e[0] % 2), pyg.RGCNConv(WIDTH, 2, 2)),
     ("SAGEConv `parts.m`.*aggregator", lambda x, e, m: m(x, e), pyg.SAGEConv(WIDTH, 2, aggr="median")),
     ("block by block", lambda x, e, m: fg.spmm(fg.Graph.from_edge_index(e, NODES), x), nn.Identity()),
     ("from node features", lambda x, e, m: m(x, e, x[:, 0]), pyg.GCNConv(WIDTH, 2)),
@@ -270,6 +275,43 @@ def test_what_cannot_be_exact_is_refused_by_name(message, forward, module, graph
     with pytest.raises(ValueError, match=message):
         infer(Net(forward, m=module), *graph, BUDGET)
     assert "forward" not in vars(module)
+
+
+OWN_LAYERS = {
+    "sum": lambda: EdgeNetwork("sum"),
+    "mean after a batch norm": lambda: EdgeNetwork("mean", nn.BatchNorm1d),
+    "max": lambda: EdgeNetwork("max", nn.LayerNorm),
+    "gated": lambda: pyg.ResGatedGraphConv(4, 3, edge_dim=2, aggr=["min", "mean"], root_weight=False, bias=False),
+    "crystal": lambda: pyg.CGConv(4, 2),
+    "GINE": lambda: pyg.GINEConv(nn.Linear(4, 3), edge_dim=2),
+}
+
+
+@pytest.mark.filterwarnings("ignore:nothing in")
+@pytest.mark.parametrize("name", OWN_LAYERS)
+@pytest.mark.parametrize("prepare", [fg.restore, fg.accelerate])
+def test_edge_networks_run_in_blocks(name, prepare, graph):
+    layer = prepare(OWN_LAYERS[name]())
+    before = dict(vars(layer))
+    assert_exact(layer, graph[0][:, :4], graph[1], 5000, edge_attr=torch.randn(EDGES, 2))
+    assert vars(layer) == before
+
+
+def test_the_least_budget_is_not_spent_on_tiny_blocks(monkeypatch):
+    """They would make tens of thousands of tiles, each sorted and run by a few edges at a time."""
+    monkeypatch.undo()
+    x, edges, layer, sizes = torch.randn(5000, WIDTH), torch.randint(5000, (2, 20_000)), fg.nn.GCNConv(WIDTH, 3), []
+    with pytest.raises(BudgetError) as caught:
+        infer(layer, x, edges, 1)
+
+    def tiles(index, nodes, block, at_once, *rest, make=plan.Tiles):
+        sizes.append((block, at_once))
+        assert min(block, at_once) > 1000
+        return make(index, nodes, block, at_once, *rest)
+
+    monkeypatch.setattr(plan, "Tiles", tiles)
+    assert_exact(layer, x, edges, re.search(r"at least (\S+)", str(caught.value))[1])
+    assert sizes
 
 
 def test_forms_of_input_and_output(graph, tmp_path):

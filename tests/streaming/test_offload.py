@@ -292,3 +292,23 @@ def test_sizes():
     for bad in ("", "GiB", "-1", "0", "2 GiBs", "1,5G", "2iB", 0, -5, 0.5, True, None, float("inf"), float("nan")):
         with pytest.raises(ValueError, match="positive number of bytes"):
             parse_size(bad)
+
+
+def test_the_running_layer_comes_out_of_the_budget(monkeypatch):
+    def written(budget):
+        sizes.clear()
+        with offload(model, budget * x.nbytes):
+            model(x).sum().backward()
+        return sum(sizes) // x.nbytes
+
+    model, x = torch.nn.Sequential(*[torch.nn.Tanh() for _ in range(11)]), torch.randn(64, 64, requires_grad=True)
+    sizes, write = [], DiskStore.write
+    monkeypatch.setattr(
+        DiskStore, "write", lambda store, chunks: sizes.extend(map(len, chunks)) or write(store, chunks)
+    )
+    monkeypatch.setattr("fusedgnn.streaming.pages.anonymous_bytes", lambda: 0)
+    assert written(12) == 0
+    monkeypatch.setattr("fusedgnn.streaming.pipeline.SLACK", 1)
+    assert written(12) >= 2
+    with pytest.warns(UserWarning, match="48KiB will be exceeded.* about 64KiB"):
+        assert written(3) >= 10

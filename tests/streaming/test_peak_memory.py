@@ -13,7 +13,7 @@ from torch_geometric import nn as pyg
 
 import fusedgnn as fg
 from fusedgnn.bench import memory
-from fusedgnn.streaming import infer, offload
+from fusedgnn.streaming import BudgetError, infer, offload, pipeline
 
 NODES, WIDTH = 1 << 15, 1280
 BUDGET = NODES * WIDTH  # a quarter of the features' bytes
@@ -50,6 +50,12 @@ def measure(folder):
     model = fg.nn.SAGEConv(WIDTH, 4)
     _, peaks["columns"] = peak_of(lambda: infer(model, x, edges, BUDGET))
 
+    model, x = pyg.EdgeConv(pyg.MLP([128, 256, 8], norm=None)), torch.randn(NODES, 64)
+    with pytest.raises(BudgetError) as caught:
+        infer(model, x, edges, 1)
+    _, peak = peak_of(lambda: infer(model, x, edges, caught.value.needed))
+    peaks["edge network, over the least budget"] = peak - caught.value.needed
+
     model, x = fg.accelerate(pyg.GCN(128, 128, 8, 4)), torch.randn(NODES, 128)
 
     def step(context):
@@ -60,6 +66,9 @@ def measure(folder):
     expected, peaks["in memory"] = peak_of(lambda: step(nullcontext()))
     gradients, peaks["offloaded"] = peak_of(lambda: step(offload(model, 2 * x.nbytes)))
     torch.testing.assert_close(gradients, expected, rtol=0, atol=0)
+    pipeline.SLACK = x.nbytes // 2  # in proportion to activations this small
+    _, peak = peak_of(lambda: step(offload(model, 6 * x.nbytes)))
+    peaks["offloaded, over the budget"] = peak - 6 * x.nbytes - pipeline.SLACK
     return peaks
 
 
@@ -74,6 +83,7 @@ def test_peaks(tmp_path):
     (tmp_path / "x.npy").unlink()
     assert max(peaks["first call"], peaks["columns"]) <= BUDGET
     assert peaks["offloaded"] <= peaks["in memory"] / 2
+    assert max(peaks["edge network, over the least budget"], peaks["offloaded, over the budget"]) <= 0, peaks
 
 
 if __name__ == "__main__":
