@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from torch.nn import Module
 from torch_geometric.nn import MessagePassing
 
-from fusedgnn.nn import searching, traced, watching
+from fusedgnn.nn import searching, traced, typed, watching
 from fusedgnn.nn.gat import GATConv, GATv2Conv
 from fusedgnn.nn.gcn import GCNConv
 from fusedgnn.nn.layer import FusedLayer, change_class
@@ -38,6 +38,7 @@ def accelerate(model: Model, *, prefer: str = "speed") -> Model:
         return watching.watched(model, watching.Watch(None, prefer))  # type: ignore[return-value]
     for module in model.modules():
         searching.attach(module)
+        typed.attach(module)
         if type(module) in _FUSED:
             change_class(module, _FUSED[type(module)])
         if isinstance(module, Relational) or not isinstance(module, FusedLayer):
@@ -57,6 +58,7 @@ def restore(model: Model) -> Model:
         return model.__wrapped__  # type: ignore[attr-defined]
     for module in model.modules():
         searching.detach(module)
+        typed.detach(module)
         if type(module) in _STOCK:
             change_class(module, _STOCK[type(module)])
         if isinstance(module, MessagePassing):

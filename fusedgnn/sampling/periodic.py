@@ -31,7 +31,7 @@ def nearest_images(
     points: Points, queries: Points, most: int, radius: float, boxes: np.ndarray, no_loops: bool, query_row: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """The pairs of `nearest`, and for each the number of box vectors that its point is moved by."""
-    is_periodic = boxes.any(-1)
+    is_periodic = np.abs(boxes).sum(-1) > 0
     inverses = np.linalg.pinv(boxes) * is_periodic[:, None, :]
     reach = (radius * np.linalg.norm(inverses, axis=1) + _MARGIN) * is_periodic  # in box lengths, across each face
     examples, query_examples = points.examples(), queries.examples()
