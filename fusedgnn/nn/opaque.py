@@ -34,7 +34,7 @@ class OpaqueEdges(Tensor):
         leaves = torch.utils._pytree.tree_leaves((args, kwargs))
         raise ValueError(next(leaf for leaf in leaves if isinstance(leaf, OpaqueEdges)).refusal)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return "OpaqueEdges()"
 
 

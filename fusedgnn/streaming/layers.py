@@ -66,7 +66,7 @@ class _Calls:
         if isinstance(layer, (FusedLayer, *_FUSED)):
             refuse(
                 name,
-                f"of the layers in fusedgnn.nn and their namesakes, those that can are {', '.join(cls.__name__ for cls in _STREAMED)}, unchanged",
+                f"of fusedgnn's, those that can are {', '.join(cls.__name__ for cls in _STREAMED)}, unchanged",
             )
         if any(
             driver in vars(cls) and not is_pygs(driver, vars(cls)[driver])
