@@ -285,7 +285,6 @@ static int64_t gather(const searcher *self, int64_t count, int64_t node, int64_t
   const int32_t *ids = self->trees->ids + leaf * LEAF;
   double distances[LEAF];
   measure(self, leaf, count, distances);
-#pragma GCC unroll 4
   for (int64_t i = 0; i < count; i++) {
     out[size] = ids[i];
     size += (distances[i] < limit) & (ids[i] != left_out);
@@ -453,7 +452,6 @@ void fg_nearest_write(const fg_nearest *found, int64_t *queries, int64_t *points
     const int32_t *list = found->lists[chunk];
     for (int64_t i = chunk * CHUNK; i < (chunk + 1) * CHUNK && i < found->num_queries; i++) {
       const int64_t query = found->order[i].id, end = found->offsets[query + 1];
-#pragma GCC unroll 4
       for (int64_t at = found->offsets[query]; at < end; at++) queries[at] = query, points[at] = *list++;
     }
   }
