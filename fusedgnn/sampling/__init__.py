@@ -1,5 +1,7 @@
-"""Mini-batches of a large graph."""
+"""Mini-batches of a large graph, and graphs from positions."""
 
-from fusedgnn.sampling.loader import NeighborLoader
+from fusedgnn.sampling.links import LinkNeighborLoader
+from fusedgnn.sampling.nodes import NeighborLoader
+from fusedgnn.sampling.searches import knn, knn_graph, radius, radius_graph
 
-__all__ = ["NeighborLoader"]
+__all__ = ["LinkNeighborLoader", "NeighborLoader", "knn", "knn_graph", "radius", "radius_graph"]
