@@ -56,7 +56,8 @@ def rivals(
         from fusedgnn.bench import layers
 
         built = layers.build(Spec("layers", width, True, model=case), work, compiled)
-        return {name: rival.prepare for name, rival in built.rivals.items() if not (fresh and name == "pyg-csr")}
+        usual = {name: rival.prepare for name, rival in built.rivals.items() if not rival.only_if_named}
+        return {name: prepare for name, prepare in usual.items() if not (fresh and name == "pyg-csr")}
     source, target = work.edge_index
     random = torch.Generator().manual_seed(0)
     x, upstream = torch.randn(2, work.num_nodes, width, generator=random).to(source.device)

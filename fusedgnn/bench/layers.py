@@ -173,8 +173,7 @@ def build(spec: Spec, work: Workload, compiled: bool = False) -> Case:
         OURS: Rival(lambda: _training_step(network(fused_layers), batches), lean),
         "pyg": Rival(lambda: _training_step(network(stock_layers), batches), unfused),
     }
-    if compiled or first.x.is_cpu:
-        rivals["pyg-compiled"] = Rival(prepare_compiled, unfused, only_if_named=not compiled)
+    rivals["pyg-compiled"] = Rival(prepare_compiled, unfused, only_if_named=not compiled)
     if spec.model == "gcn" and work.graph_of is None:
         rivals["pyg-csr"] = Rival(prepare_normalised, lean)
     if spec.model in ("gcn", "sage-mean") and work.graph_of is None and first.x.is_cpu:
