@@ -29,6 +29,7 @@ nav:
   - Training:
       - data.md
       - training.md
+      - answers.md
       - sampling.md
       - streaming.md
       - partitioning.md

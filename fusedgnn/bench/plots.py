@@ -20,6 +20,9 @@ except ImportError:
     raise ImportError("--plot needs matplotlib: pip install 'fusedgnn[plot]'") from None
 
 _POINTS_PER_LINE = 30_000
+_GROUP_COLOURS = [
+    f"tab:{name}" for name in ("blue", "orange", "green", "red", "purple", "brown", "pink", "olive", "cyan")
+]
 _SMALL = {"va": "center", "fontsize": 7}
 
 
@@ -110,18 +113,34 @@ def _roofline(axes: Any, rows: Sequence[Row], limits: Sequence[dict[str, float]]
     axes.legend(fontsize=8, loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
 
 
-def draw_graph(points: np.ndarray, edges: np.ndarray, path: Path) -> None:
-    """Edges as lines between the nodes' points, thinner the more there are."""
+@rc_context({"text.parse_math": False})  # a label may hold dollar signs
+def draw_graph(points: np.ndarray, edges: np.ndarray, path: Path, groups: dict[str, np.ndarray] | None = None) -> None:
+    """Edges as lines, thinner the more there are. `groups` are up to nine named masks of nodes, each with a colour."""
     figure = Figure((8, 8))
     axes = figure.add_axes((0.02, 0.02, 0.96, 0.96), aspect="equal")
     axes.set_axis_off()
     pairs = np.unique(np.sort(edges, axis=0), axis=1)
+    ink = "#c8c8c8" if groups else "#1f4e79"
     # One line with gaps is drawn far faster than many.
     line = np.concatenate([points[pairs.T], np.full((pairs.shape[1], 1, 2), np.nan)], axis=1).reshape(-1, 2)
     for start in range(0, len(line), _POINTS_PER_LINE):
         width = min(1.0, 50 / pairs.shape[1] ** 0.5)
-        axes.plot(*line[start : start + _POINTS_PER_LINE].T, color="#1f4e79", linewidth=width)
-    axes.plot(*points.T, ".", color="#c0392b", markersize=min(6, 100 / max(len(points), 1) ** 0.5), markeredgewidth=0)
+        axes.plot(*line[start : start + _POINTS_PER_LINE].T, color=ink, linewidth=width)
+    size = min(6, 100 / max(len(points), 1) ** 0.5)
+    if not groups:
+        axes.plot(*points.T, ".", color="#c0392b", markersize=size, markeredgewidth=0)
+    else:
+        coloured = list(zip(groups, groups.values(), _GROUP_COLOURS, strict=False))
+        if (rest := ~np.any(list(groups.values()), axis=0)).any():
+            coloured.append(("no label", rest, "#7f7f7f"))
+        marks = []
+        for _, mask, colour in coloured:  # The rarer a group, the nearer to the front.
+            style: dict[str, Any] = {"color": colour, "markersize": 2 * size, "zorder": 4 - mask.mean()}
+            marks += axes.plot(*points[mask].T, ".", markeredgewidth=0, **style)
+        texts = [f"{name[:40]} ({mask.sum():,})" for name, mask, _ in coloured]
+        axes.legend(marks, texts, loc="upper left", bbox_to_anchor=(1, 1), markerscale=7 / size, frameon=False)
+        figure.set_size_inches(10.5, 8)
+        axes.set_position((0.015, 0.02, 0.73, 0.96))
     write(figure, path)
 
 

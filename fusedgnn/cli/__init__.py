@@ -1,19 +1,19 @@
 """The `fusedgnn` command. Subcommands import torch only when they run, so that `--help` answers at once."""
 
 import os
-import sys
 from collections.abc import Sequence
 from typing import Annotated
 
 import typer
 
 from fusedgnn import __version__
+from fusedgnn.cli.answers import predict, recommend
 from fusedgnn.cli.bench import bench
 from fusedgnn.cli.bfs import bfs
 from fusedgnn.cli.embed import embed
 from fusedgnn.cli.info import info
 from fusedgnn.cli.layout import layout
-from fusedgnn.cli.output import showing_the_reading
+from fusedgnn.cli.output import report, showing_the_reading
 from fusedgnn.cli.pagerank import pagerank
 from fusedgnn.cli.partition import partition
 from fusedgnn.cli.profile import profile
@@ -27,7 +27,7 @@ _INTERRUPTED = 130
 
 # Plain help text: Rich's takes longer to import than all the rest.
 app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
-for _command in (train, embed, layout, bfs, pagerank, partition, simulate, profile, tune, info):
+for _command in (train, predict, recommend, embed, layout, bfs, pagerank, partition, simulate, profile, tune, info):
     app.command()(_command)
 app.add_typer(bench, name="bench")
 
@@ -53,10 +53,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except Exception as error:
         if os.environ.get("FUSEDGNN_DEBUG"):
             raise
-        print("fusedgnn: error:", *_describe(error).split(), file=sys.stderr)
+        report(" ".join(["error:", *_describe(error).split()]))
         return getattr(error, "exit_code", 1)
     if status == _INTERRUPTED:
-        print("fusedgnn: interrupted", file=sys.stderr)
+        report("interrupted")
     return status
 
 

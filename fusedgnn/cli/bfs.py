@@ -12,6 +12,7 @@ from fusedgnn.cli.nodes import (
     Nodes,
     TimeColumn,
     Undirected,
+    check_choice,
     check_output,
     load_options,
     summary,
@@ -26,22 +27,23 @@ def bfs(
     source: Annotated[str | None, Option(help="A node, by the file's own id. Default: the first.")] = None,
     direction: Annotated[str, Option(help="auto, top-down or bottom-up.")] = "auto",
     undirected: Undirected = False,
-    output: Annotated[Path | None, Option("--output", "-o", help="Write distances and parents here, as CSV.")] = None,
+    output: Annotated[Path | None, Option("--output", "-o", help="Distances and parents: .csv or .parquet.")] = None,
     bipartite: Bipartite = None,
     time_column: TimeColumn = None,
     edge_features: EdgeFeatures = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Search breadth first, along the edges' direction."""
+    check_choice("--direction", direction, ("auto", "top-down", "bottom-up"))
+    check_output("--output", output, data)
     from fusedgnn import algorithms
 
-    check_output("--output", output, data)
     nodes = Nodes(data, undirected, **load_options(bipartite, time_column, edge_features))
     start = 0 if source is None else nodes.position("--source", source)
     found = algorithms.bfs(nodes.graph, start, direction)
     if output:
-        parents = (nodes.name(parent) if parent >= 0 else "" for parent in found.parent.tolist())
-        nodes.write_csv(output, ["distance", "parent"], zip(found.distance.tolist(), parents, strict=True))
+        parents = [nodes.name(parent) if parent >= 0 else None for parent in found.parent.tolist()]
+        nodes.write(output, distance=found.distance, parent=parents)
     reached, levels = sum(level.nodes for level in found.trace), [level._asdict() for level in found.trace]
     report = nodes.report(source=nodes.name(start), reached=reached, depth=len(levels) - 1, levels=levels)
     if as_json:

@@ -14,12 +14,14 @@ from fusedgnn.cli.nodes import (
     Nodes,
     Seed,
     TimeColumn,
+    check_choice,
     check_output,
     load_options,
     progress_bar,
     summary,
 )
 from fusedgnn.cli.output import JsonFlag, print_json, print_rows
+from fusedgnn.cli.tables import is_table
 
 _METHODS = ("force2vec", "gosh")
 
@@ -27,7 +29,7 @@ _METHODS = ("force2vec", "gosh")
 def embed(
     data: DataArgument = "demo",
     method: Annotated[str, Option(help="force2vec or gosh.")] = "force2vec",
-    output: Annotated[Path | None, Option("--output", "-o", help="A .npy file; any other gets word2vec text.")] = None,
+    output: Annotated[Path | None, Option("--output", "-o", help=".npy, .csv, .parquet; else word2vec text.")] = None,
     dim: Annotated[int, Option(min=1)] = 128,
     epochs: Annotated[int | None, Option(min=0, help="Default: force2vec 1200, gosh 1000.")] = None,
     lr: Annotated[float | None, Option(help="Default: force2vec 0.02, gosh 0.025.")] = None,
@@ -47,12 +49,11 @@ def embed(
     as_json: JsonFlag = False,
 ) -> None:
     """Embed the nodes, and score the embedding by node classification and link prediction."""
-    from fusedgnn import algorithms
-    from fusedgnn.ops.run import check_choice
-    from fusedgnn.training import embeddings
-
     check_choice("--method", method, _METHODS)
     check_output("--output", output, data)
+    from fusedgnn import algorithms
+    from fusedgnn.training import embeddings
+
     function = getattr(algorithms, method)
     given = {"epochs": epochs, "learning_rate": lr, "negatives": negatives, "kernel": kernel}
     given |= {"batch_size": batch_size, "coarsen": coarsen, "jaccard": jaccard}
@@ -60,8 +61,13 @@ def embed(
     for name in options.keys() - inspect.signature(function).parameters.keys():
         raise ValueError(f"--{name.replace('_', '-')} does not apply to {method}")
     nodes = Nodes(data, **load_options(bipartite, time_column, edge_features))
-    if output and output.suffix != ".npy" and (spaced := [i for i in nodes.ids if len(str(i).split()) != 1]):
-        raise ValueError(f"--output: word2vec text cannot hold the id {spaced[0]!r}; write a .npy file")
+    if (
+        output
+        and output.suffix != ".npy"
+        and not is_table(output)
+        and (spaced := [i for i in nodes.ids if len(str(i).split()) != 1])
+    ):
+        raise ValueError(f"--output: word2vec text cannot hold the id {spaced[0]!r}; write .npy or .csv")
     seconds = []
 
     def train(graph: Any) -> Any:
@@ -84,11 +90,14 @@ def _write(path: Path, nodes: Nodes, vectors: Any) -> None:
 
     from fusedgnn.native import write_atomically
 
+    if is_table(path):
+        nodes.write(path, 9, dim=vectors)
+        return
     if path.suffix == ".npy":
         with write_atomically(path) as file:
             np.save(file, vectors)
         if nodes.has_own_ids:
-            nodes.write_csv(path.with_suffix(".ids.csv"), ["row"], ([row] for row in range(len(vectors))))
+            nodes.write(path.with_suffix(".ids.csv"), row=np.arange(len(vectors)))
         return
     numbers = " ".join(["%.9g"] * vectors.shape[1])
     with write_atomically(path, "w") as file:

@@ -1,14 +1,16 @@
 """What the commands that give a result for each node share: ids, progress and output files."""
 
-import csv
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+
+from fusedgnn.cli.output import title
+from fusedgnn.cli.tables import write_table
 
 DataArgument = Annotated[
     str, typer.Argument(help="A file, a folder, or a name such as cora. Options follow a colon: edges.csv:header=True.")
@@ -31,6 +33,7 @@ def load_options(
     features: str | None = None,
     labels: str | None = None,
     label: str | None = None,
+    split_column: str | None = None,
 ) -> dict[str, Any]:
     """The flags that were given, as arguments of `fusedgnn.load`."""
 
@@ -39,7 +42,7 @@ def load_options(
 
     columns = edge_features and [column(text.strip()) for text in edge_features.split(",")]
     options = {"bipartite": bipartite, "time": column(time), "edge_features": columns}
-    options |= {"features": features, "labels": labels, "label": column(label)}
+    options |= {"features": features, "labels": labels, "label": column(label), "split_column": column(split_column)}
     return {name: value for name, value in options.items() if value is not None}
 
 
@@ -92,47 +95,46 @@ class Nodes:
             **results,
         }
 
-    def write_csv(self, path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-        from fusedgnn.native import write_atomically
+    def write(self, path: Path, digits: int | None = None, **results: Any) -> None:
+        from fusedgnn.data import to_table
 
-        with write_atomically(path, "w") as file:
-            writer = csv.writer(file, lineterminator="\n")
-            writer.writerow(["node", *["side"] * bool(self.sides), *header])
-            keys = zip(self.ids, self.sides, strict=True) if self.sides else zip(self.ids)
-            writer.writerows([*key, *row] for key, row in zip(keys, rows, strict=True))
+        write_table(path, to_table(self.data, **results), digits)
 
 
-def check_output(option: str, path: Path | None, data: str) -> None:
+def check_choice(option: str, value: str | None, choices: Sequence[str]) -> None:
+    if value is not None and value not in choices:
+        raise ValueError(f"{option} must be one of {', '.join(choices)}, not {value!r}")
+
+
+def check_output(option: str, path: Path | None, *inputs: str | Path | None) -> None:
     """Before the work starts, so that none is lost."""
     from fusedgnn.data.options import split_path
 
     if path is not None and path.is_dir():
         raise ValueError(f"{option}: {path} is a folder, not a file")
-    source = Path(os.path.expanduser(split_path(data)[0]))
-    if path is not None and path.exists() and os.path.exists(source) and path.samefile(source):
-        raise ValueError(f"{option}: {path} is the input")
+    for source in (os.path.expanduser(split_path(str(name))[0]) for name in inputs if name):
+        if path is not None and path.exists() and os.path.exists(source) and path.samefile(source):
+            raise ValueError(f"{option}: {path} is the input")
 
 
 def summary(report: dict[str, Any]) -> dict[str, object]:
     rows = {name: value for name, value in report.items() if name != "version" and not isinstance(value, list | None)}
-    return {
-        name.replace("_", " "): f"{value:.4g}" if isinstance(value, float) else value for name, value in rows.items()
-    }
+    return {title(name): f"{value:.4g}" if isinstance(value, float) else value for name, value in rows.items()}
 
 
 @contextmanager
-def progress_bar(title: str) -> Iterator[Callable[[int, int], None]]:
+def progress_bar(name: str) -> Iterator[Callable[[int, int], None]]:
     """A live bar on a terminal; in a log, a line for each tenth."""
     from rich.console import Console
     from rich.progress import Progress
 
     console = Console(stderr=True)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
-        task = bar.add_task(title, total=None)
+        task = bar.add_task(name, total=None)
 
         def advance(done: int, total: int) -> None:
             if bar.disable and 10 * done // total > 10 * int(bar.tasks[task].completed) // total:
-                print(f"{title} {done / total:.0%}", file=sys.stderr)
+                print(f"{name} {done / total:.0%}", file=sys.stderr)
             bar.update(task, completed=done, total=total)
 
         yield advance

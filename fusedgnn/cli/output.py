@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import re
 import sys
 import warnings
@@ -16,6 +17,13 @@ JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object, a
 
 # A terminal would obey control characters, and the surrogates of an undecodable file name cannot be printed.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+_TITLES = {
+    "ap": "average precision",
+    "macro_f1": "macro-F1",
+    "micro_f1": "micro-F1",
+    "dim": "dimensions",
+    "held_out_edges": "held-out edges",
+}
 
 
 def print_json(report: Mapping[str, Any]) -> None:
@@ -37,20 +45,34 @@ def print_table(rows: Sequence[Sequence[str]]) -> None:
         print("  ".join(map(str.rjust, row, widths)))
 
 
+def report(text: str) -> None:
+    """One line on standard error. The ranks under torchrun share it unbuffered, so the line is one write."""
+    is_rank = "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
+    whose = f" [rank {os.environ['RANK']}]" if is_rank else ""
+    sys.stderr.write(f"fusedgnn: {text}{whose}\n")
+
+
+def title(name: str) -> str:
+    """A field of a JSON report, in words."""
+    return _TITLES.get(name, name.replace("_", " "))
+
+
 class _ReadingHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        print(printable(record.getMessage()), file=sys.stderr)
+        sys.stderr.write(f"{printable(record.getMessage())}\n")
 
 
 @contextmanager
 def showing_the_reading() -> Iterator[None]:
-    """What `load` took from a file, and its warnings, as one line each on standard error."""
-    logger, handler, show_other = logging.getLogger("fusedgnn.data"), _ReadingHandler(), warnings.showwarning
+    """What `load` took from a file, the steps of a partition and our warnings, as one line each on standard error."""
+    logger, handler, show_other = logging.getLogger("fusedgnn"), _ReadingHandler(), warnings.showwarning
 
     def show(message: Warning | str, category: type[Warning], filename: str, *others: Any) -> None:
-        if Path(filename).parent != Path(__file__).parents[1] / "data":
+        hints = {"data": " (options follow the path after a colon)", "training": ""}
+        package = Path(filename).parent
+        if package.parent != Path(__file__).parents[1] or package.name not in hints:
             return show_other(message, category, filename, *others)
-        print(f"fusedgnn: warning: {printable(message)} (options follow the path after a colon)", file=sys.stderr)
+        report(f"warning: {printable(message)}{hints[package.name]}")
 
     level = logger.level
     logger.setLevel(logging.INFO)

@@ -29,18 +29,18 @@ def pagerank(
     tolerance: Annotated[float, Option(min=0, help="Of an iteration's change, summed over the nodes.")] = 1e-8,
     max_iterations: Annotated[int, Option(min=1)] = 1000,
     top: Annotated[int, Option(min=0, help="How many nodes to print.")] = 10,
-    output: Annotated[Path | None, Option("--output", "-o", help="Write every rank here, as CSV.")] = None,
+    output: Annotated[Path | None, Option("--output", "-o", help="Write every rank here: .csv or .parquet.")] = None,
     bipartite: Bipartite = None,
     time_column: TimeColumn = None,
     edge_features: EdgeFeatures = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Rank the nodes by PageRank."""
+    check_output("--output", output, data)
     import torch
 
     from fusedgnn import algorithms
 
-    check_output("--output", output, data)
     nodes, jumps = Nodes(data, undirected, **load_options(bipartite, time_column, edge_features)), None
     if personalize:
         jumps = torch.zeros(len(nodes.ids))
@@ -58,7 +58,7 @@ def pagerank(
             nodes.graph, damping, weight=weight, personalization=jumps, progress=count, **limits
         )
     if output:
-        nodes.write_csv(output, ["rank"], ([rank] for rank in ranks.tolist()))
+        nodes.write(output, rank=ranks)
     best = ranks.argsort(descending=True, stable=True)[:top].tolist()
     report = nodes.report(iterations=len(steps), top=[{"node": nodes.name(i), "rank": float(ranks[i])} for i in best])
     if as_json:

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import re
+import signal
 import sys
 import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
+from threading import current_thread, main_thread
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
@@ -22,14 +26,17 @@ from fusedgnn.cli.nodes import (
     Seed,
     TimeColumn,
     Undirected,
+    check_choice,
     check_output,
     load_options,
 )
 from fusedgnn.cli.output import JsonFlag, print_json, print_table, printable
+from fusedgnn.cli.tables import is_table
 
 if TYPE_CHECKING:
     from fusedgnn.partition import Footprint, Partition, Topology
 
+_METHODS = ("block", "metis", "scotch", "embedding", "balanced")
 _METHOD_HELP = (
     "block, metis, scotch, embedding or balanced, or one for each level, as in scotch,balanced. Repeat it to compare; "
     "the last is written. By default all are compared, and balanced is written."
@@ -50,7 +57,9 @@ def partition(
     feature_file: FeatureFile = None,
     label_file: LabelFile = None,
     seed: Seed = 0,
-    output: Annotated[Path | None, Option("--output", "-o", help="Save the partition in this .npz file.")] = None,
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="Save the partition: .npz, or each node's part as .csv or .parquet.")
+    ] = None,
     shards: Annotated[Path | None, Option(help="Write a shard for each rank in this folder, for train.")] = None,
     plot: Annotated[Path | None, Option(help="Draw volumes, message sizes and memory in this .png or .svg.")] = None,
     label_column: LabelColumn = None,
@@ -60,6 +69,8 @@ def partition(
     as_json: JsonFlag = False,
 ) -> None:
     """Cut a graph into parts, compare the methods, and write shards."""
+    _check_spelling(parts, method or (), balance)
+    _check_destinations(data, output, shards, plot)
     from fusedgnn import partition as library
     from fusedgnn.partition.partitioning import NoFitError, level_methods
     from fusedgnn.streaming import parse_size
@@ -70,7 +81,6 @@ def partition(
     chosen = (method or library.METHODS)[-1]
     limit = None if memory_limit is None else parse_size(memory_limit)
     footprint = library.Footprint.of_width(width)
-    _check_destinations(data, output, shards, plot)
 
     nodes = Nodes(
         data, undirected, **load_options(bipartite, time_column, edge_features, feature_file, label_file, label_column)
@@ -82,7 +92,10 @@ def partition(
         try:
             _import_libraries(topology)
             start = time.perf_counter()
-            found[name] = library.partition(nodes.graph, topology, memory_limit=limit, footprint=footprint, **settings)
+            with _ended_by_ctrl_c():
+                found[name] = library.partition(
+                    nodes.graph, topology, memory_limit=limit, footprint=footprint, **settings
+                )
             rows.append({"method": name, "seconds": time.perf_counter() - start, **_figures(found[name], footprint)})
         except (ImportError, NoFitError) as error:
             # One method's failure need not end a comparison.
@@ -90,7 +103,9 @@ def partition(
                 raise
             rows.append({"method": name, "error": str(error)})
 
-    if output:
+    if output and is_table(output):
+        nodes.write(output, part=found[chosen].assignment)
+    elif output:
         found[chosen].save(output)
     if shards:
         from fusedgnn.distributed import write_shards
@@ -116,11 +131,30 @@ def partition(
             print(f"{name}: {path}" + f" ({chosen})" * (name != "plot"))
 
 
+@contextmanager
+def _ended_by_ctrl_c() -> Iterator[None]:
+    """Python's handler would wait for METIS or SCOTCH to return. No file is open yet, so the system may end us."""
+    is_ours = current_thread() is main_thread() and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    if is_ours:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+    try:
+        yield
+    finally:
+        if is_ours:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def _check_spelling(parts: str, methods: Sequence[str], balance: str) -> None:
+    if not re.fullmatch(r"\s*[0-9]+\s*([xX]\s*[0-9]+\s*)*", parts):
+        raise ValueError(f"--parts must be a number, or numbers joined by x as in 4x1472, not {parts!r}")
+    for name in (name.strip() for text in methods for name in text.split(",")):
+        check_choice("--method", name, _METHODS)
+    check_choice("--balance", balance, ("nodes", "edges"))
+
+
 def _topology(parts: str, costs: str | None, methods: str) -> Topology:
     from fusedgnn.partition import Topology
 
-    if not re.fullmatch(r"\s*[0-9]+\s*([xX]\s*[0-9]+\s*)*", parts):
-        raise ValueError(f"--parts must be a number, or numbers joined by x as in 4x1472, not {parts!r}")
     shape = [int(count) for count in parts.lower().split("x")]
     try:
         prices = None if costs is None else [float(cost) for cost in costs.split(",")]

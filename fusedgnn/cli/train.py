@@ -11,15 +11,25 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Option
 
-from fusedgnn.cli.nodes import Bipartite, EdgeFeatures, FeatureFile, LabelColumn, LabelFile, TimeColumn, load_options
-from fusedgnn.cli.output import JsonFlag, print_json, print_rows
+from fusedgnn.cli.nodes import (
+    Bipartite,
+    EdgeFeatures,
+    FeatureFile,
+    LabelColumn,
+    LabelFile,
+    TimeColumn,
+    check_output,
+    load_options,
+)
+from fusedgnn.cli.output import JsonFlag, print_json, print_rows, title
 
 if TYPE_CHECKING:
     from fusedgnn.training.loop import Progress
 
 _LISTS: dict[str, Callable[[str], object]] = {"aggr": str.strip, "fanout": int, "split": float}
 _FOR_LOADING = ("data", "feature_file", "label_file", "label_column", "bipartite", "time_column", "edge_features")
-_NOT_FOR_TRAINING = (*_FOR_LOADING, "backend_option", "timeout", "threads", "as_json")
+_SPLIT_SOURCES = {"data": "from the data", "seed": "from the seed", "time": "by time"}
+_NOT_FOR_TRAINING = (*_FOR_LOADING, "split_column", "backend_option", "timeout", "threads", "as_json")
 
 
 def train(
@@ -27,15 +37,26 @@ def train(
     data: Annotated[str, typer.Argument(help="A file, a folder, a folder of shards, or a name such as cora.")] = "demo",
     feature_file: FeatureFile = None,
     label_file: LabelFile = None,
-    model: Annotated[str | None, Option(help="gcn (default), sage, graphconv, gin, gat, gatv2 or transformer.")] = None,
-    task: Annotated[str | None, Option(help="node, graph or link. Default: what the data's labels suit.")] = None,
+    save: Annotated[Path | None, Option(help="Store the best model here, for predict and recommend.")] = None,
+    model: Annotated[
+        str | None, Option(help="gcn (default), sage, graphconv, gin, gat, gatv2, transformer; bipartite: lightgcn.")
+    ] = None,
+    task: Annotated[str | None, Option(help="node, graph, link or recommend. Default: what suits.")] = None,
     hidden: Annotated[int | None, Option(help="Width of the hidden layers, all heads together. Default: 64.")] = None,
     layers: Annotated[int | None, Option(help="Number of convolutions. Default: 2; graph tasks 3.")] = None,
     heads: Annotated[int | None, Option(help="Attention heads. Default: 4.")] = None,
     aggr: Annotated[str | None, Option(help="sum, mean, max or min; sage also takes a list: mean,max.")] = None,
-    norm: Annotated[str | None, Option(help="none, batch or layer. Default: node tasks none, others batch.")] = None,
+    norm: Annotated[
+        str | None,
+        Option(help="none, batch or layer. Default: node tasks none, with --label-column layer; others batch."),
+    ] = None,
+    residual: Annotated[
+        bool | None, Option(help="Add each layer's input to its output. Default: only with --label-column.")
+    ] = None,
     pool: Annotated[str | None, Option(help="Pooling in graph tasks: mean (default), sum or max.")] = None,
-    dropout: Annotated[float | None, Option(help="Before each layer. Default: node 0.5, link 0.3, graph 0.")] = None,
+    dropout: Annotated[
+        float | None, Option(help="Before each layer. Default: node 0.5, with --label-column 0.1; link 0.3; graph 0.")
+    ] = None,
     attention_dropout: Annotated[float | None, Option(help="On attention weights. Default: 0.")] = None,
     lr: Annotated[float | None, Option(help="Adam's learning rate. Default: 0.01; graph tasks 0.005.")] = None,
     weight_decay: Annotated[float | None, Option(help="Default: node tasks 0.0005, others 0.")] = None,
@@ -46,6 +67,19 @@ def train(
     features: Annotated[str | None, Option(help="auto (default), data, structure, random or learned.")] = None,
     normalize: Annotated[str | None, Option(help="Feature scaling: auto (default), rows, columns or none.")] = None,
     split: Annotated[str | None, Option(help="Draw a new split in these shares, as in 80,10,10.")] = None,
+    split_by: Annotated[str | None, Option(metavar="time", help="Train on the earliest, test on the latest.")] = None,
+    split_column: Annotated[
+        str | None, Option(help="A column of the nodes' table with train, valid and test, or with times.")
+    ] = None,
+    metric: Annotated[
+        str | None,
+        Option(
+            help="accuracy, macro-f1, auc, ap (average precision), rmse, hits@20, ndcg or recall. Default: what suits."
+        ),
+    ] = None,
+    class_weights: Annotated[str | None, Option(help="balanced or none. Default: balanced if a class is rare.")] = None,
+    top: Annotated[int | None, Option(help="lightgcn: the k of recall and NDCG. Default: 20.")] = None,
+    baseline: Annotated[bool, Option(help="Also train an MLP that ignores the graph.")] = True,
     directed: Annotated[bool | None, Option("--directed", help="Do not add the reverse of one-way edges.")] = None,
     seed: Annotated[int | None, Option(help="Seed of the first run. Default: 0.")] = None,
     runs: Annotated[int | None, Option(help="Train from this many consecutive seeds and report the mean.")] = None,
@@ -73,7 +107,11 @@ def train(
     """Train a graph neural network and report its test score at the best validation epoch."""
     options = {name: _parse(name, value) for name, value in context.params.items() if name not in _NOT_FOR_TRAINING}
     options["backend_options"] = dict(map(_parse_setting, backend_option or ()))
-    files = load_options(bipartite, time_column, edge_features, feature_file, label_file, label_column)
+    files = load_options(bipartite, time_column, edge_features, feature_file, label_file, label_column, split_column)
+    from fusedgnn.training.settings import check_each
+
+    check_each(options)
+    check_output("--save", save, data, feature_file, label_file)
     if "torch" not in sys.modules and memory_budget is None:
         # Touching new small pages costs torch's own operations more than their arithmetic, and ranks queue for it.
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
@@ -172,10 +210,11 @@ def _scores(scores: dict[str, float], spread: dict[str, float] | None = None) ->
     def show(metric: str, value: float) -> str:
         return f"{value:.4f}" if metric == "rmse" else f"{value:.2%}"
 
+    # Unless it leads, accuracy was passed over for a reason: it flatters a model that never finds a rare class.
     return ", ".join(
-        f"{metric} {show(metric, value)}" + (f" +- {show(metric, spread[metric])}" if spread else "")
-        for metric, value in scores.items()
-        if metric != "loss"
+        f"{title(metric)} {show(metric, value)}" + (f" +- {show(metric, spread[metric])}" if spread else "")
+        for place, (metric, value) in enumerate(scores.items())
+        if metric != "loss" and (metric != "accuracy" or place == 0)
     )
 
 
@@ -185,13 +224,19 @@ def _summary(report: dict[str, Any]) -> dict[str, str]:
     fusion = "all fused" if report["fused"] else f"not fused ({'; '.join(reasons) or 'PyG layers'})"
     threads = f"{report['threads']}" + (f" on each of {report['ranks']} ranks" if report["ranks"] > 1 else "")
     simulating = " (of the simulation itself)" if report["simulated"] else ""
-    return {
+    weights, saved = report["class_weights"], report["saved"]
+    rows = {
         "data": "{name}: {nodes:,} nodes, {edges:,} edges".format(**report["data"]),
-        "split": "{train:,} / {valid:,} / {test:,}, from the {source}".format(**report["split"]),
+        "split": "{train:,} / {valid:,} / {test:,}, ".format(**report["split"])
+        + _SPLIT_SOURCES[report["split"]["source"]],
+        "class weights": weights and f"balanced, from {min(weights):.3g} to {max(weights):.3g}",
         "model": "{model}, {task} task, {layers} layers, {hidden} wide".format(**report["settings"]),
         "ran on": f"{kernels}; {fusion}",
         "time": f"{report['seconds_per_epoch'] * 1000:,.1f} ms per epoch{simulating}, threads: {threads}",
         "best epoch": ", ".join(f"{run['best_epoch']} of {run['epochs']}" for run in report["runs"]),
+        "saved": saved and saved["path"] + f" (seed {saved['seed']})" * (len(report["runs"]) > 1),
         "validation": _scores(report["valid"]),
+        **{f"baseline, {name}": _scores(scores) for name, scores in report["baselines"].items()},
         "test": _scores(report["test"], report["test_std"]),
     }
+    return {name: text for name, text in rows.items() if text}

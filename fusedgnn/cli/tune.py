@@ -7,7 +7,7 @@ import typer
 from typer import Option
 
 from fusedgnn.cli.bench import DEFAULT_DATA, names, numbers
-from fusedgnn.cli.output import JsonFlag, print_json, print_rows
+from fusedgnn.cli.output import JsonFlag, print_json, print_rows, title
 
 _REPORT_VERSION = 1
 
@@ -38,7 +38,7 @@ def tune(
         return
     rows = {}
     for number, found in enumerate(results, 1):
-        schedule = " ".join(f"{name}={value:d}" for name, value in asdict(found.schedule).items())
+        schedule = ", ".join(f"{title(name)} {value:d}" for name, value in asdict(found.schedule).items())
         times = f"{found.default_seconds * 1e3:9.3f} -> {found.tuned_seconds * 1e3:9.3f} ms"
         rows[f"{number}. {found.op} {list(found.extents)}"] = f"{times}, best of {found.candidates:2}: {schedule}"
     print_rows(rows | {"stored in": str(winners.path())})

@@ -13,7 +13,7 @@ from fusedgnn.data import assembly, features, ids, limits, spelling
 from fusedgnn.data.edge_layout import GEPHI_TYPES, Columns, roles
 from fusedgnn.data.files import excerpt, warn
 from fusedgnn.data.ids import Ids
-from fusedgnn.data.options import Options
+from fusedgnn.data.options import Options, TextOptions
 from fusedgnn.data.tables import Cells
 
 # Dates written as 20240131, and Unix times from 1973 to 2096 in seconds or their thousandths, millionths or billionths.
@@ -142,15 +142,22 @@ def _given_span(cells: Cells, values: np.ndarray, options: Options) -> range:
 
 def _times(cells: Cells, column: int, options: Options) -> np.ndarray:
     """Numbers stay as they are, and dates become seconds since 1970. int64 where that loses nothing."""
-    times: Any = None if options.date_format else ids.plain_integers([cells.columns[column]])
+    are_numbers = options.date_format in (None, spelling.PLAIN_NUMBER) and not spelling.may_be_serials(cells, column)
+    times: Any = ids.plain_integers([cells.columns[column]]) if are_numbers else None
     if times is None:
-        if options.date_format or features.kind_of(cells, column) == "date":
-            times = spelling.seconds(cells, column, options.date_format)
-        else:
-            times = spelling.numbers(cells, [column], options, "time", "if it is a date, pass date_format=")[0]
+        times = read_times(cells, column, options)
         cells.refuse(np.isnan(times), "the time is missing")
         times = times.astype(np.int64) if ((times == np.rint(times)) & (abs(times) < 2**63)).all() else times
     return times
+
+
+def read_times(cells: Cells, column: int, options: TextOptions) -> np.ndarray:
+    """In float64, with NaN for the missing."""
+    if options.date_format not in (None, spelling.PLAIN_NUMBER) or features.kind_of(cells, column) == "date":
+        return spelling.seconds(cells, column, options.date_format)
+    if options.date_format is None and spelling.may_be_serials(cells, column):
+        spelling.warn_of_serials(cells, column)
+    return spelling.numbers(cells, [column], options, "time", "if it is a date, pass date_format=")[0]
 
 
 def _typed_undirected(cells: Cells, column: int) -> np.ndarray:

@@ -1,11 +1,12 @@
 """A table's columns as float32 features, by an encoding that can be stored as JSON and applied to new rows.
 
-    {"version": 1, "nodes": [COLUMN, ...], "edges": [COLUMN, ...]}
+    {"version": 1, "nodes": [COLUMN, ...], "edges": [COLUMN, ...], "id_column": TITLE}
 
 A COLUMN has a "name", a "kind" ("number", "date" or "category"), for a category its "categories", and, unless it is
 one-hot, the "fill" that stands for a missing value.
 """
 
+import re
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -23,7 +24,10 @@ from fusedgnn.data.tables import Cells
 VERSION = 1
 MAX_CATEGORIES = 100
 _KINDS = ("number", "date", "category")
-_SECONDS_PER_DAY = 86_400
+_DATE_TITLE = re.compile(
+    r"(?i)date|(?<![a-z])(?:time|timestamp|day|when|since|born|dob|joined|opened|closed|created|updated)(?![a-z])"
+    r"|[_ ](?:at|on)$"
+)
 _LEAK_SAMPLE = 5000
 
 
@@ -79,7 +83,7 @@ class Encoder:
             values[numeric] = numbers
         for row, position, column in zip(values, columns, self.columns, strict=True):
             if column["kind"] == "date":
-                row[:] = spelling.seconds(cells, position, options.date_format) / _SECONDS_PER_DAY
+                row[:] = spelling.seconds(cells, position, options.date_format) / spelling.SECONDS_PER_DAY
             elif column["kind"] == "category":
                 row[:] = self._categories(position, column)
         self.values = torch.from_numpy(values).t().contiguous().numpy()
@@ -91,6 +95,12 @@ class Encoder:
         )
         for i in self.positions:
             kind = "category" if i in chosen else kind_of(cells, i, options.date_format)
+            # Incomes have five digits too, so only the title can tell.
+            if kind == "number" and _DATE_TITLE.search(cells.title(i)) and spelling.may_be_serials(cells, i):
+                if options.date_format == spelling.SERIAL:
+                    kind = "date"
+                elif options.date_format != spelling.PLAIN_NUMBER:
+                    spelling.warn_of_serials(cells, i)
             place = {} if cells.header and cells.header[i] else {"position": i}
             columns.append({"name": cells.title(i), "kind": kind} | place)
         return columns

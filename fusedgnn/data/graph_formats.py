@@ -3,17 +3,19 @@
 import ast
 import io
 import re
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from fusedgnn.data import edges, files, limits, objects, spelling
 from fusedgnn.data.edge_layout import Columns
 from fusedgnn.data.edges import Claims, Loaded
-from fusedgnn.data.files import at, excerpt
+from fusedgnn.data.files import at, excerpt, warn
 from fusedgnn.data.options import Options
 from fusedgnn.data.tables import Cells
 from fusedgnn.data.text import WHITESPACE, Layout, TextFile, split
@@ -110,8 +112,11 @@ def read_adjacency_list(file: TextFile, options: Options) -> Loaded:
         for number, line in _numbered(file):
             if WITH_DICT.fullmatch(line) and nodes:
                 rows.append((number, f"{nodes[-1]} {line}"))
+            elif (parts := line.strip().rpartition(" "))[2].isdigit():
+                nodes.append(parts[0])
             else:
-                nodes.append(line.strip().rpartition(" ")[0])
+                fix = "" if nodes else f"; if it is a title, pass skip_rows={number}"
+                raise ValueError(f"{at(file.path, number)}: expected a node and a count, found {excerpt(line)}{fix}")
         return _with_dicts(file, rows, options, pa.array(nodes, pa.string()))
     options.refuse(file.path, "an adjacency list", "header", "columns", "time", "edge_features")
     delimiter = options.delimiter or next(
@@ -134,7 +139,30 @@ def read_adjacency_list(file: TextFile, options: Options) -> Loaded:
         line_numbers.append(lines.numbers[row[is_neighbour]])
     columns = {i: pa.chunked_array(parts, pa.string()) for i, parts in enumerate((sources, targets))}
     cells = Cells(file.path, line_numbers, columns, ["node", "neighbours"], delimiter)
-    return edges.build(cells, Columns((0, 1)), options, Claims(listed=pa.concat_arrays(listed) if sources else None))
+    loaded = edges.build(cells, Columns((0, 1)), options, Claims(listed=pa.concat_arrays(listed) if sources else None))
+    if options.ids is None and not options.skip_rows and len(are_numbers) > 1 and not are_numbers[0]:
+        _warn_of_title(file, delimiter, pa.chunked_array([*listed, *targets], pa.string()))
+    return loaded
+
+
+def _warn_of_title(file: TextFile, delimiter: str, names: pa.ChunkedArray) -> None:
+    """A title reads as a node and its neighbours. But unlike on most lines, its words seldom occur again."""
+    numbers, lines = file.top[:2]
+    rows = [[field for field in split(line, delimiter) if field] for line in lines]
+    wanted = pa.array([field for row in rows for field in row], pa.string())
+    counts = Counter(names.filter(pc.is_in(names, wanted)).to_pylist())
+    are_strange = []
+    for row in rows:
+        are_new = [counts[field] <= row.count(field) for field in row]
+        are_strange.append(2 * sum(are_new) > len(row) and are_new[0])
+    # A comma in a title may also have been taken for the delimiter.
+    is_lone_mark = delimiter != WHITESPACE and all(len(row) < 2 for row in rows[1:]) and " " in "".join(lines[1:])
+    if are_strange[0] and (2 * sum(are_strange[1:]) < len(rows) - 1 or is_lone_mark):
+        last = 0 if is_lone_mark else are_strange.index(False) - 1
+        warn(
+            f"{at(file.path, numbers[0])}: {excerpt(lines[0])} was taken for a node and its neighbours, but may be a "
+            f"title; pass skip_rows={numbers[last]} if it is, or else ids='names'"
+        )
 
 
 def read_dimacs(path: Path, options: Options) -> Loaded:

@@ -43,6 +43,7 @@ def load(
     feature_encoding: dict[str, Any] | None = None,
     date_format: str | None = None,
     sheet: str | None = None,
+    split_column: int | str | None = None,
 ) -> Data:
     """Read a graph from a file, a folder or an object, download a public one by name, or generate one.
 
@@ -79,6 +80,8 @@ def load(
         feature_encoding: The `feature_encoding` of data loaded earlier, to encode the same columns in the same way.
         date_format: How the edges' dates are spelled, as for `strptime`.
         sheet: The name of a workbook's sheet. By default the first.
+        split_column: A column of `features`, or else of `labels`, that is neither. The words train, valid and test
+            in it become the three masks; dates or numbers become `node_time`.
 
     Raises:
         ValueError: The input is missing, malformed or ambiguous. The message names the file and line.
@@ -96,15 +99,15 @@ def load(
     if is_generated:
         options.refuse(path, "a generator")
         path_or_name = generators.generate(fold(name), parameters)
-        if not tables and label is None:
+        if not tables and label is None and split_column is None:
             return path_or_name
 
     from fusedgnn.data import node_data, sources
 
     with showing_where_options_go(text):
         loaded = sources.read(path if text and not is_generated else path_or_name, options)
-    if tables or label is not None:
-        node_data.attach(loaded, tables, label, feature_encoding)
+    if tables or label is not None or split_column is not None:
+        node_data.attach(loaded, tables, label, feature_encoding, split_column)
     data = loaded.data
     nodes = " + ".join(f"{len(side.values):,}" for side in loaded.sides) or f"{data.num_nodes:,}"
     graphs = f"{data.num_graphs:,} graphs, " if isinstance(data, Batch) else ""

@@ -21,6 +21,7 @@ from fusedgnn.data.spelling import find_columns, listing, normal_title
 from fusedgnn.data.tables import Cells
 
 _OTHERS_OPTIONS = {"features": ("kind", "unlabelled"), "labels": ("missing", "categories", "date_format")}
+_PARTS = {"train": 0, "training": 0, "val": 1, "valid": 1, "validation": 1, "dev": 1, "test": 2, "testing": 2}
 _BY_ROW = "pass first_id= with the first row's id, or order='ascending' for rows in the order of the ids"
 _OTHER_IDS = f"if another column holds the ids, pass id_column=; if none does, {_BY_ROW}"
 
@@ -39,7 +40,13 @@ class _Table:
         return f"of row {row}" if self.id_column is None else excerpt(self.cells.text(self.id_column)[row].as_py())
 
 
-def attach(loaded: Loaded, sources: dict[str, Any], label: int | str | None, encoding: dict[str, Any] | None) -> None:
+def attach(
+    loaded: Loaded,
+    sources: dict[str, Any],
+    label: int | str | None,
+    encoding: dict[str, Any] | None,
+    split_column: int | str | None,
+) -> None:
     """`sources` has "features", "labels", both or, with a `label`, neither."""
     data, shares_table = loaded.data, label is not None and "labels" not in sources
     if shares_table:
@@ -48,6 +55,8 @@ def attach(loaded: Loaded, sources: dict[str, Any], label: int | str | None, enc
             raise ValueError(
                 f"{data.name}: label= names a column of a table of nodes; pass one in features= or labels="
             )
+    if not sources:
+        raise ValueError(f"{data.name}: split_column= names a column of a table of nodes; pass one in features=")
     if isinstance(data, Batch):
         raise ValueError(f"{data.name}: {next(iter(sources))}= is for the nodes of one graph, and this is a collection")
     limits.check_memory(24 * data.num_nodes, data.name)
@@ -61,6 +70,10 @@ def attach(loaded: Loaded, sources: dict[str, Any], label: int | str | None, enc
     for table in tables.values():
         if table.options.unknown == "add":
             _grow(loaded, table)
+    if split_column is not None:
+        tables = _set_split(loaded, tables, split_column)
+    if label is not None:
+        data.label_column = tables["labels"].cells.title(tables["labels"].columns[0])
     for role, table in tables.items():
         with showing_where_options_go(table.text):
             nodes = _nodes_of(table, loaded)
@@ -94,6 +107,8 @@ def _read(role: str, source: Any, text: str, options: NodeOptions, sides: list[I
     stored = features.stored_names(options.feature_encoding if role == "features" else None, "nodes")
     options = options if stored is None else replace(options, columns=stored or None, ignore=None)
     cells = node_table.read(source, role, options, lambda text: any(side.fits(text) for side in sides))
+    if stored and cells.header:
+        options = _as_encoded(cells, options, stored)
     find = partial(find_columns, header=cells.header, width=len(cells.columns), where=cells.path)
     titles = [normal_title(title) for title in cells.header or [""] * len(cells.columns)]
     id_column = node_table.id_column(cells, options, sides)
@@ -134,6 +149,23 @@ def _read(role: str, source: Any, text: str, options: NodeOptions, sides: list[I
         )
         raise ValueError(f"{cells.path}: {problem}; pass columns=")
     return _Table(source, text, options, cells, id_column, side_column, columns)
+
+
+def _as_encoded(cells: Cells, options: NodeOptions, stored: list[int | str]) -> NodeOptions:
+    """The columns of a stored encoding go by title, in any order, and so do the ids."""
+
+    def has(name: object) -> bool:
+        return isinstance(name, str) and any(spelling.is_titled(title, name) for title in cells.header or ())
+
+    if lacking := [repr(name) for name in stored if isinstance(name, str) and not has(name)]:
+        raise ValueError(
+            f"{cells.path}: lacks the column{'s' * (len(lacking) > 1)} {listing(lacking)} of the stored features; "
+            f"it has {listing(cells.header or ())}"
+        )
+    key = (options.feature_encoding or {}).get("id_column")
+    return (
+        replace(options, id_column=key) if has(key) and options.id_column is None and not options.is_by_row else options
+    )
 
 
 def _keys(table: _Table, ids: Ids, is_strict: bool = True) -> pa.Array:
@@ -284,7 +316,43 @@ def _set_features(loaded: Loaded, table: _Table, nodes: np.ndarray) -> str:
         encoder.warn_of_leaks(values, data.y.detach().cpu().numpy())
     gaps = np.count_nonzero(np.isnan(values))
     data.x = assembly.tensor(encoder.finish(values, data, options.missing))
+    if options.feature_encoding:
+        data.feature_encoding = options.feature_encoding | data.feature_encoding
+    elif table.cells.header and table.id_column is not None and table.cells.header[table.id_column]:
+        data.feature_encoding["id_column"] = table.cells.header[table.id_column]
     return f", {data.x.shape[1]:,} wide" + f", missing values filled: {gaps:,}" * bool(gaps)
+
+
+def _set_split(loaded: Loaded, tables: dict[str, _Table], name: int | str) -> dict[str, _Table]:
+    """Gives the tables back without that column."""
+    data = loaded.data
+
+    def find(table: _Table) -> int:
+        return find_columns("split_column", [name], table.cells.header, len(table.cells.columns), table.cells.path)[0]
+
+    ordered = [tables[role] for role in sorted(tables)]
+    holders = [table for table in ordered if spelling.has_titles(table.cells.header or [], [name])] or ordered[:1]
+    table, column = holders[0], find(holders[0])
+    with showing_where_options_go(table.text):
+        nodes, (codes, texts) = _nodes_of(table, loaded), spelling.texts_of(table.cells, column)
+        if features.kind_of(table.cells, column, table.options.date_format) == "category":
+            parts = [-1 if spelling.looks_missing(text) else _PARTS.get(text.lower(), -2) for text in texts]
+            if -2 in parts:
+                odd = texts[parts.index(-2)]
+                where = table.cells.locate(odd, [column])
+                raise ValueError(f"{where}: {excerpt(odd)} is not train, valid or test, nor a date or a number")
+            part = _arrange(table, np.array(parts)[codes], nodes, data.num_nodes)
+            data.train_mask, data.val_mask, data.test_mask = (assembly.tensor(part == i) for i in range(3))
+        else:
+            times = edges.read_times(table.cells, column, table.options)
+            data.node_time = assembly.tensor(_arrange(table, times, nodes, data.num_nodes))
+    loaded.notes.append(f"split from {table.cells.title(column)}")
+    for role, each in tables.items():
+        if any(each is holder for holder in holders) or (each.text and each.source == table.source):
+            tables = tables | {role: replace(each, columns=[i for i in each.columns if i != find(each)])}
+            if not tables[role].columns:
+                raise ValueError(f"{each.cells.path}: beside split_column=, no column is left for the {role}")
+    return tables
 
 
 def _set_labels(loaded: Loaded, table: _Table, nodes: np.ndarray) -> str:

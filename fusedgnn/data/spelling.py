@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fusedgnn.data import distinct
-from fusedgnn.data.files import excerpt
+from fusedgnn.data.files import excerpt, warn
 from fusedgnn.data.options import TextOptions
 from fusedgnn.data.tables import Cells
 
@@ -30,6 +30,12 @@ DATE = re.compile(
     r"(?:\d\d?\.?[- ][a-z]+|[a-z]+\.? \d\d?),?[- ]\d\d(?:\d\d)?)"
     r"(?:,?[ T]\d\d?:.*)?"
 )
+# A spreadsheet counts days from 30 December 1899. These are the years 1927 to 2099.
+_SERIAL = re.compile(r"(?:[1-6][0-9]{4}|7[0-2][0-9]{3})(?:[.,][0-9]+)?")
+_SERIAL_OF_1970 = 25_569
+SECONDS_PER_DAY = 86_400
+# The values of date_format that say what such numbers are.
+SERIAL, PLAIN_NUMBER = "serial", "number"
 NEO4J_TITLE = re.compile(r"(?i)(.*):(start_id|end_id|id|label|type|ignore)(\(.*\))?")
 _NEO4J_TYPE = re.compile(r"(?i):(?:int|long|short|byte|float|double|boolean|string|date|datetime)$")
 # Also 7.0 and 7.000000e+00, as NumPy and data frames write integers, but not 7.000, which may be seven thousand.
@@ -53,8 +59,30 @@ def is_number(text: str) -> bool:
 
 def is_date(text: str, date_format: str | None) -> bool:
     with suppress(ValueError, re.error):
-        return bool(DATE.fullmatch(text) or (date_format and datetime.strptime(text, date_format)))
+        return bool(DATE.fullmatch(text) or ((pattern := pattern_of(date_format)) and datetime.strptime(text, pattern)))
     return False
+
+
+def pattern_of(date_format: str | None) -> str | None:
+    return None if date_format in (SERIAL, PLAIN_NUMBER) else date_format
+
+
+def may_be_serials(cells: Cells, column: int) -> bool:
+    """Whether every value could be a date that a spreadsheet has written as a number."""
+
+    def fit(texts: Iterable[str]) -> bool:
+        present = [text for text in map(str.strip, texts) if not looks_missing(text)]
+        return all(map(_SERIAL.fullmatch, present))
+
+    first = cells.columns[column][:200].drop_null().cast(pa.string()).to_pylist()
+    return fit(first) and fit(texts := texts_of(cells, column)[1]) and not all(map(looks_missing, texts))
+
+
+def warn_of_serials(cells: Cells, column: int) -> None:
+    warn(
+        f"{cells.path}: the column {cells.title(column)!r} was taken for numbers, but looks like a spreadsheet's "
+        f"dates; pass date_format={SERIAL!r} if it is, or else date_format={PLAIN_NUMBER!r}"
+    )
 
 
 def looks_missing(text: str) -> bool:
@@ -220,6 +248,7 @@ def seconds(cells: Cells, column: int, date_format: str | None) -> np.ndarray:
     """Dates as seconds since 1970, with NaN for the missing. A time without a zone is taken for UTC."""
     from dateutil import parser
 
+    are_serials, date_format = date_format == SERIAL, pattern_of(date_format)
     for zone in () if date_format else (None, "UTC"):  # Dates with a type, and ISO 8601.
         with suppress(pa.ArrowException):
             if not pa.types.is_integer((dates := cells.columns[column]).type):
@@ -236,8 +265,12 @@ def seconds(cells: Cells, column: int, date_format: str | None) -> np.ndarray:
                 f"{cells.locate(found[0], [column])}: the order of day, month and year in {excerpt(found[0])} "
                 "is unclear; pass date_format=, such as '%d/%m/%Y' or '%m/%d/%Y'"
             )
-    parsed = np.full(len(texts), np.nan)
+    parsed, serials = np.full(len(texts), np.nan), []
     for i, text in enumerate(texts):
+        if not date_format and _SERIAL.fullmatch(text):
+            parsed[i] = round((float(text.replace(",", ".")) - _SERIAL_OF_1970) * SECONDS_PER_DAY)
+            serials.append(text)
+            continue
         try:
             if date_format and not looks_missing(text):
                 moment = datetime.strptime(text, date_format)
@@ -253,4 +286,9 @@ def seconds(cells: Cells, column: int, date_format: str | None) -> np.ndarray:
             raise ValueError(
                 f"{where}: cannot read {excerpt(text)} as a date; correct it, or pass date_format="
             ) from None
+    if serials and not are_serials:
+        warn(
+            f"{cells.locate(serials[0], [column])}: {excerpt(serials[0])} stands for a date, and was taken for a "
+            f"spreadsheet's count of days; correct it, or pass date_format={SERIAL!r}"
+        )
     return parsed[codes]

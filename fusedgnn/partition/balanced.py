@@ -1,4 +1,4 @@
-"""The `balanced` method: anneal METIS's partition, or a re-weighted one where that promises more.
+"""The `balanced` method: anneal METIS's partition, or SCOTCH's or a re-weighted one where that promises more.
 
 Moves of single nodes even out a mesh. Where a dense core does most of the talking, they cannot: the core must be shared
 among more parts, and each of those filled up with a whole quiet region. `spread` builds such starts.
@@ -18,6 +18,25 @@ _SKEWED = 1.35  # largest volume over the mean
 _MILD, _MEDIUM, _STRONG = (1.5, 1.25), (1.15, 1.6), (1.1, 2.2)
 _WEIGHT_STEPS = 64
 _NEGLIGIBLE = 0.05  # of a part's load
+
+
+def no_worse_than(problem: Problem, whole: Piece, found: np.ndarray, starts: list[np.ndarray], seed: int) -> np.ndarray:
+    """`found`, unless a start has a lower largest volume: annealing cannot undo an unlucky cut. Balance comes first."""
+
+    def judged(assignment: np.ndarray) -> Partition:
+        return Partition.from_assignment(problem.graph, assignment, problem.topology)
+
+    def rank(candidate: Partition) -> tuple[bool, int]:
+        return not problem.is_balanced(candidate.assignment.numpy()), int(candidate.part_volumes.max())
+
+    best = judged(found)
+    # In a hierarchy, a lower volume is no gain if it crowds the slow links.
+    allowed = _MOST_COST * best.cost if len(problem.topology.shape) > 1 else np.inf
+    for start in map(judged, starts):
+        if rank(start)[1] < rank(best)[1] and start.cost <= allowed:
+            refined = judged(balance_volumes(problem, whole, start.assignment.numpy(), True, seed))
+            best = min((each for each in (best, refined, start) if each.cost <= allowed), key=rank)
+    return best.assignment.numpy()
 
 
 def balance_volumes(problem: Problem, whole: Piece, start: np.ndarray, innermost: bool, seed: int) -> np.ndarray:

@@ -11,11 +11,11 @@ from fusedgnn.algorithms import gosh
 from fusedgnn.algorithms.arguments import check_counts, check_positive, square_structure
 from fusedgnn.graph import Graph, internal
 from fusedgnn.partition import cutters
-from fusedgnn.partition.balanced import balance_volumes, spread
+from fusedgnn.partition.balanced import balance_volumes, no_worse_than, spread
 from fusedgnn.partition.footprint import SPMV, Footprint
 from fusedgnn.partition.pieces import Piece, capped
 from fusedgnn.partition.plan import Partition, edge_ends
-from fusedgnn.partition.refinement import COLD, TRIAL, Problem
+from fusedgnn.partition.refinement import COLD, LOG, TRIAL, Problem
 from fusedgnn.partition.topology import Parts, Topology, as_topology
 
 METHODS = ("block", "metis", "scotch", "embedding", "balanced")
@@ -121,6 +121,7 @@ def _cut(problem: Problem, seed: int) -> np.ndarray:
     for depth, (branches, method) in enumerate(zip(topology.shape, topology.methods, strict=True), 1):
         innermost = depth == len(topology.shape)
         finer = assignment * branches
+        LOG.info("  level %d of %d: cutting into %s parts", depth, len(topology.shape), f"{count * branches:,}")
         for _, members, piece in whole.split(assignment, count):
             if method == "block":
                 finer[members] += cutters.block(piece.weights, branches)
@@ -137,8 +138,27 @@ def _cut(problem: Problem, seed: int) -> np.ndarray:
             so_far = Topology(topology.shape[:depth], topology.costs[:depth])
             imbalance = problem.imbalance and problem.imbalance * (1 if innermost else _OUTER_IMBALANCE)
             level = replace(problem, topology=so_far, imbalance=imbalance, group=group)
-            assignment = balance_volumes(level, whole, assignment, innermost, seed)
+            assignment = balance_volumes(level, whole, finer, innermost, seed)
+            if innermost:
+                assignment = no_worse_than(
+                    level, whole, assignment, [finer, *_by_scotch(level, whole, finer, seed)], seed
+                )
     return assignment
+
+
+def _by_scotch(problem: Problem, whole: Piece, assignment: np.ndarray, seed: int) -> list[np.ndarray]:
+    """SCOTCH's cut of the levels that `balanced` may change, if it is installed."""
+    try:
+        cutters.library("scotch")
+    except ImportError:
+        return []
+    LOG.info("  comparing with SCOTCH")
+    topology, group = problem.topology, problem.group
+    fixed = sum(span >= group for span in topology.spans)
+    free, cut = Topology(topology.shape[fixed:], topology.costs[fixed:]), assignment // group * group
+    for _, members, piece in whole.split(assignment // group, topology.num_parts // group):
+        cut[members] += cutters.scotch(piece, free, seed)
+    return [cut]
 
 
 def _vectors(graph: Graph, whole: Piece, seed: int) -> np.ndarray:

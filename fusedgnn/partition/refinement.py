@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,6 +19,7 @@ HOT = 2.5
 COLD = 0.4
 TRIAL = 1 / 8  # of the work
 _UNBOUNDED = 2**62
+LOG = logging.getLogger("fusedgnn.partition")
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,10 @@ class Problem:
         result, work = assignment.astype(np.int32), int(min(share * self._work(), _UNBOUNDED))
         if runtime().fg_refine_partition(problem, temperature, work, seed % 2**64, pointer(result)):
             raise MemoryError(f"not enough memory to refine a partition of {layout.num_edges} edges")
-        return Partition.from_assignment(self.graph, result, topology)
+        refined = Partition.from_assignment(self.graph, result, topology)
+        if LOG.isEnabledFor(logging.INFO):
+            LOG.info("  annealed: largest volume %s", f"{int(refined.part_volumes.max()):,}")
+        return refined
 
     def is_balanced(self, assignment: np.ndarray) -> bool:
         loads, (least, most) = self._loads(assignment), self._bounds(assignment)

@@ -1,20 +1,19 @@
-"""The checkpoint file: tensors and plain values only, so that it loads with `weights_only=True`."""
+"""The checkpoint file: all that is needed to go on training."""
 
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.utils.serialization import config as serialization
 
-from fusedgnn.native import verify_archive, write_atomically
+from fusedgnn.training import archives
 from fusedgnn.training.metrics import Scores
 from fusedgnn.training.settings import Settings, flag, spell
 
-FORMAT = "fusedgnn-checkpoint"
 VERSION = 1
 _FREE_ON_RESUME = ("epochs", "runs", "patience")
+# A file that lacks these settings was trained so, and must go on in the same way.
+_WHERE_ABSENT = {"metric": None, "class_weights": "none", "rescale": False}
 
 
 @dataclass(frozen=True)
@@ -39,26 +38,15 @@ class Checkpoint:
 
     def save(self, path: Path) -> None:
         plain = {"settings": asdict(self.settings), "runs": [vars(run) for run in self.runs]}
-        # A process may have turned the CRCs off, and `load` needs them.
-        with_crcs = serialization.patch({"save.compute_crc32": True})  # type: ignore[attr-defined]
-        with write_atomically(path) as file, with_crcs:
-            torch.save({"format": FORMAT, "version": VERSION, **vars(self), **plain}, file)
+        archives.write(path, "checkpoint", VERSION, vars(self) | plain)
 
     @classmethod
     def load(cls, path: Path) -> "Checkpoint":
-        with path.open("rb") as file:
-            try:
-                verify_archive(file)
-                stored = torch.load(file, map_location="cpu", weights_only=True)
-            except Exception as error:  # torch raises many types, by where the damage is
-                raise ValueError(f"{path} is not a fusedgnn checkpoint, or is damaged") from error
-        if not isinstance(stored, dict) or stored.get("format") != FORMAT:
-            raise ValueError(f"{path} is not a fusedgnn checkpoint")
-        if stored.get("version") != VERSION:
-            raise ValueError(f"{path} has checkpoint version {stored.get('version')}; this release reads {VERSION}")
+        stored = archives.read(path, "checkpoint", VERSION)
         try:
             runs = [RunState(**run) for run in stored["runs"]]
-            return cls(stored["data_name"], stored["data_checksum"], Settings(**stored["settings"]), runs)
+            settings = Settings(**_WHERE_ABSENT | stored["settings"])
+            return cls(stored["data_name"], stored["data_checksum"], settings, runs)
         except (KeyError, TypeError) as error:
             raise ValueError(f"{path} is a damaged checkpoint: {error!r}") from error
 

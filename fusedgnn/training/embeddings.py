@@ -9,7 +9,7 @@ from torch import Tensor
 from torch_geometric.data import Data
 
 from fusedgnn.graph import Graph
-from fusedgnn.training.metrics import auc
+from fusedgnn.training.metrics import auc, macro_f1
 from fusedgnn.training.splits import PairSet
 
 _SPLITS = 5
@@ -23,10 +23,7 @@ def node_classification(vectors: Tensor, labels: Tensor, seed: int = 0) -> dict[
     for _ in range(_SPLITS):
         fit, test = torch.randperm(len(classes), generator=random).chunk(2)
         predicted, truth = _logistic_regression(vectors[fit], classes[fit], len(names))(vectors[test]), classes[test]
-        right, claimed, actual = (
-            ids.bincount(minlength=len(names)) for ids in (truth[predicted == truth], predicted, truth)
-        )
-        scores.append([right.sum() / len(truth), (2 * right / (claimed + actual)).nanmean()])
+        scores.append([float((predicted == truth).double().mean()), macro_f1(truth, predicted, len(names))])
     return dict(zip(("micro_f1", "macro_f1"), torch.tensor(scores).mean(0).tolist(), strict=True))
 
 

@@ -4,9 +4,10 @@ import math
 import os
 import statistics
 import time
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from copy import deepcopy
+from copy import copy, deepcopy
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -21,10 +22,12 @@ from fusedgnn.training.checkpoint import Checkpoint, RunState
 from fusedgnn.training.execution import Execution, kept_randomness, reseed
 from fusedgnn.training.features import data_name
 from fusedgnn.training.metrics import Scores, merit
+from fusedgnn.training.models import WITHOUT_THE_GRAPH
 from fusedgnn.training.placement import Placement, T
+from fusedgnn.training.saved import SavedModel
 from fusedgnn.training.settings import Settings, resolve
 from fusedgnn.training.sharded import ShardPlacement
-from fusedgnn.training.tasks import Task, infer_task, make_task
+from fusedgnn.training.tasks import LabelledTask, Task, infer_task, make_task
 
 REPORT_VERSION = 1
 _SECONDS_BETWEEN_CHECKPOINTS = 10.0
@@ -53,22 +56,67 @@ def train(
     checkpoint: str | os.PathLike[str] | None = None,
     resume: bool = False,
     on_epoch: Callable[[Progress], None] | None = None,
+    save: str | os.PathLike[str] | None = None,
+    baseline: bool = False,
     **options: Any,
 ) -> dict[str, Any]:
     """Trains on `data` and returns the report that `fusedgnn train --json` prints.
 
     `options` are that command's, spelled with underscores; None means the default. Neither `data` nor the state of
     torch's random generator is changed. To train across ranks, each passes its `Shard` and the same options.
+
+    `save` names a file for the best model, which `predict` and `recommend` read. `baseline` also trains a perceptron
+    that ignores the graph, as the command does.
     """
     execution = Execution(stock, backend, backend_options or {}, memory_budget)
     path = None if checkpoint is None else Path(checkpoint)
     options = {name: value for name, value in options.items() if value is not None}
     with execution.selected(), _placed(data, own_device(device), execution) as place:
+        if save is not None:
+            _check_saving(Path(save), path, data)
         book = place.once(lambda: _open_checkpoint(place, path, resume, options))
         place.check(book.settings)
         with kept_randomness(place.device), torch.enable_grad():
-            report = _train_runs(place, book, execution, path if place.is_first else None, on_epoch)
+            report, best = _train_runs(place, book, execution, path if place.is_first else None, on_epoch)
+            if save is not None:
+                result = report["runs"][best.seed - book.settings.seed]
+                SavedModel.of(data, book.settings, best.task, best.state.best_model, result).save(Path(save))
+                report["saved"] = {"path": os.fspath(save), "seed": best.seed, "test": result["test"]}
+            has_own_features = isinstance(best.task, LabelledTask) and best.task.fitted["features"] == "data"
+            del best
+            if baseline and has_own_features:
+                report["baselines"]["MLP"] = _perceptron_scores(place, book.settings, execution.budget)
     return report | execution.report()
+
+
+def _check_saving(path: Path, checkpoint: Path | None, data: Data | Shard) -> None:
+    if isinstance(data, Shard):
+        raise ValueError(
+            "--save needs the ids and columns that shards lack: train with a --checkpoint, "
+            "then --resume it with --save on the whole data"
+        )
+    if path.is_dir() or (checkpoint and path.resolve() == checkpoint.resolve()):
+        raise ValueError(f"--save: {path} is {'a folder' if path.is_dir() else 'the --checkpoint'}")
+    _check_writable(path, "model")
+
+
+def _check_writable(path: Path, what: str) -> None:
+    """Finds out now, not after the training, that the result cannot be kept."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if not os.access(path.parent, os.W_OK):
+        raise ValueError(f"cannot write the {what}: {path.parent} is read-only")
+
+
+def _perceptron_scores(place: Placement, settings: Settings, budget: int | None) -> Scores:
+    """The same runs on the same splits, with layers that read each node's own features only."""
+    fanout = settings.fanout and (1,) * settings.layers
+    settings = replace(settings, model="gcn", heads=None, aggr=None, attention_dropout=None, fanout=fanout)
+    execution = Execution(True, None, {}, budget)
+    execution.layers = WITHOUT_THE_GRAPH
+    place = copy(place)
+    place.data = copy(place.data)
+    del place.data.edge_weight  # a GCN would refuse negative ones
+    return _train_runs(place, Checkpoint("", 0, settings, []), execution, None, None)[0]["test"]
 
 
 @contextmanager
@@ -88,8 +136,9 @@ def _train_runs(
     execution: Execution,
     path: Path | None,
     on_epoch: Callable[[Progress], None] | None,
-) -> dict[str, Any]:
-    settings, results = book.settings, []
+) -> tuple[dict[str, Any], "_Run"]:
+    """The report, and the run with the best validation score."""
+    settings, results, best = book.settings, [], None
     last_saved, unsaved = -math.inf, False  # the first epoch is saved, so that even an early kill leaves a file
     try:
         for index in range(settings.runs):
@@ -104,10 +153,13 @@ def _train_runs(
                 if on_epoch:
                     on_epoch(Progress(settings, index + 1, len(run.state.losses), run.state.losses[-1], valid))
             results.append(run.result())
+            if best is None or merit(run.state.best_scores) > merit(best.state.best_scores):
+                best = run
     finally:  # an interrupted run keeps every epoch that it finished
         if path and unsaved:
             book.save(path)
-    return _report(place, settings, run.task, results)
+    assert best is not None
+    return _report(place, settings, run.task, results), best
 
 
 class _Run:
@@ -196,6 +248,7 @@ class _Run:
             "best_epoch": self.state.best_epoch,
             "valid": valid,
             "test": test,
+            "baselines": self.task.baselines(),
             "seconds_per_epoch": statistics.median(self.state.seconds),  # the first may include compiling
             "losses": losses,
         }
@@ -217,25 +270,47 @@ def _open_checkpoint(place: Placement, path: Path | None, resume: bool, options:
             raise ValueError(f"{path} was trained on other data ({saved.data_name}) than this ({data_name(data)})")
         book = saved.continued(resolve(asdict(saved.settings) | options))
     else:
-        settings = resolve({"task": infer_task(data)} | options)
+        settings = _settings_for(data, options)
         book = Checkpoint(data_name(data), place.checksum() if path else 0, settings, [])
-    if path is not None:  # find out now, not after the training, that the result cannot be kept
+    if path is not None:
         if not resume and path.exists():
             raise ValueError(f"{path} exists: pass --resume to continue from it, or choose another --checkpoint")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if not os.access(path.parent, os.W_OK):
-            raise ValueError(f"cannot write the checkpoint: {path.parent} is read-only")
+        _check_writable(path, "checkpoint")
     return book
+
+
+def _settings_for(data: Data, options: dict[str, Any]) -> Settings:
+    task = options.get("task") or infer_task(data, options.get("model"))
+    suited = {"task": task}
+    columns = data.get("feature_encoding", {}).get("nodes", [])
+    if task != "recommend" and any(column["kind"] != "number" for column in columns):
+        suited["normalize"] = "columns"  # one-hot columns would pass for a bag of words
+    if task == "recommend" and data.x is not None:
+        warnings.warn("LightGCN reads no node features; the models of --task link do", stacklevel=1)
+    if task == "node" and "node_time" in data:
+        suited["split_by"] = "time"
+    return resolve(suited | options, is_table=bool(columns) and "label_column" in data)
 
 
 def _report(place: Placement, settings: Settings, task: Task, runs: list[dict[str, Any]]) -> dict[str, Any]:
     def over_runs(summarise: Callable[[list[float]], float], part: str) -> Scores:
         return {metric: summarise([run[part][metric] for run in runs]) for metric in runs[0][part]}
 
+    def mean_baseline(name: str) -> Scores:
+        scores = [run["baselines"][name] for run in runs]
+        return {metric: statistics.fmean(each[metric] for each in scores) for metric in scores[0]}
+
+    source = "data" if task.own_split else settings.split_by or "seed"
+    labels = task.labels if isinstance(task, LabelledTask) else None
     return {
         "version": REPORT_VERSION,
         "data": {"name": data_name(place.data), "nodes": place.data.num_nodes, "edges": place.num_edges},
-        "split": {"source": "data" if task.own_split else "seed"} | {part: len(i) for part, i in task.parts.items()},
+        "split": {"source": source} | {part: len(items) for part, items in task.parts.items()},
+        "metric": next(iter(runs[0]["test"])),
+        "rare_classes": labels is not None and labels.has_rare_class,
+        "class_weights": None if labels is None or labels.weights is None else labels.weights.tolist(),
+        "baselines": {name: mean_baseline(name) for name in runs[0]["baselines"]},
+        "saved": None,
         "settings": asdict(settings),
         "parameters": sum(parameter.numel() for parameter in task.model.parameters()),
         "valid": over_runs(statistics.fmean, "valid"),

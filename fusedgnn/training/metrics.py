@@ -25,11 +25,41 @@ def merit(scores: Scores) -> tuple[float, ...]:
     return tuple(-value if name in ("rmse", "loss") else value for name, value in scores.items())
 
 
+def finite(output: Tensor) -> Tensor:
+    if not output.isfinite().all():
+        raise ValueError("training diverged (the model's output is not finite): lower --lr or add --norm layer")
+    return output
+
+
 def auc(positive: Tensor, negative: Tensor) -> float:
     """The area under the ROC curve: how often a positive outscores a negative, a tie counting half."""
     ordered, positive = negative.flatten().sort().values, positive.contiguous()
     beaten = torch.searchsorted(ordered, positive) + torch.searchsorted(ordered, positive, right=True)
     return int(beaten.sum()) / (2 * len(positive) * len(ordered))
+
+
+def average_precision(positive: Tensor, negative: Tensor) -> float:
+    """The mean, over the positives, of the share of positives among all that score at least as high."""
+    positive, negative = positive.flatten().sort().values, negative.flatten().sort().values
+    right, wrong = (len(scores) - torch.searchsorted(scores, positive) for scores in (positive, negative))
+    return float((right.double() / (right + wrong)).mean())
+
+
+def macro_f1(truth: Tensor, predicted: Tensor, classes: int) -> float:
+    """The mean F1 of the classes that occur or are predicted."""
+    right, claimed, actual = (ids.bincount(minlength=classes) for ids in (truth[predicted == truth], predicted, truth))
+    return float((2 * right.double() / (claimed + actual)).nanmean())
+
+
+def recall_and_ndcg(is_hit: Tensor, wanted: Tensor) -> tuple[float, float]:
+    """Means over users, each with a row of `is_hit` for its top list, and `wanted` held-out items."""
+    gains = 1 / torch.arange(2, is_hit.shape[1] + 2, dtype=torch.float64).log2()
+    ideal = gains.cumsum(0)[wanted.clamp(max=len(gains)) - 1]
+    return float((is_hit.sum(1).double() / wanted).mean()), float((is_hit.double() @ gains / ideal).mean())
+
+
+def led_by(metric: str, scores: Scores) -> Scores:
+    return {metric: scores[metric]} | scores
 
 
 def hits(positive: Tensor, negative: Tensor, k: int) -> float:
@@ -46,6 +76,10 @@ class OgbEvaluator:
         self.name = name
         self._evaluator = import_module(package).Evaluator(name)
         self.metric: str = _OUR_NAMES.get(self._evaluator.eval_metric, self._evaluator.eval_metric)
+
+    def check(self, metric: str | None) -> None:
+        if metric not in (None, "auto", self.metric):
+            raise ValueError(f"{self.name} is scored by {self.metric} on its own split; --metric needs a --split")
 
     def __call__(self, **arrays: Tensor) -> Scores:
         try:

@@ -1,17 +1,19 @@
 """The networks. They take their layers from a namespace, so stock and fused models differ in nothing else."""
 
 from itertools import pairwise
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+import torch_geometric.nn
 from torch import Tensor, nn
 from torch_geometric.data import Data
 from torch_geometric.nn import BatchNorm
 from torch_geometric.utils import scatter
 
+import fusedgnn
 from fusedgnn.training.features import edge_data_of, is_mostly_zero
 from fusedgnn.training.settings import Settings
 
@@ -88,6 +90,7 @@ def _convolution(layers: ModuleType, settings: Settings, inputs: int, outputs: i
 class NodeEncoder(nn.Module):
     """Dropout and a convolution, repeated, with normalisation and ReLU between them: one vector per node.
 
+    With `residual`, each layer's input is added to its output, through a linear map where the widths differ.
     A `graph` without `x` gets a learned embedding for each node.
     """
 
@@ -104,15 +107,20 @@ class NodeEncoder(nn.Module):
         widths = [settings.hidden if x is None else x.shape[1], *[settings.hidden] * (settings.layers - 1), outputs]
         self.convs = nn.ModuleList(_convolution(layers, settings, a, b, edge_dim) for a, b in pairwise(widths))
         self.norms = nn.ModuleList(_normalisation(settings.norm, width) for width in widths[1:-1])
+        self.skips = nn.ModuleList(
+            nn.Identity() if a == b else nn.Linear(a, b, bias=False) for a, b in pairwise(widths) if settings.residual
+        )
 
     def forward(self, graph: Data) -> Tensor:
         x = graph.x
         if self.embedding is not None:
             x = self.embedding.index_select(0, graph.n_id) if "n_id" in graph else self.embedding
         edge_data = edge_data_of(graph)
-        x = self.convs[0](self.input_dropout(x), graph.edge_index, **edge_data)
-        for index, norm in enumerate(self.norms, start=1):
-            x = self.convs[index](self.dropout(norm(x).relu()), graph.edge_index, **edge_data)
+        for index, conv in enumerate(self.convs):
+            inputs = self.dropout(self.norms[index - 1](x).relu()) if index else self.input_dropout(x)
+            x = conv(inputs, graph.edge_index, **edge_data)
+            if self.skips:
+                x = x + self.skips[index](inputs)
         return x
 
 
@@ -142,3 +150,48 @@ class LinkPredictor(nn.Module):
     def score(self, nodes: Tensor, pairs: Tensor) -> Tensor:
         # Unlike that of nodes[index], the gradient of index_select is summed in a fixed order.
         return self.head(nodes.index_select(0, pairs[:, 0]) * nodes.index_select(0, pairs[:, 1])).flatten()
+
+    def score_all(self, sources: Tensor, targets: Tensor) -> Tensor:
+        """[sources, targets]. On the way it holds `--hidden` values for each pair, twice over."""
+        return self.head(sources[:, None] * targets)[..., 0]
+
+
+class LightGCN(nn.Module):
+    """He et al. 2020: the mean of learned embeddings and of their repeated, normalised sums over neighbours."""
+
+    def __init__(self, layers: ModuleType, settings: Settings, num_nodes: int) -> None:
+        super().__init__()
+        self.embedding = nn.Parameter(0.1 * torch.randn(num_nodes, settings.hidden))
+        self.rounds = settings.layers
+        self.stock = layers.LGConv(normalize=False) if layers is torch_geometric.nn else None
+
+    def forward(self, graph: Data) -> Tensor:
+        """`graph` has each edge in both directions."""
+        edges = fusedgnn.Graph.from_edge_index(graph.edge_index, graph.num_nodes) if self.stock is None else None
+        x = total = self.embedding
+        for _ in range(self.rounds):
+            if self.stock is None:
+                x = fusedgnn.spmm(edges, x, graph.edge_weight)
+            else:
+                x = self.stock(x, graph.edge_index, graph.edge_weight)
+            total = total + x
+        return total / (self.rounds + 1)
+
+    @staticmethod
+    def graph_of(pairs: Tensor, num_nodes: int) -> Data:
+        edge_index = torch.cat([pairs.T, pairs.T.flip(0)], dim=1)
+        weights = edge_index[0].bincount(minlength=num_nodes).float().rsqrt()[edge_index].prod(0)
+        return Data(edge_index=edge_index, edge_weight=weights, num_nodes=num_nodes)
+
+    @staticmethod
+    def score_all(sources: Tensor, targets: Tensor) -> Tensor:
+        return sources @ targets.T
+
+
+class _OwnRow(nn.Linear):
+    def forward(self, input: Tensor, *graph: object, **edge_data: object) -> Tensor:
+        return super().forward(input)
+
+
+WITHOUT_THE_GRAPH: Any = SimpleNamespace(GCNConv=_OwnRow)
+"""Layers that make a GCN a perceptron of the same size."""

@@ -1,27 +1,39 @@
 """What decides the result of a training run: the options, their defaults for each task, and their checks."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
+from functools import partial
 from typing import Any
 
 ATTENTION_MODELS = ("gat", "gatv2", "transformer")
 _AGGREGATORS = ("sum", "mean", "max", "min")
 _DEFAULT_AGGREGATOR = {"sage": "mean", "graphconv": "sum", "gin": "sum"}
 _CHOICES = {
-    "task": ("node", "graph", "link"),
-    "model": ("gcn", "sage", "graphconv", "gin", *ATTENTION_MODELS),
+    "task": ("node", "graph", "link", "recommend"),
+    "model": ("gcn", "sage", "graphconv", "gin", *ATTENTION_MODELS, "lightgcn"),
+    "metric": ("auto", "accuracy", "macro_f1", "auc", "ap", "rmse", "hits@20", "ndcg", "recall"),
+    "class_weights": ("auto", "balanced", "none"),
+    "split_by": ("time",),
     "norm": ("none", "batch", "layer"),
     "pool": ("sum", "mean", "max"),
     "features": ("auto", "data", "structure", "random", "learned"),
     "normalize": ("auto", "rows", "columns", "none"),
 }
-_SMALLEST = {"hidden": 1, "layers": 1, "heads": 1, "epochs": 1, "runs": 1, "batch_size": 1, "patience": 1, "seed": 0}
+_SMALLEST = dict.fromkeys(("hidden", "layers", "heads", "epochs", "runs", "batch_size", "patience", "top"), 1)
+_SMALLEST["seed"] = 0
+_METRICS_OF_EDGES = {"link": ("auc", "ap", "hits@20"), "recommend": ("ndcg", "recall")}
+_METRICS_OF_LABELS = ("accuracy", "macro_f1", "auc", "ap", "rmse")
+_METRIC_SPELLINGS = {"f1": "macro_f1", "average_precision": "ap", "roc_auc": "auc"}
 # The fields' own defaults are the recipe for node tasks; these are the other tasks' departures from it.
 _RECIPES: dict[str, dict[str, Any]] = {
     "graph": {"layers": 3, "norm": "batch", "pool": "mean", "dropout": 0.0, "lr": 0.005, "batch_size": 32},
     "link": {"norm": "batch", "dropout": 0.3, "batch_size": 65536},
+    "recommend": {"model": "lightgcn", "layers": 3, "dropout": 0.0, "lr": 0.02, "batch_size": 16384, "top": 20},
 }
+# A table's row often says more than its neighbours' do, and each of its few columns counts.
+_TABLE_RECIPE = {"residual": True, "norm": "layer", "dropout": 0.1}
 
 
 @dataclass(frozen=True)
@@ -50,35 +62,19 @@ class Settings:
     directed: bool = False
     seed: int = 0
     runs: int = 1
+    residual: bool = False
+    metric: str | None = "auto"  # None: the labels' usual one, however rare a class is; hits@20 for links
+    class_weights: str = "auto"
+    rescale: bool = True
+    split_by: str | None = None
+    top: int | None = None
 
     def __post_init__(self) -> None:
-        self._check_each()
+        check_each(vars(self))
         self._check_together()
 
     def _require(self, name: str, holds: bool, demand: str) -> None:
-        if not holds:
-            raise ValueError(f"{flag(name)} must be {demand}, not {spell(getattr(self, name))}")
-
-    def _check_each(self) -> None:
-        for name, value in vars(self).items():
-            if value is None:
-                continue
-            if name in _CHOICES:
-                self._require(name, value in _CHOICES[name], f"one of {', '.join(_CHOICES[name])}")
-            elif name in _SMALLEST:
-                least = _SMALLEST[name]
-                self._require(name, isinstance(value, int) and value >= least, f"a whole number, {least} or more")
-            elif name.endswith("dropout"):
-                self._require(name, 0 <= value < 1, "at least 0 and below 1")
-        self._require("lr", 0 < self.lr < math.inf, "above 0")
-        self._require("weight_decay", 0 <= self.weight_decay < math.inf, "0 or more")
-        if self.aggr is not None:
-            self._require("aggr", set() < set(self.aggr) <= set(_AGGREGATORS), f"among {', '.join(_AGGREGATORS)}")
-        if self.fanout is not None:
-            self._require("fanout", all(count > 0 or count == -1 for count in self.fanout), "above 0, or -1 for all")
-        if self.split is not None:
-            is_partition = len(self.split) == 3 and all(0 < share < math.inf for share in self.split)
-            self._require("split", is_partition, "three shares above 0, as in 80,10,10")
+        _require(name, getattr(self, name), holds, demand)
 
     def _check_together(self) -> None:
         scopes = {
@@ -88,12 +84,23 @@ class Settings:
             "pool": ("task", ("graph",)),
             "fanout": ("task", ("node",)),
             "directed": ("task", ("node", "graph")),
+            "split_by": ("task", ("node", "link", "recommend")),
+            "top": ("task", ("recommend",)),
         }
         for name, (owner, scope) in scopes.items():
             if getattr(self, name) and getattr(self, owner) not in scope:
                 raise ValueError(
                     f"{flag(name)} applies to {flag(owner)} {', '.join(scope)}, not {getattr(self, owner)}"
                 )
+        metrics = _METRICS_OF_EDGES.get(self.task, _METRICS_OF_LABELS)
+        self._require("metric", self.metric in (None, "auto", *metrics), f"one of {', '.join(metrics)} in this task")
+        if self.task in _METRICS_OF_EDGES and self.class_weights == "balanced":
+            raise ValueError(f"--class-weights applies to --task node, graph, not {self.task}")
+        if (self.model == "lightgcn") != (self.task == "recommend"):
+            raise ValueError(f"--task recommend and --model lightgcn go together, not {self.task} and {self.model}")
+        for name in ("residual", "norm", "dropout", "features", "normalize") if self.task == "recommend" else ():
+            if getattr(self, name) not in (0, "none", "auto", "learned"):
+                raise ValueError(f"{flag(name)} does not apply to --model lightgcn; --task link has the other models")
         if self.heads:
             self._require("hidden", self.hidden % self.heads == 0, f"a multiple of --heads ({self.heads})")
         if self.aggr and self.model != "sage":
@@ -102,17 +109,57 @@ class Settings:
             self._require("fanout", len(self.fanout) == self.layers, f"one number, or one per layer ({self.layers})")
 
 
-def resolve(options: Mapping[str, Any]) -> Settings:
-    """Completes `options`, which name the task, with the defaults for that task and model."""
+def _require(name: str, value: object, holds: bool, demand: str) -> None:
+    if not holds:
+        raise ValueError(f"{flag(name)} must be {demand}, not {spell(value)}")
+
+
+def check_each(options: Mapping[str, Any]) -> None:
+    """The checks that need neither the data nor the other options."""
+    for name, value in options.items():
+        if value is None:
+            continue
+        require = partial(_require, name, value)
+        if name in _CHOICES:
+            choice = _metric_name(value) if name == "metric" else value
+            require(choice in _CHOICES[name], f"one of {', '.join(_CHOICES[name])}")
+        elif name in _SMALLEST:
+            require(isinstance(value, int) and value >= _SMALLEST[name], f"a whole number, {_SMALLEST[name]} or more")
+        elif name.endswith("dropout"):
+            require(0 <= value < 1, "at least 0 and below 1")
+        elif name == "lr":
+            require(0 < value < math.inf, "above 0")
+        elif name == "weight_decay":
+            require(0 <= value < math.inf, "0 or more")
+        elif name == "aggr":
+            require(set() < set(value) <= set(_AGGREGATORS), f"among {', '.join(_AGGREGATORS)}")
+        elif name == "fanout":
+            require(all(count > 0 or count == -1 for count in value), "above 0, or -1 for all")
+        elif name == "split":
+            is_partition = len(value) == 3 and all(0 < share < math.inf for share in value)
+            require(is_partition, "three shares above 0, as in 80,10,10")
+
+
+def _metric_name(text: object) -> str:
+    name = re.sub("[- ]", "_", str(text).lower())
+    return _METRIC_SPELLINGS.get(name, name)
+
+
+def resolve(options: Mapping[str, Any], *, is_table: bool = False) -> Settings:
+    """Completes `options`, which name the task, with the defaults for that task and model, and for labelled tables."""
     if unknown := sorted(set(options) - {field.name for field in fields(Settings)}):
         raise ValueError(f"unknown training option: {', '.join(unknown)}")
     chosen: dict[str, Any] = {name: tuple(v) if isinstance(v, list) else v for name, v in options.items()}
+    if chosen.get("metric") is not None:
+        chosen["metric"] = _metric_name(chosen["metric"])
     for name in ("aggr", "fanout"):
         if isinstance(chosen.get(name), str | int):
             chosen[name] = (chosen[name],)
 
     task, model = chosen["task"], chosen.get("model", Settings.model)
     defaults = {"weight_decay": 0.0, "epochs": 100, **_RECIPES[task]} if task in _RECIPES else {}
+    if is_table and task == "node":
+        defaults |= _TABLE_RECIPE
     if model in ATTENTION_MODELS:
         defaults |= {"heads": 4, "attention_dropout": 0.0}
     if model in _DEFAULT_AGGREGATOR:

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Data
 
+from fusedgnn.training.settings import Settings
+
 PARTS = ("train", "valid", "test")
 _MASKS = dict(zip(PARTS, ("train_mask", "val_mask", "test_mask"), strict=True))
 
@@ -30,6 +32,42 @@ def masked_split(data: Data, labelled: Tensor) -> dict[str, Tensor]:
         if (masks[first] & masks[second]).any():
             raise ValueError(f"{_MASKS[first]} and {_MASKS[second]} overlap; --split draws a new split instead")
     return {part: mask.nonzero().flatten() for part, mask in masks.items()}
+
+
+def times_of(data: Data, name: str) -> Tensor:
+    """`node_time` or `edge_time`. Nodes without a time of their own date from their first edge, or else come last."""
+    if name in data:
+        return data[name].flatten()
+    if name == "node_time" and "edge_time" in data:
+        never = torch.full((data.num_nodes,), torch.inf, dtype=torch.float64)
+        return never.scatter_reduce(0, data.edge_index.flatten().long(), data.edge_time.double().repeat(2), "amin")
+    of_nodes = ", or the nodes' with --split-column" * (name == "node_time")
+    raise ValueError(f"--split-by time needs times: name the edges' column with --time{of_nodes}")
+
+
+def split_in_time(items: Tensor, times: Tensor, shares: Sequence[float], what: str) -> dict[str, Tensor]:
+    """The earliest items train, and the latest test. Items of one moment stay in one part."""
+    if undated := int(times.isnan().sum()):
+        raise ValueError(f"--split-by time: {undated:,} of the {len(items):,} {what} have no time")
+    times, order = times.sort(stable=True)
+    starts = (times[1:] != times[:-1]).nonzero().flatten() + 1
+    if len(starts) < 2:
+        raise ValueError(f"--split-by time: the {what} have too few different times to fill three parts")
+    first = int((starts[:-1] - len(items) * shares[0] / sum(shares)).abs().argmin())
+    second = first + 1 + int((starts[first + 1 :] - len(items) * sum(shares[:2]) / sum(shares)).abs().argmin())
+    return dict(zip(PARTS, items[order].tensor_split(starts[[first, second]]), strict=True))
+
+
+def split_pairs(pairs: Tensor, data: Data, settings: Settings) -> dict[str, Tensor]:
+    """Splits `PairSet.pairs()` of the data's edges. In time, a pair counts from its first edge."""
+    shares = settings.split or (80, 10, 10)
+    if settings.split_by is None:
+        return random_split(pairs, shares, "edges")
+    times, edges = times_of(data, "edge_time"), data.edge_index.T.long()
+    kept = edges[:, 0] != edges[:, 1]
+    places = torch.searchsorted(_pair_numbers(pairs), _pair_numbers(edges[kept]))
+    first = times.new_zeros(len(pairs)).scatter_reduce(0, places, times[kept], "amin", include_self=False)
+    return split_in_time(pairs, first, shares, "edges")
 
 
 def random_split(items: Tensor, shares: Sequence[float], what: str, classes: Tensor | None = None) -> dict[str, Tensor]:
@@ -55,13 +93,16 @@ class PairSet:
     """
 
     def __init__(self, pairs: Tensor, num_nodes: int) -> None:
-        low, high = pairs.amin(1), pairs.amax(1)
-        self._numbers = (high * (high - 1) // 2 + low)[low != high].unique()
+        self._numbers = _pair_numbers(pairs)[pairs[:, 0] != pairs[:, 1]].unique()
         self._unused_below = self._numbers - torch.arange(len(self._numbers))
         self.num_absent = num_nodes * (num_nodes - 1) // 2 - len(self._numbers)
 
     def pairs(self) -> Tensor:
         return _numbered_pairs(self._numbers)
+
+    def contains(self, pairs: Tensor) -> Tensor:
+        numbers = _pair_numbers(pairs)
+        return self._numbers[torch.searchsorted(self._numbers, numbers).clamp(max=len(self._numbers) - 1)] == numbers
 
     def draw_absent(self, count: int, *, distinct: bool = False) -> Tensor:
         """`count` uniformly drawn pairs that are not in the set."""
@@ -71,6 +112,11 @@ class PairSet:
         else:
             ranks = torch.randint(self.num_absent, (count,))
         return _numbered_pairs(ranks + torch.searchsorted(self._unused_below, ranks, right=True))
+
+
+def _pair_numbers(pairs: Tensor) -> Tensor:
+    low, high = pairs.aminmax(dim=-1)
+    return high * (high - 1) // 2 + low
 
 
 def _numbered_pairs(numbers: Tensor) -> Tensor:

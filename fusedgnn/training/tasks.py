@@ -1,4 +1,4 @@
-"""The three tasks. Each splits its data, builds its model, yields the losses of one epoch and scores a part."""
+"""The tasks. Each splits its data, builds its model, yields the losses of one epoch and scores a part."""
 
 from collections.abc import Callable, Iterator
 from types import ModuleType
@@ -9,13 +9,23 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch_geometric.data import Data
 
-from fusedgnn.training.features import data_name, edge_data_of, prepare
+from fusedgnn.training.features import Fitted, data_name, edge_data_of, has_sides, prepare
 from fusedgnn.training.labels import Labels
-from fusedgnn.training.metrics import Scores, auc, find_ogb_evaluator, hits
+from fusedgnn.training.metrics import Scores, auc, average_precision, find_ogb_evaluator, finite, hits, led_by
 from fusedgnn.training.models import GraphPredictor, LinkPredictor, NodeEncoder
 from fusedgnn.training.placement import Placement
+from fusedgnn.training.recommender import RecommendTask
 from fusedgnn.training.settings import Settings
-from fusedgnn.training.splits import PARTS, PairSet, has_masks, masked_split, random_split
+from fusedgnn.training.splits import (
+    PARTS,
+    PairSet,
+    has_masks,
+    masked_split,
+    random_split,
+    split_in_time,
+    split_pairs,
+    times_of,
+)
 
 _PAIRS_SCORED_AT_ONCE = 65536
 
@@ -25,6 +35,8 @@ class Task(Protocol):
 
     parts: dict[str, Tensor]
     own_split: bool
+    fitted: Fitted
+    graph: Data
 
     @property
     def model(self) -> nn.Module: ...
@@ -34,39 +46,51 @@ class Task(Protocol):
 
     def score(self, part: str) -> Scores: ...
 
+    def baselines(self) -> dict[str, Scores]:
+        """The test scores of answers that need no training, by name."""
 
-def infer_task(data: Data) -> str:
+
+def infer_task(data: Data, model: str | None = None) -> str:
+    if model == "lightgcn":
+        return "recommend"
     if data.batch is not None:
         return "graph"
-    return "link" if "link_split" in data or data.y is None else "node"
+    if "link_split" in data:
+        return "link"
+    if data.y is not None:
+        return "node"
+    return "recommend" if has_sides(data) and model is None else "link"
 
 
 def make_task(place: Placement, settings: Settings, layers: ModuleType) -> Task:
     tasks: dict[str, Callable[..., Task]] = {"node": NodeTask, "graph": GraphTask, "link": LinkTask}
-    return tasks[settings.task](place, settings, layers)
+    return (tasks | {"recommend": RecommendTask})[settings.task](place, settings, layers)
 
 
-def _finite(output: Tensor) -> Tensor:
-    if not output.isfinite().all():
-        raise ValueError("training diverged (the model's output is not finite): lower --lr or add --norm layer")
-    return output
-
-
-class _LabelledTask:
+class LabelledTask:
     """What node and graph tasks share; they differ in how they compute the outputs for a part."""
 
     def __init__(self, place: Placement, settings: Settings, count: int, shares: tuple[float, ...]) -> None:
         data, what = place.data, f"{settings.task}s"
         self.place, self.settings = place, settings
-        self.own_split = settings.split is None and has_masks(data)
+        self.own_split = settings.split is None and settings.split_by is None and has_masks(data)
+        self.fitted: Fitted = {}
         evaluator = find_ogb_evaluator(data_name(data), settings.task) if self.own_split else None
         self.labels = Labels(data.y, count, what, evaluator)
         if self.own_split:
             self.parts = masked_split(data, self.labels.present)
+        elif settings.split_by:
+            items = self.labels.present.nonzero().flatten()
+            times = times_of(data, "node_time")[items]
+            self.parts = split_in_time(items, times, settings.split or shares, f"labelled {what}")
         else:
             items = self.labels.present.nonzero().flatten()
             classes = self.labels.values[items] if self.labels.kind == "classes" else None
             self.parts = random_split(items, settings.split or shares, f"labelled {what}", classes)
+        self.labels.suit(self.parts, settings)
+
+    def baselines(self) -> dict[str, Scores]:
+        return self.labels.constant_scores(self.parts["train"], self.parts["test"])
 
     def _outputs(self, part: str) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """For each batch of the part: this process's outputs, the items that they belong to, and all of the batch's."""
@@ -79,18 +103,22 @@ class _LabelledTask:
     def score(self, part: str) -> Scores:
         outputs, own, _ = zip(*self._outputs(part), strict=True)
         output, items = (self.place.gather(torch.cat(each)).cpu() for each in (outputs, own))
-        # On a small part, many epochs have the same accuracy; the loss tells them apart.
-        return self.place.once(
-            lambda: self.labels.score(_finite(output), items) | {"loss": float(self.labels.loss(output, items))}
-        )
+
+        def judge() -> Scores:
+            if part == "valid":
+                self.labels.set_threshold(output, items)
+            # On a small part, many epochs have the same accuracy; the loss tells them apart.
+            return self.labels.score(finite(output), items) | {"loss": float(self.labels.loss(output, items))}
+
+        return self.place.once(judge)
 
 
-class NodeTask(_LabelledTask):
+class NodeTask(LabelledTask):
     """Predicts node labels, on the whole graph or on sampled neighbourhoods."""
 
     def __init__(self, place: Placement, settings: Settings, layers: ModuleType) -> None:
         super().__init__(place, settings, place.data.num_nodes, (60, 20, 20))
-        graph = prepare(place.data, settings, place)
+        graph = prepare(place.data, settings, place, fitted=self.fitted)
         self.model = place.model(NodeEncoder(layers, settings, graph, self.labels.num_outputs))
         self.graph = graph if settings.fanout else place.model_input(graph)  # sampling reads host memory
         self._own = {part: place.own(nodes) for part, nodes in self.parts.items()}
@@ -135,7 +163,7 @@ class _Segments:
         return self._members[torch.arange(len(place)) + shift[place]], place
 
 
-class GraphTask(_LabelledTask):
+class GraphTask(LabelledTask):
     """Predicts one label for each graph of a collection."""
 
     def __init__(self, place: Placement, settings: Settings, layers: ModuleType) -> None:
@@ -149,19 +177,19 @@ class GraphTask(_LabelledTask):
             raise ValueError(f"edge {int((owners[0] != owners[1]).nonzero()[0])} joins two graphs of the collection")
         self._nodes = _Segments(data.batch, count)
         training_nodes, _ = self._nodes.select(self.parts["train"])
-        self.graphs = prepare(data, settings, place, training_nodes)
-        self._edges = _Segments(data.batch[self.graphs.edge_index[0]], count)
+        self.graph = prepare(data, settings, place, training_nodes, self.fitted)
+        self._edges = _Segments(data.batch[self.graph.edge_index[0]], count)
         self._place_in_batch = torch.empty(data.num_nodes, dtype=torch.long)
-        self.model = place.model(GraphPredictor(layers, settings, self.graphs, self.labels.num_outputs))
+        self.model = place.model(GraphPredictor(layers, settings, self.graph, self.labels.num_outputs))
 
     def collate(self, items: Tensor) -> Data:
         """The chosen graphs as one. A few gathers, where PyG's collation loops over the graphs in Python."""
         nodes, owners = self._nodes.select(items)
         edges, _ = self._edges.select(items)
         self._place_in_batch[nodes] = torch.arange(len(nodes))
-        edge_index = self._place_in_batch[self.graphs.edge_index[:, edges]]
-        edge_data = {name: values[edges] for name, values in edge_data_of(self.graphs).items()}
-        return Data(x=self.graphs.x[nodes], edge_index=edge_index, batch=owners, num_graphs=len(items), **edge_data)
+        edge_index = self._place_in_batch[self.graph.edge_index[:, edges]]
+        edge_data = {name: values[edges] for name, values in edge_data_of(self.graph).items()}
+        return Data(x=self.graph.x[nodes], edge_index=edge_index, batch=owners, num_graphs=len(items), **edge_data)
 
     def _outputs(self, part: str) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         for items in _batches(self.parts[part], self.settings, shuffle=part == "train"):
@@ -180,8 +208,11 @@ class LinkTask:
         if data.batch is not None:
             raise ValueError(f"--task link needs a single graph, and {data_name(data)} is a collection")
         self.place, self.settings = place, settings
-        self.own_split = settings.split is None and "link_split" in data
+        self.own_split = settings.split is None and settings.split_by is None and "link_split" in data
+        self.fitted: Fitted = {}
         self._evaluator = find_ogb_evaluator(data_name(data), "link") if self.own_split else None
+        if self._evaluator:
+            self._evaluator.check(settings.metric)
         if self.own_split:
             self.parts = {part: _given_pairs(data, part, "edge") for part in PARTS}
             self.negatives = {part: _given_pairs(data, part, "edge_neg") for part in PARTS[1:]}
@@ -190,14 +221,12 @@ class LinkTask:
         self._known = PairSet(self.parts["train"], data.num_nodes)
         if self._known.num_absent == 0:
             raise ValueError("link prediction needs pairs of nodes without an edge, and the graph is complete")
-        edges = self._known.pairs().T
-        visible = Data(x=data.x, edge_index=torch.cat([edges, edges.flip(0)], dim=1), num_nodes=data.num_nodes)
-        graph = prepare(visible, settings, place)
+        graph = prepare(link_graph(data, self._known), settings, place, fitted=self.fitted)
         self.model = place.model(LinkPredictor(layers, settings, graph))
         self.graph = place.model_input(graph)
 
     def _draw_split(self, edges: PairSet) -> None:
-        self.parts = random_split(edges.pairs(), self.settings.split or (80, 10, 10), "edges")
+        self.parts = split_pairs(edges.pairs(), self.place.data, self.settings)
         if edges.num_absent < 2:
             raise ValueError("link prediction needs pairs of nodes without an edge, and the graph is all but complete")
         counts = [min(len(self.parts[part]), edges.num_absent // 2) for part in PARTS[1:]]
@@ -221,12 +250,27 @@ class LinkTask:
         if self._evaluator:
             official = self._evaluator(y_pred_pos=positive, y_pred_neg=negative)
             return official | {"auc": official.get("auc", auc(positive, negative))}
-        return {"hits@20": hits(positive, negative, 20), "auc": auc(positive, negative)}
+        scores, metric = {"hits@20": hits(positive, negative, 20), "auc": auc(positive, negative)}, self.settings.metric
+        if metric == "ap":
+            scores["ap"] = average_precision(positive, negative)
+        if metric == "auto":  # A few true links among negatives that we drew would decide hits@20.
+            metric = "hits@20" if self.own_split else "auc"
+        return led_by(metric or "hits@20", scores)
+
+    def baselines(self) -> dict[str, Scores]:
+        degrees = self._known.pairs().flatten().bincount(minlength=self.place.data.num_nodes).double()
+        return {"popularity": self._judge(*(degrees[pairs["test"]].prod(-1) for pairs in (self.parts, self.negatives)))}
 
     def _score_pairs(self, nodes: Tensor, pairs: Tensor) -> Tensor:
         table, rows = self.place.vectors(self.graph, nodes, self.place.share(pairs.reshape(-1, 2)))
         scores = torch.cat([self.model.score(table, chunk) for chunk in rows.split(_PAIRS_SCORED_AT_ONCE)])
-        return _finite(self.place.gather(scores).cpu()).view(pairs.shape[:-1])
+        return finite(self.place.gather(scores).cpu()).view(pairs.shape[:-1])
+
+
+def link_graph(data: Data, known: PairSet) -> Data:
+    """The data's nodes, with the known pairs in both directions as their only edges."""
+    edges = known.pairs().T
+    return Data(x=data.x, edge_index=torch.cat([edges, edges.flip(0)], dim=1), num_nodes=data.num_nodes)
 
 
 def _batches(items: Tensor, settings: Settings, *, shuffle: bool) -> tuple[Tensor, ...]:

@@ -1,5 +1,9 @@
 import json
+import signal
+import subprocess
 import sys
+import time
+from functools import partial
 
 import pytest
 
@@ -86,3 +90,18 @@ def test_shards_take_labels_from_a_file(tmp_path):
     options = ("--parts", "1", "--method", "block", "--label-file", tmp_path / "labels.csv")
     assert run(tmp_path / "edges.csv", *options, "--shards", tmp_path / "shards") == 0
     assert fg.distributed.load_shard(tmp_path / "shards").data.y.tolist() == [0, 1, 0, 1]
+
+
+@pytest.mark.slow
+def test_progress_is_shown_and_ctrl_c_ends_a_long_search(tmp_path):
+    command = [sys.executable, "-m", "fusedgnn", "partition", "--method=balanced", "--effort=1e6", "-o", tmp_path / "a"]
+    listen = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job starts with it ignored
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=listen) as process:
+        try:
+            assert any("level 1 of 1: cutting into 4 parts" in line for line in process.stderr)
+            time.sleep(0.5)  # into the annealing, which would take hours
+            process.send_signal(signal.SIGINT)
+            assert process.wait(60) == -signal.SIGINT
+        finally:
+            process.kill()
+    assert not list(tmp_path.iterdir())

@@ -65,7 +65,7 @@ def test_a_stored_encoding_applies_to_new_rows(write):
         data = fg.load(ring(2), features=rows, feature_encoding=encoding)
     assert data.x.tolist() == [[30, 0, 0, 1, 1, 1], [70, 0, 0, 0, 20, 0.5]]
     assert data.feature_encoding == encoding
-    with pytest.raises(ValueError, match="names 'plan'"):
+    with pytest.raises(ValueError, match="lacks the columns 'plan', 'joined', 'active'"):
         fg.load(ring(2), features=write("id,income\n0,1\n1,2\n"), feature_encoding=encoding)
     for damaged in ({"version": 2}, {"version": 1, "nodes": [{"name": "plan"}]}):
         with pytest.raises(ValueError, match=r"feature_encoding (has version|is damaged)"):

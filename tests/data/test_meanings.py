@@ -218,3 +218,47 @@ def test_distinct_texts_are_told_apart(monkeypatch, longest):
     codes, found = distinct.encode(pa.chunked_array([pa.array(texts)[:700], pa.array(texts)[700:]]))
     assert found.take(codes).to_pylist() == texts
     assert len(found) == len(set(texts))
+
+
+JANUARY_31 = 1_706_659_200  # of 2024, which a spreadsheet counts as day 45,322
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_spreadsheets_serial_dates_as_times(write):
+    path = write("from,to,at\na,b,45322\nb,c,45322.5\n")
+    with pytest.warns(UserWarning, match="'at' was taken for numbers.*date_format='serial'"):
+        assert fg.load(path, time="at").edge_time.tolist() == [45322, 45322.5]
+    assert fg.load(path, time="at", date_format="number").edge_time.tolist() == [45322, 45322.5]
+    assert fg.load(path, time="at", date_format="serial").edge_time.tolist() == [JANUARY_31, JANUARY_31 + 43_200]
+    mixed = write("from,to,at\na,b,2024-01-31\nb,c,45322\n")
+    with pytest.warns(UserWarning, match="line 3.*'45322' stands for a date"):
+        assert fg.load(mixed, time="at").edge_time.tolist() == [JANUARY_31] * 2
+    assert fg.load(write("from,to,at\na,b,12\nb,c,45322\n"), time="at").edge_time.tolist() == [12, 45322]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_spreadsheets_serial_dates_as_features(write):
+    edges, day = write("from,to\na,b\n"), JANUARY_31 // 86_400
+    nodes = write("id,start_date,income\na,45322,45000\nb,45323,52000\n", "nodes.csv")
+    with pytest.warns(UserWarning, match="'start_date' was taken for numbers"):
+        fg.load(edges, features=nodes)
+    data = fg.load(edges, features=f"{nodes}:date_format=serial")
+    assert data.x.tolist() == [[day, 45000], [day + 1, 52000]]
+    with pytest.warns(UserWarning, match="stands for a date"):
+        assert fg.load(edges, features=nodes, feature_encoding=data.feature_encoding).x.tolist() == data.x.tolist()
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "title", ["Who knows whom", "Friends", "Friends of ann", "Friends, 2024", "Our club\nAs of May"]
+)
+def test_a_title_above_an_adjacency_list_of_names(write, title):
+    body, count = "ann bo cy\nbo cy\ncy di\ndi\n", len(title.splitlines())
+    assert fg.load(write(body, "a.adjlist")).num_edges == 4
+    path = write(f"{title}\n{body}", "a.adjlist")
+    with pytest.warns(UserWarning, match=f"line 1: .*may be a title; pass skip_rows={count}"):
+        fg.load(path)
+    assert fg.load(path, skip_rows=count).node_id == ["ann", "bo", "cy", "di"]
+    fg.load(path, ids="names")
+    with pytest.raises(ValueError, match="line 1: expected a node and a count"):
+        fg.load(write("Our club\nann 1\nbo {}\nbo 0\n", "a.multiline_adjlist"))

@@ -15,6 +15,7 @@ import fusedgnn as fg
 from fusedgnn.distributed import load_shard, write_shards
 from fusedgnn.partition import Partition, storage
 from fusedgnn.training.checkpoint import Checkpoint
+from fusedgnn.training.saved import SavedModel
 from tests.slow import slow
 
 HERE = Path(__file__).parent
@@ -32,6 +33,10 @@ def plain(value):
 
 def checkpoint(folder):
     return Path(shutil.copy(HERE / "checkpoint-1.pt", folder)), lambda path: asdict(Checkpoint.load(path))
+
+
+def model(folder):
+    return Path(shutil.copy(HERE / "model-1.pt", folder)), lambda path: asdict(SavedModel.load(path))
 
 
 def partition(folder):
@@ -58,7 +63,7 @@ def flips(content, count):
 
 
 @pytest.mark.parametrize("count", [300, slow(3000)])
-@pytest.mark.parametrize("stored", [checkpoint, partition, shard])
+@pytest.mark.parametrize("stored", [checkpoint, model, partition, shard])
 def test_a_flipped_bit_is_refused_or_harmless(stored, count, tmp_path):
     path, read = stored(tmp_path)
     content, expected, refusals = path.read_bytes(), plain(read(path)), []

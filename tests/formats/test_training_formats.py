@@ -3,12 +3,13 @@
 import shutil
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import torch
 from torch_geometric.data import Data
 
 from fusedgnn.distributed import load_shard
-from fusedgnn.training import train
+from fusedgnn.training import predict, train
 from tests.distributed.launcher import on_ranks
 
 HERE = Path(__file__).parent
@@ -26,6 +27,13 @@ def test_a_version_1_checkpoint_resumes(rings, tmp_path):
     losses = train(rings, checkpoint=path, resume=True, epochs=4)["runs"][0]["losses"]
     assert losses[:2] == [0.5622520446777344, 0.5492919087409973]
     assert losses == pytest.approx(train(rings, hidden=2, dropout=0.0, epochs=4)["runs"][0]["losses"], abs=1e-5)
+
+
+def test_a_version_1_model_predicts():
+    edges = pd.DataFrame({"from": list("abcdef"), "to": list("bcaefd")})
+    nodes = pd.DataFrame({"id": list("abcdef"), "age": [20, 30, None, 50, 60, 40], "plan": list("xyzxzy")})
+    table = predict(HERE / "model-1.pt", edges, features=nodes)
+    assert table["p_red"].to_pylist() == pytest.approx([0.18655, 0.21242, 0.40119, 0.53981, 0.71168, 0.39912], abs=1e-4)
 
 
 def open_shard(rank):

@@ -232,3 +232,12 @@ def test_the_hierarchy_on_a_real_mesh(real_data):
     across = partition(graph, (4, 64), effort=0.25).traffic[0]
     assert across <= 0.75 * scattered.traffic[0]
     assert across <= 1.05 * partition(graph, (4, 64), "scotch").traffic[0]
+
+
+@pytest.mark.parametrize("parts", [2, 4, 8, (2, 4)], ids=str)
+def test_balanced_is_no_worse_than_its_possible_starts(real_data, parts):
+    pytest.importorskip("scotchpy")
+    data = fg.load(real_data / "meshes/4elt.graph")
+    g = fg.Graph.from_edge_index(data.edge_index, data.num_nodes)
+    ours, *starts = (int(partition(g, parts, method).part_volumes.max()) for method in ("balanced", "metis", "scotch"))
+    assert ours <= min(starts)

@@ -61,7 +61,7 @@ def test_graphs_are_batched_as_pyg_batches_them(shapes):
     task = make_task(Placement(shapes), resolve({"task": "graph", "model": "gat"}), torch_geometric.nn)
     ours, theirs = task.collate(torch.tensor([7, 0, 22])), Batch.from_data_list(shapes[[7, 0, 22]])
     assert all(torch.equal(ours[key], theirs[key]) for key in ("edge_index", "edge_attr", "batch"))
-    assert torch.equal(ours.x, torch.cat([task.graphs.x[shapes.batch == index] for index in (7, 0, 22)]))
+    assert torch.equal(ours.x, torch.cat([task.graph.x[shapes.batch == index] for index in (7, 0, 22)]))
 
 
 def test_one_way_edges_gain_a_reverse_with_their_weight():
