@@ -138,6 +138,10 @@ class Encoder:
                     fix = "pass ignore= to leave it out" if self.part == "nodes" else "take it out of edge_features="
                     raise ValueError(f"{self.cells.path}: the column {column['name']!r} has no value; {fix}")
                 column |= {} if _is_one_hot(column) else {"fill": mean}
+        else:
+            for column, is_empty in zip(self.columns, gaps.all(axis=0) & (len(values) > 0), strict=True):
+                if is_empty and column["kind"] != "category":
+                    warn(f"{self.cells.path}: the column {column['name']!r} has no value, so all get the stored mean")
         np.copyto(values, np.array([column.get("fill", -1) for column in self.columns], np.float32), where=gaps)
         data.feature_encoding = data.get("feature_encoding", {"version": VERSION}) | {self.part: self.columns}
         if not any(map(_is_one_hot, self.columns)):

@@ -1,5 +1,7 @@
 """What a tensor of labels asks for: classes, several yes-or-no answers, or numbers; with the loss and the score."""
 
+import warnings
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -58,15 +60,19 @@ class Labels:
             self._counts = counts = values.bincount(minlength=self.num_outputs)
             self._rarer = int(counts[-1] <= counts[0])
             even = len(values) / int((counts > 0).sum())
-            self.has_rare_class = is_free and int(counts[counts > 0].min()) < _RARE * even
+            is_pair = self.num_outputs == 2
+            self.has_rare_class = is_free and int((counts if is_pair else counts[counts > 0]).min()) < _RARE * even
             if is_weighted or (self.has_rare_class and settings.class_weights == "auto"):
                 self.weights = even / counts.where(counts > 0, even)
+            lacking = [part for part, items in parts.items() if is_pair and len(self.values[items].unique()) < 2]
             if self.has_rare_class and settings.metric == "auto":
-                # A handful of examples may all lie in the training part, which leaves nothing to rank.
-                can_rank = self.num_outputs == 2 and all(
-                    len(self.values[part].unique()) == 2 for part in parts.values()
+                self.metric = "ap" if is_pair and not lacking else "macro_f1"
+            if self.has_rare_class and lacking:
+                warnings.warn(
+                    f"only one of the two classes occurs in the {' and '.join(lacking)} part, so the scores do not "
+                    "show whether the other is found: change the split, or label more examples",
+                    stacklevel=1,
                 )
-                self.metric = "ap" if can_rank else "macro_f1"
         elif self.kind == "binary" and is_weighted:
             self.weights = (values == 0).sum(0).clamp(min=1) / (values == 1).sum(0).clamp(min=1)
         elif is_weighted:

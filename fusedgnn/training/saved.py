@@ -66,7 +66,7 @@ class SavedModel:
     def load(cls, path: Path) -> "SavedModel":
         stored = archives.read(path, "model", VERSION)
         try:
-            return cls(**stored | {"settings": Settings(**stored["settings"])})
+            return cls(Settings(**stored.pop("settings")), **stored)
         except (KeyError, TypeError) as error:
             raise ValueError(f"{path} is a damaged model: {error!r}") from error
 

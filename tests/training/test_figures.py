@@ -8,7 +8,7 @@ import torch_geometric.nn
 from sklearn import metrics as oracle
 
 import fusedgnn as fg
-from fusedgnn.training import metrics, train
+from fusedgnn.training import metrics, tasks, train
 from fusedgnn.training.labels import Labels
 from fusedgnn.training.placement import Placement
 from fusedgnn.training.settings import resolve
@@ -109,13 +109,18 @@ def test_residual_connections_keep_what_unlike_neighbours_wash_out(communities):
     assert train(communities, **options)["test"]["accuracy"] < 0.6
 
 
-def test_auc_picks_the_epoch_on_a_drawn_link_split(communities):
-    seen = []
-    (run,) = train(
-        communities, task="link", features="learned", epochs=25, on_epoch=lambda now: seen.append(now.valid)
-    )["runs"]
-    by_auc, by_hits = (1 + np.argmax([valid[name] for valid in seen]) for name in ("auc", "hits@20"))
-    assert run["best_epoch"] == by_auc != by_hits
+def test_auc_picks_the_epoch_on_a_drawn_link_split(communities, monkeypatch):
+    scores = iter([(0.9, 0.5), (0.1, 0.8), (0.2, 0.7), (0.1, 0.8), (0.3, 0.3), (0.0, 0.0)])
+    now = {}
+    monkeypatch.setattr(tasks, "hits", lambda *_: now.update(pair=next(scores)) or now["pair"][0])
+    monkeypatch.setattr(tasks, "auc", lambda *_: now["pair"][1])
+    assert train(communities, task="link", epochs=3)["runs"][0]["best_epoch"] == 2
+
+
+def test_a_part_without_the_rare_class_is_pointed_out(communities):
+    communities.y, communities.node_time = (torch.arange(120) >= 118).long(), torch.arange(120)
+    with pytest.warns(UserWarning, match="only one of the two classes occurs in the train and valid part"):
+        assert train(communities, epochs=1)["metric"] == "macro_f1"
 
 
 @pytest.mark.parametrize("task", ["link", "recommend"])
