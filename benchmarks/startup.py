@@ -1,4 +1,4 @@
-"""How long a new process takes to import the library, and to print the command's help."""
+"""How long a new process takes to import the library, and to print the command's help or a usage error."""
 
 import statistics
 import subprocess
@@ -14,9 +14,10 @@ IMPORTS = {
 }
 
 
-def help_seconds():
+def command_seconds(arguments, status):
     start = time.perf_counter()
-    subprocess.run([sys.executable, "-m", "fusedgnn", "--help"], check=True, capture_output=True)
+    done = subprocess.run([sys.executable, "-m", "fusedgnn", *arguments.split()], capture_output=True)
+    assert done.returncode == status
     return time.perf_counter() - start
 
 
@@ -24,4 +25,6 @@ print("| Step | Seconds |\n|---|--:|")
 for title, code in IMPORTS.items():
     seconds = [float(subprocess.check_output([sys.executable, "-c", TIMED.format(*code)])) for _ in range(ROUNDS // 2)]
     print(f"| {title} | {statistics.median(seconds):.3f} |")
-print(f"| `fusedgnn --help`, the whole process | {statistics.median(help_seconds() for _ in range(ROUNDS)):.3f} |")
+for arguments, status in (("--help", 0), ("train --model mlp", 1)):
+    seconds = [command_seconds(arguments, status) for _ in range(ROUNDS)]
+    print(f"| `fusedgnn {arguments}`, the whole process | {statistics.median(seconds):.3f} |")
