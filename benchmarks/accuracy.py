@@ -6,6 +6,9 @@ from common import command, located
 
 print("| Data | fusedgnn | `--stock` |\n|---|--:|--:|")
 for title, name in (("Cora", "cora"), ("PubMed", "pubmed")):
-    reports = [json.loads(command("train", located(name), "--runs", 5, "--json", *how)) for how in ((), ("--stock",))]
+    reports = [
+        json.loads(command("train", located(name), "--runs", 5, "--no-baseline", "--json", *how))
+        for how in ((), ("--stock",))
+    ]
     cells = (f"{report['test']['accuracy']:.1%} +- {100 * report['test_std']['accuracy']:.1f}" for report in reports)
     print(f"| {title} | {' | '.join(cells)} |")
