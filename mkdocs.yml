@@ -30,6 +30,7 @@ nav:
   - Training:
       - data.md
       - training.md
+      - answers.md
       - sampling.md
       - neighbours.md
       - streaming.md

@@ -6,6 +6,7 @@ A buffer is an ordinary storage that the pool also refers to, and is idle once n
 import os
 import sys
 import threading
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -82,10 +83,11 @@ class _Bypass(threading.local):
 
 
 _pool, _bypass = _Pool(), _Bypass()
+_budgets: weakref.WeakSet[object] = weakref.WeakSet()
 
 
 def take(size: int) -> torch.UntypedStorage | None:
-    return None if _bypass.is_on else _pool.take(size)
+    return None if _bypass.is_on or _budgets else _pool.take(size)
 
 
 def note_snapshot(snapshot: torch.Tensor) -> None:
@@ -101,6 +103,12 @@ def empty_cache() -> None:
     """Give back the large CPU buffers that are kept for the next step. Tensors that are in use are not affected."""
     with _pool.lock:
         _pool.buffers, _pool.most_in_use = [], 0
+
+
+def suspend_for(budget: object) -> None:
+    """Keep nothing for as long as that object lives, since it holds the process to a budget of memory."""
+    _budgets.add(budget)
+    empty_cache()
 
 
 @contextmanager

@@ -23,7 +23,7 @@ from fusedgnn.graph.structure import Structure, plain_tensors
 from fusedgnn.native import Unavailable, ffi, runtime, usable_memory, usable_threads
 from fusedgnn.native.process import after_fork
 
-MAX_GRAPHS = 64  # a heterogeneous model has one per edge type
+MAX_GRAPHS = 256  # a heterogeneous model has one per edge type
 MAX_ORPHANS = 4  # graphs whose tensor is gone: past mini-batches, or an index that is recomputed on each step
 MAX_EDGES = 1 << 26  # in all, that any machine keeps. The newest graph stays whatever its size
 _BYTES_PER_EDGE = 128  # of memory, for graphs beyond that whose tensors live: four times what their layouts take
@@ -137,6 +137,7 @@ def _find(
             if not (stamp and versioned):
                 return build()
             candidates = []
+        candidates.sort(key=lambda entry: entry.tensor() is not holder)
         found = next((entry.structure for entry in candidates if same(entry.structure)), None) or build()
         stamp = stamp if versioned else None
     _remember(_Entry(found, form, weakref.ref(holder), stamp))

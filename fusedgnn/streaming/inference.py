@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn import Module
 from torch_geometric.data import Data
 
+from fusedgnn.backends import pool
 from fusedgnn.graph import Graph
 from fusedgnn.graph.graph import checked_index
 from fusedgnn.graph.structure import plain_tensors
@@ -73,6 +74,7 @@ def infer(
     with plain_tensors(), _evaluating(model):
         result, nodes = _record(model, x, graph, arguments)
         plan = Plan(result, nodes, size, nodes * result.row_bytes if out is None else 0, disk)
+        pool.suspend_for(plan)
         if out is not None:
             return _into_file(plan, result, nodes, Path(out))
         whole = torch.empty((nodes, *result.item), dtype=result.dtype)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from fusedgnn.backends import pool
 from fusedgnn.native.process import after_fork
 from fusedgnn.streaming import pages
 from fusedgnn.streaming.pipeline import Pipeline, Saved
@@ -47,6 +48,7 @@ def offload(model: Module, budget: int | str, *, folder: Folder = None) -> Itera
     devices = {parameter.device for parameter in model.parameters()}
     disk = disk_folder(folder) if not devices or torch.device("cpu") in devices else None
     pipelines: dict[torch.device, Pipeline] = {}
+    pool.empty_cache()
     levels = {device: _in_use(device) for device in devices}
 
     def pack(tensor: Tensor) -> Saved:
@@ -59,6 +61,7 @@ def offload(model: Module, budget: int | str, *, folder: Folder = None) -> Itera
                 levels.get(device, _in_use(device)),
             )
             pipelines[device] = Pipeline(store, size, lambda: _in_use(device) - level)
+            pool.suspend_for(pipelines[device])
         return pipelines[device].pack(tensor)
 
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda saved: saved.unpack()):

@@ -321,7 +321,7 @@ class Watcher(TorchFunctionMode):
             table = table.clone()
         self._use(table, {})
         table = table[(slice(None), *within)] if within else real(table).movedim(dim, 0) if dim else table
-        parts = [self._edge_set(ids).gather(table, index, wraps and not self.checks(ids)) for index in indices]  # type: ignore[arg-type]
+        parts = [self._edge_set(ids).gather(table, index, wraps and not self.checks(ids)) for index in indices]
         return torch.stack(parts, 1) if ids.dim() == 2 else _moved_back(parts[0], dim)
 
     def _scatter(self, scatter: Scatter, in_place: bool) -> Tensor | None:

@@ -11,7 +11,8 @@ SHAPE = (1024, 1024)
 
 
 @pytest.fixture(autouse=True)
-def _empty_pool():
+def _empty_pool(monkeypatch):
+    monkeypatch.setattr(pool, "_budgets", weakref.WeakSet())  # other tests may have left one behind
     fg.empty_cache()
 
 
@@ -54,6 +55,15 @@ def test_a_buffer_that_was_changed_is_not_handed_out(change):
     change(new())
     storage = new().untyped_storage()
     assert (storage.nbytes(), storage.is_shared(), storage.resizable()) == (4 * 2**20, False, True)
+
+
+def test_nothing_is_kept_while_a_budget_lives():
+    budget = torch.nn.Module()
+    pool.suspend_for(budget)
+    storage = StorageWeakRef(new().untyped_storage())
+    del budget
+    kept = StorageWeakRef(new().untyped_storage())
+    assert (storage.expired(), kept.expired()) == (True, False)
 
 
 def test_the_pool_holds_little_more_than_was_in_use_at_once():
