@@ -3,7 +3,6 @@
 A buffer is an ordinary storage that the pool also refers to, and is idle once nothing else does.
 """
 
-import os
 import sys
 import threading
 import weakref
@@ -16,9 +15,10 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from fusedgnn.native import advise_huge_pages
+from fusedgnn.native.hardware import usable_memory
 from fusedgnn.native.process import fork_safe_lock
 
-_MOST_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4
+_MOST_BYTES = usable_memory() / 4
 _MOST_BUFFERS = 256
 _SLACK = 1.125  # the pool's size, over the most that was in use at once; buffers of two sizes peak at different times
 _PATIENCE = 1024  # requests, after which an idle buffer is let go

@@ -15,8 +15,8 @@ from fusedgnn.ops.named import run_batched
 from fusedgnn.ops.notes import note
 from fusedgnn.ops.run import FLOATS, run, signature
 from fusedgnn.program import layers
-from fusedgnn.tracing.deferral import real
-from fusedgnn.tracing.lazy import Lazy, mapped
+from fusedgnn.tracing.lazy import Lazy
+from fusedgnn.tracing.watcher import current
 
 # PyG copies these modules' public names into the code that it generates for a layer.
 __all__ = ["FusedLayer"]
@@ -109,8 +109,8 @@ class FusedLayer(MessagePassing):
 
     def _obstacle(self, x_src: Tensor, x_dst: Tensor | None, edges: Any, size: Size = None) -> str:
         """Why this call must take PyG's path; empty if it need not."""
-        if type(x_src) is Lazy or type(x_dst) is Lazy:  # each becomes its tensor
-            mapped(Lazy, real, (x_src, x_dst))
+        if (type(x_src) is Lazy or type(x_dst) is Lazy) and current.watcher is not None:
+            current.watcher.beside(tuple, (x_src, x_dst))  # each becomes its tensor
         reason = self._customisation()
         if reason:
             return reason

@@ -194,7 +194,7 @@ def test_roofline_measures_both_roofs(bench, tmp_path):
         ("spmm --widths 8,x", "--widths"),
         ("spmm --threads 0", "--threads"),
         ("spmm --reduce prod", "--reduce"),
-        ("spmm --peers dgl", "--peers"),
+        ("spmm --peers jax", "--peers"),
         ("spmm --plot figure.txt", "--plot"),
         ("attention --widths 6", "4 heads"),
         ("layers --models gcn --edge-dim 2", "--edge-dim"),

@@ -132,7 +132,7 @@ def test_a_file_that_expands_to_many_gigabytes(tmp_path, refusal, monkeypatch, m
 
 
 def test_the_cap_counts_as_the_memory_there_is(refusal, monkeypatch):
-    monkeypatch.setattr(limits.os, "sysconf", lambda _: 2**30)
+    monkeypatch.setattr("os.sysconf", lambda _: 2**30)
     assert "is all there is" in refusal(lambda: fg.load("erdos-renyi:nodes=2e9,edges=2e10"))
 
 
