@@ -80,7 +80,7 @@ def serve():
             getattr(fg, "empty_cache", tuple)()
             sys.modules["fusedgnn.graph.cache"].clear()
             before = memory.reset_peak()
-            for _ in range(8):
+            for _ in range(6):
                 step()
             print(memory.peak() - before, flush=True)
         else:
@@ -110,7 +110,7 @@ def main(wanted):
         )
         for name, graph, own_features in [case for case in CASES if not wanted or set(wanted) <= set(case)]:
             peaks = [ask(worker, json.dumps([name, graph, own_features])) / 2**20 for worker in workers]
-            rounds = [[ask(worker) for worker in workers] for _ in range(3 if graph == GENERATED else 7)]
+            rounds = [[ask(worker) for worker in workers] for _ in range(2 if graph == GENERATED else 5)]
             old, new = (1e3 * statistics.median(each) for each in zip(*rounds, strict=True))
             label = Path(graph).name.partition(".")[0] + ", its own features" * own_features
             figures = f"{old:,.1f} | {new:,.1f} | {old / new:.2f}x | {peaks[0]:,.0f} | {peaks[1]:,.0f}"

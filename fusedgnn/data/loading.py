@@ -112,7 +112,8 @@ def load(
     nodes = " + ".join(f"{len(side.values):,}" for side in loaded.sides) or f"{data.num_nodes:,}"
     graphs = f"{data.num_graphs:,} graphs, " if isinstance(data, Batch) else ""
     reading = [f"{graphs}{nodes} nodes, {data.num_edges:,} edges", *loaded.notes]
-    logging.getLogger("fusedgnn.data").info("read %s: %s", data.name, "; ".join(reading))
+    line = f"read {data.name}: {'; '.join(reading)}"  # a file's name need not be valid text
+    logging.getLogger("fusedgnn.data").info(line.encode(errors="backslashreplace").decode())
     return data
 
 

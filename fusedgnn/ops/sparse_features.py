@@ -5,6 +5,7 @@ import weakref
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -27,6 +28,7 @@ class _Seen:
     first_weight: int = 0  # its address
     is_dense: bool = False
     graph: Graph | None = None
+    places: Any = None
     values: Tensor | None = None
     stamp: object = None
 
@@ -65,16 +67,25 @@ def _searched(x: Tensor, before: _Seen) -> _Seen:
     rows, columns = x.nonzero(as_tuple=True)
     edges = torch.stack([columns.int(), rows.int()])
     graph = internal.graph(Structure(edges.numpy(), x.shape[1], len(x)), x.device)
-    return _Seen(before.form, graph=graph, values=x[rows, columns], stamp=memory.stamp(x))
+    places = (rows * x.shape[1] + columns).to(torch.int32 if x.numel() < 2**31 else torch.int64)
+    return _Seen(before.form, graph=graph, places=places, values=x[rows, columns], stamp=memory.stamp(x))
 
 
 def _current_values(x: Tensor, seen: _Seen) -> Tensor | None:
     """The entries at the known places, if `x` has none elsewhere."""
     if seen.stamp is not None and memory.stamp(x) is seen.stamp:
         return seen.values
-    columns, rows = internal.index(seen.graph)  # type: ignore[arg-type]
-    values = x.view(-1).index_select(0, torch.add(columns, rows.long(), alpha=x.shape[1]))
-    if values.count_nonzero() != x.count_nonzero():
+    values = x.view(-1).index_select(0, seen.places)
+    if not _has_as_many(values, x):
         return None
     seen.values, seen.stamp = values, memory.stamp(x)
     return values
+
+
+def _has_as_many(values: Tensor, x: Tensor) -> bool:
+    """Non-zeros. NumPy counts integers several times faster than torch counts floats, but takes -0.0 for one."""
+    if not x.untyped_storage().resizable():  # else `numpy` would make it so
+        bits = [np.count_nonzero(each.numpy().view(f"i{x.itemsize}")) for each in (values.clone(), x)]
+        if bits[0] == bits[1]:
+            return True
+    return bool(values.count_nonzero() == x.count_nonzero())

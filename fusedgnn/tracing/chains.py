@@ -37,3 +37,8 @@ class Chain(EdgeSet):
 
     def evaluate(self, outputs: Sequence[Node], inputs: list[Tensor]) -> list[Tensor]:
         return self.watcher.evaluate_rows("chain", self.counts["edge"], self.device, outputs, inputs)
+
+
+def fewest_values(name: str) -> int:
+    """A ReLU by itself gains only where the allocator would have taken fresh pages for it."""
+    return FEWEST_DRAWS if name == "dropout" else FEWEST_VALUES * (8 if name == "relu" else 1)

@@ -283,7 +283,7 @@ class Watcher(TorchFunctionMode):
         x, draws = args[0], name == "dropout"
         if not (self.is_eager and self.is_plain(x) and x.dim() == 2 and x.is_cpu and x.dtype in _CHAIN_TYPES):
             return None
-        if x.numel() < (chains.FEWEST_DRAWS if draws else chains.FEWEST_VALUES) or not x.is_contiguous():
+        if x.numel() < chains.fewest_values(name) or not x.is_contiguous():
             return None
         if kwargs.get("inplace") or (draws and (self.options.exact_dropout or not is_random(*args, **kwargs))):
             return None

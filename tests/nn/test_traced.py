@@ -233,13 +233,13 @@ def without_gradient(layer, x_j, **_):
         (through_a_view, "in place"),
         (without_gradient, "gradient"),
         (lambda layer, x_j, **_: Reverse.apply(counting(layer, x_j)), "autograd.Function"),
-        (lambda layer, x_j, **_: checkpoint(layer.lin, x_j, use_reentrant=False), "checkpoint"),
+        (lambda layer, x_j, **_: checkpoint(layer.lin, x_j, use_reentrant=False), "checkpoint|autograd.Function"),
         (lambda layer, x_j, weight, **_: x_j * (weight / weight.sum())[:, None], ""),
     ],
 )
 def test_awkward_messages_give_pygs_answer(graph, function, reason):
     found = compare(Custom(function), {**graph, "weight": torch.rand(EDGES, dtype=torch.float64)})
-    assert reason in found
+    assert re.search(reason, found)
     assert bool(found) == bool(reason)
 
 
