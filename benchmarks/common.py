@@ -1,6 +1,7 @@
 """What the scripts share. Each passes its own arguments on to `fusedgnn bench`, where they override the script's."""
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -34,6 +35,13 @@ def table(name: str, command: str, graphs: tuple[str, ...]) -> None:
         Path(f"{stem}.md").write_text(run.stdout)
     if run.returncode:
         sys.exit(run.returncode)
+
+
+def paper(name: str, *graphs: str) -> None:
+    """Print the findings of a paper, and keep its plots among the docs' pictures."""
+    print(command("bench", "paper", name, *map(located, graphs), "--output", RESULTS / name))
+    for plot in (RESULTS / name).glob("*.png"):
+        shutil.copy(plot, IMAGES)
 
 
 def command(*arguments: object) -> str:

@@ -1,8 +1,10 @@
 """`fusedgnn bench`. Its subcommands are one function, each showing the options that apply to it."""
 
+import importlib
 import inspect
 import sys
 from contextlib import redirect_stdout
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -175,6 +177,41 @@ def _bfs(
     rows = [graph500.measure(Workload.load(graph), roots, rivals, seed) for graph in graphs]
     _store(json_file, "bfs", rows)
     print(graph500.markdown(rows))
+
+
+class Paper(StrEnum):
+    FUSEDMM = "fusedmm"
+    PIUMA = "piuma"
+    IPU = "ipu"
+    APU = "apu"
+    HBM = "hbm"
+
+
+@bench.command("paper")
+def _paper(
+    name: Annotated[Paper, typer.Argument(help="Whose experiments to run.")],
+    data: Annotated[
+        list[str] | None, typer.Argument(help="Files, folders or names. Default: generated graphs.")
+    ] = None,
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="The folder for the table and the plots. Default: paper-NAME.")
+    ] = None,
+    quick: Annotated[bool, Option("--quick", help="Tiny sizes: checks the command, not the paper.")] = False,
+) -> None:
+    """Run a paper's experiments, and list each of its findings beside ours."""
+    from fusedgnn.bench.papers.study import Setup
+    from fusedgnn.native import write_atomically
+
+    experiments = importlib.import_module(f"fusedgnn.bench.papers.{name}")
+    folder = output or Path(f"paper-{name}")
+    folder.mkdir(parents=True, exist_ok=True)
+    with redirect_stdout(sys.stderr):
+        text = experiments.run(Setup(folder, data or (), quick)).markdown()
+    if quick:
+        text = f"Run at tiny sizes, at which the verdicts mean nothing.\n\n{text}"
+    with write_atomically(folder / f"{name}.md", "w") as stream:
+        print(text, file=stream)
+    print(text)
 
 
 for _name, _description in _COMMANDS.items():
