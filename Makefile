@@ -13,9 +13,9 @@ endif
 PARALLEL := -n 2 --dist worksteal
 # Empty, it selects every test.
 MARKS := not slow
-TRITON_TESTS := tests/ops tests/cuda tests/backends/test_hybrid.py tests/nn/test_options.py tests/pyg_contract \
+TRITON_TESTS := tests/ops tests/cuda tests/backends/test_hybrid.py tests/backends/test_chunks.py tests/nn/test_options.py tests/pyg_contract \
 	tests/nn/test_edge_networks.py
-QUICK_TRITON_TESTS := tests/cuda tests/backends/test_hybrid.py \
+QUICK_TRITON_TESTS := tests/cuda tests/backends/test_hybrid.py tests/backends/test_chunks.py \
 	$(addprefix tests/ops/test_,spmm.py sddmm.py softmax.py attention.py types.py) \
 	tests/nn/test_edge_networks.py::test_triton_does_at_most_twice_pygs_multiplications
 

@@ -38,7 +38,7 @@ class ReferenceBackend:
 
 def interpret(job: Job, operands: Tensors, reason: str) -> list[torch.Tensor]:
     record(job.program.name, "reference", reason)
-    interpreter = _Interpreter(job, operands)
+    interpreter = Interpreter(job, operands)
     with torch.autocast(interpreter.device.type, enabled=False):
         return interpreter.outputs()
 
@@ -60,14 +60,14 @@ def _mix(x: torch.Tensor) -> torch.Tensor:
     return x ^ (x >> 16)
 
 
-def _is_product_sum(value: Expr) -> bool:
+def is_product_sum(value: Expr) -> bool:
     """A matrix product, whose terms would take far more memory than its factors."""
     if value.op != "fold" or value.attr != "sum" or value.args[0].op != "mul":
         return False
     return all(factor.axes != value.args[0].axes for factor in value.args[0].args)
 
 
-class _Interpreter:
+class Interpreter:
     """A value is a tensor of shape [items, *all axes], with 1 for axes that it lacks and for a parameter's items."""
 
     def __init__(self, job: Job, operands: Tensors) -> None:
@@ -93,11 +93,14 @@ class _Interpreter:
         return results
 
     def _evaluate(self, root: Expr) -> None:
-        for value in walk([root], stop=lambda part: part in self.values or _is_product_sum(part)):
+        for value in walk([root], stop=lambda part: part in self.values or is_product_sum(part)):
             if value not in self.values:
-                result = self._compute(value)
-                items = len(result) if value.domain is Domain.TABLE else self._count(value.domain)
-                self.values[value] = result.expand(items, *self._item(value.axes))
+                self._store(value)
+
+    def _store(self, value: Expr) -> None:
+        result = self._compute(value)
+        items = len(result) if value.domain is Domain.TABLE else self._count(value.domain)
+        self.values[value] = result.expand(items, *self._item(value.axes))
 
     def _count(self, domain: Domain) -> int:
         if domain is Domain.EDGE:
@@ -145,23 +148,19 @@ class _Interpreter:
         return result.to(self.dtype) if value.op in COMPARISONS else result
 
     def _operand(self, value: Expr) -> torch.Tensor:
-        tensor = self.given[value] if value.op == "integer" else self.given[value].to(self.dtype)
+        tensor = self.given[value]
         if value.domain is Domain.EDGE and self.ends.ids is not None:
             tensor = tensor.index_select(0, self.ends.ids)
+        tensor = tensor if value.op == "integer" else tensor.to(self.dtype)
         return tensor.reshape(1 if value.domain is Domain.PARAM else len(tensor), *self._item(value.axes))
 
     def _fold(self, value: Expr) -> torch.Tensor:
         (term,), folded = value.args, folded_axes(value)
-        if _is_product_sum(value):
+        if is_product_sum(value):
             for factor in term.args:
                 self._evaluate(factor)
-            letters = dict(zip(self.extents, ascii_letters, strict=False))
-            every, kept = "".join(letters.values()), "".join(letters[axis] for axis in value.axes)
-            first, second = (
-                self.values[f] if f.domain is Domain.PARAM else self._at(f, value.domain) for f in term.args
-            )
-            result = torch.einsum(f"Z{every},Z{every}->Z{kept}", first, second)
-            return result.reshape(len(result), *self._item(value.axes))
+            factors = [self.values[f] if f.domain is Domain.PARAM else self._at(f, value.domain) for f in term.args]
+            return self._contracted(factors, value.axes)
         result = self.values[term]
         dims = [1 + i for i, axis in enumerate(self.extents) if axis in folded]
         if value.attr != "prod":
@@ -169,6 +168,15 @@ class _Interpreter:
         for dim in dims:
             result = result.prod(dim, keepdim=True)
         return result
+
+    def _contracted(self, factors: list[torch.Tensor], kept: Axes, over_items: bool = False) -> torch.Tensor:
+        letters = dict(zip(self.extents, ascii_letters, strict=False))
+        every, result = (
+            "Z" + "".join(letters.values()),
+            "Z" * (not over_items) + "".join(map(letters.__getitem__, kept)),
+        )
+        product = torch.einsum(f"{every},{every}->{result}", *factors)
+        return product.reshape(1 if over_items else len(product), *self._item(kept))
 
     def _uniform(self, value: Expr) -> torch.Tensor:
         """The generator of `csrc/simd/random.h`."""

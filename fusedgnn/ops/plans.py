@@ -14,12 +14,13 @@ from fusedgnn.graph import Graph, internal
 from fusedgnn.ops import dense
 from fusedgnn.ops.run import Scalar, run_in_order, signature
 from fusedgnn.program import catalogue
-from fusedgnn.tracing.costs import Setting
+from fusedgnn.tracing.costs import Setting, stored_bytes
 from fusedgnn.tracing.recorder import PINNED
 from fusedgnn.tracing.regions import Plan, plan
 from fusedgnn.tracing.tape import ENDS, Node, TraceError
 
 _SAMPLED_EDGES = 256
+_MOST_OF_A_GPU = 1 / 8  # that one layer may store of its edges
 _MOST_CANCELLED = 100  # features may be this many times their differences: seven bits of a float's 24
 
 
@@ -31,10 +32,19 @@ def _has_c_kernels(graph: Graph) -> bool:
     return graph.device.type == "cpu" and not current_key(graph.device).startswith(("cuda", "hybrid"))
 
 
+def _outgrows_gpu(graph: Graph, outputs: Sequence[Node]) -> bool:
+    if graph.device.type != "cuda" or torch.compiler.is_compiling():
+        return False
+    capacity = torch.cuda.get_device_properties(graph.device).total_memory
+    return stored_bytes(tuple(outputs)) * graph.num_edges > capacity * _MOST_OF_A_GPU
+
+
 def evaluate(
     graph: Graph, name: str, outputs: Sequence[Node], inputs: list[Tensor], saves_memory: bool = False
 ) -> list[Tensor]:
     on_cpu = _has_c_kernels(graph)  # a look at a GPU's data would wait for it
+    if not on_cpu:  # a hybrid splits a program into passes, which have no chunked form
+        saves_memory = (saves_memory or _outgrows_gpu(graph, outputs)) and current_key(graph.device).startswith("cuda")
     setting = Setting(on_cpu, saves_memory, on_cpu and internal.is_whole(graph) and not torch.compiler.is_compiling())
     try:
         return _follow(plan(name, tuple(outputs), setting), graph, inputs)

@@ -20,6 +20,7 @@ class Program:
 
     The last `saved` outputs are private to the backward pass and stay in accumulation precision.
     With `stores_terms`, a pass may store a wide value per edge so that no later one repeats its matrix products.
+    With `in_chunks`, a GPU runs it as a library's products over chunks of edges, and not as generated kernels.
     """
 
     name: str
@@ -27,6 +28,7 @@ class Program:
     outputs: tuple[Expr, ...]
     saved: int = 0
     stores_terms: bool = False
+    in_chunks: bool = False
 
     def __hash__(self) -> int:
         return self._hash
@@ -36,7 +38,7 @@ class Program:
 
     @cached_property
     def _hash(self) -> int:
-        return hash((self.name, self.operands, self.outputs, self.saved, self.stores_terms))
+        return hash((self.name, self.operands, self.outputs, self.saved, self.stores_terms, self.in_chunks))
 
     @cached_property
     def nodes(self) -> list[Expr]:
@@ -65,9 +67,8 @@ class Program:
         position = {value: index for index, value in enumerate(nodes)}
         rows = [[n.op, [position[arg] for arg in n.args], n.attr, n.domain, n.axes] for n in nodes]
         operands, outputs = ([position[value] for value in values] for values in (self.operands, self.outputs))
-        flags = (
-            [self.saved, True] if self.stores_terms else [self.saved]
-        )  # stored tuning results name programs without it
+        # Stored tuning results name programs by a text without the flags that are off.
+        flags = [self.saved, self.stores_terms, self.in_chunks][: 3 if self.in_chunks else 1 + self.stores_terms]
         return json.dumps([__version__, self.name, rows, operands, outputs, *flags], separators=(",", ":"))
 
     @cached_property

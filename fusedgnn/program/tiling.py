@@ -10,6 +10,7 @@ rewrites bring a softmax-weighted sum down from three levels to one:
 import math
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache, lru_cache
 from functools import reduce as combine
 from typing import NamedTuple
@@ -68,7 +69,9 @@ def tiled(program: Program) -> tuple[tuple[Sweep, ...], tuple[Expr, ...]]:
             return value.domain in SIDES and level(value) < now
 
         peaks = {value: shifted[0] for value in results if (shifted := _shifted(value)) and shifted[0] in results}
-        sweeps.append(Sweep(part(program.name, results, is_ready), peaks, now == 1 and degree() in reductions))
+        piece = part(program.name, results, is_ready)
+        piece = piece._replace(program=replace(piece.program, in_chunks=program.in_chunks))
+        sweeps.append(Sweep(piece, peaks, now == 1 and degree() in reductions))
     return tuple(sweeps), outputs
 
 

@@ -29,11 +29,23 @@ def multiplies_in_kernel(outputs: Sequence[Node], setting: Setting) -> bool:
     """A kernel computes a product again for the gradient, which beats storing it only while the weights are small.
 
     A GPU's kernels have no tiled product, and nest each in the loop of the next, so they get one small one at most.
+    More go to its library: over all edges at once, or over chunks of them to save memory.
     """
-    sizes = _weights(outputs)
     if setting.on_cpu:
-        return setting.saves_memory or max(sizes, default=0) <= _MOST_WEIGHTS
-    return len(sizes) <= 1 and sum(sizes) <= _MOST_WEIGHTS_ON_A_GPU
+        return setting.saves_memory or max(_weights(outputs), default=0) <= _MOST_WEIGHTS
+    return setting.saves_memory or not needs_library(outputs, setting)
+
+
+def needs_library(outputs: Sequence[Node], setting: Setting) -> bool:
+    sizes = _weights(outputs)
+    return not setting.on_cpu and (len(sizes) > 1 or sum(sizes) > _MOST_WEIGHTS_ON_A_GPU)
+
+
+@lru_cache(maxsize=1024)
+def stored_bytes(outputs: tuple[Node, ...]) -> int:
+    """For each edge, about what one layer holds if its products are left to torch: their inputs and results, twice."""
+    products = [each for each in walk(outputs) if (each.op, each.domain) == ("linear", "edge")]
+    return sum(2 * (math.prod(p.shape) + math.prod(p.args[0].shape)) * p.dtype.itemsize for p in products)
 
 
 def stores_terms(outputs: Sequence[Node], setting: Setting) -> bool:

@@ -7,6 +7,7 @@ import math
 import os
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -15,7 +16,7 @@ import torch
 from fusedgnn.program import dump
 from fusedgnn.program.form import signature_of
 from fusedgnn.tracing import nodes, tape
-from fusedgnn.tracing.costs import Setting, is_exact_in_kernel, stores_terms
+from fusedgnn.tracing.costs import Setting, is_exact_in_kernel, needs_library, stores_terms
 from fusedgnn.tracing.lowering import lower
 from fusedgnn.tracing.rewrites import REWRITES, applies, rewritten
 from fusedgnn.tracing.tape import VIEWS, Node, walk
@@ -54,7 +55,7 @@ def _steps(name: str, outputs: tuple[Node, ...], setting: Setting) -> tuple[tupl
     for _, version in history if os.environ.get("FUSEDGNN_VERIFY") == "1" else ():
         tape.verify(version)
     dump.write(name, "tape", lambda: "\n".join(f"# {title}\n{tape.text(version)}" for title, version in history))
-    planner = _Planner(name, outputs, stores_terms(outputs, setting), setting.on_cpu)
+    planner = _Planner(name, outputs, setting)
     lost = [_varying_with(before) - _varying_with(after) for before, after in zip(history[0][1], outputs, strict=True)]
     return planner.finished(list(map(planner.own_copy, outputs, lost)))
 
@@ -78,8 +79,9 @@ def _root(each: Node) -> Node:
 
 
 class _Planner:
-    def __init__(self, name: str, outputs: Sequence[Node], stores_terms: bool, on_cpu: bool) -> None:
-        self.name, self.stores_terms, self.on_cpu = name, stores_terms, on_cpu
+    def __init__(self, name: str, outputs: Sequence[Node], setting: Setting) -> None:
+        self.name, self.stores_terms, self.on_cpu = name, stores_terms(outputs, setting), setting.on_cpu
+        self.needs_library = needs_library(outputs, setting)
         self.steps: list[tuple[str, tuple[int, ...], Any, tuple[int, ...]]] = []
         self.slots: dict[Node, int] = {}
         self.by_torch: set[Node] = set()
@@ -213,7 +215,9 @@ class _Planner:
             if each.shape != extents:
                 slot = self._add("reshape", [slot], (lead, extents))
             operands.append(self._ordered(slot, lead, order))
-        first = self._add("program", operands, (signature_of(lowered.program), dtype, lowered.extents), len(outputs))
+        in_chunks = self.needs_library and any(each.op == "product" for each in inside)
+        program = replace(lowered.program, in_chunks=in_chunks)
+        first = self._add("program", operands, (signature_of(program), dtype, lowered.extents), len(outputs))
         extent_of = dict(zip(lowered.program.axes, lowered.extents, strict=True))
         for slot, (output, order) in enumerate(zip(outputs, lowered.orders, strict=True), first):
             sizes = [extent_of[axis] for axis in lowered.program.outputs[slot - first].axes]

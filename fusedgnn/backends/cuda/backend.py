@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from fusedgnn.backends.chunks import run_in_chunks
 from fusedgnn.backends.cuda import runtime
 from fusedgnn.backends.cuda.launch import Launch
 from fusedgnn.backends.cuda.plan import Plan
@@ -39,6 +40,9 @@ class CudaBackend:
         _check_device(job.structure)
         if 0 in job.extents:
             return interpret(job, operands, "a feature dimension is empty")
+        if job.program.in_chunks:
+            record(job.program.name, self.name, "", runtime.target_name(job.structure.device), "library")
+            return run_in_chunks(job, operands)
         dtypes = (*(None if operand is None else operand.dtype for operand in operands), *job.dtypes)
         if runtime.interpreting():  # it truncates to bfloat16, where a GPU rounds
             dtypes = tuple(torch.float32 if dtype is torch.bfloat16 else dtype for dtype in dtypes)
