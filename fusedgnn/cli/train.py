@@ -58,6 +58,9 @@ def train(
         float | None, Option(help="Before each layer. Default: node 0.5, with --label-column 0.1; link 0.3; graph 0.")
     ] = None,
     attention_dropout: Annotated[float | None, Option(help="On attention weights. Default: 0.")] = None,
+    exact_dropout: Annotated[
+        bool | None, Option("--exact-dropout", help="Draw the masks of --stock on large graphs too, more slowly.")
+    ] = None,
     lr: Annotated[float | None, Option(help="Adam's learning rate. Default: 0.01; graph tasks 0.005.")] = None,
     weight_decay: Annotated[float | None, Option(help="Default: node tasks 0.0005, others 0.")] = None,
     epochs: Annotated[int | None, Option(help="Default: node tasks 200 (sampled: 50), others 100.")] = None,

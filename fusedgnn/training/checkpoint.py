@@ -13,7 +13,7 @@ from fusedgnn.training.settings import Settings, flag, spell
 VERSION = 1
 _FREE_ON_RESUME = ("epochs", "runs", "patience")
 # A file that lacks these settings was trained so, and must go on in the same way.
-_WHERE_ABSENT = {"metric": None, "class_weights": "none", "rescale": False}
+_WHERE_ABSENT = {"metric": None, "class_weights": "none", "rescale": False, "exact_dropout": True}
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,8 @@ from torch_geometric.nn import BatchNorm
 from torch_geometric.utils import scatter
 
 import fusedgnn
+from fusedgnn.tracing.chains import FEWEST_VALUES
+from fusedgnn.tracing.watcher import current
 from fusedgnn.training.features import edge_data_of, is_mostly_zero
 from fusedgnn.training.settings import Settings
 
@@ -31,10 +33,15 @@ _MANY = 1 << 16  # values; fewer do not repay setting up a generator
 
 
 class Dropout(nn.Dropout):
-    """Draws 16 bits for each value of a large tensor on the CPU, where torch's draws outweigh the rest of a step."""
+    """Draws 16 bits for each value of a large tensor on the CPU, where torch's draws outweigh the rest of a step.
+
+    In an accelerated call it leaves a still larger one to the kernel, which also does the norm and the ReLU before it.
+    """
 
     def forward(self, input: Tensor) -> Tensor:
-        dropped = round(self.p * _DRAWS)
+        dropped, watcher = round(self.p * _DRAWS), current.watcher
+        if watcher and input.is_cpu and input.numel() >= FEWEST_VALUES and watcher.kernels.serves_nodes():
+            return super().forward(input)
         if not (self.training and input.is_cpu and input.numel() >= _MANY and 0 < dropped < _DRAWS):
             return super().forward(input)
         bits = np.random.SFC64(int(torch.randint(2**62, ()))).random_raw(-(-input.numel() // 4))
@@ -101,6 +108,7 @@ class NodeEncoder(nn.Module):
         if x is None:
             self.embedding = nn.Parameter(nn.init.xavier_uniform_(torch.empty(graph.num_nodes, settings.hidden)))
         self.dropout = Dropout(settings.dropout)
+        self.hidden, self.may_fuse_dropout = settings.hidden, layers is fusedgnn.nn and not settings.exact_dropout
         self.input_dropout = NonzeroDropout(settings.dropout) if x is not None and is_mostly_zero(x) else self.dropout
 
         edge_dim = None if graph.edge_attr is None else graph.edge_attr.shape[1]
@@ -110,6 +118,9 @@ class NodeEncoder(nn.Module):
         self.skips = nn.ModuleList(
             nn.Identity() if a == b else nn.Linear(a, b, bias=False) for a, b in pairwise(widths) if settings.residual
         )
+
+    def fuses_dropout(self, graph: Data) -> bool:
+        return self.may_fuse_dropout and self.training and graph.num_nodes * self.hidden >= FEWEST_VALUES
 
     def forward(self, graph: Data) -> Tensor:
         x = graph.x

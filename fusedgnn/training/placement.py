@@ -1,7 +1,7 @@
 """Where training takes place. Tasks and the loop go through a `Placement`, so one text serves one process and many."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -83,10 +83,12 @@ class Placement:
     def model(self, model: Model) -> Model:
         return model.to(self.device)
 
-    def encode(self, encoder: nn.Module, graph: Data) -> Tensor:
+    def encode(self, encoder: Any, graph: Data) -> Tensor:
         """The encoder's output for this process's nodes. Under a memory budget, the CPU scores in blocks."""
         if self._budget is not None and self.device == CPU and not encoder.training:
             return fusedgnn.streaming.infer(encoder, None, graph, self._budget)
+        if self._budget is None and self.device == CPU and encoder.fuses_dropout(graph):
+            return fusedgnn.accelerate(encoder.__call__, exact_dropout=False)(graph)
         return encoder(graph)
 
     def vectors(self, graph: Data, nodes: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:

@@ -68,6 +68,7 @@ class Settings:
     rescale: bool = True
     split_by: str | None = None
     top: int | None = None
+    exact_dropout: bool = False
 
     def __post_init__(self) -> None:
         check_each(vars(self))
@@ -125,7 +126,7 @@ def check_each(options: Mapping[str, Any]) -> None:
             require(choice in _CHOICES[name], f"one of {', '.join(_CHOICES[name])}")
         elif name in _SMALLEST:
             require(isinstance(value, int) and value >= _SMALLEST[name], f"a whole number, {_SMALLEST[name]} or more")
-        elif name.endswith("dropout"):
+        elif name in ("dropout", "attention_dropout"):
             require(0 <= value < 1, "at least 0 and below 1")
         elif name == "lr":
             require(0 < value < math.inf, "above 0")

@@ -1,10 +1,15 @@
 """Training on the fused layers, against the same model on PyG's."""
 
+from pathlib import Path
+
 import pytest
+import torch
+from torch_geometric.data import Data
 
 import fusedgnn as fg
 from fusedgnn.native import current_target
 from fusedgnn.training import train
+from fusedgnn.training.checkpoint import Checkpoint
 
 
 def losses(report):
@@ -17,6 +22,24 @@ def test_fused_training_follows_stock(model, communities):
     assert (fused["backend"], fused["target"], fused["fused"]) == ("cpu", current_target().name, True)
     assert (stock["backend"], stock["target"], stock["fused"]) == ("stock", None, False)
     assert losses(fused) == pytest.approx(losses(stock), rel=2e-3)
+
+
+@pytest.mark.needs_c
+def test_kernels_draw_the_masks_of_a_large_graph_unless_told_otherwise(tmp_path):
+    torch.manual_seed(0)
+    y = torch.arange(9000) % 3
+    ends = 3 * torch.randint(3000, (2, 20000)) + torch.arange(20000) % 3
+    data = Data(x=torch.randn(9000, 6) + torch.eye(3, 6)[y], y=y, edge_index=ends, num_nodes=9000)
+    options, path = {"norm": "batch", "epochs": 4}, tmp_path / "run.pt"
+    drawn, stock = train(data, **options), train(data, stock=True, **options)
+    exact = train(data, exact_dropout=True, **options)
+    assert ["chain" in {each["op"] for each in run["operations"]} for run in (drawn, exact)] == [True, False]
+    assert losses(exact) == pytest.approx(losses(stock), rel=1e-3)
+    assert losses(exact) != losses(drawn) == pytest.approx(losses(stock), rel=0.1)
+
+    train(data, checkpoint=path, **options | {"epochs": 2})
+    assert losses(train(data, checkpoint=path, resume=True, epochs=4)) == losses(drawn)
+    assert Checkpoint.load(Path(__file__).parent.parent / "formats" / "checkpoint-1.pt").settings.exact_dropout
 
 
 def test_the_report_names_the_reference_back_end(communities):
