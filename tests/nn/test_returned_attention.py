@@ -63,8 +63,8 @@ def test_dropout_is_the_same_with_and_without_them(name):
 
 
 @pytest.mark.parametrize("name", ATTENDING)
-def test_compiled(name, monkeypatch):
-    monkeypatch.setattr(torch._dynamo.config, "capture_dynamic_output_shape_ops", True)  # which torch 2.8 needs
+@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)  # which torch 2.8 needs
+def test_compiled(name):
     torch._dynamo.reset()
     (fused, stock), index = twins(name), random_edges()
     (x,) = inputs({}, index)
