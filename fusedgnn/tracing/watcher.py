@@ -32,7 +32,7 @@ _FILLED_BY = {form.format(name): value for name, value in _FILLS.items() for for
 _REFILLS = {"zero": 0.0, "fill": None}
 _CONVERSIONS = ("to", "type_as", "cuda", "cpu", "float", "double")
 _PER_NODE = chains.STARTS | {"linear", "relu"}
-_CHAIN_TYPES = (torch.float32, torch.float64)
+_CHAIN_TYPES = (torch.float32, torch.float64, torch.bfloat16)
 _EXACT = (0, 1, math.inf, -math.inf)  # in every type
 _READ_ONLY_THE_FORM = (
     "new_zeros",
@@ -287,7 +287,7 @@ class Watcher(TorchFunctionMode):
             return None
         if kwargs.get("inplace") or (draws and (self.options.exact_dropout or not is_random(*args, **kwargs))):
             return None
-        if effects.context() != self.context or torch.is_autocast_enabled("cpu") or not self.kernels.serves_nodes():
+        if effects.context() != self.context or not self.kernels.serves_nodes():
             return None
         if stand_in := self.kernels.per_node(name):
             self.fuses = True

@@ -1,6 +1,7 @@
 """Work per node between the layers of an accelerated model."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fusedgnn as fg
 from fusedgnn.tracing import chains
+from tests.slow import slow
 
 NODES, WIDTH = 300, 20
 X, EDGES = torch.randn(NODES, WIDTH, dtype=torch.float64), torch.randint(NODES, (2, 2000))
@@ -62,6 +64,31 @@ def test_chains_match_stock_with_its_masks_and_statistics(make, training):
     torch.testing.assert_close(got, step(stock))
     assert {"chain", "chain.backward"} <= {entry.op for entry in log}
     assert all(entry.fused for entry in log)
+
+
+@pytest.mark.parametrize("training", [True, slow(False)])
+@pytest.mark.parametrize(
+    ("norm", "conv"),
+    [(nn.BatchNorm1d, pyg.SAGEConv), (nn.LayerNorm, pyg.GCNConv), slow(partial(nn.RMSNorm, eps=1e-5), pyg.SAGEConv)],
+)
+def test_chains_under_autocast_are_as_close_to_float64_as_stock(norm, conv, training):
+    exact = Model(lambda model, hidden, x: functional.silu(model.norm(hidden)) + hidden, norm, conv).train(training)
+
+    def lowered(model):
+        with torch.autocast("cpu"):
+            out = model(X.float(), EDGES)
+        out.sin().sum().backward()
+        return [out, model.first.get_parameter("lin_l.weight" if conv is pyg.SAGEConv else "lin.weight").grad]
+
+    models = [fg.accelerate(copy.deepcopy(exact).float()), copy.deepcopy(exact).float()]
+    with fg.explain() as log:
+        ours, stock = ([*lowered(model), *model.buffers()] for model in models)
+    out, gradients, buffers, _ = step(exact)
+    truth = [out, next(each for each in gradients if each.dim() == 2), *buffers]
+    for got, theirs, wanted in zip(ours, stock, truth, strict=True):
+        assert got.dtype == theirs.dtype
+        assert (got - wanted).double().norm() <= 1.5 * (theirs - wanted).double().norm() + 1e-3 * wanted.double().norm()
+    assert {"chain", "chain.backward"} <= {entry.op for entry in log if entry.fused}
 
 
 def test_the_loss_follows_stocks_for_a_hundred_steps():
