@@ -306,7 +306,9 @@ static void run_engine(simulation *s, core *c)
         }
         const int64_t size = d->step->interleave;
         const int64_t bytes = local ? d->left : smaller(d->left, size - d->address % size);
-        time = occupy_engine(s, c, (d->left == d->step->bytes ? s->m.dma_setup : 0) + bytes / s->m.dma_rate);
+        /* The engine is pipelined: it sets up a request while data moves. */
+        const double setup = d->left == d->step->bytes ? s->m.dma_setup : 0, moving = bytes / s->m.dma_rate;
+        time = occupy_engine(s, c, setup > moving ? setup : moving);
         if (!local) {
             c->in_flight++, d->owner->pending++;
             submit(s, d->owner, d->step, d->address, bytes, time);
