@@ -254,6 +254,12 @@ static void resume(simulation *s, thread *t)
 
 /* The DMA engine. It does not wait for data: what follows a read is applied as the data arrives. */
 
+/* An access holds whole lines of the engine's buffer. */
+static int64_t window_bytes(const simulation *s, int64_t bytes)
+{
+    return (bytes + s->m.line_bytes - 1) / s->m.line_bytes * s->m.line_bytes;
+}
+
 static void enqueue(simulation *s, thread *t)
 {
     core *c = &s->cores[t->core];
@@ -300,7 +306,7 @@ static void run_engine(simulation *s, core *c)
     const int local = d->step->action == FG_PIUMA_DMA_LOCAL;
     int64_t time = s->now;
     while (d->left) {
-        if (!local && c->in_flight == s->m.dma_window) {
+        if (!local && c->in_flight >= s->m.dma_window * s->m.line_bytes) {
             c->state = STARVED;
             return;
         }
@@ -310,7 +316,7 @@ static void run_engine(simulation *s, core *c)
         const double setup = d->left == d->step->bytes ? s->m.dma_setup : 0, moving = bytes / s->m.dma_rate;
         time = occupy_engine(s, c, setup > moving ? setup : moving);
         if (!local) {
-            c->in_flight++, d->owner->pending++;
+            c->in_flight += window_bytes(s, bytes), d->owner->pending++;
             submit(s, d->owner, d->step, d->address, bytes, time);
         }
         d->address += bytes, d->left -= bytes;
@@ -353,7 +359,7 @@ static void complete(simulation *s, request *r)
     s->spare = &r->event;
     if (action >= FG_PIUMA_DMA_LOCAL) {
         core *c = &s->cores[t->core];
-        c->in_flight--;
+        c->in_flight -= window_bytes(s, r->bytes);
         if (c->state == STARVED) run_engine(s, c);
         settle(s, t);
         return;

@@ -35,7 +35,7 @@
 typedef struct {
     int64_t cores, pipelines, threads, instruction_cycles, line_fills;
     int64_t die_cores, mesh_columns, hyperx_dies, hop_cycles, link_cycles;
-    int64_t word_bytes, dma_queue, dma_window;
+    int64_t word_bytes, line_bytes, dma_queue, dma_window;
     double dram_rate, dram_latency, atomic_passes, link_rate, dma_rate, dma_setup;
 } fg_piuma_machine;
 

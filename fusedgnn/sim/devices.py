@@ -153,10 +153,12 @@ class Piuma(Device):
     vector_interleave: int = parameter(256, "bytes", "assumed", "A slice's turn in an array of vectors", most=2**60)
     scalar_interleave: int = parameter(8, "bytes", "calibrated", "The same for indices and weights", most=2**60)
     atomic_passes: float = parameter(2.0, "", "assumed", "An atomic update reads and writes its bytes", most=100)
-    dma_setup_cycles: float = parameter(1.0, "cycles", "assumed", "Least engine time per request", zero=True, most=10**5)
+    dma_setup_cycles: float = parameter(
+        1.0, "cycles", "assumed", "Least engine time per request", zero=True, most=10**5
+    )
     dma_bytes_per_cycle: float = parameter(128.0, "bytes", "calibrated", "What an engine moves or computes on")
     dma_queue: int = parameter(64, "", "assumed", "Requests that wait for an engine", most=4096)
-    dma_window: int = parameter(128, "", "assumed", "Memory accesses in flight per engine", most=4096)
+    dma_window: int = parameter(128, "", "assumed", "Lines of data in flight per engine", most=4096)
     die_cores: int = parameter(8, "", "published", "Cores per die", most=4096)
     hop_ns: float = parameter(4.0, "ns", "assumed", "A hop in a die's mesh", zero=True, most=10**5)
     link_ns: float = parameter(150.0, "ns", "assumed", "A HyperX link between dies", zero=True, most=10**5)

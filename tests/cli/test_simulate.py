@@ -63,7 +63,7 @@ def test_plots(capsys, tmp_path, arguments):
 def test_parameters_show_their_standing(capsys):
     rows = {line.split()[0]: line for line in output(capsys, "--parameters --cores 8").splitlines()}
     assert "overridden" in rows["cores"]
-    assert "calibrated" in rows["link_ns"]
+    assert "calibrated" in rows["core_gflops"]
     listed = json.loads(output(capsys, "--parameters --device ipu --json"))["parameters"]
     assert {"name": "tiles", "value": 1472, "standing": "published"}.items() <= listed[1].items()
 

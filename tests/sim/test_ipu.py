@@ -163,8 +163,8 @@ def test_bytes_are_conserved_and_are_the_partitions():
         assert details[reach]["bytes"] == sum(size * count for size, count in sizes.items()) == 12 * entries
 
 
-def test_heart05_takes_what_its_report_says():
-    assert round(matrix_bytes(7_205_076, 107_994_304) / 2**20, 1) == 878.9
+def test_a_matrix_takes_its_indices_values_input_and_output():
+    assert matrix_bytes(10, 70, width=3) == 70 * (4 + 4) + 2 * 10 * 3 * 4
 
 
 def test_the_expected_halo_is_that_of_a_random_graph():

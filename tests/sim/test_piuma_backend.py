@@ -74,14 +74,15 @@ def test_a_compiled_function_costs_what_the_eager_one_does():
     assert reports[0] == reports[1]
 
 
-def test_the_report_has_the_simulators_time_and_dense_work_at_peak_rate():
+def test_the_report_has_the_simulators_time_and_dense_work_at_the_cores_rate():
     graph, x, weight, square = random_graph(), randn(17, 32), randn(60), randn(256, 256)
     machine = fg.sim.Piuma(cores=2)
     with fg.backend("piuma", device=machine, threads=3) as device:
         fg.spmm(graph, x, weight)
         square @ square
     report, alone = device.report(), fg.sim.simulate_spmm(graph, 32, machine.replace(threads=3))
-    assert report.breakdown == pytest.approx({"sparse": alone.seconds, "dense": 2 * 256**3 / 16e9 + 5e-7, "glue": 0})
+    dense = 2 * 256**3 / (2 * 5.8e9) + 5e-7
+    assert report.breakdown == pytest.approx({"sparse": alone.seconds, "dense": dense, "glue": 0})
     assert report.details["graph_kernels"] == alone.as_dict()
 
 

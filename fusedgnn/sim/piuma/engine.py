@@ -33,7 +33,7 @@ def machine_of(device: Piuma) -> dict[str, float]:
         if rate < _LEAST_RATE:
             raise ValueError(f"{name} gives {rate:.3g} bytes per cycle; the simulator needs at least {_LEAST_RATE}")
     as_they_are = ["cores", "pipelines", "threads", "instruction_cycles", "line_fills", "die_cores"]
-    as_they_are += ["word_bytes", "dma_queue", "dma_window", "atomic_passes"]
+    as_they_are += ["word_bytes", "line_bytes", "dma_queue", "dma_window", "atomic_passes"]
     return {
         **{name: getattr(device, name) for name in as_they_are},
         **dict(zip(("dram_rate", "link_rate", "dma_rate"), rates.values(), strict=True)),

@@ -15,8 +15,9 @@ def run(setup: Setup) -> Study:
     on_piuma = [*kernel_findings.findings(sweeps), *node_findings.findings(sweeps, inference)]
     figures.write_all(setup.folder, sweeps, inference)
     basis = (
-        f"PIUMA is simulated, and the Xeon and the A100 are modelled, all in float64. Figures 5 to 8 use {sweeps.name}. "
-        f"Generated graphs of the same mean degree stand in for OGB's. Two rows are measured, on {native.machine().cpu}."
+        "PIUMA is simulated, and the Xeon and the A100 are modelled, all in float64. "
+        f"Figures 5 to 8 use {sweeps.name}. Generated graphs of the same mean degree stand in for OGB's. "
+        f"Two rows are measured, on {native.machine().cpu}."
         f"\n\nOf the findings that are testable and not calibrated, {_score(baselines + on_piuma)} hold: "
         f"{_score(on_piuma)} about PIUMA, and {_score(baselines)} about the Xeon and the A100 alone."
     )

@@ -9,8 +9,8 @@ import torch
 
 from fusedgnn.bench.papers.piuma.inference import HIDDEN, ON_GPU, Inference, gpu_bytes, layer_share, share
 from fusedgnn.bench.papers.piuma.machines import xeon
-from fusedgnn.bench.papers.piuma.wording import changes, listed, span
 from fusedgnn.bench.papers.study import Finding
+from fusedgnn.bench.papers.wording import changes, listed, span
 from fusedgnn.data import load
 from fusedgnn.sim import OGB_GRAPHS
 
@@ -57,22 +57,27 @@ def _on_xeon(inference: Inference) -> Iterator[Finding]:
 
     shares = {name: layer_share(*OGB_GRAPHS[name]) for name in ("arxiv", "collab")}
     claim = "SpMM takes under 60% of a layer of width 256 on arxiv and collab"
-    yield Finding.tested("Fig. 2", claim, listed(shares), max(shares.values()) < 0.6)
+    cause = "The model's dense products run at 80% of the peak. The paper's shares need about 60%"
+    yield Finding.tested("Fig. 2", claim, listed(shares), max(shares.values()) < 0.6, cause)
 
     shares = {name: trend(name, "SpMM")[1] for name in ("ppa", "products", "ddi", "proteins", "papers")}
     claim = "SpMM takes over 80% on ppa, products, ddi, proteins and papers (tested at width 256)"
-    yield Finding.tested("Fig. 3", claim, listed(shares), min(shares.values()) > 0.8)
+    cause = "The model gathers at the full streaming rate, even from 227 GB spread over two sockets"
+    yield Finding.tested("Fig. 3", claim, listed(shares), min(shares.values()) > 0.8, cause)
     shares = {name: shares[name] for name in ("ppa", "products")}
     claim = "It takes 80 to 90% on ppa and products at width 256"
     yield Finding.tested("Fig. 3, V-B", claim, listed(shares), all(0.8 <= each <= 0.9 for each in shares.values()))
 
     pairs = {name: trend(name, "SpMM") for name in ("ddi", "proteins")}
     claim = "ddi and proteins fit the cache when narrow, so their SpMM share grows from width 8 to 256"
-    yield Finding.tested("Fig. 3", claim, changes(pairs), all(low < high for low, high in pairs.values()))
+    cause = "ddi has no features, and its assumed input width of 256 keeps the first layer's SpMM wide"
+    yield Finding.tested("Fig. 3", claim, changes(pairs), all(low < high for low, high in pairs.values()), cause)
 
     pairs = {name: (misses(name, HIDDEN[0]), misses(name, HIDDEN[-1])) for name in ("products", "papers")}
     claim = "On products and papers, the share of gathers that leave the chip grows little with width (under 25 points)"
-    yield Finding.tested("III-C", claim, changes(pairs), all(high - low < 0.25 for low, high in pairs.values()))
+    cause = "At width 8, L3 holds 40% of products' rows. The paper infers this claim from times, not from counters"
+    holds = all(high - low < 0.25 for low, high in pairs.values())
+    yield Finding.tested("III-C", claim, changes(pairs), holds, cause)
 
     low, high = trend("papers", "glue")
     claim = "On papers, glue's share grows with width"

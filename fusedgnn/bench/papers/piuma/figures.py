@@ -88,7 +88,9 @@ def _memory(sweeps: Sweeps) -> Figure:
         lines = {f"{n} cores": {x: sweeps.at_bandwidth(width, n, x).gflops for x in BANDWIDTHS} for n in DIE_CORES}
         _curves(next(every), lines, title=f"width {width}", xlabel="a slice's bandwidth, default = 1", ylabel="GFLOP/s")
     for width in EXTREME_WIDTHS:
-        lines = {f"{n} cores": {x: sweeps.run(width, n, dram_latency_ns=x).gflops for x in LATENCIES} for n in DIE_CORES}
+        lines = {
+            f"{n} cores": {x: sweeps.run(width, n, dram_latency_ns=x).gflops for x in LATENCIES} for n in DIE_CORES
+        }
         _curves(next(every), lines, title=f"width {width}", xlabel="DRAM latency, ns", ylabel="GFLOP/s")
     return figure
 

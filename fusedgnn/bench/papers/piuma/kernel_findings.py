@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from itertools import pairwise, product
 
 from fusedgnn.bench.papers.piuma.sweeps import BANDWIDTHS, CORES, DIE_CORES, EXTREME_WIDTHS, THREADS, WIDTHS, Sweeps
-from fusedgnn.bench.papers.piuma.wording import listed, span
 from fusedgnn.bench.papers.study import Finding
+from fusedgnn.bench.papers.wording import listed, span
 from fusedgnn.sim import Piuma
 
 _LEVEL = "`dram_efficiency` and `scalar_interleave`"
@@ -35,7 +35,8 @@ def _dma(sweeps: Sweeps) -> Iterator[Finding]:
 
     leads = [runs[width, 32].gflops / sweeps.run(width, 32, parallel="vertex").gflops for width in WIDTHS]
     claim = "Sharing out edges pays for its atomic writes by a better balance than sharing out rows"
-    yield Finding.tested("IV-B", claim, f"{span(leads, '.2f')} times as fast on 32 cores", min(leads) > 1)
+    cause = "At width 256 the threads that finish late still saturate the memory, so the two tie"
+    yield Finding.tested("IV-B", claim, f"{span(leads, '.3f')} times as fast on 32 cores", min(leads) > 1, cause)
 
 
 def _unrolled(sweeps: Sweeps) -> Iterator[Finding]:
@@ -78,8 +79,8 @@ def _latency(sweeps: Sweeps) -> Iterator[Finding]:
         "With 16 threads per pipeline even 720 ns is tolerated (within 10%)",
         listed(extreme).capitalize(),
         min(extreme.values()) >= 0.9,
-        "A thread waits for an index and then a weight, so 64 threads start an edge every 23 ns, and at width 8 a slice "
-        "could serve one every 13. The paper's Fig. 6 also stops its claim at 360 ns",
+        "A thread waits for an index and then a weight, so 64 threads start an edge every 23 ns, and at width 8 a "
+        "slice could serve one every 13. The paper's Fig. 6 also stops its claim at 360 ns",
     )
 
     for width, outcome in ((8, "lost"), (256, "kept")):
@@ -89,7 +90,10 @@ def _latency(sweeps: Sweeps) -> Iterator[Finding]:
         yield Finding.tested("Fig. 7", claim, ours, (at_360 >= 0.9) == (outcome == "kept"))
 
     lone, full = (sweeps.run(8, 8, threads=threads, dram_latency_ns=360) for threads in (1, 16))
-    waiting, (idle, busy) = lone.thread_time["non_zeros"], (run.as_dict()["busy"]["dma_engines"] for run in (lone, full))
+    waiting, (idle, busy) = (
+        lone.thread_time["non_zeros"],
+        (run.as_dict()["busy"]["dma_engines"] for run in (lone, full)),
+    )
     claim = "At width 8 that thread mostly waits for non-zeros, and leaves the DMA engine underused"
     ours = f"It waits {waiting:.0%} of its time; the engine does {idle / busy:.0%} of its work with 16"
     yield Finding.tested("IV-C", claim, ours, waiting > 0.5 and idle < busy / 2)
@@ -111,7 +115,9 @@ def _bandwidth(sweeps: Sweeps) -> Iterator[Finding]:
     ]
     claim = "Throughput is linear in a slice's bandwidth (within 10%, from a quarter to four times), on 2 to 8 cores"
     holds = all(abs(each - 1) <= 0.1 for each in linear)
-    yield Finding.calibrated("Fig. 6", claim, f"{span(linear)} of linear", holds, "the DMA engine's rate, for four times")
+    yield Finding.calibrated(
+        "Fig. 6", claim, f"{span(linear)} of linear", holds, "the DMA engine's rate, for four times"
+    )
 
     pairs = [(sweeps.run(width, 32), sweeps.run(width, 32, port_gbps=10 * Piuma.port_gbps)) for width in EXTREME_WIDTHS]
     gain = max(fast.gflops / plain.gflops - 1 for plain, fast in pairs)

@@ -50,7 +50,8 @@ class Sweeps:
     def _simulate(self, width: int, device: Piuma, kernel: str, parallel: str) -> Run:
         # A sample of 1 is raised to the least that reaches a steady state.
         is_slow = kernel == "unrolled" or device.cores > 2 * CORES[-1]
-        sample = 1 if is_slow or self.quick else _SAMPLE_PER_CORE * max(device.cores, 4)
+        per_core = _SAMPLE_PER_CORE * (4 if width < WIDTHS[1] else 1)  # narrow samples err most, and cost least
+        sample = 1 if is_slow or self.quick else per_core * max(device.cores, 4)
         scale = self.shape.edges / self.graph.num_edges
         options: dict[str, Any] = {"kernel": kernel, "parallel": parallel, "sample": sample, "scale": max(scale, 1)}
         return simulate_spmm(self.graph, width, device, dtype=torch.float64, **options)

@@ -1,0 +1,5 @@
+"""The findings of the PIUMA paper beside ours."""
+
+from common import paper
+
+paper("piuma")
