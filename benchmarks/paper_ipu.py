@@ -2,7 +2,13 @@
 
 from common import IMAGES, RESULTS, command, located
 
-GRAPHS = ("ego-twitter.mtx.gz", "meshes/4elt.graph", "road-luxembourg.mtx")
+GRAPHS = (
+    "ego-twitter.mtx.gz",
+    "matrices/web-edu.mtx",
+    "matrices/blckhole.mtx",
+    "meshes/4elt.graph",
+    "road-luxembourg.mtx",
+)
 
 print(command("bench", "paper", "ipu", "heart", *map(located, GRAPHS), "--output", RESULTS / "ipu"))
 for plot in (RESULTS / "ipu").glob("*.png"):

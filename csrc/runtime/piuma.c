@@ -57,7 +57,7 @@ typedef struct {
 typedef struct {
     event event;
     descriptor *queue;
-    int64_t head, count, in_flight;
+    int64_t head, count, in_flight; /* the last in bytes */
     enum { IDLE, BUSY, STARVED } state; /* a starved engine waits for room in its window */
     double engine_free_at, slice_free_at, slice_busy, link_free_at;
     waiters blocked;

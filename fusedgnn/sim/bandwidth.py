@@ -45,5 +45,5 @@ def memory_seconds(device: Device, traffic: Traffic) -> float:
 
 
 def roofline_seconds(device: Device, traffic: Traffic) -> float:
-    """The longer of the memory's time and the arithmetic's at peak rate."""
+    """The longer of the memory's time and the arithmetic's at the device's dense rate."""
     return max(memory_seconds(device, traffic), traffic.flops / device.flops)

@@ -68,7 +68,7 @@ class Device:
 
     @property
     def flops(self) -> float:
-        """Peak floating-point operations per second of the whole device."""
+        """Floating-point operations per second of the whole device, in dense products."""
         raise NotImplementedError
 
     def replace(self, **overrides: Any) -> Self:

@@ -35,7 +35,7 @@ def uniform():
 
 
 def unrolled_cycles(edges, instruction=4, latency=50):
-    """A row: 13 instructions and its offset; per edge 57 instructions, its index, 8 reads of its weight and a line; then 8 stores."""
+    """A row: 13 instructions and its offset; per edge 57, its index, its weight 8 times and a line; then 8 stores."""
     instructions = 13 + 57 * edges + 8 * 2
     return instruction * instructions + (1 + 9 * edges + 8) * (1 + latency) + edges * (8 + latency)
 

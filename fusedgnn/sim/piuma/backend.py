@@ -19,7 +19,7 @@ _SPILLED = "The threads' buffers exceed the scratchpad. Spilling them is not mod
 
 
 def dense_seconds(device: Piuma, traffic: Traffic) -> float:
-    """One launch, at the peak rate or at the sustained bandwidth, whichever is slower."""
+    """One launch, at the cores' dense rate or at the sustained bandwidth, whichever is slower."""
     memory = memory_seconds(device, traffic) / device.dram_efficiency
     return max(memory, traffic.flops / device.flops) + device.launch_ns * 1e-9
 

@@ -96,7 +96,7 @@ class Run:
 
     @property
     def non_zero_latency_ns(self) -> float:
-        """The mean wait for an edge's index or weight."""
+        """The mean wait for a read of an edge's index or weight."""
         spent, waits = (self._count(name)[Account.NON_ZEROS] for name in ("spent", "waits"))
         return _ratio(spent, waits) / self.device.clock_ghz
 

@@ -47,9 +47,12 @@ def cut_table(cuts: Mapping[str, Cuts]) -> str:
 
 
 def findings(cuts: Mapping[str, Cuts]) -> Iterator[Finding]:
-    claim = "On social networks, sorted embeddings sometimes cut as well as METIS (within 10%)"
+    claim = "On social networks (any of small diameter), embeddings sometimes cut as well as METIS (within 10%)"
     if best := {name: min(each.ratios) for name, each in cuts.items() if each.is_small_world}:
-        yield Finding.tested("4", claim, f"At best, {listed(best, '.2f')}", min(best.values()) <= 1.1)
+        cause = (
+            "The report tuned GOSH for each graph, and names no case. Here it has one setting, and no cut is refined"
+        )
+        yield Finding.tested("4", claim, f"At best, {listed(best, '.2f')}", min(best.values()) <= 1.1, cause)
     else:
         yield Finding.untestable("4", claim, "No graph of small diameter was given")
 

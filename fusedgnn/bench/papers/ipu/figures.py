@@ -1,5 +1,6 @@
 """The report's figures 1 to 3."""
 
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,19 +12,17 @@ from fusedgnn.sim import Ipu
 
 
 def write_all(folder: Path, runs: Runs) -> None:
-    for number, (draw, cases, title) in enumerate(
-        (
-            (_memory, runs.partitioners, "Memory of each tile"),
-            (_messages, IPUS[1:], "Message sizes with METIS"),
-            (_volumes, runs.partitioners, "Bytes that each tile sends and receives, on 4 IPUs"),
-        ),
-        1,
-    ):
-        figure = Figure((4.5 * len(cases), 3.4), layout="constrained")
-        for axes, case in zip(figure.subplots(1, len(cases), sharey=True, squeeze=False)[0], cases, strict=True):
-            draw(axes, runs, case)
-        figure.suptitle(f"Figure {number}. {title}", fontsize=11)
-        write(figure, folder / f"ipu-figure-{number}.png")
+    _write(folder, 1, "Memory of each tile", _memory, runs, runs.partitioners)
+    _write(folder, 2, "Message sizes with METIS", _messages, runs, IPUS[1:])
+    _write(folder, 3, "Bytes that each tile sends and receives, on 4 IPUs", _volumes, runs, runs.partitioners)
+
+
+def _write(folder: Path, number: int, title: str, draw: Callable[..., None], runs: Runs, cases: Sequence[Any]) -> None:
+    figure = Figure((4.5 * len(cases), 3.4), layout="constrained")
+    for axes, case in zip(figure.subplots(1, len(cases), sharey=True, squeeze=False)[0], cases, strict=True):
+        draw(axes, runs, case)
+    figure.suptitle(f"Figure {number}. {title}", fontsize=11)
+    write(figure, folder / f"ipu-figure-{number}.png")
 
 
 def _memory(axes: Any, runs: Runs, method: str) -> None:

@@ -91,7 +91,7 @@ def _communication(runs: Runs) -> Iterator[Finding]:
         "Some tiles move nearly 500 KiB within a chip and 250 across chips (within a factor of 2)",
         f"{within:.1f} and {across:.1f} KiB",
         250 <= within <= 1000 and 125 <= across <= 500,
-        "The report's own sizes rule this out: such a tile has 18,300 non-zeros, so it can receive 72 KiB at most, and its messages in Fig. 2 have about 1 KiB at most",
+        "The report's own sizes rule this out: such a tile has 18,300 non-zeros, so it can receive 72 KiB at most",
     )
 
     shares = span((run.exchange_share for run in on_four.values()), ".0%")

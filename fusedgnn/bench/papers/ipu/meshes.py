@@ -47,7 +47,7 @@ def face_graph(cells: int) -> Graph:
 
 def finite_volume_matrix(tiles: int) -> Graph:
     """A cell reads itself and the cells up to two faces away. The matrix takes heart05's bytes for so many tiles."""
-    faces, centres = _ball(round(1.05 * HEART05_ROWS * tiles / Ipu.tiles))
+    faces, centres = _ball(round(1.1 * HEART05_ROWS * tiles / Ipu.tiles))
     stencil = faces @ faces + faces
     # Keeping the innermost k cells keeps the entries whose row and column are both under k.
     entries = np.cumsum(np.bincount(np.maximum(*stencil.nonzero()), minlength=len(centres)))

@@ -62,7 +62,7 @@ def _on_xeon(inference: Inference) -> Iterator[Finding]:
 
     shares = {name: trend(name, "SpMM")[1] for name in ("ppa", "products", "ddi", "proteins", "papers")}
     claim = "SpMM takes over 80% on ppa, products, ddi, proteins and papers (tested at width 256)"
-    cause = "The model gathers at the full streaming rate, even from 227 GB spread over two sockets"
+    cause = "The model gathers at the streaming rate, even across sockets. papers needs an SpMM 1.5 times as slow"
     yield Finding.tested("Fig. 3", claim, listed(shares), min(shares.values()) > 0.8, cause)
     shares = {name: shares[name] for name in ("ppa", "products")}
     claim = "It takes 80 to 90% on ppa and products at width 256"
@@ -70,7 +70,7 @@ def _on_xeon(inference: Inference) -> Iterator[Finding]:
 
     pairs = {name: trend(name, "SpMM") for name in ("ddi", "proteins")}
     claim = "ddi and proteins fit the cache when narrow, so their SpMM share grows from width 8 to 256"
-    cause = "ddi has no features, and its assumed input width of 256 keeps the first layer's SpMM wide"
+    cause = "ddi has no features. Its assumed input width of 256 keeps the first SpMM wide; at 64 the claim holds"
     yield Finding.tested("Fig. 3", claim, changes(pairs), all(low < high for low, high in pairs.values()), cause)
 
     pairs = {name: (misses(name, HIDDEN[0]), misses(name, HIDDEN[-1])) for name in ("products", "papers")}

@@ -126,7 +126,8 @@ def _speedups(inference: Inference) -> Figure:
     for name in (*OGB_GRAPHS, *POWER):
         shape = inference.shape(name)
         cpu = {width: xeon().spmm_seconds(shape, width) for width in HIDDEN}
-        lines = {"PIUMA, SpMM": {w: cpu[w] / inference.piuma_spmm(name, w, value_bytes=VALUE_BYTES) for w in HIDDEN}}
+        lines: dict[str, Any] = {}
+        lines["PIUMA, SpMM"] = {w: cpu[w] / inference.piuma_spmm(name, w, value_bytes=VALUE_BYTES) for w in HIDDEN}
         if name in OGB_GRAPHS:
             lines["PIUMA, GCN"] = {w: inference.piuma_speedup(name, w) for w in HIDDEN}
         if name in ON_GPU or name in POWER:
