@@ -9,7 +9,7 @@ from fusedgnn.bench.papers.study import Finding
 from fusedgnn.bench.papers.wording import listed, span
 
 _NO_SCOTCH = "SCOTCH is not installed"
-_GEOMETRY = "Which parts touch follows the mesh's shape. In a ball, all four meet"
+_GEOMETRY = "Whether two of four parts touch depends on the mesh's shape and on chance, and the report has one case"
 
 
 def findings(runs: Runs) -> Iterator[Finding]:
@@ -81,7 +81,9 @@ def _communication(runs: Runs) -> Iterator[Finding]:
     on_four = {method: runs.on[method, 4] for method in runs.partitioners}
     ratios = {method: _spread(run.volumes) for method, run in on_four.items()}
     claim = "Neither partitioner balances communication: on four IPUs, tiles' volumes differ widely (by 2 times)"
-    yield Finding.tested("Fig. 3", claim, f"Largest over smallest: {listed(ratios, '.1f')}", min(ratios.values()) >= 2)
+    cause = "Volumes differ mainly as tiles lie inside the mesh or on its surface, and a ball has no thin walls"
+    ours = f"Largest over smallest: {listed(ratios, '.2f')}"
+    yield Finding.tested("Fig. 3", claim, ours, min(ratios.values()) >= 2, cause)
 
     within, across = (
         max(getattr(run, reach).max() for run in on_four.values()) / KIB for reach in ("within", "across")
