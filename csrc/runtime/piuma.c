@@ -57,7 +57,7 @@ typedef struct {
 typedef struct {
     event event;
     descriptor *queue;
-    int64_t head, count, in_flight;
+    int64_t head, count, in_flight; /* the last in bytes */
     enum { IDLE, BUSY, STARVED } state; /* a starved engine waits for room in its window */
     double engine_free_at, slice_free_at, slice_busy, link_free_at;
     waiters blocked;
@@ -254,6 +254,12 @@ static void resume(simulation *s, thread *t)
 
 /* The DMA engine. It does not wait for data: what follows a read is applied as the data arrives. */
 
+/* An access holds whole lines of the engine's buffer. */
+static int64_t window_bytes(const simulation *s, int64_t bytes)
+{
+    return (bytes + s->m.line_bytes - 1) / s->m.line_bytes * s->m.line_bytes;
+}
+
 static void enqueue(simulation *s, thread *t)
 {
     core *c = &s->cores[t->core];
@@ -300,15 +306,17 @@ static void run_engine(simulation *s, core *c)
     const int local = d->step->action == FG_PIUMA_DMA_LOCAL;
     int64_t time = s->now;
     while (d->left) {
-        if (!local && c->in_flight == s->m.dma_window) {
+        if (!local && c->in_flight >= s->m.dma_window * s->m.line_bytes) {
             c->state = STARVED;
             return;
         }
         const int64_t size = d->step->interleave;
         const int64_t bytes = local ? d->left : smaller(d->left, size - d->address % size);
-        time = occupy_engine(s, c, (d->left == d->step->bytes ? s->m.dma_setup : 0) + bytes / s->m.dma_rate);
+        /* The engine is pipelined: it sets up a request while data moves. */
+        const double setup = d->left == d->step->bytes ? s->m.dma_setup : 0, moving = bytes / s->m.dma_rate;
+        time = occupy_engine(s, c, setup > moving ? setup : moving);
         if (!local) {
-            c->in_flight++, d->owner->pending++;
+            c->in_flight += window_bytes(s, bytes), d->owner->pending++;
             submit(s, d->owner, d->step, d->address, bytes, time);
         }
         d->address += bytes, d->left -= bytes;
@@ -351,7 +359,7 @@ static void complete(simulation *s, request *r)
     s->spare = &r->event;
     if (action >= FG_PIUMA_DMA_LOCAL) {
         core *c = &s->cores[t->core];
-        c->in_flight--;
+        c->in_flight -= window_bytes(s, r->bytes);
         if (c->state == STARVED) run_engine(s, c);
         settle(s, t);
         return;

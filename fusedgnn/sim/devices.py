@@ -68,7 +68,7 @@ class Device:
 
     @property
     def flops(self) -> float:
-        """Peak floating-point operations per second of the whole device."""
+        """Floating-point operations per second of the whole device, in dense products."""
         raise NotImplementedError
 
     def replace(self, **overrides: Any) -> Self:
@@ -141,11 +141,11 @@ class Piuma(Device):
     clock_ghz: float = parameter(1.0, "GHz", "assumed", "A pipeline issues one instruction per cycle", most=100)
     instruction_cycles: int = parameter(4, "cycles", "assumed", "From a thread's instruction to its next", most=1000)
     function_instructions: int = parameter(20, "", "assumed", "For exp, tanh and their like", most=1000)
-    core_gflops: float = parameter(8.0, "GFLOP/s", "assumed", "Peak rate of a core, for dense products")
+    core_gflops: float = parameter(5.8, "GFLOP/s", "calibrated", "What a core sustains in dense products")
     launch_ns: float = parameter(500.0, "ns", "assumed", "To start a kernel, and for its barrier", zero=True)
     scratchpad_mb: float = parameter(4.0, "MB", "published", "Of a core; it holds the threads' buffers")
     line_bytes: int = parameter(64, "bytes", "published", "A cache line", most=4096)
-    line_fills: int = parameter(1, "", "calibrated", "Cache misses in flight per pipeline", most=64)
+    line_fills: int = parameter(16, "", "assumed", "Cache misses in flight per pipeline: one per thread", most=64)
     word_bytes: int = parameter(8, "bytes", "published", "An uncached access, and the least a slice serves", most=4096)
     dram_gbps: float = parameter(6.4, "GB/s", "assumed", "Peak of a slice, shared by reads and writes", most=10**6)
     dram_efficiency: float = parameter(0.93, "", "calibrated", "What refresh and bank conflicts leave of it", most=1)
@@ -153,13 +153,15 @@ class Piuma(Device):
     vector_interleave: int = parameter(256, "bytes", "assumed", "A slice's turn in an array of vectors", most=2**60)
     scalar_interleave: int = parameter(8, "bytes", "calibrated", "The same for indices and weights", most=2**60)
     atomic_passes: float = parameter(2.0, "", "assumed", "An atomic update reads and writes its bytes", most=100)
-    dma_setup_cycles: float = parameter(1.0, "cycles", "assumed", "Engine time per request", zero=True, most=10**5)
-    dma_bytes_per_cycle: float = parameter(64.0, "bytes", "assumed", "What an engine moves or computes on")
+    dma_setup_cycles: float = parameter(
+        1.0, "cycles", "assumed", "Least engine time per request", zero=True, most=10**5
+    )
+    dma_bytes_per_cycle: float = parameter(128.0, "bytes", "calibrated", "What an engine moves or computes on")
     dma_queue: int = parameter(64, "", "assumed", "Requests that wait for an engine", most=4096)
-    dma_window: int = parameter(128, "", "assumed", "Memory accesses in flight per engine", most=4096)
+    dma_window: int = parameter(128, "", "assumed", "Lines of data in flight per engine", most=4096)
     die_cores: int = parameter(8, "", "published", "Cores per die", most=4096)
     hop_ns: float = parameter(4.0, "ns", "assumed", "A hop in a die's mesh", zero=True, most=10**5)
-    link_ns: float = parameter(150.0, "ns", "calibrated", "A HyperX link between dies", zero=True, most=10**5)
+    link_ns: float = parameter(150.0, "ns", "assumed", "A HyperX link between dies", zero=True, most=10**5)
     ports: int = parameter(32, "", "published", "Optical ports per die, and dies per HyperX dimension", most=4096)
     port_gbps: float = parameter(32.0, "GB/s", "published", "Of a port, each way")
 
