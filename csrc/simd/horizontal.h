@@ -55,3 +55,11 @@ FG_INLINE void vlanes_sums(real *out, const vec *partials, int n) {
         sums = vfold_blocks(sums, n > LANES / 2 ? vfold_two_groups(partials + LANES / 2, n - LANES / 2) : sums);
     vstore_real(out, sums);
 }
+
+/* out[i] = the sum of the lanes of partials[i], for i < BLOCK_LANES. */
+FG_INLINE void vgroup_sums(real *out, const vec *partials) {
+    vec sums = vfold_group(partials);
+    if (BLOCKS > 1) sums = vfold_blocks(sums, sums);
+    if (BLOCKS > 2) sums = vfold_blocks(sums, sums);
+    __builtin_memcpy(out, &sums, BLOCK_LANES * sizeof(real));
+}

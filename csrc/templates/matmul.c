@@ -3,9 +3,10 @@
 
 /* Dense products with one long side, the nodes, and two short ones.
  *
- * buffers: out, a, b, bias (or NULL). extents: rows and columns of out, the depth that is summed over, whether to
- * add to out, and whether the long side is the depth. strides: of out's rows, a's rows, a's depth, b's rows and
- * b's columns. out's columns are contiguous, and so are b's when the depth is long.
+ * buffers: out, a, b, and a bias or NULL; when the depth is long, the fourth receives a's sums over it.
+ * extents: rows and columns of out, the depth that is summed over, whether to add to out, and whether the long side is
+ * the depth. strides: of out's rows, a's rows, a's depth, b's rows and b's columns. out's columns are contiguous, and so
+ * are b's when the depth is long.
  *
  * A long depth is cut into groups that are fixed by the shapes, so threads change no bits. */
 #ifndef FG_DRIVER_LINKED
@@ -59,11 +60,11 @@ static int long_rows(const fg_call *call)
 static int long_depth(const fg_call *call)
 {
     const int64_t rows = call->extents[0], columns = call->extents[1], depth = call->extents[2], *strides = call->strides;
-    const int64_t width = (columns + LANES - 1) / LANES * LANES, size = rows * width;
+    const int64_t width = (columns + LANES - 1) / LANES * LANES, size = rows * width + (rows + LANES - 1) / LANES * LANES;
     const int64_t wanted = smaller(smaller(depth / GROUP_DEPTH, PARTIAL_VALUES / size), MOST_GROUPS);
     const int64_t groups = larger(wanted + wanted % 2, 2);
     const real *a = call->buffers[1], *b = call->buffers[2];
-    real *out = call->buffers[0], *partials;
+    real *out = call->buffers[0], *sums_of_a = call->buffers[3], *partials;
     if (posix_memalign((void **)&partials, LINE, groups * size * sizeof(real))) return 1;
 #pragma omp parallel num_threads(call->threads)
     {
@@ -83,7 +84,20 @@ static int long_depth(const fg_call *call)
                     p.start = k > first ? p.out : NULL;
                     fg_panel(&p, rows, columns - c);
                 }
+                for (int64_t r = 0; sums_of_a && r < rows; r += LANES) { /* while this block of a is in the cache */
+                    real *partial = partials + group * size + rows * width + r;
+                    const int lanes = (int)smaller(LANES, rows - r);
+                    vec sum = vsplat(0);
+                    for (int64_t i = k; i < next; i++) sum += vload_part_real(a + i * p.a_depth + r, lanes);
+                    vstore_real(partial, k > first ? vload_real(partial) + sum : sum);
+                }
             }
+        }
+#pragma omp for nowait
+        for (int64_t r = 0; r < (sums_of_a ? rows : 0); r++) {
+            double sum = 0;
+            for (int64_t group = 0; group < groups; group++) sum += partials[group * size + rows * width + r];
+            sums_of_a[r] = (real)sum;
         }
 #pragma omp for
         for (int64_t r = 0; r < rows; r++)

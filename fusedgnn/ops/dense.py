@@ -99,12 +99,12 @@ class _Linear(torch.autograd.Function):
         # A root's gradient is the first of two, and autograd adds the second in place only if no pool refers to it.
         with pool.bypassed() if needs_addend else nullcontext():
             of_x = (matmul.product if direct else linear)(rows, weight.T) if needs_x else None
-        return (
-            of_x,
-            (matmul.transposed_product(rows, x) if direct else rows.T @ x) if needs_weight else None,
-            rows.sum(0) if needs_bias else None,
-            grad if needs_addend else None,
-        )
+        if direct and needs_weight:
+            of_bias = rows.new_empty(rows.shape[1]) if needs_bias else None
+            of_weight = matmul.transposed_product(rows, x, of_bias)
+        else:
+            of_weight, of_bias = rows.T @ x if needs_weight else None, rows.sum(0) if needs_bias else None
+        return of_x, of_weight, of_bias, grad if needs_addend else None
 
 
 def relu(x: Tensor) -> Tensor:

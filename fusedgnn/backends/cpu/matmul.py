@@ -47,12 +47,12 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None = None, into: Tensor 
     return out
 
 
-def transposed_product(first: Tensor, second: Tensor) -> Tensor:
-    """`first.T @ second`, a sum over the nodes."""
+def transposed_product(first: Tensor, second: Tensor, sums: Tensor | None = None) -> Tensor:
+    """`first.T @ second`, a sum over the nodes. `sums` receives `first.sum(0)`."""
     first, second = _rows(first), _rows(second)
     out = memory.empty((first.shape[1], second.shape[1]), first.dtype)
     strides = (out.shape[1], 1, first.stride(0), second.stride(0), 1)
-    _call((out, first, second, None), (*strides, *out.shape, len(first), False, True))
+    _call((out, first, second, sums), (*strides, *out.shape, len(first), False, True))
     return out
 
 

@@ -46,7 +46,9 @@ def default_schedule(step: TypedPass, kind: GraphKind) -> Schedule:
     in_flight = _BYTES_IN_FLIGHT * (2 if columns * gathered > 2 * caches.l3 else 1)
     prefetch = _power_of_two(in_flight / max(gathered, 1), 16, 64)
     far_bytes = sum(buffer.bytes for buffer in step.inputs if buffer.value.domain is step.far_side)
-    if columns * far_bytes < caches.l2 and not step.needs_edge_ids:
+    # A dot product is too long a chain for the processor to reach the next edges' loads by itself.
+    has_dots = any(value.op == "fold" for value in step.program.nodes)
+    if columns * far_bytes < caches.l2 and not (step.needs_edge_ids or has_dots):
         prefetch = 0
     stream = rows * sum(buffer.bytes for buffer in step.streamed) > caches.l3 / 4
     # The order is looked for only once the graph has been used enough to pay for that.

@@ -15,6 +15,8 @@ _TILE_OPERATIONS = 96
 _TRANSCENDENTAL_OPERATIONS = 16
 
 _ID_BYTES_AHEAD = 1024
+_BLOCK_BYTES = 16  # see csrc/simd/horizontal.h
+_SHORT_FOLD_VECTORS = 8  # beside more, the sum across lanes costs little
 
 
 def summed_outputs(order: LoopOrder) -> list[int]:
@@ -188,30 +190,54 @@ class NestWriter:
             self.code.line(values.store(pointer, output.axes, slot, total))
 
     def _contract(self) -> None:
-        """Each result is first a vector of partial sums. Those queue up, to be summed across lanes together."""
+        """Each result is first a vector of partial sums. Several of those are summed across their lanes together."""
+        folds, extents = self.nest.values, self.values.extents
+        kept, group = folds[0].axes, _BLOCK_BYTES * 8 // self.variant.bits
+        count, depth = extents[kept[-1]] if kept else 1, size(_without(self.nest.axes, kept), extents)
+        is_short = isinstance(depth, int) and depth <= _SHORT_FOLD_VECTORS * self.variant.lanes
+        if is_short and isinstance(count, int) and count % group == 0 and all(fold.attr == "sum" for fold in folds):
+            self._contract_in_groups(count, group)
+        else:
+            self._contract_by_queue()
+
+    def _contract_in_groups(self, count: int, group: int) -> None:
+        """Results of one item, such as its heads, which then never leave the registers."""
         code, values, folds = self.code, self.values, self.nest.values
-        kept = folds[0].axes
-        folded = tuple(axis for axis in self.nest.axes if axis not in kept)
+        *outer, last = kept = folds[0].axes
+        with self._rows(), self._edges():
+            for index in outer_indices(code, tuple(outer), values.extents):
+                with code.loop("i", 0, count, group) as first:
+                    partials = [self._partial_sums({**index, last: plus(first, i)}) for i in range(group)]
+                    for fold, names in zip(folds, zip(*partials, strict=True), strict=True):
+                        at = plus(values.scratch(fold), values.offset(kept, Slot({**index, last: first})))
+                        code.line(f"vgroup_sums({at}, (vec[]){{{', '.join(map(str, names))}}});")
+
+    def _contract_by_queue(self) -> None:
+        code, values, folds = self.code, self.values, self.nest.values
         values.place = Place("first")
         queues = [f"queue{i}" for i in range(len(folds))]
         for queue, fold in zip(queues, folds, strict=True):
             code.line(f"vec {queue}_room[LANES] = {{0}};")
             code.line(f"fg_queue {queue} = {{{queue}_room, {values.scratch(fold)}, 0}};")
         with self._rows(), self._edges():
-            for index in self._each_index(kept):
-                sums = [self._start(fold) for fold in folds]
-                for tile in self._tiles(folded, index):
-                    for slot in tile:
-                        for fold, name in zip(folds, sums, strict=True):
-                            step = values.step(fold, name, slot)
-                            if slot.count is not None:
-                                step = f"vkeep_first({slot.count}, {step}, {name})"
-                            code.line(f"{name} = {step};")
-                for queue, fold, name in zip(queues, folds, sums, strict=True):
+            for index in self._each_index(folds[0].axes):
+                for queue, fold, name in zip(queues, folds, self._partial_sums(index), strict=True):
                     put = f"queue_sum(&{queue}, {name});"
                     code.line(put if fold.attr == "sum" else f"*{queue}.out++ = vlanes_{fold.attr}({name});")
         for queue in queues:
             code.line(f"queue_flush(&{queue});")
+
+    def _partial_sums(self, index: Mapping[Axis, Term]) -> list[Text]:
+        folds = self.nest.values
+        sums = [self._start(fold) for fold in folds]
+        for tile in self._tiles(_without(self.nest.axes, folds[0].axes), index):
+            for slot in tile:
+                for fold, name in zip(folds, sums, strict=True):
+                    step = self.values.step(fold, name, slot)
+                    if slot.count is not None:
+                        step = f"vkeep_first({slot.count}, {step}, {name})"
+                    self.code.line(f"{name} = {step};")
+        return sums
 
     def _each_index(self, axes: Axes) -> Iterator[dict[Axis, Term]]:
         """Loop over `axes`, unrolled where the whole item fits a tile, so that row operands stay in registers."""
