@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from torch_geometric.nn.aggr import MultiAggregation
 from torch_geometric.utils import is_sparse
 
 from fusedgnn.backends.log import Place, users_line
+from fusedgnn.backends.selection import current_key
 from fusedgnn.graph import Graph
 from fusedgnn.nn.compiling import fuse_this_graph
 from fusedgnn.nn.layer import DRIVERS, has_kernels, interception, is_pygs, left_to_pyg, refuse_scripting
@@ -21,9 +23,11 @@ from fusedgnn.ops import spmm
 from fusedgnn.ops.plans import evaluate
 from fusedgnn.ops.run import FLOATS
 from fusedgnn.ops.traced import counts_of
+from fusedgnn.tracing.costs import batch_scale, torch_is_faster
 from fusedgnn.tracing.lazy import Lazy
 from fusedgnn.tracing.nodes import edges_dim, home
 from fusedgnn.tracing.recording import Recording
+from fusedgnn.tracing.tape import Node, TraceError
 from fusedgnn.tracing.watcher import current
 
 _ENDS = {"_j": "source", "_i": "target"}
@@ -118,7 +122,7 @@ class TracedDriver:
         if reducer and _is_stock(layer, "message") and type(x_j) is _Gather and _has_rows_of_floats(layer, x_j.tensor):
             result = spmm(graph, x_j.tensor, None, reducer)  # nothing to record
         else:
-            compute = partial(evaluate, graph, type(layer).__name__, saves_memory=_PREFERS_MEMORY in vars(layer))
+            compute = partial(_evaluate, layer, graph, _scale(layer, edge_index))
             recording = Recording(counts_of(graph), graph.device, compute, strict=True)
             recording.on_stop = partial(self._stopped, layer, edge_index, kwargs)
             (result,) = recording.finish(_edge_stages(layer, propagates, reducer, recording, given))
@@ -136,7 +140,21 @@ class TracedDriver:
 
 
 def _kind_of_call(layer: Any, edge_index: Any, kwargs: dict[str, Any]) -> tuple[Any, ...]:
-    return layer.training, type(edge_index), *((name, _kind_of(value)) for name, value in kwargs.items())
+    kinds = [(name, _kind_of(value)) for name, value in kwargs.items()]
+    return layer.training, type(edge_index), _scale(layer, edge_index), *kinds
+
+
+def _scale(layer: Any, edge_index: Any) -> int:
+    """See `batch_scale`. Only the CPU's kernels compete with torch, and only for speed."""
+    is_plain = type(edge_index) is Tensor and edge_index.is_cpu and edge_index.layout is torch.strided
+    competes = is_plain and _PREFERS_MEMORY not in vars(layer) and current_key(edge_index.device) == "cpu"
+    return batch_scale(edge_index.numel() // 2) if competes else 0
+
+
+def _evaluate(layer: Any, graph: Graph, scale: int, outputs: Sequence[Node], inputs: list[Tensor]) -> list[Tensor]:
+    if scale and torch_is_faster(tuple(outputs), scale):
+        raise TraceError(f'torch is faster on up to {scale} edges; prefer="memory" fuses them too')
+    return evaluate(graph, type(layer).__name__, outputs, inputs, _PREFERS_MEMORY in vars(layer))
 
 
 def _collected(layer: Any, driver: str, edge_index: Any, size: Any, kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -99,6 +99,7 @@ class _Linear(torch.autograd.Function):
         # A root's gradient is the first of two, and autograd adds the second in place only if no pool refers to it.
         with pool.bypassed() if needs_addend else nullcontext():
             of_x = (matmul.product if direct else linear)(rows, weight.T) if needs_x else None
+        of_weight: Tensor | None
         if direct and needs_weight:
             of_bias = rows.new_empty(rows.shape[1]) if needs_bias else None
             of_weight = matmul.transposed_product(rows, x, of_bias)

@@ -8,11 +8,13 @@ from typing import NamedTuple
 import torch
 
 from fusedgnn.tracing.nodes import value_of
-from fusedgnn.tracing.tape import VIEWS, Node, walk
+from fusedgnn.tracing.tape import ENDS, VIEWS, Node, walk
 
 _MOST_WEIGHTS = 384 * 384
 _MOST_WEIGHTS_ON_A_GPU = 1024
 _WORTH_STORING = 1024
+_TOY_EDGES = 1 << 10
+_FEWEST_STEPS = 1 << 21  # values that torch would make, or sixteen multiplications
 _EXACT_IN_FLOAT32 = 1 << 24
 _KEEP_MAGNITUDE = (*VIEWS, "expand", "cat", "gather", "detach", "neg", "abs", "relu", "floor", "max", "min", "where")
 
@@ -51,6 +53,25 @@ def stored_bytes(outputs: tuple[Node, ...]) -> int:
 def stores_terms(outputs: Sequence[Node], setting: Setting) -> bool:
     """Whether one transient tensor per edge should spare the gradient's second pass its products."""
     return not setting.saves_memory and sum(_weights(outputs)) >= _WORTH_STORING
+
+
+def batch_scale(edges: int) -> int:
+    """The next power of two, if so few edges may not repay recording a layer. Else 0.
+
+    It is 0 for a toy graph too: that is a check of the code, which should take the path of real ones.
+    """
+    return 1 << (edges - 1).bit_length() if _TOY_EDGES < edges <= _FEWEST_STEPS >> 6 else 0
+
+
+@lru_cache(maxsize=1024)
+def torch_is_faster(outputs: tuple[Node, ...], scale: int) -> bool:
+    """Whether a layer's own code takes less time than recording and launching it would."""
+    made = [each for each in walk(outputs) if each.domain in ("edge", *ENDS) and each.op not in VIEWS]
+    if any(each.op == "dropout" for each in made):  # whose draws cost torch more than all else
+        return False
+    multiplications = sum(math.prod(each.args[1].shape) for each in made if each.op == "linear")
+    values = sum(math.prod(each.shape) for each in made if (each.op, each.domain) != ("input", "edge"))
+    return scale * (values + multiplications // 16) < _FEWEST_STEPS
 
 
 def _weights(outputs: Sequence[Node]) -> list[int]:
