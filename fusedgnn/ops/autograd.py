@@ -8,6 +8,7 @@ program as text and finds the graph from its index tensor.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -78,7 +79,7 @@ class Forward:
         self.varying = derive.varying_outputs(program, wanted)
         self.retained = derive.gradient(program, wanted, self.varying)[0].reads[: len(wanted)]
         self.first_saved = len(dtypes) - program.saved
-        self._backwards: dict[Dtypes, tuple[Operator, tuple[int, ...]]] = {}
+        self._backwards: dict[tuple[Dtypes, bool], _Backward] = {}
 
     def remember(self, ctx: Any, site: Site, operands: Tensors, outputs: Sequence[torch.Tensor]) -> None:
         ctx.forward, ctx.site = self, site
@@ -86,17 +87,29 @@ class Forward:
         ctx.save_for_backward(*kept, *outputs[self.first_saved :], None if site.structure else site.edges)
         ctx.set_materialize_grads(False)
 
-    def backward(self, cotangents: Tensors) -> tuple[Operator, tuple[int, ...]]:
-        """The gradient, and the position of the operand that each of its outputs belongs to."""
+    def backward(self, cotangents: Tensors, may_pass: bool) -> _Backward:
         given = dtypes_of(cotangents)
-        if given not in self._backwards:
+        if (given, may_pass) not in self._backwards:
             own = self.operator
             used = tuple(varies and dtype is not None for varies, dtype in zip(self.varying, given, strict=True))
             program, positions = derive.gradient(own.program, self.wanted, used)
+            outputs, inputs = dict(zip(positions, program.outputs, strict=True)), program.operands[-len(given) :]
+            passed = {position: inputs.index(out) for position, out in outputs.items() if out in inputs}
+            passed = {position: i for position, i in passed.items() if given[i] is own.operand_dtypes[position]}
+            passed = passed if may_pass and len(passed) < len(outputs) else {}
+            outputs = {position: out for position, out in outputs.items() if position not in passed}
+            program = replace(program, outputs=tuple(outputs.values()))
             kept = (dtype if flag else None for dtype, flag in zip(own.operand_dtypes, self.retained, strict=True))
-            reads, writes = (*kept, *own.dtypes[self.first_saved :], *given), (own.operand_dtypes[i] for i in positions)
-            self._backwards[given] = Operator(program, own.extents_of(program), reads, tuple(writes)), positions
-        return self._backwards[given]
+            reads, writes = (*kept, *own.dtypes[self.first_saved :], *given), (own.operand_dtypes[i] for i in outputs)
+            operator = Operator(program, own.extents_of(program), reads, tuple(writes))
+            self._backwards[given, may_pass] = _Backward(operator, tuple(outputs), passed)
+        return self._backwards[given, may_pass]
+
+
+class _Backward(NamedTuple):
+    operator: Operator
+    positions: tuple[int, ...]  # of the operand that each output is the gradient of
+    passed: dict[int, int]  # operands whose gradient is a cotangent as it stands, such as a residual's; and which
 
 
 def _find_structure(index: torch.Tensor, sources: int, targets: int, loops: bool) -> Structure:
@@ -150,27 +163,33 @@ class _Boxed:
 
 
 def _backward(ctx: Any, *cotangents: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-    backward, positions = ctx.forward.backward(cotangents)
+    structure = ctx.site.structure
+    has_every_edge = (
+        type(structure) is Structure and not structure.loops
+    )  # one that is left out gets a gradient of zero
+    backward, positions, passed = ctx.forward.backward(cotangents, has_every_edge)
     gradients: list[torch.Tensor | None] = [None] * len(ctx.forward.wanted)
     if positions:
         *saved, index = ctx.saved_tensors
         site = ctx.site if index is None else ctx.site._replace(edges=index)
         for position, gradient in zip(positions, execute(backward, site, (*saved, *cotangents)), strict=True):
             gradients[position] = gradient
-        if len(positions) > 1 and site.structure and site.structure.num_sources >= _MANY_NODES:
-            _add_those_of_one_tensor(ctx, gradients)
+        for position, cotangent in passed.items():
+            gradients[position] = cotangents[cotangent]
+        if len(positions) + len(passed) > 1 and structure and structure.num_sources >= _MANY_NODES:
+            _add_those_of_one_tensor(ctx, gradients, positions)
     return None, None, *gradients
 
 
-def _add_those_of_one_tensor(ctx: Any, gradients: list[torch.Tensor | None]) -> None:
+def _add_those_of_one_tensor(ctx: Any, gradients: list[Any], computed: Sequence[int]) -> None:
     """Such as the features at both ends. Autograd would not add in place to a buffer of the pool's."""
     if isinstance(ctx, _Eager._backward_cls) and not torch.is_grad_enabled():
-        first: dict[Any, torch.Tensor] = {}
-        edges = iter(ctx.next_functions)
-        for position in [i for i, dtype in enumerate(ctx.forward.operator.operand_dtypes) if dtype is not None]:
-            edge, gradient = next(edges), gradients[position]
-            if gradient is not None and first.setdefault(edge, gradient) is not gradient:
-                first[edge].add_(gradient)
+        given = [i for i, dtype in enumerate(ctx.forward.operator.operand_dtypes) if dtype is not None]
+        edges = dict(zip(given, ctx.next_functions, strict=False))
+        into = {edges[position]: position for position in reversed(computed)}
+        for position in given:
+            if gradients[position] is not None and into.get(edges[position], position) != position:
+                gradients[into[edges[position]]].add_(gradients[position])
                 gradients[position] = None
 
 

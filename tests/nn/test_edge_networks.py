@@ -213,3 +213,27 @@ def test_triton_does_at_most_twice_pygs_multiplications(device):
     assert {entry.backend for entry in log} == {"cuda", "torch"}
     assert not products  # so torch's count is the whole
     assert 0 < counts[1][1] <= 2 * counts[0][1]
+
+
+class Residual(Layer):
+    def forward(self, x, edge_index):
+        state = x[edge_index[0]].sin()
+        return self.edge_updater(edge_index, x=x, state=state)
+
+    def edge_update(self, x_j, state):
+        return state + self.parts["lin"](x_j * state).tanh()
+
+
+@pytest.mark.needs_c
+@pytest.mark.parametrize("nodes", [NODES, 5000])
+def test_a_residuals_gradient_is_handed_on_and_left_intact(nodes):
+    stock = Residual(None, lin=nn.Linear(12, 12))
+    x, edge_index = torch.randn(nodes, 12, dtype=torch.float64, requires_grad=True), graph(12)[1]
+    seed, written = torch.randn(150, 12, dtype=torch.float64), []
+    before = seed.clone()
+    with observing(lambda name, launch: written.extend(launch.step.program.outputs)):
+        ours = torch.autograd.grad(fg.accelerate(copy.deepcopy(stock))(x, edge_index), x, seed)
+    torch.testing.assert_close(ours, torch.autograd.grad(stock(x, edge_index), x, seed))
+    assert torch.equal(seed, before)
+    assert written
+    assert "operand" not in {output.op for output in written}
