@@ -7,11 +7,13 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import fusedgnn as fg
 from fusedgnn.backends.cpu import CpuBackend
 from fusedgnn.backends.cpu.search import CpuSearcher
 from fusedgnn.backends.hybrid.balance import STEPS
+from fusedgnn.backends.hybrid.shared import SharedPass
 from fusedgnn.backends.hybrid.switching import Cost
 from fusedgnn.backends.log import withheld
 from fusedgnn.backends.reference import ReferenceBackend
@@ -28,10 +30,20 @@ class Host(CpuBackend):
     run = C_KERNELS
 
 
-@pytest.fixture
-def hybrid(kernels):
+class Apart(CpuBackend):
+    """The same, as if in a memory of their own."""
+
+    def run(self, job, operands):
+        return C_KERNELS(self, job, operands)
+
+
+@pytest.fixture(params=[Host, Apart], ids=["shared", "apart"])
+def hybrid(kernels, request):
+    if kernels != "c" and request.param is Apart:
+        pytest.skip("Triton's kernels are always given copies")
+
     def chosen(**options):
-        host = ReferenceBackend() if kernels == "gpu" else Host()  # a GPU machine need not have the C kernels
+        host = ReferenceBackend() if kernels == "gpu" else request.param()  # a GPU machine need not have the C kernels
         return fg.backend("hybrid", host=host, accelerator="cpu" if kernels == "c" else "cuda", **options)
 
     return chosen
@@ -144,6 +156,73 @@ def test_the_two_halves_run_at_the_same_time():
     graph, x = random_graph(), randn(17, 3)
     with fg.backend("hybrid", host=Waiting("one", 0, 0, 1, 0), accelerator=Waiting("two", 0, 0, 1, 0), share=0.5):
         torch.testing.assert_close(fg.spmm(graph, x), dense_spmm(graph, x))
+
+
+class Calls(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = set()
+
+    def __torch_dispatch__(self, function, types, arguments=(), options=None):
+        self.names.add(function.overloadpacket.__name__)
+        return function(*arguments, **options or {})
+
+
+@pytest.mark.needs_c
+def test_in_shared_memory_both_read_the_operands_and_write_the_result_in_place(monkeypatch):
+    seen, run = {}, SharedPass.run
+
+    def watched(shared, member, layout):
+        seen[member] = {t.data_ptr() for t in shared._inputs}, [t.data_ptr() for t in shared._outputs[member]], layout
+        run(shared, member, layout)
+
+    monkeypatch.setattr(SharedPass, "run", watched)
+    graph, x, y = skewed_graph(), randn(600, 8), randn(600, 8)
+    source, target = graph.edge_index
+    weights = (x[target].double() * y[source]).sum(1, keepdim=True).sigmoid()
+    expected = torch.zeros(600, 8, dtype=torch.float64).index_add_(0, target, weights * y[source])
+    copying = {}
+    for host in (Apart, Host):
+        with fg.backend("hybrid", host=host(), accelerator="cpu", share=0.5, zero_copy=True):
+            fg.fusedmm(graph, x, y)
+            with Calls() as calls:
+                out = fg.fusedmm(graph, x, y)
+        torch.testing.assert_close(out.double(), expected, rtol=1e-4, atol=1e-4)
+        copying[host] = calls.names & {"index_select", "index_copy_", "copy_", "clone", "_to_copy", "cat", "add_"}
+    assert copying == {Apart: {"index_select", "index_copy_"}, Host: set()}
+    for read, written, layout in seen.values():
+        assert read >= {x.data_ptr(), y.data_ptr()}
+        assert written == [out.data_ptr()]
+        assert 0.4 < layout.num_edges / 9000 < 0.6
+    assert sorted(np.concatenate([seen[0][2].row_ids, seen[1][2].row_ids])) == list(range(600))
+
+
+@pytest.mark.needs_c
+def test_in_shared_memory_a_search_has_one_state(monkeypatch):
+    made, start = [], CpuSearcher.__init__
+    monkeypatch.setattr(CpuSearcher, "__init__", lambda self, edges: made.append(edges) or start(self, edges))
+    graph, accelerator = skewed_graph(), Host()
+    accelerator.name = "second"
+    with fg.backend("hybrid", accelerator=accelerator, zero_copy=True) as device, Calls() as calls:
+        device.threshold = 1000
+        found = fg.algorithms.bfs(graph, 599, "top-down")
+    assert_right_search(found, graph, 599)
+    assert found.backends == ["second" if level.nodes + level.edges >= 1000 else "cpu" for level in found.trace]
+    assert set(found.backends) == {"cpu", "second"}
+    assert made == [fg.graph.internal.structure(graph)]
+    assert "cat" not in calls.names
+    with pytest.raises(ValueError, match="threshold must be"):
+        device.threshold = -1
+
+
+@pytest.mark.needs_c
+def test_a_simulated_device_can_be_a_member():
+    graph, x = random_graph(), randn(17, 3)
+    with fg.backend("piuma", cores=8) as piuma:
+        pass
+    with fg.backend("hybrid", accelerator=piuma, share=0.5):
+        torch.testing.assert_close(fg.spmm(graph, x), dense_spmm(graph, x))
+    assert piuma.report().breakdown["sparse"] > 0
 
 
 def test_a_maximum_of_rounded_messages_stays_on_one_device():

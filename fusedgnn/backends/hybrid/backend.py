@@ -8,21 +8,24 @@ import time
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fusedgnn.backends.hybrid.balance import STEPS, Balance, Split, Times, split_at
+from fusedgnn.backends.hybrid.balance import STEPS, Balance, Split, Times
 from fusedgnn.backends.hybrid.member import Member
+from fusedgnn.backends.hybrid.shared import SharedPass
 from fusedgnn.backends.hybrid.switching import Cost, SwitchingSearcher
 from fusedgnn.backends.log import Entry, record
 from fusedgnn.backends.passwise import run_passes
 from fusedgnn.backends.protocol import Backend, Job, Tensors
 from fusedgnn.backends.winners import GraphKind
-from fusedgnn.graph.structure import Structure
+from fusedgnn.graph.structure import HOST, Structure
+from fusedgnn.native import Unavailable
 from fusedgnn.program.expr import SIDES, Domain
 
 
@@ -44,6 +47,14 @@ class _Known:
     costs: dict[bool, list[Cost]] = field(default_factory=dict)
 
 
+class _Halves(NamedTuple):
+    """A split pass: each member's work, and what then gives the outputs."""
+
+    host: Callable[[], None]
+    accelerator: Callable[[], None]
+    join: Callable[[], list[Tensor]]
+
+
 class HybridBackend:
     name = "hybrid"
     differentiable = False
@@ -53,11 +64,23 @@ class HybridBackend:
             raise ValueError(f"share must be a number from 0 to 1, not {share!r}")
         self._members = (Member(host), Member(accelerator, zero_copy))
         self._fixed = None if share is None else round(share * STEPS)
+        self._threshold: float | None = None
         # By the kind of graph, so that mini-batches settle too.
         self._balances: dict[Hashable, tuple[str, Balance]] = {}
         self._graphs: weakref.WeakKeyDictionary[Structure, _Known] = weakref.WeakKeyDictionary()
         self._lock = threading.Lock()
         self._workers: dict[int, ThreadPoolExecutor] = {}  # by process, since a fork leaves the thread behind
+
+    @property
+    def threshold(self) -> float | None:
+        """The nodes and edges from which a search's level goes to the accelerator. None goes by measured costs."""
+        return self._threshold
+
+    @threshold.setter
+    def threshold(self, work: float | None) -> None:
+        if work is not None and not (isinstance(work, int | float) and work >= 0):
+            raise ValueError(f"threshold must be None or a number of at least 0, not {work!r}")
+        self._threshold = work
 
     def shares(self) -> list[Share]:
         """One for each pass that has been balanced, or is being."""
@@ -81,7 +104,8 @@ class HybridBackend:
         return outputs
 
     def searcher(self, structure: Structure) -> SwitchingSearcher:
-        return SwitchingSearcher(self._members, structure, self._graphs.setdefault(structure, _Known()).costs)
+        costs = self._graphs.setdefault(structure, _Known()).costs
+        return SwitchingSearcher(self._members, structure, costs, self._threshold)
 
     def _run_pass(self, op: str, log: list[Entry], side: Domain, job: Job, operands: list[Tensor]) -> Sequence[Tensor]:
         structure = job.structure
@@ -96,7 +120,7 @@ class HybridBackend:
         if not balance.settled:
             balance.observe(times)
             wanted = {each.point for _, each in self._balances.values()}
-            for known in self._graphs.values():  # a split is a copy of the graph
+            for known in self._graphs.values():  # a split holds the edges in an order of its own
                 known.splits = {key: split for key, split in known.splits.items() if key[1] in wanted}
         return outputs
 
@@ -114,44 +138,66 @@ class HybridBackend:
             outputs, seconds = member.timed(lambda: self._alone(member, job, operands, log), measuring)
             return outputs, Times(0, seconds, seconds) if point else Times(seconds, 0, seconds)
 
-        structure, home = job.structure, job.structure.device
-        splits = self._graphs.setdefault(structure, _Known()).splits
+        splits = self._graphs.setdefault(job.structure, _Known()).splits
         if (side, point) not in splits:
-            splits[side, point] = split_at(structure, side, point)
-        split = splits[side, point]
+            splits[side, point] = Split(job.structure, side, point)
+        start, halves = time.perf_counter(), None
+        if host.sharing and accelerator.sharing and job.structure.device == HOST and 0 not in job.extents:
+            with suppress(Unavailable):  # then each member falls back in its own way
+                halves = self._in_place(splits[side, point], side, job, operands, log)
+        ours, theirs, join = halves or self._on_copies(splits[side, point], side, job, operands, log)
+        # Everything that touches a GPU stays on the caller's thread, whose stream is the current one.
+        worker = self._workers.get(os.getpid()) or self._workers.setdefault(os.getpid(), ThreadPoolExecutor(1))
+        pending = worker.submit(_with_threads, torch.get_num_threads(), host.timed, ours, measuring)
+        try:
+            _, their_seconds = accelerator.timed(theirs, measuring)
+        finally:
+            _, our_seconds = pending.result()
+        outputs, simulated = join(), host.simulated or accelerator.simulated
+        total = max(our_seconds, their_seconds) if simulated else time.perf_counter() - start
+        return outputs, Times(our_seconds, their_seconds, total)
+
+    def _in_place(self, split: Split, side: Domain, job: Job, operands: list[Tensor], log: list[Entry]) -> _Halves:
+        shared = SharedPass(side, job, operands)
+        layouts = split.layouts(job.structure, shared.step.needs_edge_ids)
+        log.append(Entry(job.program.name, self.name, True, "", shared.step.target.name, shared.kernel.tier))
+
+        def run(i: int) -> None:
+            shared.run(i, layouts[i])
+            if sharing := self._members[i].sharing:
+                sharing.ran_rows(layouts[i])
+
+        return _Halves(partial(run, 0), partial(run, 1), shared.results)
+
+    def _on_copies(self, split: Split, side: Domain, job: Job, operands: list[Tensor], log: list[Entry]) -> _Halves:
+        parts, home = split.excerpts(job.structure), job.structure.device
         rows = [
             part.derived(("rows", home), partial(torch.as_tensor, ids, device=home))
-            for ids, part in zip(split.rows, split.parts, strict=True)
+            for ids, part in zip(split.rows, parts, strict=True)
         ]
+        results: dict[int, Sequence[Tensor]] = {}
 
         def take(i: int) -> tuple[Job, Tensors]:
             pairs = zip(job.program.operands, operands, strict=True)
             own = [tensor.index_select(0, rows[i]) if value.domain is side else tensor for value, tensor in pairs]
-            return self._members[i].take(job._replace(structure=split.parts[i]), own)
+            return self._members[i].take(job._replace(structure=parts[i]), own)
 
-        start = time.perf_counter()
-        # Everything that touches a GPU stays on the caller's thread, whose stream is the current one.
-        for_host = take(0)
-        worker = self._workers.get(os.getpid()) or self._workers.setdefault(os.getpid(), ThreadPoolExecutor(1))
-        pending = worker.submit(
-            _with_threads, torch.get_num_threads(), host.timed, partial(host.run, *for_host), measuring
-        )
-        try:
-            (theirs, their_log), their_seconds = accelerator.timed(lambda: accelerator.run(*take(1)), measuring)
-        finally:
-            (ours, our_log), our_seconds = pending.result()
-        log += our_log + their_log
-        outputs = []
-        for value, *parts in zip(job.program.outputs, ours, theirs, strict=True):
-            first, second = (part.to(home) for part in parts)
-            if value.domain is side:
-                whole = first.new_empty(structure.count(side), *first.shape[1:])
-                outputs.append(whole.index_copy_(0, rows[0], first).index_copy_(0, rows[1], second))
-            else:
-                outputs.append(first.add_(second))
-        simulated = host.simulated or accelerator.simulated
-        total = max(our_seconds, their_seconds) if simulated else time.perf_counter() - start
-        return outputs, Times(our_seconds, their_seconds, total)
+        def run(i: int, taken: tuple[Job, Tensors]) -> None:
+            results[i], entries = self._members[i].run(*taken)
+            log.extend(entries)
+
+        def join() -> list[Tensor]:
+            outputs = []
+            for value, *halves in zip(job.program.outputs, results[0], results[1], strict=True):
+                first, second = (half.to(home) for half in halves)
+                if value.domain is side:
+                    whole = first.new_empty(job.structure.count(side), *first.shape[1:])
+                    outputs.append(whole.index_copy_(0, rows[0], first).index_copy_(0, rows[1], second))
+                else:
+                    outputs.append(first.add_(second))
+            return outputs
+
+        return _Halves(partial(run, 0, take(0)), lambda: run(1, take(1)), join)
 
 
 def _with_threads(threads: int, function: Callable[..., Any], *arguments: Any) -> Any:

@@ -4,7 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fusedgnn.backends.hybrid.shared import divided
 from fusedgnn.graph.excerpt import Excerpt, rows_of
+from fusedgnn.graph.layout import Layout
 from fusedgnn.graph.structure import HOST, Structure
 
 STEPS = 256  # a point is the accelerator's share of the work, in this many parts
@@ -48,19 +50,31 @@ class Balance:
             self.settled = True
 
 
-class Split(NamedTuple):
-    """The host's rows and edges, then the accelerator's."""
+class Split:
+    """The host's rows of a graph, then the accelerator's, which takes them from the lowest degree up.
 
-    rows: tuple[np.ndarray, ...]
-    parts: tuple[Excerpt, ...]
+    A row's work is its edges, plus one. A split is kept while its graph lives, so it does not refer to it.
+    """
 
+    def __init__(self, structure: Structure, side: str, point: int) -> None:
+        ends = structure.list_edges(HOST)
+        near = ends.target if side == "target" else ends.source
+        degrees = np.bincount(near.numpy(), minlength=structure.count(side))
+        order = np.argsort(degrees, kind="stable")
+        work = np.cumsum(degrees[order] + 1)
+        cut = int(np.searchsorted(work, work[-1] * point / STEPS, side="right"))
+        self.side, self.rows = side, (np.sort(order[cut:]), np.sort(order[:cut]))
+        self._excerpts: list[Excerpt] = []
+        self._layouts: list[Layout] = []
 
-def split_at(structure: Structure, side: str, point: int) -> Split:
-    """The accelerator takes rows from the lowest degree up. A row's work is its edges, plus one."""
-    ends = structure.list_edges(HOST)
-    degrees = np.bincount((ends.target if side == "target" else ends.source).numpy(), minlength=structure.count(side))
-    order = np.argsort(degrees, kind="stable")
-    work = np.cumsum(degrees[order] + 1)
-    cut = int(np.searchsorted(work, work[-1] * point / STEPS, side="right"))
-    rows = np.sort(order[cut:]), np.sort(order[:cut])
-    return Split(rows, tuple(rows_of(structure, side, each) for each in rows))
+    def excerpts(self, structure: Structure) -> list[Excerpt]:
+        """For members that are given copies of their rows."""
+        if not self._excerpts:
+            self._excerpts = [rows_of(structure, self.side, rows) for rows in self.rows]
+        return self._excerpts
+
+    def layouts(self, structure: Structure, edge_ids: bool) -> list[Layout]:
+        """For members that work in place."""
+        if not self._layouts or (edge_ids and not self._layouts[0].knows_edge_ids):
+            self._layouts = divided(structure.layout(self.side, edge_ids), self.rows, edge_ids)
+        return self._layouts

@@ -7,22 +7,44 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from fusedgnn.backends.cpu import CpuBackend
 from fusedgnn.backends.cuda.runtime import wait_for
 from fusedgnn.backends.log import Entry, withheld
 from fusedgnn.backends.protocol import Backend, Job, Tensors
+from fusedgnn.backends.search import Frontier
+from fusedgnn.graph.layout import Layout
 from fusedgnn.graph.structure import HOST, Structure
 
 T = TypeVar("T")
+_C_KERNELS = CpuBackend.run
+
+
+class SharesMemory:
+    """A back end for which the hybrid runs the CPU's kernels in place. One that models its time is told the work."""
+
+    def ran_rows(self, layout: Layout) -> None:
+        """Its part of a pass."""
+
+    def ran_level(self, frontier: Frontier) -> None:
+        """A level of a search."""
 
 
 class Member:
     def __init__(self, backend: Backend, zero_copy: bool = False) -> None:
         self.backend = backend
-        self.device: torch.device = getattr(backend, "device", HOST)
+        device = getattr(backend, "device", None)  # a simulator's describes what it simulates
+        self.device = device if isinstance(device, torch.device) else HOST
         self.zero_copy = zero_copy
         self.simulated = hasattr(backend, "report")
+        self.sharing: SharesMemory | None = None
+        if isinstance(backend, SharesMemory):
+            self.sharing = backend
+        elif getattr(backend.run, "__func__", None) is _C_KERNELS:
+            self.sharing = SharesMemory()
 
     def structure(self, structure: Structure) -> Structure:
+        if self.sharing:  # `zero_copy` would make a second copy of edges that it reads in place
+            return structure.on(HOST)
         return structure.on(self.device, self.zero_copy or (structure.zero_copy and structure.device == self.device))
 
     def take(self, job: Job, operands: Tensors) -> tuple[Job, list[Tensor | None]]:

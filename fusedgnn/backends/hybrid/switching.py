@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from fusedgnn.backends.cpu.search import CpuSearcher
 from fusedgnn.backends.hybrid.member import Member
 from fusedgnn.backends.search import Frontier, bottom_up_work, out_degrees
 from fusedgnn.graph.structure import Structure
@@ -27,16 +29,20 @@ class _Seat:
 
     def __init__(self, member: Member, structure: Structure) -> None:
         backend: Any = member.backend
-        if not hasattr(backend, "searcher"):
+        if not (member.sharing or hasattr(backend, "searcher")):
             raise ValueError(f"the {backend.name} back end cannot search, so a hybrid of it cannot either")
-        self.member, self.searcher = member, backend.searcher(member.structure(structure))
+        self.device = member.device
+        self.searcher = (CpuSearcher if member.sharing else backend.searcher)(member.structure(structure))
         self.unheard: list[Tensor] = []
 
-    def expand(self, frontier: Frontier) -> tuple[Tensor, Tensor]:
-        home, there = frontier.nodes.device, self.member.device
-        self.searcher.visit(torch.cat(self.unheard).to(there))
+    def expand(self, member: Member, frontier: Frontier) -> tuple[Tensor, Tensor]:
+        home, there = frontier.nodes.device, self.device
+        self.searcher.visit((self.unheard[0] if len(self.unheard) == 1 else torch.cat(self.unheard)).to(there))
         self.unheard.clear()
-        nodes, parents = self.searcher.expand(frontier._replace(nodes=frontier.nodes.to(there)))
+        level = frontier._replace(nodes=frontier.nodes.to(there))
+        nodes, parents = self.searcher.expand(level)
+        if member.sharing:
+            member.sharing.ran_level(level)
         return nodes.to(home), parents.to(home)
 
 
@@ -56,7 +62,7 @@ def measure(member: Member, structure: Structure, bottom_up: bool) -> Cost:
             seat.searcher.visit(reached.to(member.device))
             seat.unheard.append(nodes)
             level = Frontier(nodes, edges, bottom_up, work)
-            times.append(member.timed(lambda seat=seat, level=level: seat.expand(level))[1])  # type: ignore[misc]
+            times.append(member.timed(partial(seat.expand, member, level))[1])
         samples.append((work, min(times)))
     (much, slow), (little, quick) = samples
     per_work = max(slow - quick, 0) / max(much - little, 1)
@@ -71,10 +77,14 @@ def _cost(member: Member, structure: Structure, bottom_up: bool) -> Cost:
 
 
 class SwitchingSearcher:
-    def __init__(self, members: Sequence[Member], structure: Structure, costs: dict[bool, list[Cost]]) -> None:
-        """`costs` are each member's for each direction. Those that are missing get measured, and added."""
-        self.structure, self.costs = structure, costs
-        self.seats = [_Seat(member, structure) for member in members]
+    def __init__(
+        self, members: Sequence[Member], structure: Structure, costs: dict[bool, list[Cost]], threshold: float | None
+    ) -> None:
+        """`costs` are each member's for each direction. Without a `threshold`, missing ones get measured and added."""
+        self.members, self.structure, self.costs, self.threshold = members, structure, costs, threshold
+        # Members that share memory share the search's state too, so a switch hands nothing over.
+        shared = all(member.sharing for member in members)
+        self.seats = [_Seat(member, structure) for member in members[: 1 if shared else None]]
         self.backends: list[str] = []  # that ran each level
 
     def visit(self, nodes: Tensor) -> None:
@@ -82,10 +92,13 @@ class SwitchingSearcher:
             seat.unheard.append(nodes)
 
     def expand(self, frontier: Frontier) -> tuple[Tensor, Tensor]:
+        turn = self._cheaper(frontier) if self.threshold is None else int(frontier.work >= self.threshold)
+        self.backends.append(self.members[turn].backend.name)
+        return self.seats[turn % len(self.seats)].expand(self.members[turn], frontier)
+
+    def _cheaper(self, frontier: Frontier) -> int:
         direction = frontier.bottom_up
         if direction not in self.costs:
-            self.costs[direction] = [_cost(seat.member, self.structure, direction) for seat in self.seats]
+            self.costs[direction] = [_cost(member, self.structure, direction) for member in self.members]
         seconds = [cost.fixed + cost.per_work * frontier.work for cost in self.costs[direction]]
-        seat = self.seats[seconds.index(min(seconds))]
-        self.backends.append(seat.member.backend.name)
-        return seat.expand(frontier)
+        return seconds.index(min(seconds))
