@@ -13,19 +13,23 @@ from fusedgnn.backends import pool
 from fusedgnn.native.process import after_fork
 from fusedgnn.streaming import pages
 from fusedgnn.streaming.pipeline import Pipeline, Saved
+from fusedgnn.streaming.planning import Planner
 from fusedgnn.streaming.scratch import Folder, disk_folder
 from fusedgnn.streaming.sizes import parse_size
 from fusedgnn.streaming.stores import DiskStore, PinnedStore, Store
 
+MERGES = ("none", "size", "profile")
 _SMALLEST = 1024  # bytes; the record of a smaller storage would outweigh it
 
 # A model's next step finds its file again, with the pages still cached.
 _stores: weakref.WeakKeyDictionary[Module, dict[Path | torch.device, Store]] = weakref.WeakKeyDictionary()
+_planners: weakref.WeakKeyDictionary[Module, dict[tuple[Store, int], Planner]] = weakref.WeakKeyDictionary()
+after_fork(_planners.clear)
 after_fork(_stores.clear)
 
 
 @contextmanager
-def offload(model: Module, budget: int | str, *, folder: Folder = None) -> Iterator[None]:
+def offload(model: Module, budget: int | str, *, folder: Folder = None, merge: str = "size") -> Iterator[None]:
     """Keep a training step's rise in memory within `budget`, by moving the activations that this block saves.
 
     They go to disk from the CPU, or to pinned host memory from a GPU, and come back just before they are needed.
@@ -37,6 +41,8 @@ def offload(model: Module, budget: int | str, *, folder: Folder = None) -> Itera
             it. If one layer needs more than that, a warning says how much.
         folder: For the spill file, which has no name and goes with the model or the process. The default is the first
             temporary folder that is on a disk.
+        merge: Which activations travel together. "size" joins small ones, and "none" moves each alone. "profile" times
+            the model's first three steps at this budget, and from then on uses the stages that should wait least.
 
     Raises:
         BudgetError: When the forward pass is over, if the budget cannot hold its largest activation twice.
@@ -44,6 +50,8 @@ def offload(model: Module, budget: int | str, *, folder: Folder = None) -> Itera
     """
     if not isinstance(model, Module):
         raise ValueError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    if merge not in MERGES:
+        raise ValueError(f"merge must be one of {', '.join(MERGES)}, not {merge!r}")
     size = parse_size(budget)
     devices = {parameter.device for parameter in model.parameters()}
     disk = disk_folder(folder) if not devices or torch.device("cpu") in devices else None
@@ -51,16 +59,24 @@ def offload(model: Module, budget: int | str, *, folder: Folder = None) -> Itera
     pool.empty_cache()
     levels = {device: _in_use(device) for device in devices}
 
+    def start(device: torch.device) -> Pipeline:
+        store = _store(model, disk if disk and device.type == "cpu" else device)
+        level = levels.get(device, _in_use(device))
+
+        def rise() -> int:
+            return _in_use(device) - level
+
+        if merge == "profile":
+            planner = _planners.setdefault(model, {}).setdefault((store, size), Planner(device))
+            return planner.pipeline(store, size, rise)
+        return Pipeline(store, size, rise, merges=merge == "size")
+
     def pack(tensor: Tensor) -> Saved:
         device = tensor.device
         if not _can_move(tensor) or (devices and device not in devices):
             return Saved(tensor)
         if device not in pipelines:
-            store, level = (
-                _store(model, disk if disk and tensor.is_cpu else device),
-                levels.get(device, _in_use(device)),
-            )
-            pipelines[device] = Pipeline(store, size, lambda: _in_use(device) - level)
+            pipelines[device] = start(device)
             pool.suspend_for(pipelines[device])
         return pipelines[device].pack(tensor)
 

@@ -44,10 +44,10 @@ class Saved:
         return self._alias
 
 
-class _View(Saved):
+class View(Saved):
     """A saved tensor that does not itself keep its storage alive."""
 
-    def __init__(self, tensor: Tensor, activation: _Activation, pipeline: Pipeline, position: int) -> None:
+    def __init__(self, tensor: Tensor, activation: Activation, pipeline: Pipeline, position: int) -> None:
         super().__init__(tensor)
         self._alias.data = tensor.new_empty(0)
         self._place = (tensor.storage_offset(), tensor.shape, tensor.stride())
@@ -60,13 +60,14 @@ class _View(Saved):
         return tensor
 
 
-class _Activation:
+class Activation:
     """A saved storage: in memory, or at an index of a stage."""
 
-    def __init__(self, storage: UntypedStorage) -> None:
+    def __init__(self, storage: UntypedStorage, number: int) -> None:
+        self.number = number  # in the order of saving
         self.storage: UntypedStorage | None = storage
         self.size = storage.nbytes()
-        self.stage: _Stage | None = None
+        self.stage: Stage | None = None
         self.index = 0
         self.versions: set[int] = set()  # at which it was saved
 
@@ -74,7 +75,7 @@ class _Activation:
         return self.storage is not None and torch._C._storage_Use_Count(self.storage._cdata) == 1
 
 
-class _Stage:
+class Stage:
     """Activations that travel together."""
 
     def __init__(self, written: Transfer, size: int) -> None:
@@ -84,22 +85,23 @@ class _Stage:
 
 
 class Pipeline:
-    def __init__(self, store: Store, budget: int, rise: Callable[[], int]) -> None:
+    def __init__(self, store: Store, budget: int, rise: Callable[[], int], merges: bool = True) -> None:
         """`rise` tells by how many bytes the device's memory in use has grown since the step began."""
         self._store, self._budget, self._rise = store, budget, rise
         self._working = 0  # the most that was seen in use beside the activations that could move
-        self._merge = min(budget // 4, _LARGEST_MERGE)
+        self._merge = min(budget // 4, _LARGEST_MERGE) if merges else 0
+        self._count = 0  # of activations
         self._largest = 0  # of the activations that were idle
         self._unsurveyed = 0  # bytes saved since the last look at them all
         self._is_settled = True
         self._positions = count()
         self._lock = threading.RLock()
         # Autograd owns all of this: what it lets go of is gone. Each is in order of age.
-        self._views: weakref.WeakValueDictionary[int, _View] = weakref.WeakValueDictionary()
-        self._resident: weakref.WeakKeyDictionary[_Activation, None] = weakref.WeakKeyDictionary()
-        self._loaded: weakref.WeakKeyDictionary[_Stage, None] = weakref.WeakKeyDictionary()
-        self._known: weakref.WeakKeyDictionary[UntypedStorage, weakref.ref[_Activation]] = weakref.WeakKeyDictionary()
-        self._writing: list[_Stage] = []
+        self._views: weakref.WeakValueDictionary[int, View] = weakref.WeakValueDictionary()
+        self._resident: weakref.WeakKeyDictionary[Activation, None] = weakref.WeakKeyDictionary()
+        self._loaded: weakref.WeakKeyDictionary[Stage, None] = weakref.WeakKeyDictionary()
+        self._known: weakref.WeakKeyDictionary[UntypedStorage, weakref.ref[Activation]] = weakref.WeakKeyDictionary()
+        self._writing: list[Stage] = []
 
     def pack(self, tensor: Tensor) -> Saved:
         with self._lock:
@@ -109,17 +111,17 @@ class Pipeline:
             if activation is None or (activation.stage and tensor._version not in activation.versions):
                 if not storage.resizable():  # its memory is NumPy's, or a file's
                     return Saved(tensor)
-                activation = _Activation(storage)
+                activation, self._count = Activation(storage, self._count), self._count + 1
                 self._known[storage], self._resident[activation] = weakref.ref(activation), None
                 self._unsurveyed += activation.size
             activation.versions.add(tensor._version)
-            view = _View(tensor, activation, self, next(self._positions))
+            view = View(tensor, activation, self, next(self._positions))
             self._views[view.position], self._is_settled = view, False
             if self._unsurveyed > self._merge // 4:
-                self._make_room(self._stage_size())
+                self._make_room(self._headroom())
             return view
 
-    def fetch(self, view: _View) -> UntypedStorage:
+    def fetch(self, view: View) -> UntypedStorage:
         with self._lock:
             self.settle()
             activation = view.activation
@@ -162,7 +164,14 @@ class Pipeline:
     def _stage_size(self) -> int:
         return max(self._largest, self._merge)
 
-    def _prefetch(self, view: _View) -> None:
+    def _headroom(self) -> int:
+        """What the forward pass keeps free, so that a stage is on its way out before its room is needed."""
+        return self._stage_size()
+
+    def _surveyed(self, idle: list[Activation]) -> None:
+        """A subclass may write some of these, oldest first, and take them off the list."""
+
+    def _prefetch(self, view: View) -> None:
         """Start on the stage that the backward pass will want next, if it is no more than a stage away."""
         current, distance = view.activation, 0
         for position in range(view.position - 1, view.position - 1 - _LOOK_AHEAD, -1):
@@ -177,7 +186,7 @@ class Pipeline:
             if distance > self._stage_size():
                 return
 
-    def _load(self, stage: _Stage, keep: _Stage | None = None) -> Transfer:
+    def _load(self, stage: Stage, keep: Stage | None = None) -> Transfer:
         if stage.loaded is None:
             self._make_room(stage.size, keep, at_once=True)
             stage.loaded = self._store.read(stage.written.result())
@@ -185,40 +194,41 @@ class Pipeline:
         self._loaded[stage] = None
         return stage.loaded
 
-    def _make_room(self, room: int, keep: _Stage | None = None, at_once: bool = False) -> None:
+    def _make_room(self, room: int, keep: Stage | None = None, at_once: bool = False) -> None:
         """Start freeing `room` bytes of the budget. Wait for that if `at_once`, and else only while over budget."""
         self._unsurveyed = 0
         while self._writing and self._writing[0].written.done():
             self._finish_write()
         idle = [activation for activation in self._resident if activation.is_idle()]
         self._largest = max([self._largest, *(activation.size for activation in idle)])
-        held = sum(activation.size for activation in idle) + sum(stage.size for stage in self._loaded)
         moving = sum(activation.size for activation in idle) + sum(stage.size for stage in self._writing)
         if not self._is_settled:
             self._working = max(self._working, self._rise() - moving)
+        self._surveyed(idle)
         allowance = self._allowance()
+        held = sum(activation.size for activation in idle) + sum(stage.size for stage in self._loaded)
         for stage in list(self._loaded):  # these have a copy in the store already
             if held + room > allowance and stage is not keep:
                 del self._loaded[stage]
                 stage.loaded, held = None, held - stage.size
         while idle and held + room > allowance:
-            held -= self._write_oldest(idle)
+            held -= self._write_oldest(idle, self._merge).size
         limit = allowance - held - room * at_once
         while self._writing and sum(stage.size for stage in self._writing) > limit:
             self._finish_write()
 
-    def _write_oldest(self, idle: list[_Activation]) -> int:
+    def _write_oldest(self, idle: list[Activation], limit: int) -> Stage:
         members = [idle.pop(0)]
         size = members[0].size
-        while idle and size + idle[0].size <= self._merge:
+        while idle and size + idle[0].size <= limit:
             members.append(idle.pop(0))
             size += members[-1].size
-        stage = _Stage(self._store.write([_as_bytes(member.storage) for member in members]), size)
+        stage = Stage(self._store.write([_as_bytes(member.storage) for member in members]), size)
         self._writing.append(stage)
         for index, member in enumerate(members):
             member.index, member.stage, member.storage = index, stage, None
             del self._resident[member]
-        return size
+        return stage
 
     def _finish_write(self) -> None:
         self._writing.pop(0).written.result()

@@ -45,9 +45,9 @@ def perceptron(layers=8):
     return model, torch.randn(ROWS, WIDTH)
 
 
-def assert_same_gradients(model, run, budget=2 * ACTIVATION):
+def assert_same_gradients(model, run, budget=2 * ACTIVATION, merge="size"):
     results = []
-    for context in (nullcontext(), offload(model, budget)):
+    for context in (nullcontext(), offload(model, budget, merge=merge)):
         torch.manual_seed(1)
         model.zero_grad()
         with context:
@@ -121,6 +121,8 @@ def test_ways_of_using_autograd(use, traffic):
     model, x = perceptron()
     assert_same_gradients(model, lambda: use(model, x), 4 * ACTIVATION)
     assert written(traffic)
+    for _ in range(5):  # timed, then planned
+        assert_same_gradients(model, lambda: use(model, x), 4 * ACTIVATION, "profile")
 
 
 def test_a_cell_that_changes_parts_of_a_saved_storage_behind_autograds_back(traffic):
