@@ -16,9 +16,10 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from fusedgnn.backends.cuda.runtime import wait_for
+from fusedgnn.streaming import pages
 from fusedgnn.streaming.merging import Layer, Link, merge
 from fusedgnn.streaming.pipeline import Activation, Pipeline, Saved, Stage, View
-from fusedgnn.streaming.stores import Store
+from fusedgnn.streaming.stores import DiskStore, Store
 
 TIMED_STEPS = 3  # the first also builds layouts and kernels
 _PROBES = (4 << 10, 16 << 20)  # bytes: a transfer that is all latency, and one that has next to none
@@ -154,11 +155,19 @@ class _Planned(Pipeline):
     def fetch(self, view: View) -> UntypedStorage:
         self.settle()
         self._is_forward = False
+        self._trim()
         return super().fetch(view)
+
+    def _trim(self) -> None:
+        """A store hands freed memory back after each transfer, which is too seldom when stages are long."""
+        mapped = sum(stage.size for stage in self._loaded)
+        if isinstance(self._store, DiskStore) and self._rise() + mapped + self._largest > self._budget:
+            pages.trim_heap()
 
     def _surveyed(self, idle: list[Activation]) -> None:
         if not self._is_forward:
             return
+        self._trim()
         self._step.count = self._count
         self._complete = max([self._complete, *(bisect_right(self._ends, each.number + 1) for each in idle[-1:])])
         due = [each for each in idle if self._place(each) < min(self._complete, len(self._ends) - 2)]

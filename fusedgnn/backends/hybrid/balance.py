@@ -50,20 +50,21 @@ class Balance:
             self.settled = True
 
 
-class Split:
-    """The host's rows of a graph, then the accelerator's, which takes them from the lowest degree up.
+def lowest_rows(degrees: np.ndarray, point: int) -> tuple[np.ndarray, np.ndarray]:
+    """The host's rows, then the accelerator's, from the lowest degree up. A row's work is its edges, plus one."""
+    order = np.argsort(degrees, kind="stable")
+    work = np.cumsum(degrees[order] + 1)
+    cut = int(np.searchsorted(work, work[-1] * point / STEPS, side="right"))
+    return np.sort(order[cut:]), np.sort(order[:cut])
 
-    A row's work is its edges, plus one. A split is kept while its graph lives, so it does not refer to it.
-    """
+
+class Split:
+    """A graph's rows at one point. It is kept while the graph lives, so it does not refer to it."""
 
     def __init__(self, structure: Structure, side: str, point: int) -> None:
         ends = structure.list_edges(HOST)
         near = ends.target if side == "target" else ends.source
-        degrees = np.bincount(near.numpy(), minlength=structure.count(side))
-        order = np.argsort(degrees, kind="stable")
-        work = np.cumsum(degrees[order] + 1)
-        cut = int(np.searchsorted(work, work[-1] * point / STEPS, side="right"))
-        self.side, self.rows = side, (np.sort(order[cut:]), np.sort(order[:cut]))
+        self.side, self.rows = side, lowest_rows(np.bincount(near.numpy(), minlength=structure.count(side)), point)
         self._excerpts: list[Excerpt] = []
         self._layouts: list[Layout] = []
 
