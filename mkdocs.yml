@@ -42,6 +42,7 @@ nav:
       - piuma.md
       - ipu.md
       - profiling.md
+  - papers.md
   - Speed:
       - performance.md
       - tuning.md

@@ -1,4 +1,4 @@
-"""Which saved activations travel together, chosen from their measured times.
+"""Which saved activations travel together, chosen from their measured times (after Zhu et al., 2017).
 
 There are two buffers. While one stage computes, the stage before it is written out, or in the backward pass read
 back, and the computation waits for whatever is left of that transfer. So a quick layer is best merged with slow ones.

@@ -42,9 +42,9 @@ def run(setup: Setup) -> Study:
     parameters.append(("CPU", "How much slower an edge is in BFS", f"{alone.slowdown:.1f}x", "calibrated"))
     tables["The model"] = table(("Processor", "Parameter", "Value", "Standing"), parameters, text_columns=4)
     basis = (
-        "**The findings' times are modelled, not measured**, for the paper's CPU, integrated GPU (iGPU) and discrete GPU "
-        "(dGPU). The searches and the ranks are really computed, and the model charges for the nodes and edges that "
-        f"each processor gets. The graphs are the paper's, {copies} times smaller, with the work scaled back up. "
+        "**The findings' times are modelled, not measured**, for the paper's CPU, integrated GPU (iGPU) and discrete "
+        "GPU (dGPU). The searches and the ranks are really computed, and the model charges for the nodes and edges "
+        f"that each processor gets. The graphs are the paper's, {copies} times smaller, with the work scaled back up. "
         f"Searches are top-down, and PageRank has {ITERATIONS} iterations. {RULE}"
     )
     return Study(basis, [*findings.single_devices(alone), *findings.hybrids(swept)], tables)

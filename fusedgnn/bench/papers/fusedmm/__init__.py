@@ -32,6 +32,7 @@ def _generated(graphs: dict[str, tuple[int, int]], quick: bool) -> list[Workload
 
 def run(setup: Setup) -> Study:
     works = list(map(Workload.load, setup.data)) or _generated(_KERNEL_GRAPHS, setup.quick)
+    works = list(map(rivals.in_row_order, works))
     widths, budget, epochs = (WIDTHS[:2], 0.0, 1) if setup.quick else (WIDTHS, 0.3, 20)
     cells, most = list(table_cells(works, widths, budget)), torch.get_num_threads()
 
@@ -62,11 +63,12 @@ def _basis(works: Sequence[Workload], rival: str) -> str:
     graphs = "; ".join(f"{work.name}, {work.num_nodes:,} nodes and {work.num_edges:,} edges" for work in works)
     unfused = "torch's SDDMM and SpMM, or its gather and scatter for the layout, whose messages are vectors"
     if rival == DGL:
-        unfused = f"DGL {rivals.dgl().__version__} (without libxsmm on matrices over {rivals.DENSE:.0%} full). Beside it are {unfused}"
+        caveat = f"without libxsmm on matrices over {rivals.DENSE:.0%} full"
+        unfused = f"DGL {rivals.dgl().__version__} ({caveat}). Beside it are {unfused}"
     return (
-        f"**Measured** on {native.machine().cpu} with {torch.get_num_threads()} threads, as medians of calls in turn, after "
-        f"the results have agreed. The graphs are: {graphs}. The unfused rival of the findings is {unfused}. A gain holds "
-        f"if it is no less than the paper's divided by {MARGIN}."
+        f"**Measured** on {native.machine().cpu} with {torch.get_num_threads()} threads, as medians of calls in turn, "
+        f"after the results have agreed. The graphs are: {graphs}. The unfused rival of the findings is {unfused}. A "
+        f"gain holds if it is no less than the paper's divided by {MARGIN}."
     )
 
 

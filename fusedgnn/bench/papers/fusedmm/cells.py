@@ -18,7 +18,7 @@ from fusedgnn.bench.timing import interleave
 from fusedgnn.bench.workload import Workload
 
 WIDTHS = (32, 64, 128, 256, 512)
-MOST_MESSAGES = 1 << 29  # bytes of one tensor of messages; a rival that would store more is left out, to save time
+MOST_MESSAGES = 1 << 30  # bytes of one tensor of messages; a rival that would store more is left out, to save time
 
 
 @dataclass

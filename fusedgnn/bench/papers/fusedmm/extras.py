@@ -21,7 +21,9 @@ REUSES = 4
 
 
 def _torch_pull(edges: Tensor, rows: int, nodes: int) -> Callable[[Tensor, Tensor], Tensor]:
-    ones = torch.sparse_coo_tensor(edges.flip(0), torch.ones(edges.shape[1]), (rows, nodes)).to_sparse_csr()
+    ones = torch.sparse_coo_tensor(
+        edges.flip(0), torch.ones(edges.shape[1]), (rows, nodes), check_invariants=True
+    ).to_sparse_csr()
 
     def pull(own: Tensor, vectors: Tensor) -> Tensor:
         scores = torch.sparse.sampled_addmm(ones, own, vectors.T, beta=0)

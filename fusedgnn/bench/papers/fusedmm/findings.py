@@ -96,9 +96,9 @@ class Results:
         rises = [row[-1].speedup(rival) > row[0].speedup(rival) for row in rows]
         yield Finding.tested(
             "Kernel time",
-            "The gain rises with the width (here: in 7 of 9 rows, as in its table)",
+            "The gain rises with the width (here: in 8 of 9 rows, as in its table)",
             f"In {sum(rises)} of {len(rises)} rows",
-            9 * sum(rises) >= 7 * len(rises),
+            9 * sum(rises) >= 8 * len(rises),
             "Narrow features fit the caches, where ours is fastest; at large widths both wait for memory.",
         )
         at_128 = [cell.speedup(rival) for cell in cells if cell.width == WIDTH] or gains
@@ -144,7 +144,7 @@ class Results:
             claims[1],
             f"Extrapolated: {', '.join(failures) or 'none'}",
             set(failures) == _PAPERS_FAILURES,
-            f"The rival here holds {per_value[-1] / 4:.1f} tensors of messages at once; the paper's failures imply 2 or more.",
+            f"The rival here holds {per_value[-1] / 4:.1f} tensors of messages; the paper's failures imply about 2.",
         )
         yield Finding.untestable(
             "Memory",

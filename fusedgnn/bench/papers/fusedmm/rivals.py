@@ -32,10 +32,14 @@ def dgl() -> Any:
     return import_module("dgl")
 
 
+def in_row_order(work: Workload) -> Workload:
+    """As in the paper's CSR, so that no library looks up where an edge's value is."""
+    return Workload(work.name, work.edge_index[:, work.csr.order], work.num_nodes)
+
+
 def dgl_graph(work: Workload) -> Any:
-    """With its edges in the order of the rows, which spares DGL a look-up for each."""
     dgl().use_libxsmm(work.num_edges < DENSE * work.num_nodes**2)
-    return dgl().graph(tuple(work.edge_index[:, work.csr.order]), num_nodes=work.num_nodes, idtype=torch.int32)
+    return dgl().graph(tuple(work.edge_index), num_nodes=work.num_nodes, idtype=torch.int32)
 
 
 def _portable(call: Call) -> Tensor:
@@ -54,14 +58,14 @@ def _by_dgl(kernel: str, graph: Any, x: Tensor, y: Tensor | None = None, weight:
 
 
 def calls(kernel: str, width: int, work: Workload, graph: Any) -> dict[str, Call]:
-    """All that can be built ahead has been. `graph` is DGL's, or None. Names that start with "torch" are its routes."""
+    """On a graph `in_row_order`; `graph` is DGL's form of it, or None. Names that start with "torch" are its routes."""
     name, weighted = SPECS[kernel]
     op, random = operations.OPERATIONS[name](Spec(name, width, weighted=weighted)), torch.Generator().manual_seed(0)
     counts = {"node": work.num_nodes, "edge": work.num_edges}
     inputs = {
         key: op.scale * torch.randn(counts[kind], *item, generator=random) for key, (kind, item) in op.inputs.items()
     }
-    constant = {key: inputs[key][work.csr.order] for key in op.constant if key in inputs}
+    constant = {key: inputs[key] for key in op.constant if key in inputs}
     others = {key: tensor for key, tensor in inputs.items() if key not in constant}
 
     ours = partial(op.fused, work.graph, **inputs)

@@ -1,4 +1,4 @@
-"""A software pipeline for training, and two techniques for breadth-first search, on GPUs with high-bandwidth memory."""
+"""Zhu et al., "Performance Evaluation and Optimization of HBM-Enabled GPU for Data-Intensive Applications" (2017)."""
 
 from collections.abc import Iterator
 from statistics import geometric_mean
@@ -55,12 +55,12 @@ def run(setup: Setup) -> Study:
         f"{budgets.peak / 2**20:.0f} MiB. The gradients are bit-equal"
     )
     basis = (
-        f"**Training is measured** on {native.machine().cpu} with {torch.get_num_threads()} threads. Its memory stands "
-        "for the GPU's, and a spill file in the page cache for the host's. Single layers are AlexNet's; whole steps are "
-        f"of a GCN with {layers} layers of widths {', '.join(map(str, WIDTHS))} in turn, on {work.name}. **Search times "
-        f"are modelled**, with nothing fitted, from the edges that each level reads on "
-        f"{' and '.join(each.name for each in searched)}. The model is the APU paper's, with 64 units, 512 GB/s and 2 MiB "
-        f"of cache for the Fury X, and an assumed 28 units and 160 GB/s for the W7100. {RULE}"
+        f"**Training is measured** on {native.machine().cpu} with {torch.get_num_threads()} threads. Its memory "
+        "stands for the GPU's, and a spill file in the page cache for the host's. Single layers are AlexNet's; whole "
+        f"steps are of a GCN with {layers} layers of widths {', '.join(map(str, WIDTHS))} in turn, on {work.name}. "
+        "**Search times are modelled**, with nothing fitted, from the edges that each level reads on "
+        f"{' and '.join(each.name for each in searched)}. The model is the APU paper's, with 64 units, 512 GB/s and 2 "
+        f"MiB of cache for the Fury X, and an assumed 28 units and 160 GB/s for the W7100. {RULE}"
     )
     findings = [*_training_findings(budgets, alexnet), *searches.findings(searched)]
     return Study(basis, findings, {caption: table(["Budget", *titles], rows, text_columns=0)})

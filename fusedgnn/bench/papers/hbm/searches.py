@@ -100,7 +100,7 @@ def findings(graphs: Sequence[Searches]) -> Iterator[Finding]:
         f"{span(saved)} fewer, counted",
         min(saved) > 2,
     )
-    best = {min(LANES, key=lambda lanes: each.seconds(gpu, lanes)) for each in graphs for gpu in GPUS}  # noqa: B023
+    best = {min(LANES, key=lambda lanes: each.seconds(gpu, lanes)) for each in graphs for gpu in GPUS}
     yield Finding.tested(
         "Sec. IV-C1",
         "Two nodes to a wavefront are best",
