@@ -21,6 +21,7 @@ def work():
 def test_the_study_without_dgl(tmp_path, monkeypatch):
     monkeypatch.setattr(rivals, "dgl", lambda: None)
     monkeypatch.setattr(fusedmm.roofline, "limits", lambda _: {"bytes_per_second": 1e10})  # which takes seconds
+    monkeypatch.setattr("fusedgnn.bench.memory.release", lambda: None)  # most of the time at these sizes
     study = fusedmm.run(Setup(tmp_path, quick=True))
     verdicts = {each.where: each.verdict for each in study.findings}
     assert len(study.findings) == 21

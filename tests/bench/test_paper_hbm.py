@@ -13,7 +13,8 @@ pytestmark = pytest.mark.needs_c
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_the_study(tmp_path):
+def test_the_study(tmp_path, monkeypatch):
+    monkeypatch.setattr("fusedgnn.bench.memory.release", lambda: None)  # most of the time at these sizes
     study = hbm.run(Setup(tmp_path, quick=True))
     assert "Training is measured" in study.basis
     assert "Search times are modelled" in study.basis

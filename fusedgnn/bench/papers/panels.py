@@ -20,7 +20,7 @@ class Panel:
     x_label: str
     y_label: str
     x: Sequence[Any]
-    series: Mapping[str, Sequence[float]]
+    series: Mapping[str, Sequence[float] | np.ndarray]
     log: str = ""
 
 

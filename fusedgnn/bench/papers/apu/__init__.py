@@ -35,7 +35,7 @@ def run(setup: Setup) -> Study:
         pair = by_key("cpu"), by_key("cuda")
         rows = [Together.run(name, subject, pair, pair).row() for name, subject in subjects.items()]
         tables[f"The hybrid of this CPU and {torch.cuda.get_device_name()}, measured"] = table(COLUMNS, rows)
-    parameters = [("CPU", p.meaning, f"{p.value:g} {p.unit}", p.standing) for p in CPU.parameters()]
+    parameters = [("CPU", p.meaning, f"{p.value:g} {p.unit}", str(p.standing)) for p in CPU.parameters()]
     for one, other in zip(INTEGRATED.parameters(), DISCRETE.parameters(), strict=True):
         values = "; ".join(dict.fromkeys(f"{p.value:g}" for p in (one, other)))
         parameters.append(("iGPU; dGPU", one.meaning, f"{values} {one.unit}", one.standing))

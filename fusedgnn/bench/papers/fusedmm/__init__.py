@@ -75,7 +75,8 @@ def _basis(works: Sequence[Workload], rival: str) -> str:
 def _show(setup: Setup, results: Results, widths: Sequence[int]) -> dict[str, str]:
     """Write the plots, and return the tables."""
     names = [OURS, PORTABLE, *dict.fromkeys([TORCH, results.rival])]
-    times, peaks, curves, memory = [], [], [], []
+    times, peaks, curves = [], [], []
+    memory: list[Panel] = []
     for (_, kernel), group in groupby(results.cells, lambda cell: (id(cell.work), cell.kernel)):
         row = list(group)
         graph = row[0].work.name

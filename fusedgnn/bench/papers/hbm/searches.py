@@ -99,6 +99,7 @@ def findings(graphs: Sequence[Searches]) -> Iterator[Finding]:
         "At a large frontier, bottom-up reads far fewer edges (here: under half)",
         f"{span(saved)} fewer, counted",
         min(saved) > 2,
+        "No frontier of this graph holds much of it.",
     )
     best = {min(LANES, key=lambda lanes: each.seconds(gpu, lanes)) for each in graphs for gpu in GPUS}
     yield Finding.tested(
@@ -123,6 +124,7 @@ def findings(graphs: Sequence[Searches]) -> Iterator[Finding]:
         "The W7100 gains too, but less",
         span(warps[FIREPRO]),
         all(1 < a < b for b, a in zip(*warps.values(), strict=True)),
+        "On this graph neither waits for memory.",
     )
     yield ratio("Fig. 9", "The Fury X is then 1.5x as fast as the W7100", gaps[WARP], (1.5,), _PEAK)
     wins = [set(np.flatnonzero(each.up[FURY] < each.down[FURY, WARP]).tolist()) for each in graphs]
