@@ -88,7 +88,7 @@ class Results:
             (
                 "SIMD tuning makes it faster in every case",
                 [cell.speedup(PORTABLE) for cell in self.cells],
-                "A case that waits for memory gains nothing from wider vectors.",
+                "A case that waits for memory gains nothing from wider vectors, and noise then decides.",
             ),
         ):
             yield Finding.tested("Kernel time", claim, span(ratios), min(ratios) > 1, cause)
@@ -136,6 +136,7 @@ class Results:
             claims[0],
             f"{span(per_value, '')} bytes an edge and column; ours at most {ours / 2**20:.0f} MiB at any width",
             len(row) > 1 and max(per_value) <= MARGIN * min(per_value) and ours < row[0].peak[self.rival] / 10,
+            "The rival also keeps a few numbers for each edge, which do not grow with the width.",
         )
         sizes = {f"{name} at {w}": edges * w for name, edges in _PAPERS_EDGES.items() for w in (32, 64, 128, 256, 512)}
         failures = [case for case, values in sizes.items() if per_value[-1] * values > 256 * 2**30]
@@ -156,8 +157,9 @@ class Results:
         yield Finding.tested(
             "Roofline",
             "The embedding kernel reaches 66% of the bandwidth's roof",
-            f"{self.roof:.0%}; above 100%, caches serve part of the reads",
+            f"{self.roof:.0%}{', since caches serve part of the reads' * (self.roof > 1)}",
             self.roof * MARGIN >= 0.66,
+            "The roof is for reading in order. The paper's figure is on Orkut, whose rows are longer than these.",
         )
         gains = {
             count: self.by_threads[1].seconds[OURS] / cell.seconds[OURS] for count, cell in self.by_threads.items()
@@ -166,7 +168,7 @@ class Results:
         if 32 in gains:
             yield Finding.tested("Threads", claim, span([gains[32]]), gains[32] * MARGIN >= 20, "The graph is small.")
         else:
-            yield Finding.untestable("Threads", claim, f"There are {most} threads here, which gain {gains[most]:.2f}x.")
+            yield Finding.untestable("Threads", claim, f"The most threads here are {most}, with {gains[most]:.2f}x.")
         ratios = [cell.speedup(self.rival) for cell in self.by_threads.values()]
         yield Finding.tested(
             "Threads", "It beats the unfused kernels at every thread count", span(ratios), min(ratios) > 1
