@@ -69,6 +69,9 @@ def measure(folder):
     pipeline.SLACK = x.nbytes // 2  # in proportion to activations this small
     _, peak = peak_of(lambda: step(offload(model, 6 * x.nbytes)))
     peaks["offloaded, over the budget"] = peak - 6 * x.nbytes - pipeline.SLACK
+    for _ in range(5):  # the last follows a plan
+        _, peak = peak_of(lambda: step(offload(model, 8 * x.nbytes, merge="profile")))
+    peaks["planned, over the budget"] = peak - 8 * x.nbytes - pipeline.SLACK
     return peaks
 
 
@@ -84,6 +87,7 @@ def test_peaks(tmp_path):
     assert max(peaks["first call"], peaks["columns"]) <= BUDGET
     assert peaks["offloaded"] <= peaks["in memory"] / 2
     assert max(peaks["edge network, over the least budget"], peaks["offloaded, over the budget"]) <= 0, peaks
+    assert peaks["planned, over the budget"] <= 0, peaks
 
 
 if __name__ == "__main__":
