@@ -1,18 +1,16 @@
 """Whole models in plain indexing, eager and compiled; and what `accelerate` costs a model with no graph."""
 
 import copy
-import json
 import statistics
 import warnings
 
 import torch
-from common import RESULTS, table
+from common import PHOTO, cases, milliseconds, speedup
 from torch import nn
 
 import fusedgnn as fg
+from fusedgnn.bench.papers.study import table
 from fusedgnn.bench.timing import interleave
-
-PHOTO = ("amazon-photo.npz",)
 
 
 class Block(nn.Module):
@@ -43,12 +41,15 @@ def cost(stock, x):
     return statistics.median(samples[1]) / statistics.median(samples[0])
 
 
-table("plain_models", "plain --models mean,attention,rotate,link-decoder", PHOTO)
-speedups = [case["speedups"] for case in json.loads((RESULTS / "plain_models.json").read_text())["cases"]]
-gain = statistics.geometric_mean(each["inductor"] / each["fusedgnn-compiled"] for each in speedups)
-print(f"In the geometric mean, the back end is {gain:.1f}x as fast as Inductor.\n", flush=True)
-table("plain_networks", "plain --models meshgraphnet,egnn,painn --peers eager,message-passing", PHOTO)
-table("plain_schnet", "plain --models schnet-forces --widths 64", PHOTO)
+simple = cases("plain_models", "plain --models mean,attention,rotate,link-decoder", PHOTO)
+networks = cases("plain_networks", "plain --models meshgraphnet,egnn,painn --peers eager,message-passing", PHOTO)
+rows = []
+for case in [*simple, *networks, *cases("plain_schnet", "plain --models schnet-forces --widths 64", PHOTO)]:
+    gains = case["speedups"]
+    compiled = f"{gains['inductor'] / gains['fusedgnn-compiled']:.1f}x" if "inductor" in gains else ""
+    by_hand = f"{gains['message-passing']:.2f}x" if "message-passing" in gains else ""
+    rows.append((case["model"], case["width"], milliseconds(case), speedup(case, "eager"), compiled, by_hand))
+print(table(("Model", "Width", "ms", "vs eager", "Our back end vs Inductor", "vs accelerated `MessagePassing`"), rows))
 resnet = cost(nn.Sequential(*(Block(32) for _ in range(8))), torch.randn(8, 32, 16, 16))
 transformer = cost(Language(), torch.randint(1000, (8, 64)))
-print(f"Accelerated, a small ResNet takes {resnet:.3f} of its time, and a small Transformer {transformer:.3f}.")
+print(f"\nAccelerated, a small ResNet takes {resnet:.3f} of its time, and a small Transformer {transformer:.3f}.")

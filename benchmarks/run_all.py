@@ -1,4 +1,4 @@
-"""Rewrite the figures of the docs: all of them, or those of the scripts that are named.
+"""Rewrite the figures of the docs: all of them, or those of the scripts or pages that are named, as in performance.md.
 
 A page holds a script's output between `<!-- benchmarks/NAME.py -->` and `<!-- end -->`. The README comes last, since it
 draws on the others' results. A script that fails leaves its earlier output in place.
@@ -15,7 +15,7 @@ from fusedgnn import native
 
 PAGES = [*sorted(ROOT.glob("docs/*.md")), ROOT / "README.md"]
 SECTION = r"(<!-- benchmarks/({})\.py -->\n).*?(<!-- end -->)"
-TIMED_ELSEWHERE = {"piuma_simulator", "partition_hierarchy"}
+UNTIMED = {"accuracy", "convolution_table", "drawing", "headline", "ogb_projections", "partition_methods"}
 
 
 def sections():
@@ -29,14 +29,15 @@ def rewrite(page, name, output):
     page.write_text(re.sub(SECTION.format(name), filled, page.read_text(), flags=re.S))
 
 
-def with_processor(page, name, output):
-    """Scripts can be run one by one, so each table of times says where it comes from."""
-    cpu, is_timed = native.machine().cpu, page.stem == "performance" or name in TIMED_ELSEWHERE
+def with_processor(name, output):
+    """Scripts can be run one by one, so each table of times says where it comes from. A paper's says so itself."""
+    cpu, is_timed = native.machine().cpu, name not in UNTIMED and not name.startswith("paper_")
     return f"{output.strip()}\n\nMeasured on {cpu}." if is_timed and cpu not in output else output
 
 
 def main(wanted):
     homes = {name: page for page, name in sections()}
+    wanted = [name for each in wanted for name in [name for name in homes if homes[name].name == each] or [each]]
     if unknown := set(wanted) - set(homes):
         sys.exit(f"no page holds {', '.join(unknown)}; choose from {', '.join(homes)}")
     failed = []
@@ -47,7 +48,7 @@ def main(wanted):
         if run.returncode:
             failed.append(name)
         else:
-            rewrite(homes[name], name, with_processor(homes[name], name, run.stdout))
+            rewrite(homes[name], name, with_processor(name, run.stdout))
     if failed:
         sys.exit(f"failed: {', '.join(failed)}")
 

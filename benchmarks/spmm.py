@@ -1,5 +1,18 @@
-"""SpMM against torch's two CSR paths."""
+"""SpMM against the faster of torch's two CSR paths."""
 
-from common import FIVE_GRAPHS, TORCH, table
+from itertools import groupby
 
-table("spmm", f"spmm --widths 32,47,128,256 {TORCH} --budget 0.5", FIVE_GRAPHS)
+from common import FIVE_GRAPHS, TORCH, cases
+
+from fusedgnn.bench.papers.study import table
+
+WIDTHS = (32, 47, 128, 256)
+
+
+def cell(case):
+    return f"{1e3 * case['rivals']['fusedgnn']['seconds']:,.1f} ms, {min(case['speedups'].values()):.1f}x"
+
+
+found = cases("spmm", f"spmm --widths {','.join(map(str, WIDTHS))} {TORCH} --budget 0.5", FIVE_GRAPHS)
+rows = [(graph, *map(cell, own)) for graph, own in groupby(found, lambda case: case["data"])]
+print(table(("Graph", *(f"Width {width}" for width in WIDTHS)), rows))

@@ -105,18 +105,20 @@ def main(wanted):
         workers = [
             subprocess.Popen(command, env=os.environ | {"PYTHONPATH": str(home)}, **pipes) for home in (release, ROOT)
         ]
-        print(
-            "| Model | Graph | Release ms | Now ms | Speed-up | Release MiB | Now MiB |\n|---|---|--:|--:|--:|--:|--:|"
-        )
+        cells = {}
         for name, graph, own_features in [case for case in CASES if not wanted or set(wanted) <= set(case)]:
-            peaks = [ask(worker, json.dumps([name, graph, own_features])) / 2**20 for worker in workers]
+            peaks = [ask(worker, json.dumps([name, graph, own_features])) for worker in workers]
             rounds = [[ask(worker) for worker in workers] for _ in range(2 if graph == GENERATED else 5)]
-            old, new = (1e3 * statistics.median(each) for each in zip(*rounds, strict=True))
-            label = Path(graph).name.partition(".")[0] + ", its own features" * own_features
-            figures = f"{old:,.1f} | {new:,.1f} | {old / new:.2f}x | {peaks[0]:,.0f} | {peaks[1]:,.0f}"
-            print(f"| {name} | {label} | {figures} |", flush=True)
+            old, new = map(statistics.median, zip(*rounds, strict=True))
+            row = cells.setdefault(name + ", on the graph's own features" * own_features, {})
+            row[Path(graph).name.partition(".")[0]] = f"{old / new:.2f}x, {peaks[1] / peaks[0]:.0%}"
+            print(name, graph, f"{old:.4f} s, now {new:.4f} s", row, file=sys.stderr)
         for worker in workers:
             worker.communicate()
+    graphs = list(dict.fromkeys(graph for row in cells.values() for graph in row))
+    print(f"| Model | {' | '.join(graphs)} |\n|---|{'--:|' * len(graphs)}")
+    for name, row in cells.items():
+        print(f"| {name} | {' | '.join(row.get(graph, '') for graph in graphs)} |")
 
 
 if __name__ == "__main__":

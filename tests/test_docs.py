@@ -49,7 +49,7 @@ def test_the_benchmarks_write_their_tables_into_the_pages(tmp_path, monkeypatch)
     run_all["rewrite"](page, "a", r"new \1")
     assert page.read_text().startswith("<!-- benchmarks/a.py -->\n\nnew \\1\n\n<!-- end -->\ntext\n")
     assert page.read_text().endswith("ab.py -->\n<!-- end -->\n")
-    timed = run_all["with_processor"](tmp_path / "performance.md", "a", "1 ms")
+    timed = run_all["with_processor"]("a", "1 ms")
     assert timed == f"1 ms\n\nMeasured on {native.machine().cpu}."
-    assert run_all["with_processor"](tmp_path / "performance.md", "a", timed) == timed
-    assert run_all["with_processor"](page, "a", "3 parts") == "3 parts"
+    assert run_all["with_processor"]("a", timed) == timed
+    assert run_all["with_processor"]("accuracy", "3 parts") == "3 parts"

@@ -1,0 +1,91 @@
+"""Where a training step's time goes, beside this machine's limits for arithmetic and bandwidth."""
+
+import math
+import statistics
+import time
+from collections import Counter
+
+import torch
+from common import PHOTO, TWITTER, located
+from training_steps import training_step
+
+import fusedgnn as fg
+from fusedgnn.backends.cpu.backend import _Executable
+from fusedgnn.backends.tuning import observing
+from fusedgnn.bench import edge_networks
+from fusedgnn.bench.case import Spec
+from fusedgnn.bench.papers.study import table
+from fusedgnn.bench.roofline import limits
+from fusedgnn.bench.workload import Workload
+from fusedgnn.ops.dense import _Linear
+from fusedgnn.program.products import with_products
+
+PARTS = ("edges", "products", "chains")
+seconds, work = Counter(), Counter()
+
+
+def timed(owner, name, part_of):
+    function = getattr(owner, name)
+
+    def run(*args):
+        start, before = time.perf_counter(), seconds.total()
+        result = function(*args)
+        elapsed = time.perf_counter() - start - (seconds.total() - before)  # they may call one another
+        seconds[part_of(*args)] += elapsed
+        return result
+
+    setattr(owner, name, run if owner is _Executable else staticmethod(run))
+
+
+def of_forward(ctx, x, weight, *_):
+    work["node flops"] += 2 * len(x) * weight.numel() * (1 + sum(ctx.needs_input_grad[:2]))
+    return "products"
+
+
+def count(name, launch):
+    step, edges = launch.step, launch.layout.num_edges * (not name.startswith("chain"))
+    extents = dict(zip(step.program.axes, step.extents, strict=True))
+    work["gathered bytes"] += edges * sum(step.inputs[i].bytes for i in step.gathered)
+    for value in with_products(step.program).nodes:
+        if value.op in ("product", "outer"):
+            work["edge flops"] += 2 * edges * math.prod(map(extents.get, {*value.args[0].axes, *value.args[1].axes}))
+
+
+def row(name, step):
+    for _ in range(8):
+        step()
+    work.clear()
+    with observing(count):
+        step()
+    once, samples = work.copy(), []
+    for _ in range(7):
+        seconds.clear()
+        start = time.perf_counter()
+        step()
+        samples.append([time.perf_counter() - start, *(seconds[part] for part in PARTS)])
+    whole, *parts = map(statistics.median, zip(*samples, strict=True))
+    shares = [f"{each / whole:.0%}" for each in (*parts, whole - sum(parts))]
+    peak, on_edges = roofs["flops_per_second"], once["edge flops"] / parts[0]
+    edges = f"{on_edges / peak:.0%} of peak" if on_edges else f"{once['gathered bytes'] / parts[0] / 1e9:.0f} GB/s"
+    return name, f"{whole * 1e3:,.0f}", *shares, edges, f"{once['node flops'] / parts[1] / peak:.0%} of peak"
+
+
+timed(_Executable, "__call__", lambda self, *_: "chains" if self.job.program.name.startswith("chain") else "edges")
+timed(_Linear, "forward", of_forward)
+timed(_Linear, "backward", lambda *_: "products")
+roofs, twitter, photo = limits(torch.get_num_threads()), fg.load(located(*TWITTER)), Workload.load(located(*PHOTO))
+rows = [
+    row(name, training_step(name, twitter, False)) for name in ("gcn", "gcn-norm-dropout", "sage", "gat", "transformer")
+]
+for name in ("two-layers", "meshgraphnet"):
+    rows.append(row(name, edge_networks.build(Spec("edges", 128, model=name), photo).rivals["fusedgnn"].prepare()))
+print(
+    table(
+        ("Model", "ms", "Edge kernels", "Node products", "Chains", "The rest", "Edge kernels run at", "Products at"),
+        rows,
+    )
+)
+print(
+    f"\nThe limits on {roofs['threads']} threads: {roofs['flops_per_second'] / 1e9:.0f} GFLOP/s from registers, "
+    f"and {roofs['bytes_per_second'] / 1e9:.0f} GB/s from memory. Measured on {fg.native.machine().cpu}."
+)
