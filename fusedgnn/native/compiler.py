@@ -11,6 +11,7 @@ from pathlib import Path
 
 from fusedgnn.native import sources
 from fusedgnn.native.leftovers import scratch_folder
+from fusedgnn.native.openmp import warn_of_one_thread
 from fusedgnn.native.targets import Target
 
 _PROBE = """
@@ -65,9 +66,12 @@ def find_compiler() -> Compiler | None:
 
 
 def require_compiler() -> Compiler:
+    """`find_compiler`, for code that is about to be built. Raises `Unavailable`."""
     chosen = os.environ.get("CC", "").strip()
     found = _search(chosen, os.environ.get("PATH"))
     if isinstance(found, Compiler):
+        if not found.openmp:
+            warn_of_one_thread(found.command[0])
         return found
     if chosen:
         raise Unavailable(f"CC={chosen!r} is not a working C compiler{found}")

@@ -12,7 +12,8 @@ from typing import Any, Literal
 from fusedgnn.native import jit, sources
 from fusedgnn.native.compiler import Compiler, Unavailable
 from fusedgnn.native.hardware import core_count
-from fusedgnn.native.process import fork_safe_lock, open_library
+from fusedgnn.native.openmp import links_openmp, open_library, warn_of_one_thread
+from fusedgnn.native.process import fork_safe_lock
 from fusedgnn.native.targets import TARGETS, Target, supported_targets
 
 
@@ -71,6 +72,8 @@ def _runtime_or_reason() -> Any:
         ffi()
         if prebuilt.is_file():
             with suppress(OSError):
+                if not links_openmp(open_library(str(prebuilt))):  # the prebuilt kernels had the same compiler
+                    warn_of_one_thread(None)
                 return load(str(prebuilt))
         return jit.load_or_build(sources.runtime_name(), build, load)
     except Unavailable as error:

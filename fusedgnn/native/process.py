@@ -1,4 +1,4 @@
-"""Facts and hints about the running process: forks, threads, libraries and pages."""
+"""Facts and hints about the running process: forks, threads and pages."""
 
 import ctypes
 import mmap
@@ -61,25 +61,6 @@ def _note_fork() -> None:
 def usable_threads(requested: int) -> int:
     """`requested`, or 1 in a forked child, where OpenMP would wait for ever for the parent's threads."""
     return 1 if _forked else requested
-
-
-def open_library(path: str) -> ctypes.CDLL:
-    """Load a library for good, and keep its OpenMP threads out of torch's way.
-
-    Code from gcc runs on whichever runtime torch loaded, and code from clang does when that is LLVM's. Beside GNU's
-    it brings LLVM's as a second one, whose idle threads would spin on torch's cores for 200 ms after each call.
-    """
-    library = ctypes.CDLL(path)
-    brought_its_own = hasattr(library, "kmp_set_defaults") and not hasattr(ctypes.CDLL(None), "kmp_set_defaults")
-    if brought_its_own and not {"KMP_BLOCKTIME", "OMP_WAIT_POLICY"} & os.environ.keys():
-        _sleep_when_idle(ctypes.cast(library.kmp_set_defaults, ctypes.c_void_p).value)
-    return library
-
-
-@cache
-def _sleep_when_idle(kmp_set_defaults: int) -> None:
-    """Once per runtime, before any of its threads work."""
-    ctypes.CFUNCTYPE(None, ctypes.c_char_p)(kmp_set_defaults)(b"KMP_BLOCKTIME=0")
 
 
 def advise_huge_pages(address: int, nbytes: int) -> None:

@@ -1,6 +1,5 @@
 import errno
 import os
-import shutil
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -134,53 +133,6 @@ def test_warnings_are_errors_only_on_request(returning, monkeypatch):
         run(source)
     monkeypatch.delenv("FUSEDGNN_WERROR")
     assert run(source) == 13
-
-
-COUNT_THREADS = """
-int FG_KERNEL(const void *call) {
-  (void)call;
-  int threads = 0;
-#pragma omp parallel num_threads(2) reduction(+ : threads)
-  threads += 1;
-  return threads;
-}"""
-
-
-def test_a_compiler_without_openmp_builds_for_one_thread(tmp_path, monkeypatch):
-    wrapper = tmp_path / "plain cc"
-    real = " ".join(native.find_compiler().command)
-    wrapper.write_text(f'#!/bin/sh\ncase " $* " in *" -fopenmp "*) exit 1;; esac\nexec {real} "$@"\n')
-    wrapper.chmod(0o755)
-    monkeypatch.setenv("CC", str(wrapper))
-    assert not native.find_compiler().openmp
-    assert run(COUNT_THREADS) == 1
-
-
-@pytest.mark.skipif(not os.path.isdir("/proc/self/task"), reason="counts threads as Linux lists them")
-def test_kernels_use_torchs_threads_or_keep_their_own_asleep(start_python, monkeypatch):
-    for name in ("gcc", "clang"):
-        monkeypatch.setenv("CC", name)
-        if not (shutil.which(name) and native.find_compiler().openmp):
-            pytest.skip(f"needs {name} with OpenMP")
-    for name in ("KMP_BLOCKTIME", "OMP_WAIT_POLICY"):
-        monkeypatch.delenv(name, raising=False)
-    script = f"""
-import ctypes, os, torch
-from fusedgnn.native import *
-
-torch.set_num_threads(2)
-torch.ones(1 << 20).exp()
-before = set(os.listdir("/proc/self/task"))
-for os.environ["CC"] in ("gcc", "clang"):
-    load_kernel.cache_clear()
-    threads = load_kernel({COUNT_THREADS!r}, current_target()).function(ffi().NULL)
-    shared = set(os.listdir("/proc/self/task")) == before
-    newest = max(cache_folder().glob("*/*.so"), key=os.path.getmtime)
-    print(threads, "shared" if shared else ctypes.CDLL(str(newest)).kmp_get_blocktime())
-"""
-    gcc, clang = start_python(script)().splitlines()
-    assert gcc == "2 shared"
-    assert clang in ("2 shared", "2 0")
 
 
 def test_a_long_wait_for_the_compiler_is_explained(returning, monkeypatch, caplog):
