@@ -1,4 +1,4 @@
-"""Force2Vec: its F1 on Cora, and the time of an epoch against the same update in plain PyTorch."""
+"""Force2Vec: the time of an epoch against the same update in plain PyTorch."""
 
 import statistics
 
@@ -8,7 +8,6 @@ from torch import Tensor
 
 import fusedgnn as fg
 from fusedgnn.bench.runner import interleave
-from fusedgnn.training.embeddings import node_classification
 
 EPOCHS, DIM, BATCH, NEGATIVES, RATE = 100, 128, 256, 5, 0.02
 
@@ -46,10 +45,3 @@ def compare(name: str) -> None:
 print("| data | fusedgnn ms per epoch | PyTorch ms | speed-up |\n|---|--:|--:|--:|")
 compare("cora")
 compare("pubmed")
-cora = fg.load(located("cora"))
-for kernel in ("student-t", "sigmoid"):
-    runs = (fg.algorithms.force2vec(fg.Graph.from_edge_index(cora.edge_index), kernel=kernel, seed=s) for s in range(3))
-    print(
-        f"\nMicro-F1 on Cora, {kernel}, seeds 0 to 2:",
-        *(f"{node_classification(z, cora.y)['micro_f1']:.3f}" for z in runs),
-    )

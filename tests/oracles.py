@@ -2,7 +2,10 @@
 
 import math
 
+import numpy as np
 import torch
+from scipy import sparse
+from scipy.sparse.linalg import eigsh
 
 import fusedgnn as fg
 
@@ -159,3 +162,19 @@ VIEWS = {
     "lazily negated": lambda x: torch.complex(x, -x).conj().imag,
 }
 WIDTHS = [*range(1, 20), 31, 32, 33, 47, 63, 64, 65, 100, 127, 128, 129, 200, 255, 256, 257, 300]
+
+
+def dense_netmf(edge_index, nodes, dim, window=10, negatives=1):
+    """NetMF as published, in float64, with the whole matrix and no approximation of the walks."""
+    listed = sparse.coo_array((np.ones(edge_index.shape[1]), edge_index.numpy()), shape=(nodes, nodes))
+    upper = sparse.triu(listed + listed.T, 1).sign()
+    adjacency = (upper + upper.T).tocsr()
+    inverse = sparse.diags_array(1 / np.maximum(adjacency.sum(1), 1)).tocsr()
+    power, total = inverse.toarray(), np.zeros((nodes, nodes))
+    for _ in range(window):
+        power = inverse @ adjacency @ power
+        total += power
+    total *= adjacency.sum() / (negatives * window)
+    np.log(np.maximum(total, 1, out=total), out=total)
+    values, vectors = eigsh(total, dim, which="LM", v0=np.random.default_rng(0).random(nodes))
+    return torch.from_numpy(vectors * np.abs(values) ** 0.5)  # the matrix is symmetric

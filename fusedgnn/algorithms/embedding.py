@@ -1,4 +1,4 @@
-"""Node embeddings. Both methods treat the graph as undirected and unweighted."""
+"""Node embeddings trained by stochastic gradient steps. Both methods treat the graph as undirected and unweighted."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -22,6 +22,8 @@ from fusedgnn.program.form import parse
 
 KERNELS = ("student-t", "sigmoid")
 _COARSEST_NODES = 1000
+# Sigmoid steps add other nodes' vectors and never shrink a node's own, so the random start stays in the result as noise.
+_SIGMOID_START = 1e-3
 
 
 def force2vec(
@@ -50,8 +52,8 @@ def force2vec(
     check_positive(learning_rate=learning_rate)
     random, nodes = generator(seed), structure.num_targets
     vectors = (2 * torch.rand(nodes, dim, generator=random, dtype=torch.float32, device="cpu") - 1).to(graph.device)
-    if kernel == "sigmoid":  # dot products of a wider start saturate it, and the noise never leaves
-        vectors *= dim**-0.5
+    if kernel == "sigmoid":
+        vectors *= _SIGMOID_START
     batches: list[Graph] = []
     for epoch in range(epochs if nodes else 0):
         samples = torch.randint(nodes, (-(-nodes // batch_size), negatives), generator=random, device="cpu")

@@ -23,21 +23,23 @@ from fusedgnn.cli.nodes import (
 from fusedgnn.cli.output import JsonFlag, print_json, print_rows
 from fusedgnn.cli.tables import is_table
 
-_METHODS = ("force2vec", "gosh")
+_METHODS = ("force2vec", "gosh", "netmf")
 
 
 def embed(
     data: DataArgument = "demo",
-    method: Annotated[str, Option(help="force2vec or gosh.")] = "force2vec",
+    method: Annotated[str, Option(help="force2vec, gosh or netmf.")] = "force2vec",
     output: Annotated[Path | None, Option("--output", "-o", help=".npy, .csv, .parquet; else word2vec text.")] = None,
     dim: Annotated[int, Option(min=1)] = 128,
     epochs: Annotated[int | None, Option(min=0, help="Default: force2vec 1200, gosh 1000.")] = None,
     lr: Annotated[float | None, Option(help="Default: force2vec 0.02, gosh 0.025.")] = None,
-    negatives: Annotated[int | None, Option(help="Negative samples. Default: force2vec 5, gosh 3.")] = None,
+    negatives: Annotated[int | None, Option(help="Negative samples. Default: force2vec 5, gosh 3, netmf 1.")] = None,
     kernel: Annotated[str | None, Option(help="force2vec: student-t (default) or sigmoid.")] = None,
     batch_size: Annotated[int | None, Option(help="force2vec: nodes in a batch. Default: 256.")] = None,
     coarsen: Annotated[bool | None, Option(help="gosh: train coarser graphs first. Default: yes.")] = None,
     jaccard: Annotated[bool | None, Option("--jaccard", help="gosh: weight steps by Jaccard similarity.")] = None,
+    window: Annotated[int | None, Option(help="netmf: the length of the longest walk. Default: 10.")] = None,
+    columns: Annotated[int | None, Option(help="netmf: columns of its matrix to sample. Default: 4096.")] = None,
     hold_out: Annotated[
         float,
         Option(min=0, max=0.9, help="Share of edges for link prediction, which trains a second time; 0 skips it."),
@@ -56,10 +58,11 @@ def embed(
 
     function = getattr(algorithms, method)
     given = {"epochs": epochs, "learning_rate": lr, "negatives": negatives, "kernel": kernel}
-    given |= {"batch_size": batch_size, "coarsen": coarsen, "jaccard": jaccard}
+    given |= {"batch_size": batch_size, "coarsen": coarsen, "jaccard": jaccard, "window": window, "columns": columns}
     options = {name: value for name, value in given.items() if value is not None}
     for name in options.keys() - inspect.signature(function).parameters.keys():
-        raise ValueError(f"--{name.replace('_', '-')} does not apply to {method}")
+        flag = "lr" if name == "learning_rate" else name.replace("_", "-")
+        raise ValueError(f"--{flag} does not apply to {method}")
     nodes = Nodes(data, **load_options(bipartite, time_column, edge_features))
     if (
         output

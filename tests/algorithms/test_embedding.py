@@ -66,6 +66,13 @@ def test_force2vec_classifies_cora(real_data):
     assert node_classification(vectors, cora.y)["micro_f1"] >= 0.80
 
 
+@pytest.mark.slow
+def test_sigmoid_force2vec_classifies_cora(real_data):
+    cora = fg.load(real_data / "cora")
+    runs = [fg.algorithms.force2vec(graph_of(cora), kernel="sigmoid", seed=seed) for seed in range(5)]
+    assert np.mean([node_classification(vectors, cora.y)["micro_f1"] for vectors in runs]) >= 0.79
+
+
 @pytest.mark.parametrize("jaccard", [False, True])
 def test_gosh_predicts_links_and_coarsening_helps(demo, jaccard):
     held_out = HeldOutEdges(demo, 0.1)
@@ -135,6 +142,9 @@ def test_awkward_graphs_give_finite_results_that_repeat(name):
         ("gosh", {"dim": 0}),
         ("gosh", {"learning_rate": -1}),
         ("gosh", {"smoothing": 2}),
+        ("netmf", {"window": 0}),
+        ("netmf", {"negatives": 0}),
+        ("netmf", {"columns": 100}),
         ("layout", {"dim": 4}),
     ],
 )

@@ -68,6 +68,12 @@ def test_embed_reports_its_scores(capsys):
     assert result["micro_f1"] > 0.6
 
 
+def test_embed_by_netmf(capsys):
+    result = report(capsys, "embed", "demo", "--method", "netmf", "--dim", 16, "--window", 5, "--columns", 512)
+    assert result["auc"] > 0.75
+    assert result["micro_f1"] > 0.9
+
+
 @pytest.mark.parametrize(("picture", "start"), [("out.png", b"\x89PNG"), ("out.svg", b"<?xml")])
 def test_layout(edges, tmp_path, capsys, picture, start):
     report(capsys, "layout", edges, "-o", tmp_path / "out.csv", "--plot", tmp_path / picture)
@@ -89,6 +95,7 @@ def test_bench_bfs(tmp_path, capsys):
         ("bfs {} --source 11", "has no node 11; its ids run from 10 to 99"),
         ("pagerank {} --personalize x", "--personalize"),
         ("pagerank {0} -o {0}", "is the input"),
+        ("embed {} --method netmf --lr 0.1", "--lr does not apply to netmf"),
         ("embed {} --jaccard", "--jaccard does not apply to force2vec"),
         ("embed {} --method deepwalk", "--method"),
         ("layout {}", "--output"),
