@@ -21,6 +21,7 @@ plugins:
             docstring_options: {warn_missing_types: false}
 nav:
   - Guide: index.md
+  - tutorial.md
   - Models:
       - layers.md
       - custom-layers.md

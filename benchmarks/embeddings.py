@@ -28,7 +28,7 @@ METHODS = {
 
 
 def overlapping_groups(nodes: int = 6000, groups: int = 40, draws: int = 180_000, inside: float = 0.2) -> Data:
-    """Like a network of bloggers: heavy-tailed degrees, and most edges unrelated to the one to three groups of a node."""
+    """A social network: heavy-tailed degrees, one to three groups for each node, and most edges unrelated to them."""
     random = np.random.default_rng(0)
     popularity, activity = 1 / np.arange(3, groups + 3), random.pareto(1.5, nodes) + 1
     member = np.zeros((nodes, groups), bool)

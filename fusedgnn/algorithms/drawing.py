@@ -31,7 +31,7 @@ def layout(
 
     Args:
         dim: 2 or 3.
-        iterations: For each level; small levels get four times as many.
+        iterations: For each level of coarsening; small levels get four times as many.
     """
     structure = undirected(square_structure(graph))
     check_counts(1, iterations=iterations)

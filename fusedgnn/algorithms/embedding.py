@@ -22,7 +22,7 @@ from fusedgnn.program.form import parse
 
 KERNELS = ("student-t", "sigmoid")
 _COARSEST_NODES = 1000
-# Sigmoid steps add other nodes' vectors and never shrink a node's own, so the random start stays in the result as noise.
+# A sigmoid step only adds other nodes' vectors, so much of the random start stays in the result as noise.
 _SIGMOID_START = 1e-3
 
 
@@ -119,8 +119,9 @@ def gosh(
     every node moves towards one of its neighbours and away from `negatives` random nodes.
 
     Args:
-        epochs: Over all levels.
-        smoothing: The share of the epochs that levels get equally; of the rest, each gets twice the next finer one's.
+        epochs: The total over all levels.
+        smoothing: The fraction of the epochs that is divided equally among the levels. Of the rest, each level gets
+            twice as many as the next finer one.
         jaccard: Weight the step towards a neighbour by how similar their neighbourhoods are.
     """
     structure = undirected(square_structure(graph))

@@ -18,8 +18,8 @@ from fusedgnn.graph import Graph, internal
 from fusedgnn.graph.coarsening import undirected
 from fusedgnn.ops import spmm
 
-_BLOCK = 64  # columns at a time
-_SPARE_RANK = 64  # directions kept beyond `dim`, since later columns may raise them into the first `dim`
+_USUAL_ENTRIES, _FEWEST_COLUMNS = 1 << 30, 4096  # of M; sampling costs accuracy, so it starts only where time demands
+_LARGE_GRAPH = 1 << 18  # nodes; beyond it, blocks are narrower to save memory
 _ROWS = 1 << 14  # dense products take this many rows at a time, which bounds their temporaries
 
 
@@ -30,7 +30,7 @@ def netmf(
     *,
     window: int = 10,
     negatives: int = 1,
-    columns: int = 4096,
+    columns: int | None = None,
     seed: int | None = None,
     progress: Progress = None,
 ) -> Tensor:
@@ -42,21 +42,25 @@ def netmf(
     Args:
         window: The length of the longest walk.
         negatives: DeepWalk's number of negative samples. More of them set more of the matrix to zero.
-        columns: How many of the matrix's columns to use, drawn at random if the graph has more nodes. Time grows in
-            proportion, and memory does not.
+        columns: How many of the matrix's columns to use, drawn at random. More are more accurate; time grows in
+            proportion, and memory does not. By default all of them up to 32,768 nodes, and beyond that 2^30 / nodes,
+            but at least 4,096.
     """
     structure = undirected(square_structure(graph))
-    check_counts(1, dim=dim, window=window, negatives=negatives, columns=columns)
-    if columns < dim:
-        raise ValueError(f"columns must be at least dim, which is {dim}, not {columns}")
+    check_counts(1, dim=dim, window=window, negatives=negatives)
+    if columns is None:
+        columns = max(_USUAL_ENTRIES // max(structure.num_targets, 1), _FEWEST_COLUMNS, dim)
+    check_counts(dim, columns=columns)
     simple = internal.graph(structure, graph.device)
     degrees = torch.from_numpy(structure.layout("target").offsets).diff()
     linked = degrees.nonzero()[:, 0]  # the other nodes' columns are zero
     chosen = linked[torch.randperm(len(linked), generator=generator(seed), device="cpu")[:columns]]
     chosen, degrees = chosen.to(graph.device), degrees.to(graph.device)
-    svd = _IncrementalSvd(len(degrees), dim + _SPARE_RANK, graph.device)
-    for first in range(0, len(chosen), _BLOCK):
-        block = _deepwalk_columns(simple, degrees, chosen[first : first + _BLOCK], window, negatives)
+    width = 256 if len(degrees) <= _LARGE_GRAPH else 64
+    # Directions beyond `dim` are kept too, since later columns may raise them into the first `dim`.
+    svd = _IncrementalSvd(len(degrees), dim + width, graph.device)
+    for first in range(0, len(chosen), width):
+        block = _deepwalk_columns(simple, degrees, chosen[first : first + width], window, negatives)
         svd.add(block.mul_((len(linked) / len(chosen)) ** 0.5))
         if progress:
             progress(first + block.shape[1], len(chosen))

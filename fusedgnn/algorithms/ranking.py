@@ -28,14 +28,14 @@ def pagerank(
     max_iterations: int = 1000,
     progress: Progress = None,
 ) -> Tensor:
-    """Each node's share of a random walk along the edges, in float64, by power iteration. The shares sum to 1.
+    """PageRank by power iteration: [nodes] in float64. The ranks sum to 1.
 
     Args:
         damping: The probability of following an edge rather than jumping.
         weight: [edges]. The default is the graph's own, if it came from a sparse matrix, else 1.
-        personalization: [nodes]; where jumps land, in proportion. The default is everywhere alike.
+        personalization: [nodes]; the relative probability that a jump lands on each node. The default is uniform.
         dangling: [nodes]; where the walk goes from a node with no outgoing weight. The default is as for jumps.
-        tolerance: Stop when an iteration changes the ranks by less, summed over all nodes. With 0, do `max_iterations`.
+        tolerance: Stop when an iteration changes the ranks by less than this, in L1 norm. With 0, do `max_iterations`.
     """
     structure, nodes = square_structure(graph), graph.num_targets
     check_counts(1, max_iterations=max_iterations)

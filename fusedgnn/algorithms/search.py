@@ -43,7 +43,10 @@ class Search:
 
 
 def bfs(graph: Graph, source: int, direction: str = "auto") -> Search:
-    """Search along the edges' direction. The result does not depend on the number of threads or on the device.
+    """Breadth-first search from `source`, along the edges' direction.
+
+    The result has each node's `distance` and `parent`, both -1 if it is unreached, and a `trace` of the levels. It does
+    not depend on the number of threads or on the device.
 
     Args:
         direction: "top-down" expands each level's edges. "bottom-up" has each unreached node look for a reached

@@ -39,7 +39,7 @@ def embed(
     coarsen: Annotated[bool | None, Option(help="gosh: train coarser graphs first. Default: yes.")] = None,
     jaccard: Annotated[bool | None, Option("--jaccard", help="gosh: weight steps by Jaccard similarity.")] = None,
     window: Annotated[int | None, Option(help="netmf: the length of the longest walk. Default: 10.")] = None,
-    columns: Annotated[int | None, Option(help="netmf: columns of its matrix to sample. Default: 4096.")] = None,
+    columns: Annotated[int | None, Option(help="netmf: columns to sample. Default: all, if few enough.")] = None,
     hold_out: Annotated[
         float,
         Option(min=0, max=0.9, help="Share of edges for link prediction, which trains a second time; 0 skips it."),

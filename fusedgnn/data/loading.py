@@ -47,9 +47,9 @@ def load(
 ) -> Data:
     """Read a graph from a file, a folder or an object, download a public one by name, or generate one.
 
-    An existing path wins over a name. A file's entry (i, j) is the edge i -> j. A collection of graphs comes back
-    as a `Batch`. An option left at None is worked out from the file, or else asked for by the error. Options can also
-    follow a path, which is how commands take them: "edges.csv:header=True,columns=from,to".
+    An existing path takes precedence over a name. A file's entry (i, j) is the edge i -> j. A collection of graphs is
+    returned as a `Batch`. An option left at None is inferred from the file; if that is ambiguous, the error names it.
+    Options can also follow a path, as commands take them: "edges.csv:header=True,columns=from,to".
 
     Args:
         path_or_name: A file, a folder, a name such as "cora", a generator such as "rmat:scale=16,seed=1", a pandas,
@@ -60,7 +60,7 @@ def load(
         format: For a file, "edge-list", "adjacency-list", "matrix-market", "metis", "npz", "parquet", "graphml",
             "gexf", "gml", "pajek" or "dimacs".
         split: For an OGB folder, the folder under split/ to use.
-        delimiter: What stands between fields; " " is any run of spaces and tabs.
+        delimiter: The field separator; " " is any run of spaces and tabs.
         header: Whether the first row, after skipped lines, comments and blank lines, holds column titles.
         skip_rows: How many lines to ignore at the top of the file.
         comments: The characters that start a comment line; "" for none. By default "#" and "%".
@@ -78,10 +78,10 @@ def load(
         edge_features: The columns that become `edge_attr`.
         label: The column of `labels`, or else of `features`, that becomes `y`.
         feature_encoding: The `feature_encoding` of data loaded earlier, to encode the same columns in the same way.
-        date_format: How the edges' dates are spelled, as for `strptime`.
+        date_format: The format of the edges' dates, as for `strptime`; or "serial" or "number" for a spreadsheet's.
         sheet: The name of a workbook's sheet. By default the first.
-        split_column: A column of `features`, or else of `labels`, that is neither. The words train, valid and test
-            in it become the three masks; dates or numbers become `node_time`.
+        split_column: A column of `features`, or else of `labels`, that gives the split. The words train, valid and
+            test in it become the three masks; dates or numbers become `node_time`.
 
     Raises:
         ValueError: The input is missing, malformed or ambiguous. The message names the file and line.

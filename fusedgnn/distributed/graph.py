@@ -76,8 +76,8 @@ def _refuse_direct_use() -> NoReturn:
 class ShardGraph(Graph):
     """This rank's nodes and the edges that end at them. Pass it to a layer or an operation in place of the graph.
 
-    Node data, in and out, has one row for each of `node_ids`, and edge data one for each column of `edge_index`.
-    All ranks must make theirs together, and then use it for the same operations in the same order.
+    Node tensors have one row for each of `node_ids`, and edge tensors one for each column of `edge_index`.
+    All ranks must construct theirs together, and then use it for the same operations in the same order.
 
     Args:
         node_ids: The nodes that this rank owns. Together, the ranks own each id from 0 up exactly once.
@@ -122,7 +122,7 @@ class ShardGraph(Graph):
         return self
 
     def lookup(self, x: Tensor, node_ids: Tensor) -> Tensor:
-        """The rows of `x` for any nodes of the whole graph, differentiably. Each rank may ask for others."""
+        """The rows of `x` for any nodes of the whole graph, differentiably. Ranks may ask for different nodes."""
         rows, places = self._fetch(x, node_ids)
         return rows.index_select(0, places.flatten()).view(*places.shape, *rows.shape[1:])
 

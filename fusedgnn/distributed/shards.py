@@ -38,13 +38,13 @@ class Shard:
         data: The rank's nodes `n_id`, in ascending order, with their `x`, `y` and masks; and as `edge_index` the
             edges that end at them, with their `edge_weight` and `edge_attr`.
         outgoing: The edges from these nodes to those of other ranks, with the same edge data.
-        link_split: This rank's stretch of each list of the data's own link split; empty if there is none.
+        link_split: This rank's slice of each list of the data's own link split; empty if there is none.
         name: The name of the data set.
         part: The rank.
         num_parts: The number of ranks.
-        num_nodes: Of the whole graph.
-        num_edges: Of the whole graph.
-        checksum: Of the whole data set, as checkpoints hold it.
+        num_nodes: The number of nodes in the whole graph.
+        num_edges: The number of edges in the whole graph.
+        checksum: The CRC-32 of the whole data set, which checkpoints also store.
     """
 
     data: Data
@@ -61,7 +61,7 @@ class Shard:
 def write_shards(data: Data, partition: "Partition", folder: str | os.PathLike[str]) -> list[Path]:
     """Write one file for each part, in place of any shards that the folder held, and return their paths.
 
-    However it is stopped, the folder holds the old set or the new.
+    If the process is killed, the folder holds either the old set or the new one.
 
     Args:
         data: A single graph, as `fusedgnn.load` returns it.

@@ -19,7 +19,7 @@ class Graph:
 
     Attributes:
         num_sources, num_targets: Node counts; they differ only in a bipartite graph.
-        num_edges: Edge data, in and out, has this many rows, in the order in which the edges were given.
+        num_edges: Per-edge inputs and outputs have this many rows, in the order in which the edges were given.
         weight: The values of the sparse matrix that the graph came from, else None.
     """
 
@@ -89,7 +89,7 @@ class Graph:
         return cls(own_index(structure), size, structure, device, structure.loops, weight)
 
     def to(self, device: torch.device | str, non_blocking: bool = False, *, zero_copy: bool = False) -> Graph:
-        """The graph for tensors on another device.
+        """This graph on another device.
 
         Args:
             non_blocking: Applies to `weight`, as in `Tensor.to`.

@@ -53,9 +53,9 @@ def partition(
         parts: A number, a shape such as `(4, 1472)`, or a `Topology`.
         method: `block`, `metis`, `scotch`, `embedding` or `balanced`, for each level that names none itself.
         balance: Give each part equally many `nodes`, or equally many incoming `edges`.
-        memory_limit: The bytes that a part may need, halo included. Balance gives way to it.
+        memory_limit: The bytes that a part may need, halo included. It takes priority over balance.
         footprint: How those bytes are counted.
-        imbalance: How far `balanced` lets a part's nodes or edges stray from the mean, up or down, as a share.
+        imbalance: How far `balanced` lets a part's nodes or edges deviate from the mean, as a fraction of it.
         effort: Scales the time that `balanced` spends on refinement.
         seed: The same seed gives the same result.
 

@@ -72,14 +72,14 @@ class Partition:
     """Nodes assigned to parts. Make one with `partition`, `from_assignment` or `load`.
 
     An edge belongs to its target's part, which receives the source's entry once, however many of its edges read it.
-    Tensors are on the CPU, and are the caller's to change, except `assignment` and `volumes`.
+    Tensors are on the CPU, and may be modified, except `assignment` and `volumes`.
 
     Attributes:
         assignment: Each node's part, as int64.
         topology: How the parts are linked; one level if `parts` was a number.
         num_parts: The number of parts, empty ones included.
-        num_nodes: The graph's nodes.
-        num_edges: The graph's edges.
+        num_nodes: The number of nodes in the graph.
+        num_edges: The number of edges in the graph.
     """
 
     def __init__(self, topology: Topology, arrays: storage.Arrays) -> None:
@@ -129,12 +129,12 @@ class Partition:
 
     @property
     def node_counts(self) -> Tensor:
-        """The nodes that each part owns."""
+        """The number of nodes that each part owns."""
         return self._count(self._arrays.assignment)
 
     @property
     def edge_counts(self) -> Tensor:
-        """The edges that end in each part."""
+        """The number of edges that end in each part."""
         return _tensor(self._arrays.edges)
 
     @property

@@ -27,11 +27,11 @@ class LinkNeighborLoader(SamplingLoader):
     Args:
         edge_label_index: The links, of shape [2, links]. By default, every edge. For a `HeteroData`, an edge type or a
             pair of it and the links.
-        edge_label: One label for each link. With negatives, labels that start at 0 are raised by one.
+        edge_label: One label for each link. With negatives, labels that start at 0 are increased by one.
         edge_label_time: Each link's time: nothing later is drawn for it. It goes together with `time_attr`.
         neg_sampling: PyG's `NegativeSampling`, or its mode or arguments: "binary" adds random pairs with the label 0,
             and "triplet" random targets for each link's source.
-        neg_sampling_ratio: The number of random pairs for each link. It takes the place of `neg_sampling`.
+        neg_sampling_ratio: The number of random negative pairs for each link. It overrides `neg_sampling`.
     """
 
     def __init__(

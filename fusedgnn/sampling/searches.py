@@ -28,12 +28,12 @@ def knn(
 
     Args:
         batch_x: The example of each row of `x`, in ascending order; and `batch_y` likewise.
-        cosine: Compare directions instead of positions.
+        cosine: Use the cosine distance instead of the Euclidean one.
         num_workers: Has no effect: the search uses torch's threads.
-        batch_size: Has no effect: the examples are counted.
+        batch_size: Has no effect: the number of examples is inferred.
 
     Returns:
-        Pairs of shape [2, pairs]: rows of `y`, in ascending order, above rows of `x`.
+        Pairs of shape [2, pairs]: row 0 indexes `y`, in ascending order, and row 1 indexes `x`.
     """
     points, queries = _both(x, y, batch_x, batch_y, cosine)
     return torch.from_numpy(nearest(points, queries, _count("k", k), None, None, 0)).to(x.device)
@@ -79,7 +79,7 @@ def radius(
 
     Args:
         max_num_neighbors: Where there are more, the nearest are kept.
-        box: Makes space periodic: a length, one per axis, a matrix whose rows are the box's vectors, or one such
+        box: Makes space periodic: a length, one per axis, a matrix whose rows are the lattice vectors, or one such
             matrix per example. A length or vector of zero is not periodic. Each image within `r` gives a pair.
         return_shifts: Also return integers of shape [pairs, dim]: the image of `x[j]` is `x[j] + shift @ box`.
     """

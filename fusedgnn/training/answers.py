@@ -45,7 +45,7 @@ def predict(
 
     Args:
         model: A file from `train(..., save=)`.
-        graph: The edges, as anything that `fusedgnn.load` reads. They need not be those of the training.
+        graph: The edges, as anything that `fusedgnn.load` reads. They need not be those used in training.
         features: The table of nodes. The model's columns are found by title, and others are ignored.
         **options: For `fusedgnn.load`.
 
@@ -83,11 +83,11 @@ def recommend(
     device: str | torch.device = "cpu",
     **options: Any,
 ) -> pa.Table:
-    """Each user's best items among those it has no edge to; without two sides, each node's likeliest new links.
+    """Each user's best items among those it has no edge to; if not bipartite, each node's likeliest new links.
 
     Args:
         model: A file from `train(..., save=)`, of a link or recommendation task.
-        graph: The edges known by now, as anything that `fusedgnn.load` reads.
+        graph: The known edges, as anything that `fusedgnn.load` reads.
         features: The table of nodes, if the model was trained with one.
         top: How many to give each node, at most.
         nodes: The ids to recommend for. By default all.

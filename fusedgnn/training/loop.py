@@ -65,7 +65,7 @@ def train(
     `options` are that command's, spelled with underscores; None means the default. Neither `data` nor the state of
     torch's random generator is changed. To train across ranks, each passes its `Shard` and the same options.
 
-    `save` names a file for the best model, which `predict` and `recommend` read. `baseline` also trains a perceptron
+    `save` names a file for the best model, which `predict` and `recommend` read. `baseline` also trains an MLP
     that ignores the graph, as the command does.
     """
     execution = Execution(stock, backend, backend_options or {}, memory_budget)

@@ -24,6 +24,7 @@ def gram_error(vectors, expected):
 @pytest.mark.parametrize(("window", "negatives"), [(1, 1), (3, 2), (10, 1)])
 def test_with_room_for_every_direction_it_is_the_dense_method(window, negatives, backend, monkeypatch):
     monkeypatch.setattr(factorisation, "_ROWS", 47)
+    monkeypatch.setattr(factorisation, "_LARGE_GRAPH", 0)  # for several blocks
     torch.manual_seed(0)
     edge_index = torch.randint(140, (2, 400))  # one-way, with loops, repeats and ten isolated nodes
     with fg.backend(backend), fg.explain() as log:
@@ -61,18 +62,18 @@ def test_no_tensor_grows_with_the_columns():
             sizes.extend(each.numel() for each in tree_leaves(result) if isinstance(each, torch.Tensor))
             return result
 
-    graph = graph_of(fg.load("erdos-renyi:nodes=1500,edges=6000"))
+    graph = graph_of(fg.load("erdos-renyi:nodes=3000,edges=12000"))
     with Sizes():
         fg.algorithms.netmf(graph, 8)
-    assert 1500 * 8 <= max(sizes) < 1500 * 150
+    assert 3000 * 8 <= max(sizes) < 3000 * 600
 
 
 def test_awkward_graphs_give_finite_results_that_repeat():
     star = torch.stack([torch.zeros(300, dtype=torch.int64), torch.arange(1, 301)])
     for edge_index, nodes in [*((star[:, :0], n) for n in (0, 1, 50)), (star[:, :1], 2), (star, 400)]:
         graph, steps = fg.Graph.from_edge_index(edge_index, nodes), []
-        vectors = fg.algorithms.netmf(graph, 5, columns=100, seed=3, progress=lambda *step, s=steps: s.append(step))
+        vectors = fg.algorithms.netmf(graph, 5, columns=290, seed=3, progress=lambda *step, s=steps: s.append(step))
         assert vectors.shape == (nodes, 5)
         assert vectors.isfinite().all()
-        assert torch.equal(vectors, fg.algorithms.netmf(graph, 5, columns=100, seed=3))
-    assert steps == [(64, 100), (100, 100)]
+        assert torch.equal(vectors, fg.algorithms.netmf(graph, 5, columns=290, seed=3))
+    assert steps == [(256, 290), (290, 290)]
