@@ -17,12 +17,13 @@ _SPLITS = 5
 
 def node_classification(vectors: Tensor, labels: Tensor, seed: int = 0) -> dict[str, float]:
     """Micro and macro F1 of a logistic regression trained on a random half of the labelled nodes; mean of 5 splits."""
-    known = labels >= 0
-    vectors, (names, classes) = vectors[known].double(), labels[known].unique(return_inverse=True)
+    known = (labels >= 0).nonzero()[:, 0]
+    names, classes = labels[known].unique(return_inverse=True)
     random, scores = torch.Generator().manual_seed(seed), []
     for _ in range(_SPLITS):
         fit, test = torch.randperm(len(classes), generator=random).chunk(2)
-        predicted, truth = _logistic_regression(vectors[fit], classes[fit], len(names))(vectors[test]), classes[test]
+        classify = _logistic_regression(vectors[known[fit]].double(), classes[fit], len(names))
+        predicted, truth = classify(vectors[known[test]].double()), classes[test]
         scores.append([float((predicted == truth).double().mean()), macro_f1(truth, predicted, len(names))])
     return dict(zip(("micro_f1", "macro_f1"), torch.tensor(scores).mean(0).tolist(), strict=True))
 
