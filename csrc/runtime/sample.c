@@ -31,9 +31,11 @@ typedef struct {
   int bits;
 } table;
 
+static uint64_t home(const table *map, int64_t key) { return (uint64_t)key * UINT64_C(0x9e3779b97f4a7c15) >> (64 - map->bits); }
+
 static cell *find(const table *map, int64_t key) {
   const uint64_t mask = (UINT64_C(1) << map->bits) - 1;
-  uint64_t at = (uint64_t)key * UINT64_C(0x9e3779b97f4a7c15) >> (64 - map->bits);
+  uint64_t at = home(map, key);
   while (map->cells[at].key >= 0 && map->cells[at].key != key) at = (at + 1) & mask;
   return &map->cells[at];
 }
@@ -121,8 +123,25 @@ static bool race(sampler *self, int64_t begin, int64_t end, int64_t count) {
   return true;
 }
 
+enum { FEW_DRAWS = 32 };
+
+// Floyd's algorithm as below, where a scan of the slots taken costs less than a table of them.
+static bool draw_few(sampler *self, int64_t begin, int64_t end, int64_t count) {
+  fg_sample_list *slots = &self->edges->slots;
+  int64_t *taken = slots->items + slots->size;
+  for (int64_t n = 0, last = end - count; n < count; n++, last++) {
+    const int64_t slot = uniform_slot(self, begin, last + 1);
+    bool is_taken = false;
+    for (int64_t i = 0; i < n; i++) is_taken |= taken[i] == slot;
+    taken[n] = is_taken ? last : slot;
+  }
+  slots->size += count;
+  return true;
+}
+
 // Takes `count` different slots, fewer than the row has.
 static bool draw_distinct(sampler *self, int64_t begin, int64_t end, int64_t count) {
+  if (!self->relation->weights && count <= FEW_DRAWS) return draw_few(self, begin, end, count);
   if (!make_room(&self->taken, count)) return false;
   clear(&self->taken);
   if (!self->relation->weights) {
@@ -185,27 +204,46 @@ static bool add_node(sampler *self, int64_t type, int64_t node, int64_t tree) {
   return true;
 }
 
-// Draws the edges of row `target`. An edge from outside the sample adds its source if `grow`, and is dropped if not.
-static bool expand(sampler *self, int64_t target, int64_t fanout, bool grow) {
+enum { ROWS_AT_ONCE = 32 };
+
+// Draws the edges of a few rows. An edge from outside the sample adds its source if `grow`, and is dropped if not.
+// Each step goes over all of them before the next starts, so that its cache misses overlap.
+static bool expand_few(sampler *self, int64_t first_row, int64_t rows, int64_t fanout, bool grow) {
   fg_sample_edges *edges = self->edges;
   const fg_sample_nodes *targets = &self->nodes[self->relation->target_type];
-  const int64_t first = edges->slots.size, tree = targets->trees.items[target], type = self->relation->source_type;
-  if (!draw(self, targets->ids.items[target], tree, fanout)) return false;
-  const int64_t last = edges->slots.size;
-  if (!reserve(&edges->sources, last - first) || !reserve(&edges->targets, last - first)) return false;
-  edges->slots.size = first;
-  for (int64_t i = first; i < last; i++) {
-    const int64_t slot = edges->slots.items[i], node = self->relation->neighbours[slot];
-    int64_t source = find(&self->numbers[type], key_of(node, tree))->value;
-    if (source < 0) {
-      if (!grow) continue;
-      source = self->nodes[type].ids.size;
-      if (!add_node(self, type, node, tree)) return false;
-    }
-    push(&edges->sources, source);
-    push(&edges->targets, target);
-    push(&edges->slots, slot);
+  const int64_t first = edges->slots.size, type = self->relation->source_type;
+  table *numbers = &self->numbers[type];
+  int64_t bounds[ROWS_AT_ONCE + 1] = {first};
+  for (int64_t r = 0; r < rows; r++) __builtin_prefetch(&self->relation->offsets[targets->ids.items[first_row + r]]);
+  for (int64_t r = 0; r < rows; r++) {
+    if (!draw(self, targets->ids.items[first_row + r], targets->trees.items[first_row + r], fanout)) return false;
+    bounds[r + 1] = edges->slots.size;
   }
+  if (!reserve(&edges->sources, bounds[rows] - first) || !reserve(&edges->targets, bounds[rows] - first)) return false;
+  int64_t *found = edges->sources.items;
+  for (int64_t i = first; i < bounds[rows]; i++) found[i] = self->relation->neighbours[edges->slots.items[i]];
+  for (int64_t r = 0; r < rows; r++)
+    for (int64_t i = bounds[r]; i < bounds[r + 1]; i++)
+      __builtin_prefetch(&numbers->cells[home(numbers, key_of(found[i], targets->trees.items[first_row + r]))]);
+  edges->slots.size = first;
+  for (int64_t r = 0; r < rows; r++)
+    for (int64_t i = bounds[r], tree = targets->trees.items[first_row + r]; i < bounds[r + 1]; i++) {
+      int64_t source = find(numbers, key_of(found[i], tree))->value;
+      if (source < 0) {
+        if (!grow) continue;
+        source = self->nodes[type].ids.size;
+        if (!add_node(self, type, found[i], tree)) return false;
+      }
+      push(&edges->sources, source);
+      push(&edges->targets, first_row + r);
+      push(&edges->slots, edges->slots.items[i]);
+    }
+  return true;
+}
+
+static bool expand(sampler *self, int64_t first_row, int64_t end, int64_t fanout, bool grow) {
+  for (int64_t row = first_row; row < end; row += ROWS_AT_ONCE)
+    if (!expand_few(self, row, end - row < ROWS_AT_ONCE ? end - row : ROWS_AT_ONCE, fanout, grow)) return false;
   return true;
 }
 
@@ -226,16 +264,15 @@ static bool explore(sampler *self, fg_sample_edges *edges, int64_t *known) {
     for (int64_t r = 0; r < request->num_relations; r++) {
       self->relation = &request->relations[r], self->edges = &edges[r];
       const int64_t type = self->relation->target_type, before = edges[r].slots.size;
-      for (int64_t target = known[type] - request->nodes_per_hop[type * (hops + 1) + hop]; target < known[type]; target++)
-        if (!expand(self, target, self->relation->fanouts[hop], true)) return false;
+      const int64_t newest = known[type] - request->nodes_per_hop[type * (hops + 1) + hop];
+      if (!expand(self, newest, known[type], self->relation->fanouts[hop], true)) return false;
       request->edges_per_hop[r * hops + hop] = edges[r].slots.size - before;
     }
   }
   for (int64_t r = 0; request->induced && r < request->num_relations; r++) {
     self->relation = &request->relations[r], self->edges = &edges[r];
     edges[r].sources.size = edges[r].targets.size = edges[r].slots.size = 0;
-    for (int64_t target = 0; target < known[self->relation->target_type]; target++)
-      if (!expand(self, target, -1, false)) return false;
+    if (!expand(self, 0, known[self->relation->target_type], -1, false)) return false;
   }
   return true;
 }
