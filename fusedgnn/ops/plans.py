@@ -187,7 +187,7 @@ _STEPS: dict[str, Callable[..., Any]] = {
     "cast": lambda graph, dtype, x: x.to(dtype),
     "copy": lambda graph, _, x: x.clone(memory_format=torch.contiguous_format),
     "tie": lambda graph, _, x, *unused: x + sum(each[None][:0].sum() for each in unused),
-    "cat": lambda graph, dim, *parts: torch.cat(parts, 1 + dim),
+    "cat": lambda graph, dim, *parts: torch.cat(parts, dim),
     "at": lambda graph, end, x: internal.rows_at(graph, end, x),
     "wrap": lambda graph, _, index, table: torch.where(index < 0, index + table.shape[0], index),
     "rows": _rows,

@@ -11,6 +11,7 @@ from fusedgnn.program.expr import (
     Expr,
     Value,
     apply,
+    const,
     degree,
     expand,
     fold,
@@ -31,8 +32,10 @@ def leaky_relu(x: Expr, slope: Value = 0.01) -> Expr:
 
 
 def elu(x: Expr, alpha: Value = 1.0) -> Expr:
-    positive = apply("lt", 0, x)
-    return where(positive, x, alpha * apply("expm1", where(positive, 0, x)))
+    """At zero, torch takes the slope from the left and the curvature from the right."""
+    negative = apply("lt", x, 0)
+    straight = x if const(alpha) is const(1) else x * where(apply("eq", x, 0), alpha, 1)
+    return where(negative, alpha * apply("expm1", where(negative, x, 0)), straight)
 
 
 def softplus(x: Expr, beta: Value = 1.0, threshold: Value = 20.0) -> Expr:

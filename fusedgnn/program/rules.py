@@ -33,7 +33,8 @@ def _extreme(change: Expr, loses: Expr, tied: Expr) -> Expr:
 
 
 def _pow_base(change: Expr, out: Expr, base: Expr, exponent: Expr) -> Expr:
-    return where(apply("eq", exponent, 0), 0, times(change, exponent * apply("pow", base, exponent - 1)))
+    flat = apply("eq", exponent, 0)  # where the power below would be infinite, and spoil the next derivative
+    return where(flat, 0, times(change, exponent * apply("pow", base, where(flat, 0, exponent - 1))))
 
 
 def _pow_exponent(change: Expr, out: Expr, base: Expr, exponent: Expr) -> Expr:

@@ -320,6 +320,7 @@ class EdgeSet(Deferral):
             return True
         if any(each._backward_hooks for each in self.inputs):  # which an output's unused sibling would call with None
             outputs = outputs[:1]
+        outputs = _sharing_with_the_first(outputs)
         try:
             tensors = self.evaluate([nodes.in_full(value.node) for value in outputs], self.inputs)
         except TraceError as error:
@@ -414,6 +415,18 @@ class EdgeSet(Deferral):
     def before_use(self, tensors: list[Tensor]) -> None:
         if any(update.touches(tensor) for update in self._updates for tensor in tensors):
             self.compute(self._moments(), "running statistics are used after batch_norm has updated them")
+
+
+def _sharing_with_the_first(outputs: list[Value]) -> list[Value]:
+    """Unrelated results stay apart: from one node of autograd's, either gradient would visit both histories."""
+    parts = {
+        value: {each for each in tape.walk([value.node]) if each.floating and each.op not in ("const", "number")}
+        for value in outputs
+    }
+    shared = parts.pop(outputs[0])
+    while joining := [value for value, own in parts.items() if own & shared]:
+        shared = shared.union(*map(parts.pop, joining))
+    return [value for value in outputs if value not in parts]
 
 
 def _arguments(value: Value) -> list[Value]:

@@ -185,8 +185,8 @@ def _shrink(soft: bool, input: Node, lambd: float = 0.5) -> Node:
 
 
 def _celu(input: Node, alpha: float = 1.0) -> Node:
-    positive = call("lt", 0, input)
-    return where(positive, input, mul(call("expm1", mul(where(positive, 0, input), 1 / alpha)), alpha))
+    negative = call("lt", input, 0)
+    return where(negative, mul(call("expm1", mul(where(negative, input, 0), 1 / alpha)), alpha), input)
 
 
 def _rrelu(input: Node, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False) -> Node:

@@ -79,8 +79,9 @@ class Recording(Deferral, TorchFunctionMode):
         if self._bypassed and any(value.tensor in self._bypassed for value in kept):
             warnings.warn(_BYPASSED, RuntimeWarning, stacklevel=2)
             self.stop("a per-edge tensor is kept after a kernel has computed from it", later)
-        if kept:
-            self._compute(kept, later)
+        if kept:  # what they are made from may be kept at a later stage, and must then get their share of the gradient
+            sources = set(pending(kept)).difference(kept)
+            self._compute([*kept, *(value for value in later if value in sources and value.node.floating)], later)
 
     def finish(self, holder: list[Any]) -> list[Any]:
         """The real tensors of those in `holder`, which is emptied. Any that the code has kept becomes real too."""

@@ -183,7 +183,8 @@ class _Planner:
             case "gather":
                 return self._add("at", args, "target")
         args = [self._aligned(arg, each.domain, each.shape) for arg in each.args]
-        attr = (each.attr[0], tuple(1 + dim for dim in each.attr[1])) if op == "fold" else each.attr
+        attr = (each.attr[0], tuple(lead + dim for dim in each.attr[1])) if op == "fold" else each.attr
+        attr = lead + each.attr if op == "cat" else attr
         if op == "expand":
             return self._add(op, args, (each.domain, each.shape, each.dtype))
         return self._add(op, args, attr) if op in ("fold", "cat") else self._add("call", args, (op, each.dtype))

@@ -128,6 +128,14 @@ def test_random_layers(interpreted):
         assert counts["stock raises"] < 0.07 * len(SEEDS)
 
 
+@pytest.mark.needs_c
+def test_seeds_that_have_found_faults(interpreted, request):
+    """Each kind is too rare for the usual range. They name other cases once a generator changes."""
+    sweep([101671, 103511, 104840, 106609, 107916, 109119, 109466, 119250])
+    request.getfixturevalue("tiny_graphs_fuse")
+    sweep([100975, 101471, 106457, 108421, 118413], random_model)
+
+
 def test_random_layers_on_kernels():
     counts = sweep(range(SEEDS.start, SEEDS.start + 5))
     assert counts["fused"] or SEEDS.start
