@@ -13,7 +13,7 @@ from fusedgnn.tracing.tape import ENDS, VIEWS, Node, walk
 _MOST_WEIGHTS = 384 * 384
 _MOST_WEIGHTS_ON_A_GPU = 1024
 _WORTH_STORING = 1024
-_TOY_EDGES = 1 << 10
+_TOY_EDGES, _BATCH_EDGES = 1 << 10, 1 << 13
 _FEWEST_STEPS = 1 << 21  # values that torch would make, or sixteen multiplications
 _EXACT_IN_FLOAT32 = 1 << 24
 _KEEP_MAGNITUDE = (*VIEWS, "expand", "cat", "gather", "detach", "neg", "abs", "relu", "floor", "max", "min", "where")
@@ -60,7 +60,7 @@ def batch_scale(edges: int) -> int:
 
     It is 0 for a toy graph too: that is a check of the code, which should take the path of real ones.
     """
-    return 1 << (edges - 1).bit_length() if _TOY_EDGES < edges <= _FEWEST_STEPS >> 6 else 0
+    return 1 << (edges - 1).bit_length() if _TOY_EDGES < edges <= _BATCH_EDGES else 0
 
 
 @lru_cache(maxsize=1024)

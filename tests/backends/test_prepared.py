@@ -45,7 +45,7 @@ def test_a_new_graph_of_a_known_kind_crosses_to_c_once_for_each_program(monkeypa
 
 
 def operators(forward):
-    return [forward.operator, *(op for op, _ in forward._backwards.values())]
+    return [forward.operator, *(each.operator for each in forward._backwards.values())]
 
 
 def test_one_executable_serves_any_strides():

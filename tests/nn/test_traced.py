@@ -376,13 +376,13 @@ def test_a_compiled_function_inside_a_message(graph):
 @pytest.mark.needs_c
 def test_a_light_message_on_a_small_graph_is_left_to_pyg(graph):
     light = Custom(lambda layer, x_i, x_j, **_: (x_j + x_i).relu())
-    heavy = Custom(lambda layer, x_i, x_j, **_: layer.lin(layer.lin(x_j * x_i).tanh()).tanh())
+    heavy = Custom(lambda layer, x_i, x_j, **_: layer.lin(layer.lin(x_j * x_i).tanh()).tanh().sin() * x_j)
     small, large = (graph | {"edge_index": torch.randint(NODES, (2, edges))} for edges in (8000, 20000))
     fused = fg.accelerate(copy.deepcopy(light))
     reasons = [compare(light, each, fused) for each in (graph, small, large)]
     assert reasons == ["", 'torch is faster on up to 8192 edges; prefer="memory" fuses them too', ""]
     assert not compare(light, small, fg.accelerate(copy.deepcopy(light), prefer="memory"))
-    assert not compare(heavy, small | {"edge_index": large["edge_index"][:, :9000]})
+    assert not compare(heavy, small)
 
     fresh = fg.accelerate(copy.deepcopy(light))  # its first call is replayed, and its second is not recorded
     gradients = [
