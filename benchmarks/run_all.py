@@ -32,7 +32,11 @@ def rewrite(page, name, output):
 def with_processor(name, output):
     """Scripts can be run one by one, so each table of times says where it comes from. A paper's says so itself."""
     cpu, is_timed = native.machine().cpu, name not in UNTIMED and not name.startswith("paper_")
-    return f"{output.strip()}\n\nMeasured on {cpu}." if is_timed and cpu not in output else output
+    return (
+        f"{output.strip()}\n\nMeasured on {cpu}, with {native.current_target().name} kernels."
+        if is_timed and cpu not in output
+        else output
+    )
 
 
 def main(wanted):

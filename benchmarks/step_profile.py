@@ -67,7 +67,8 @@ def row(name, step):
     shares = [f"{each / whole:.0%}" for each in (*parts, whole - sum(parts))]
     peak, on_edges = roofs["flops_per_second"], once["edge flops"] / parts[0]
     edges = f"{on_edges / peak:.0%} of peak" if on_edges else f"{once['gathered bytes'] / parts[0] / 1e9:.0f} GB/s"
-    return name, f"{whole * 1e3:,.0f}", *shares, edges, f"{once['node flops'] / parts[1] / peak:.0%} of peak"
+    products = f"{once['node flops'] / parts[1] / peak:.0%} of peak" if parts[1] else ""
+    return name, f"{whole * 1e3:,.0f}", *shares, edges, products
 
 
 timed(_Executable, "__call__", lambda self, *_: "chains" if self.job.program.name.startswith("chain") else "edges")
@@ -87,5 +88,5 @@ print(
 )
 print(
     f"\nThe limits on {roofs['threads']} threads: {roofs['flops_per_second'] / 1e9:.0f} GFLOP/s from registers, "
-    f"and {roofs['bytes_per_second'] / 1e9:.0f} GB/s from memory. Measured on {fg.native.machine().cpu}."
+    f"and {roofs['bytes_per_second'] / 1e9:.0f} GB/s from memory."
 )
