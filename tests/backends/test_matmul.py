@@ -46,7 +46,7 @@ def test_threads_change_no_bits():
 
 def test_linear_has_two_derivatives_on_the_kernel(monkeypatch):
     calls, call = [], matmul._call
-    monkeypatch.setattr(matmul, "_beats_blas", lambda target: True)
+    monkeypatch.setattr(matmul, "_winning_shapes", lambda target: matmul._SHAPES["avx512"])
     monkeypatch.setattr(matmul, "_call", lambda *args: (calls.append(args), call(*args)))
     torch.manual_seed(0)
     given = [torch.randn(shape) for shape in ((1000, 100), (50, 100), (50,), (1000, 50))]

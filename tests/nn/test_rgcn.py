@@ -86,7 +86,7 @@ def test_extremes_are_taken_within_a_relation(aggr):
 @slow
 @pytest.mark.parametrize("own_kernel", [True, False])
 def test_long_runs_in_float32(monkeypatch, own_kernel):
-    monkeypatch.setattr(matmul, "_beats_blas", lambda _: own_kernel)
+    monkeypatch.setattr(matmul, "_winning_shapes", lambda _: matmul._SHAPES["avx512"] if own_kernel else None)
     stock, x, _, types = case(pyg.RGCNConv, inputs=130, outputs=67, edges=4000, relations=4)
     x, edge_index = torch.randn(900, 130, dtype=x.dtype, requires_grad=True), torch.randint(900, (2, 4000))
     ours = results(fg.accelerate(copy.deepcopy(stock).float()), x.float(), edge_index, types)
@@ -189,7 +189,7 @@ def test_transforms_take_pygs_path(cls, transform):
     with fg.explain() as log:
         ours = transform(lambda x: fused(x, *graph).sin().sum())(x)
     torch.testing.assert_close(ours, transform(lambda x: stock(x, *graph).sin().sum())(x))
-    assert {entry.backend for entry in log} == {"pyg"}
+    assert {entry.backend for entry in log} - {"torch"} == {"pyg"}  # compiled, PyG's own indexing is logged too
 
 
 @BOTH

@@ -1,6 +1,7 @@
 """The layers' dense products, in float32, where torch's BLAS leaves the processor half idle.
 
-On AMD processors MKL does not use AVX-512, and this kernel is twice as fast. Elsewhere torch's own is used.
+On AMD processors MKL does not use AVX-512, and this kernel is twice as fast. With AVX2 it is ahead only on tall, thin
+products. Elsewhere torch's own is used.
 """
 
 from functools import cache
@@ -12,9 +13,9 @@ from fusedgnn.backends import memory
 from fusedgnn.codegen.c import matmul_source
 from fusedgnn.native import Kernel, Target, Unavailable, current_target, ffi, load_kernel, machine, usable_threads
 
-_FEWEST_ROWS = 256
 _LEAST_WORK = 1 << 22  # multiplications; less does not repay the call
-_MOST_WEIGHTS = 1 << 18  # beyond that the weights leave L2, and a general BLAS blocks better
+# By target, the fewest rows and the most weights. More weights leave L2, and a general BLAS blocks better.
+_SHAPES = {"avx512": (256, 1 << 18), "avx2": (4096, 1 << 17)}
 
 
 @cache
@@ -26,16 +27,16 @@ def _kernel(target: Target) -> Kernel | None:
 
 
 @cache
-def _beats_blas(target: Target) -> bool:
-    return "AMD" in machine().cpu and torch.backends.mkl.is_available() and target.name == "avx512"
+def _winning_shapes(target: Target) -> tuple[int, int] | None:
+    return _SHAPES.get(target.name) if "AMD" in machine().cpu and torch.backends.mkl.is_available() else None
 
 
 def suits(x: Tensor, weight: Tensor) -> bool:
     """Whether `x @ weight.T` and its gradients should run here. Both are plain matrices of one type."""
-    if not _beats_blas(target := current_target()) or x.dtype is not torch.float32:
+    if not (shapes := _winning_shapes(target := current_target())) or x.dtype is not torch.float32:
         return False
-    rows, weights = x.shape[0], weight.numel()
-    return rows >= _FEWEST_ROWS and rows * weights >= _LEAST_WORK and weights <= _MOST_WEIGHTS and bool(_kernel(target))
+    rows, weights, (fewest_rows, most_weights) = x.shape[0], weight.numel(), shapes
+    return rows >= fewest_rows and rows * weights >= _LEAST_WORK and weights <= most_weights and bool(_kernel(target))
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None, into: Tensor | None = None) -> Tensor:
