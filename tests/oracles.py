@@ -4,8 +4,6 @@ import math
 
 import numpy as np
 import torch
-from scipy import sparse
-from scipy.sparse.linalg import eigsh
 
 import fusedgnn as fg
 
@@ -166,6 +164,9 @@ WIDTHS = [*range(1, 20), 31, 32, 33, 47, 63, 64, 65, 100, 127, 128, 129, 200, 25
 
 def dense_netmf(edge_index, nodes, dim, window=10, negatives=1):
     """NetMF as published, in float64, with the whole matrix and no approximation of the walks."""
+    from scipy import sparse  # the GPU tests use this module, and need no SciPy
+    from scipy.sparse.linalg import eigsh
+
     listed = sparse.coo_array((np.ones(edge_index.shape[1]), edge_index.numpy()), shape=(nodes, nodes))
     upper = sparse.triu(listed + listed.T, 1).sign()
     adjacency = (upper + upper.T).tocsr()

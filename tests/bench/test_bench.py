@@ -218,8 +218,10 @@ def test_a_script_prints_its_table_and_keeps_it(tmp_path):
         [sys.executable, script, "--budget", "0", "--threads", "1"], env=environment, capture_output=True, text=True
     )
     assert run.returncode == 0, run.stderr
-    assert "THP_MEM_ALLOC_ENABLE=1" in run.stdout
-    assert run.stdout.strip() == (tmp_path / "spmm.md").read_text().strip()
+    assert "THP_MEM_ALLOC_ENABLE=1" in (tmp_path / "spmm.md").read_text()
+    kept = json.loads((tmp_path / "spmm.json").read_text())["cases"]
+    cells = run.stdout.splitlines()[-1].strip("| ").split(" | ")[1:]
+    assert [cell.split(", ")[1] for cell in cells] == [f"{min(case['speedups'].values()):.1f}x" for case in kept]
 
 
 def test_the_device_suite(tmp_path, capsys):
