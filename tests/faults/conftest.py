@@ -28,8 +28,8 @@ def in_child(start_child):  # noqa: F811
 def run_as_script(request):
     """Runs the test's own module in a new interpreter, and gives what it printed."""
 
-    def run():
-        command = [sys.executable, "-m", f"tests.faults.{request.path.stem}"]
+    def run(*arguments):
+        command = [sys.executable, "-m", f"tests.faults.{request.path.stem}", *arguments]
         done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=600)
         assert done.returncode == 0, done.stderr
         return done.stdout
