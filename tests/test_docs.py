@@ -50,6 +50,6 @@ def test_the_benchmarks_write_their_tables_into_the_pages(tmp_path, monkeypatch)
     assert page.read_text().startswith("<!-- benchmarks/a.py -->\n\nnew \\1\n\n<!-- end -->\ntext\n")
     assert page.read_text().endswith("ab.py -->\n<!-- end -->\n")
     timed = run_all["with_processor"]("a", "1 ms")
-    assert timed == f"1 ms\n\nMeasured on {native.machine().cpu}."
+    assert timed == f"1 ms\n\nMeasured on {native.machine().cpu}, with {native.current_target().name} kernels."
     assert run_all["with_processor"]("a", timed) == timed
     assert run_all["with_processor"]("accuracy", "3 parts") == "3 parts"
