@@ -64,7 +64,7 @@ start = {z}; {o} = torch.index_add(start, 0, {i}, {v}); self.note('start', start
 {o} = {z}.index_add_(0, {i}, {v}) / {z}.index_add_(0, {i}, torch.ones_like({v})).clamp_(min=1)
 {o} = scatter({v} * softmax({v}, {i}, num_nodes={n}), {i}, 0, {n})
 top = {z}.index_reduce_(0, {i}, {v}.detach(), 'amax', include_self=False); p = ({v} - top[{i}]).exp(); {o} = {z}.index_add_(0, {i}, {v} * p / {z}.index_add_(0, {i}, p)[{i}])
-"""  # noqa: E501
+"""
 EXTREMES = """
 {o} = scatter({v}, {i}, 0, {n}, 'max')
 {o} = scatter({v}, {i}, 0, {n}, 'min')

@@ -8,12 +8,12 @@ import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import count
 
 import torch
-from torch.multiprocessing.reductions import StorageWeakRef
 
+from fusedgnn import compat
 from fusedgnn.native import advise_huge_pages
 from fusedgnn.native.hardware import usable_memory
 from fusedgnn.native.process import fork_safe_lock
@@ -28,14 +28,11 @@ _PATIENCE = 1024  # requests, after which an idle buffer is let go
 class _Buffer:
     storage: torch.UntypedStorage
     size: int
-    address: int = 0
     last_used: int = 0
-    snapshots: list[StorageWeakRef] = field(default_factory=list)
 
     def is_idle(self) -> bool:
         # The second count is of code that holds the storage itself: beside this object, there is only the argument.
-        unheld = torch._C._storage_Use_Count(self.storage._cdata) == 1 and sys.getrefcount(self.storage) == 2
-        return unheld and all(each.expired() for each in self.snapshots)
+        return compat.storage_users(self.storage) == 0 and sys.getrefcount(self.storage) == 2
 
     def is_as_allocated(self) -> bool:
         return self.storage.nbytes() == self.size and self.storage.resizable() and not self.storage.is_shared()
@@ -56,8 +53,7 @@ class _Pool:
             if found in self.buffers:  # the last to be used is the likeliest to be in the cache
                 self.buffers.remove(found)
                 self.buffers.append(found)
-            found.last_used, found.snapshots = now, []
-            found.address = found.storage.data_ptr()  # announces a write, which ends its state of copy-on-write
+            found.last_used = now
             return found.storage
 
     def _new(self, size: int, idle: list[_Buffer]) -> _Buffer:
@@ -88,15 +84,6 @@ _budgets: weakref.WeakSet[object] = weakref.WeakSet()
 
 def take(size: int) -> torch.UntypedStorage | None:
     return None if _bypass.is_on or _budgets else _pool.take(size)
-
-
-def note_snapshot(snapshot: torch.Tensor) -> None:
-    """It has a storage of its own, on memory that may be a buffer's."""
-    address = torch._C._data_address(snapshot)  # type: ignore[attr-defined]
-    with _pool.lock:
-        for buffer in _pool.buffers:
-            if buffer.address == address:
-                buffer.snapshots.append(StorageWeakRef(snapshot.untyped_storage()))
 
 
 def empty_cache() -> None:

@@ -23,11 +23,11 @@ from torch._dynamo.variables.misc import SuperVariable
 from torch._subclasses.fake_tensor import is_fake
 from torch.fx.experimental.symbolic_shapes import PropagateUnbackedSymInts
 
+from fusedgnn.capture import spellings
+from fusedgnn.capture.compiled import CompiledWatcher
+from fusedgnn.capture.watcher import Options, Watcher, current
 from fusedgnn.ops.regions import Regions
-from fusedgnn.tracing import spellings
-from fusedgnn.tracing.compiled import CompiledWatcher
-from fusedgnn.tracing.recorder import operation_name
-from fusedgnn.tracing.watcher import Options, Watcher, current
+from fusedgnn.tape.calls import operation_name
 
 WATCH = "_fusedgnn_watch"  # the attribute of an accelerated module
 _MARK = "_fusedgnn_fuses"

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from torch.nn import Module
 from torch_geometric.nn import MessagePassing
 
+from fusedgnn.capture.options import OPTIONS, Options
 from fusedgnn.nn import searching, traced, typed, watching
 from fusedgnn.nn.gat import GATConv, GATv2Conv
 from fusedgnn.nn.gcn import GCNConv
@@ -14,7 +15,6 @@ from fusedgnn.nn.neighbourhood import GINConv, GraphConv, SAGEConv
 from fusedgnn.nn.rgcn import FastRGCNConv, Relational, RGCNConv
 from fusedgnn.nn.transformer import TransformerConv
 from fusedgnn.ops.run import check_choice
-from fusedgnn.tracing.watcher import Options
 
 Model = TypeVar("Model", bound=Callable[..., Any])
 
@@ -41,6 +41,7 @@ def accelerate(model: Model, *, prefer: str = "speed", exact_dropout: bool = Tru
             raise ValueError(f"model must be a torch.nn.Module or a function, not {type(model).__name__}")
         return watching.watched(model, watching.Watch(None, options))  # type: ignore[return-value]
     for module in model.modules():
+        vars(module)[OPTIONS] = options
         searching.attach(module)
         typed.attach(module)
         if type(module) in _FUSED:
@@ -61,6 +62,7 @@ def restore(model: Model) -> Model:
             raise ValueError(f"model must be a torch.nn.Module or an accelerated function, not {type(model).__name__}")
         return model.__wrapped__  # type: ignore[attr-defined]
     for module in model.modules():
+        vars(module).pop(OPTIONS, None)
         searching.detach(module)
         typed.detach(module)
         if type(module) in _STOCK:

@@ -8,7 +8,7 @@ from torch_geometric import nn as pyg
 from torch_geometric.nn.conv.gcn_conv import gcn_norm
 from torch_geometric.typing import SparseTensor
 
-from fusedgnn.backends.memory import is_plain_eager
+from fusedgnn.compat import is_plain_eager
 from fusedgnn.graph import Graph, internal
 from fusedgnn.nn.edges import graph_of, is_matrix, node_counts, weights_of
 from fusedgnn.nn.layer import FusedLayer

@@ -8,6 +8,8 @@ from torch import Tensor
 from torch_geometric.nn import MessagePassing
 
 from fusedgnn.backends.log import Place
+from fusedgnn.capture.lazy import Lazy
+from fusedgnn.capture.watcher import current
 from fusedgnn.graph import Graph
 from fusedgnn.nn.edges import Size, is_matrix, node_counts
 from fusedgnn.nn.modules import reducers_of, unpatched
@@ -15,8 +17,6 @@ from fusedgnn.ops.named import run_batched
 from fusedgnn.ops.notes import note
 from fusedgnn.ops.run import FLOATS, run, signature
 from fusedgnn.program import layers
-from fusedgnn.tracing.lazy import Lazy
-from fusedgnn.tracing.watcher import current
 
 # PyG copies these modules' public names into the code that it generates for a layer.
 __all__ = ["FusedLayer"]

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch._C import _functorch
 
+from fusedgnn import compat
 from fusedgnn.backends import memory
 from fusedgnn.backends.cpu import matmul
 from fusedgnn.backends.selection import current_key
@@ -85,7 +86,7 @@ class _Products(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), counts, shape = ctx.saved_tensors, ctx.counts, ctx.shape
         needs_x, needs_weight = ctx.needs_input_grad[:2]
-        transformed = not memory.is_plain_eager() or _functorch.is_legacy_batchedtensor(grad)
+        transformed = not compat.is_plain_eager() or _functorch.is_legacy_batchedtensor(grad)
         if torch.is_grad_enabled() or transformed or grad._is_zerotensor():  # none of which can follow `out=`
             of_x = _composed_products(grad, weight.mT, counts) if needs_x else None
             return of_x, _composed_outer_products(x, grad, counts, shape) if needs_weight else None, None

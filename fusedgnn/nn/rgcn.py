@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch_geometric import nn as pyg
 
-from fusedgnn.backends.memory import is_plain_eager
+from fusedgnn.compat import is_plain_eager
 from fusedgnn.graph import Graph, internal
 from fusedgnn.nn import traced
 from fusedgnn.nn.edges import graph_of, is_matrix, node_counts

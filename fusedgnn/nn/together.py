@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fusedgnn.backends.memory import is_plain_eager
+from fusedgnn.compat import is_plain_eager
 from fusedgnn.graph import Graph, internal
 from fusedgnn.graph.structure import Structure
 from fusedgnn.nn.edges import pair

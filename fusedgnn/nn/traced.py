@@ -15,6 +15,9 @@ from torch_geometric.utils import is_sparse
 
 from fusedgnn.backends.log import Place, users_line
 from fusedgnn.backends.selection import current_key
+from fusedgnn.capture.lazy import Lazy
+from fusedgnn.capture.recording import Recording
+from fusedgnn.capture.watcher import current
 from fusedgnn.graph import Graph
 from fusedgnn.nn.compiling import fuse_this_graph
 from fusedgnn.nn.layer import DRIVERS, has_kernels, interception, is_pygs, left_to_pyg, refuse_scripting
@@ -23,12 +26,9 @@ from fusedgnn.ops import spmm
 from fusedgnn.ops.plans import evaluate
 from fusedgnn.ops.run import FLOATS
 from fusedgnn.ops.traced import counts_of
-from fusedgnn.tracing.costs import batch_scale, torch_is_faster
-from fusedgnn.tracing.lazy import Lazy
-from fusedgnn.tracing.nodes import edges_dim, home
-from fusedgnn.tracing.recording import Recording
-from fusedgnn.tracing.tape import Node, TraceError
-from fusedgnn.tracing.watcher import current
+from fusedgnn.tape.costs import batch_scale, torch_is_faster
+from fusedgnn.tape.form import Node, TraceError
+from fusedgnn.tape.nodes import edges_dim, home
 
 _ENDS = {"_j": "source", "_i": "target"}
 _REMEMBERED_CALLS = 64

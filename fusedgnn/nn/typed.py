@@ -9,7 +9,7 @@ import torch_geometric.nn as pyg
 from torch import fx
 from torch.nn import Module
 
-from fusedgnn.backends.memory import is_plain_eager
+from fusedgnn.compat import is_plain_eager
 from fusedgnn.nn.together import FEWEST, JOINABLE, summed
 
 _STOCK_FORWARD = "_fusedgnn_stock_forward"

@@ -15,14 +15,14 @@ from torch import Tensor
 from torch.nn import Module
 
 from fusedgnn.backends import log
-from fusedgnn.backends.memory import is_plain_eager
+from fusedgnn.capture import effects
+from fusedgnn.capture.deferral import real
+from fusedgnn.capture.frames import never_compiled
+from fusedgnn.capture.lazy import Lazy, mapped
+from fusedgnn.capture.watcher import Options, Watcher, current
+from fusedgnn.compat import is_plain_eager
 from fusedgnn.nn.compiling import WATCH, fuse_this_graph, intercept_compiler
 from fusedgnn.ops.regions import Regions
-from fusedgnn.tracing import effects
-from fusedgnn.tracing.deferral import real
-from fusedgnn.tracing.frames import never_compiled
-from fusedgnn.tracing.lazy import Lazy, mapped
-from fusedgnn.tracing.watcher import Options, Watcher, current
 
 NOTHING_FUSED = "nothing in {} was fused; fusedgnn.compare(model, *inputs) tells why"
 _NEVER_GATHER = ("torch.", *(f"torch_geometric.nn.{package}." for package in ("dense", "aggr", "norm")))

@@ -7,7 +7,7 @@ program as text and finds the graph from its index tensor.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -117,8 +117,13 @@ def _find_structure(index: torch.Tensor, sources: int, targets: int, loops: bool
     return structure.with_loops() if loops else structure
 
 
-def execute(op: Operator, site: Site, operands: Any, borrowed: bool = False) -> Sequence[torch.Tensor]:
-    """The program's outputs, differentiable in every way. `borrowed` operands may change before the backward pass."""
+def execute(op: Operator, site: Site, operands: Any, private: Container[int] | None = None) -> Sequence[torch.Tensor]:
+    """The program's outputs, differentiable in every way.
+
+    Args:
+        private: The positions of the operands that nobody can change before the backward pass. By default, all.
+    """
+    borrowed = private is not None
     structure, recording, plain = site[0], torch.is_grad_enabled(), False
     if structure is not None:
         if (backend := structure.routed(site.backend)).differentiable:
@@ -136,7 +141,7 @@ def execute(op: Operator, site: Site, operands: Any, borrowed: bool = False) -> 
     if True not in forward.varying:
         return op.run(site, operands)
     if borrowed and True in forward.retained:  # PyG's gather would have made its own copy
-        read = {id(each): each for each, flag in zip(operands, forward.retained, strict=True) if flag}
+        read = {id(each): each for i, each in enumerate(operands) if forward.retained[i] and i not in private}  # type: ignore[operator]
         copies = {key: snapshot(each) for key, each in read.items()}
         operands = [copies.get(id(each), each) for each in operands]
     return _apply_eager(forward, site, *operands)[: len(op.dtypes)]

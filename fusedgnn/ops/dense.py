@@ -10,8 +10,8 @@ from torch.nn import functional
 
 from fusedgnn.backends import memory, pool
 from fusedgnn.backends.cpu import matmul
-from fusedgnn.backends.memory import is_plain_eager
 from fusedgnn.backends.selection import current_key
+from fusedgnn.compat import is_plain_eager
 from fusedgnn.ops import sparse_features
 
 _LARGE = memory.HUGE_PAGE // 2  # values in the input or the output

@@ -8,16 +8,17 @@ import torch
 from torch import Tensor
 
 from fusedgnn.backends.log import record
-from fusedgnn.backends.memory import is_plain_eager, snapshot
+from fusedgnn.backends.memory import snapshot
 from fusedgnn.backends.selection import current_key
+from fusedgnn.compat import is_plain_eager
 from fusedgnn.graph import Graph, internal
 from fusedgnn.ops import dense
 from fusedgnn.ops.run import Scalar, run_in_order, signature
 from fusedgnn.program import catalogue
-from fusedgnn.tracing.costs import Setting, stored_bytes
-from fusedgnn.tracing.recorder import PINNED
-from fusedgnn.tracing.regions import Plan, plan
-from fusedgnn.tracing.tape import ENDS, Node, TraceError
+from fusedgnn.tape.calls import PINNED
+from fusedgnn.tape.costs import Setting, stored_bytes
+from fusedgnn.tape.form import ENDS, Node, TraceError
+from fusedgnn.tape.regions import Plan, plan
 
 _SAMPLED_EDGES = 256
 _MOST_OF_A_GPU = 1 / 8  # that one layer may store of its edges

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from fusedgnn.backends.selection import current_key
+from fusedgnn.capture.watcher import Options
 from fusedgnn.graph import Graph, internal
 from fusedgnn.graph.structure import HOST, plain_tensors
 from fusedgnn.native import find_compiler
 from fusedgnn.ops import dense, notes
 from fusedgnn.ops.plans import evaluate
-from fusedgnn.tracing.tape import Node, TraceError
-from fusedgnn.tracing.watcher import Options
+from fusedgnn.tape.form import Node, TraceError
 
 NAME = "region"
 _EDGES_PER_NODE = 64

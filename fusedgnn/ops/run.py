@@ -1,6 +1,6 @@
 """Check a program's tensors against the graph and one another, then run it. Kernels trust what passes here."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from functools import lru_cache
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -9,11 +9,11 @@ import torch
 
 from fusedgnn.backends.protocol import accumulation_dtype
 from fusedgnn.backends.selection import by_key, current_key
+from fusedgnn.capture.watcher import current
 from fusedgnn.graph import Graph, internal
 from fusedgnn.graph.structure import HOST, plain_tensors
 from fusedgnn.ops.autograd import Operator, Site, execute, execute_compiled
 from fusedgnn.program.form import Program, Signature, parse, signature_of
-from fusedgnn.tracing.watcher import current
 
 FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 _ITEMS = {"source": "source nodes", "target": "target nodes", "edge": "edges"}
@@ -53,9 +53,19 @@ def run(
 
 
 def run_in_order(
-    program: Signature, graph: Graph, operands: list[Any], dtype: torch.dtype | None = None, extents: Any = None
+    program: Signature,
+    graph: Graph,
+    operands: list[Any],
+    dtype: torch.dtype | None = None,
+    extents: Any = None,
+    private: Collection[int] = (),
 ) -> Sequence[torch.Tensor]:
-    """`run`, with a list of operands that it may change. `extents` is for axes that no operand has."""
+    """`run`, with a list of operands that it may change.
+
+    Args:
+        extents: For axes that no operand has.
+        private: The positions of the operands that the caller cannot change. Any other is saved as a copy.
+    """
     text = program[0]
     device, sources, targets = graph.device, graph.num_sources, graph.num_targets
     size, key = (sources, targets, internal.has_loops(graph)), current_key(device)
@@ -65,7 +75,9 @@ def run_in_order(
         return execute_compiled(text, key, internal.index(graph), size, found, common, *tensors)
 
     if current.watcher is not None and not current.watcher.is_paused:
-        return current.watcher.beside(current.watcher.unseen, run_in_order, program, graph, operands, dtype, extents)
+        return current.watcher.beside(
+            current.watcher.unseen, run_in_order, program, graph, operands, dtype, extents, private
+        )
     structure = internal.structure(graph)
     try:  # the layers of a model repeat one another
         call = (text, dtype, extents, *map(_FORM, operands))
@@ -80,7 +92,7 @@ def run_in_order(
             operands[i] = _constant(repr(value), op.real)
         else:  # one that was kept would tie streams and captures together
             operands[i] = torch.full((), value, dtype=op.real, device=device)
-    return execute(op, Site(structure, internal.index(graph), size, key, by_key(key)), operands, True)
+    return execute(op, Site(structure, internal.index(graph), size, key, by_key(key)), operands, (*private, *numbers))
 
 
 def _operator(program: Signature, graph: Graph, operands: list[Any], *options: Any) -> tuple[Operator, list[int]]:

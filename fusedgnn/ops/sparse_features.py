@@ -68,17 +68,17 @@ def _searched(x: Tensor, before: _Seen) -> _Seen:
     edges = torch.stack([columns.int(), rows.int()])
     graph = internal.graph(Structure(edges.numpy(), x.shape[1], len(x)), x.device)
     places = (rows * x.shape[1] + columns).to(torch.int32 if x.numel() < 2**31 else torch.int64)
-    return _Seen(before.form, graph=graph, places=places, values=x[rows, columns], stamp=memory.stamp(x))
+    return _Seen(before.form, graph=graph, places=places, values=x[rows, columns], stamp=None)
 
 
 def _current_values(x: Tensor, seen: _Seen) -> Tensor | None:
     """The entries at the known places, if `x` has none elsewhere."""
-    if seen.stamp is not None and memory.stamp(x) is seen.stamp:
+    if seen.stamp is not None and None is seen.stamp:
         return seen.values
     values = x.view(-1).index_select(0, seen.places)
     if not _has_as_many(values, x):
         return None
-    seen.values, seen.stamp = values, memory.stamp(x)
+    seen.values, seen.stamp = values, None
     return values
 
 

@@ -8,15 +8,15 @@ from typing import Any
 import torch
 
 from fusedgnn.backends.log import record
-from fusedgnn.backends.memory import is_plain_eager
+from fusedgnn.capture.lazy import Lazy
+from fusedgnn.capture.recording import Recording
+from fusedgnn.capture.symbols import Symbol, Symbols
+from fusedgnn.compat import is_plain_eager
 from fusedgnn.graph import Graph
 from fusedgnn.ops.plans import evaluate, evaluate_pinned
 from fusedgnn.ops.run import check_choice, check_graph
 from fusedgnn.program.functions import REDUCERS
-from fusedgnn.tracing.lazy import Lazy
-from fusedgnn.tracing.recording import Recording
-from fusedgnn.tracing.symbols import Symbol, Symbols
-from fusedgnn.tracing.tape import TraceError
+from fusedgnn.tape.form import TraceError
 
 _ENDS = {"_j": ("source", 0), "_i": ("target", 1)}
 

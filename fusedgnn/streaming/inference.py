@@ -15,6 +15,7 @@ from torch.nn import Module
 from torch_geometric.data import Data
 
 from fusedgnn.backends import pool
+from fusedgnn.capture.lazy import Lazy
 from fusedgnn.graph import Graph
 from fusedgnn.graph.graph import checked_index
 from fusedgnn.graph.structure import plain_tensors
@@ -26,7 +27,6 @@ from fusedgnn.streaming.scratch import Folder, bytes_of, disk_folder, naming_a_f
 from fusedgnn.streaming.sizes import parse_size
 from fusedgnn.streaming.tables import as_tensor
 from fusedgnn.streaming.values import Value
-from fusedgnn.tracing.lazy import Lazy
 
 
 def infer(

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import Module
 from torch_geometric import nn as pyg
 
+from fusedgnn.capture.lazy import Lazy
 from fusedgnn.graph import Graph, internal
 from fusedgnn.graph.graph import checked_index
 from fusedgnn.nn.convert import _FUSED
@@ -24,7 +25,6 @@ from fusedgnn.streaming.programs import RecordedStructure
 from fusedgnn.streaming.recording import Recording, refuse, value_of
 from fusedgnn.streaming.reductions import LastLoop, Looped, NotLoops
 from fusedgnn.streaming.values import Given
-from fusedgnn.tracing.lazy import Lazy
 
 # A relational layer runs on graphs of its own, which it derives from all the edges at once.
 _STREAMED = {stock: fused for stock, fused in _FUSED.items() if not issubclass(fused, Relational)}

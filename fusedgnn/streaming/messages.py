@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusedgnn.capture.lazy import Lazy
 from fusedgnn.nn.layer import interception
 from fusedgnn.nn.modules import reducers_of
 from fusedgnn.nn.opaque import OpaqueEdges, stage_arguments
@@ -17,7 +18,6 @@ from fusedgnn.streaming.recording import Recording, refuse, value_of
 from fusedgnn.streaming.reductions import Read, Reduction
 from fusedgnn.streaming.tiles import EDGE_BYTES, Edges, Tiles
 from fusedgnn.streaming.values import Given, RowWise, Value
-from fusedgnn.tracing.lazy import Lazy
 
 _ENDS = {"_j": 0, "_i": 1}
 _OF_ALL_EDGES = ("index", "ptr", "edge_index", "edge_index_i", "edge_index_j", "adj_t")

@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
+from fusedgnn.capture.lazy import FUNCTION, Lazy, lazy
 from fusedgnn.streaming import rowwise
 from fusedgnn.streaming.tables import as_tensor
 from fusedgnn.streaming.values import Given, RowWise, Value
-from fusedgnn.tracing.lazy import FUNCTION, Lazy, lazy
 
 _SAMPLE_ROWS = 2
 _FACTS = {"requires_grad", "grad_fn", "is_contiguous"}  # beyond those that a stand-in knows itself

@@ -14,8 +14,8 @@ from torch_geometric.nn import BatchNorm
 from torch_geometric.utils import scatter
 
 import fusedgnn
-from fusedgnn.tracing.chains import FEWEST_VALUES
-from fusedgnn.tracing.watcher import current
+from fusedgnn.capture.chains import FEWEST_VALUES
+from fusedgnn.capture.watcher import current
 from fusedgnn.training.features import edge_data_of, is_mostly_zero
 from fusedgnn.training.settings import Settings
 

@@ -12,7 +12,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import fusedgnn as fg
-from fusedgnn.tracing import chains
+from fusedgnn.capture import chains
 from tests.slow import slow
 
 NODES, WIDTH = 300, 20

@@ -11,9 +11,9 @@ from torch._dynamo import lookup_backend
 import fusedgnn as fg
 from fusedgnn.backends import selection
 from fusedgnn.backends.reference import interpret
+from fusedgnn.capture import chains, watcher
 from fusedgnn.nn.compiling import fused
 from fusedgnn.ops.regions import Regions
-from fusedgnn.tracing import chains, watcher
 from tests.random_layers import random_case
 from tests.random_models import random_model
 

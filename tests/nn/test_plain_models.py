@@ -18,8 +18,8 @@ from torch_geometric.utils import scatter, softmax
 
 import fusedgnn as fg
 from fusedgnn.bench import plain, plain_models
-from fusedgnn.tracing import watcher
-from fusedgnn.tracing.edge_set import EdgeSet
+from fusedgnn.capture import watcher
+from fusedgnn.capture.edge_set import EdgeSet
 
 NODES, EDGES, WIDTH = 30, 200, 8
 pytestmark = pytest.mark.filterwarnings("ignore:index_reduce")

@@ -191,7 +191,7 @@ def test_several_results_and_one_weight_per_edge(edge_index):
 
 
 def test_a_changed_closure_takes_effect_without_a_new_program(edge_index):
-    from fusedgnn.tracing.regions import _steps
+    from fusedgnn.tape.regions import _steps
 
     graph, x = fg.Graph.from_edge_index(edge_index, NODES), torch.randn(NODES, 5)
     misses = set()

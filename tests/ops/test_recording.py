@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fusedgnn as fg
-from fusedgnn.tracing import nodes, tape
+from fusedgnn.tape import form, nodes
 from tests.ops.test_propagate import EDGES, NODES, check, edge_index, gathered, random  # noqa: F401
 
 
@@ -106,6 +106,6 @@ def test_a_last_product_moves_behind_the_sum(edge_index, reduce):  # noqa: F811
 
 def test_the_verifier_finds_a_wrong_shape():
     source = nodes.Given(0, (5, 6), torch.float32, ()).over("source")
-    tape.verify([nodes.reshape(source, (2, 3))])
+    form.verify([nodes.reshape(source, (2, 3))])
     with pytest.raises(AssertionError, match="malformed"):
-        tape.verify([source.then("reshape", shape=(2, 2))])
+        form.verify([source.then("reshape", shape=(2, 2))])

@@ -1,0 +1,201 @@
+"""Every private name of torch that the package uses.
+
+A name that the installed torch lacks is listed in `MISSING`. Its stand-in gives the answer on which nothing is fused.
+"""
+
+from __future__ import annotations
+
+import pkgutil
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+MISSING: list[str] = []
+
+
+def private(path: str, otherwise: Any = None) -> Any:
+    try:
+        return pkgutil.resolve_name(path)
+    except (ImportError, AttributeError):
+        MISSING.append(path)
+        return otherwise
+
+
+def _always(answer: Any) -> Callable[..., Any]:
+    return lambda *_: answer
+
+
+def _no_guard(*_: Any) -> nullcontext[None]:
+    return nullcontext()
+
+
+# What is at work around a call
+
+transforms_are_active = private("torch._C:_are_functorch_transforms_active", _always(True))
+is_jit_tracing = private("torch._C:_is_tracing", torch.jit.is_tracing)
+dispatch_depth = private("torch._C:_len_torch_dispatch_stack", _always(1))
+_transform_level = private("torch._C._functorch:maybe_current_level", _always(None))
+_interpreters = private("torch._C._functorch:get_interpreter_stack", _always(None))
+_forward_mode_is_enabled = private("torch._C:_is_fwd_grad_enabled", _always(False))
+_top_hooks = private("torch._C._autograd:_top_saved_tensors_default_hooks", _always(None))
+_dispatch_mode = private("torch._C:_get_dispatch_mode", _always(True))
+_TRACERS = [private(f"torch._C:_TorchDispatchModeKey.{key}") for key in ("FAKE", "PROXY")]
+private("torch.autograd.forward_ad:_current_level")
+
+
+def dual_level() -> int:
+    """Negative unless forward-mode derivatives are being taken."""
+    return getattr(forward_ad, "_current_level", 0)
+
+
+def is_plain_eager() -> bool:
+    """Whether operations run as they are called, with no compiler or transform in between."""
+    return not (torch.compiler.is_compiling() or transforms_are_active() or dual_level() >= 0)
+
+
+def active_transforms() -> list[str]:
+    """Such as "Vmap", "Grad", "Jvp" and "Functionalize"."""
+    return [level.key().name for level in _interpreters() or ()]
+
+
+def is_faked() -> bool:
+    """Whether a tracer's tensors without data are being made."""
+    return bool(dispatch_depth()) and any(map(_dispatch_mode, _TRACERS))
+
+
+def saved_tensor_hooks() -> Any:
+    return _top_hooks(True)
+
+
+def autograd_context() -> tuple[Any, ...]:
+    """It differs within a checkpoint or other saved-tensor hooks, an autograd.Function and a transform."""
+    return _top_hooks(True), _forward_mode_is_enabled(), _transform_level(), dual_level()
+
+
+# Guards
+
+without_function_modes = private("torch._C:DisableTorchFunction", _no_guard)
+without_function_subclasses = private("torch._C:DisableTorchFunctionSubclass", _no_guard)
+without_dispatch = private("torch._C:_DisableTorchDispatch", _no_guard)
+without_dispatch_modes = private("torch.utils._python_dispatch:_disable_current_modes", _no_guard)
+without_transforms = private("torch._C:_DisableFuncTorch", _no_guard)
+inference_guard = private("torch._C:_InferenceMode", torch.inference_mode)
+set_grad_enabled = private("torch._C:_set_grad_enabled", torch.set_grad_enabled)
+_exclude_key = private("torch._C:_SetExcludeDispatchKeyGuard")
+_AUTOGRAD_KEYS = [private(f"torch._C:DispatchKey.{key}") for key in ("AutogradFunctionality", "ADInplaceOrView")]
+_pop_hooks = private("torch._C._autograd:_pop_saved_tensors_default_hooks")
+_push_hooks = private("torch._C._autograd:_push_saved_tensors_default_hooks")
+_outside_transforms = private("torch._functorch.pyfunctorch:temporarily_clear_interpreter_stack")
+_forward_mode = private("torch.autograd.forward_ad:_set_fwd_grad_enabled")
+
+
+@contextmanager
+def back_in(context: tuple[Any, ...]) -> Iterator[None]:
+    """Leave what was entered since `autograd_context` gave this, for the block."""
+    with ExitStack() as undo:
+        while (top := _top_hooks(True)) not in (context[0], None):
+            _pop_hooks()
+            undo.callback(_push_hooks, *top)
+        undo.enter_context(_outside_transforms())
+        undo.enter_context(_forward_mode(context[1]))
+        yield
+
+
+@contextmanager
+def autograd_again() -> Iterator[None]:
+    """Within `__torch_dispatch__`, where autograd has had its turn."""
+    with _exclude_key(_AUTOGRAD_KEYS[0], False), _exclude_key(_AUTOGRAD_KEYS[1], False):
+        yield
+
+
+# The stack of torch function modes
+
+function_depth = private("torch._C:_len_torch_function_stack", _always(0))
+function_mode_at = private("torch._C:_get_function_stack_at")
+push_function_mode = private("torch._C:_push_on_torch_function_stack")
+pop_function_mode = private("torch._C:_pop_torch_function_stack")
+
+# Tensors
+
+wrapper_subclass = private("torch:Tensor._make_wrapper_subclass")
+swap_contents = private("torch._C:_swap_tensor_impl")
+use_count = private("torch:Tensor._use_count", _always(2))
+is_zero_tensor = private("torch:Tensor._is_zerotensor", _always(False))
+is_legacy_batched = private("torch._C._functorch:is_legacy_batchedtensor", _always(True))
+is_transform_wrapper = private("torch._C._functorch:is_functorch_wrapped_tensor", _always(False))
+is_batched = private("torch._C._functorch:is_batchedtensor", _always(True))
+unwrapped = private("torch._C._functorch:get_unwrapped")
+has_storage = private("torch._C:_has_storage", _always(False))
+assert_async = private("torch:_assert_async", torch._assert if hasattr(torch, "_assert") else None)
+_storage_users = private("torch._C:_storage_Use_Count")
+private("torch:Tensor._version")
+private("torch:Tensor._base")
+
+
+def version(tensor: Tensor) -> int | None:
+    """It rises with each write by torch, except through `.data`. None if nothing counts them."""
+    return None if tensor.is_inference() else getattr(tensor, "_version", None)
+
+
+def base(tensor: Tensor) -> Tensor:
+    """The tensor that it is a view of, or itself."""
+    return tensor if (viewed := getattr(tensor, "_base", None)) is None else viewed
+
+
+def storage_users(storage: torch.UntypedStorage) -> float:
+    """How many tensors have this memory."""
+    return _storage_users(storage._cdata) - 1 if _storage_users else float("inf")
+
+
+def is_mutable(operator: Any) -> bool:
+    return not hasattr(operator, "_schema") or operator._schema.is_mutable
+
+
+def has_hooks(module: torch.nn.Module, own_pre_hooks: int = 0) -> bool:
+    """Whether a call of the module runs any hook of its own, beyond that many."""
+    after = module._forward_hooks or module._backward_pre_hooks or module._backward_hooks
+    return len(module._forward_pre_hooks) != own_pre_hooks or len(after) > 0
+
+
+def has_global_hooks() -> bool:
+    home = torch.nn.modules.module
+    forward = home._global_forward_pre_hooks or home._global_forward_hooks
+    return len(forward or home._global_backward_pre_hooks or home._global_backward_hooks) > 0
+
+
+# Autograd
+
+#: The class in which the `apply` of every autograd.Function ends.
+FunctionRoot = private("torch.autograd.function:_SingleLevelFunction")
+_FunctionBase = private("torch._C:_FunctionBase")
+graph_task = private("torch._C:_current_graph_task_id", _always(-1))
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """Straight to C++: what `Function.apply` first does in Python is for the transforms."""
+    return vars(_FunctionBase)["apply"].__get__(None, function) if _FunctionBase else function.apply
+
+
+# Dynamo
+
+_set_strategy = private("torch._dynamo.eval_frame:set_code_exec_strategy")
+_Strategy, _Action = (private(f"torch._dynamo.types:{name}") for name in ("FrameExecStrategy", "FrameAction"))
+_frame_callback = private("torch._C._dynamo.eval_frame:get_eval_frame_callback", _always(None))
+
+
+def never_compiled(function: Function, callees: str = "SKIP") -> Function:
+    """Dynamo starts no compilation at its frames, or within them. It may still follow a call from traced code."""
+    with suppress(TypeError, AttributeError):
+        _set_strategy(function.__code__, _Strategy(_Action.SKIP, getattr(_Action, callees)))
+    return function
+
+
+def passed_through(function: Function) -> Function:
+    """The same, but what it calls is compiled as it would be without it."""
+    return never_compiled(function, "DEFAULT")

@@ -1,0 +1,1 @@
+"""What torch's functions do to nodes. `table` joins them by name."""
