@@ -6,6 +6,7 @@ A name that the installed torch lacks is listed in `MISSING`. Its stand-in gives
 from __future__ import annotations
 
 import pkgutil
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any, TypeVar
@@ -121,6 +122,8 @@ function_mode_at = private("torch._C:_get_function_stack_at")
 push_function_mode = private("torch._C:_push_on_torch_function_stack")
 pop_function_mode = private("torch._C:_pop_torch_function_stack")
 
+DeviceContext = private("torch.utils._device:DeviceContext", type(None))
+
 # Tensors
 
 wrapper_subclass = private("torch:Tensor._make_wrapper_subclass")
@@ -134,6 +137,12 @@ unwrapped = private("torch._C._functorch:get_unwrapped")
 has_storage = private("torch._C:_has_storage", _always(False))
 assert_async = private("torch:_assert_async", torch._assert if hasattr(torch, "_assert") else None)
 _storage_users = private("torch._C:_storage_Use_Count")
+_is_alias = private("torch._C:_is_alias_of", _always(True))
+TRACED_TENSORS = (
+    private("torch._subclasses:FakeTensor"),
+    private("torch._subclasses.functional_tensor:FunctionalTensor"),
+)
+is_fake = private("torch._subclasses.fake_tensor:is_fake", _always(False))
 private("torch:Tensor._version")
 private("torch:Tensor._base")
 
@@ -146,6 +155,11 @@ def version(tensor: Tensor) -> int | None:
 def base(tensor: Tensor) -> Tensor:
     """The tensor that it is a view of, or itself."""
     return tensor if (viewed := getattr(tensor, "_base", None)) is None else viewed
+
+
+def shares_memory(first: Tensor, second: Tensor) -> bool:
+    with without_function_modes():
+        return first is second or _is_alias(first, second)
 
 
 def storage_users(storage: torch.UntypedStorage) -> float:
@@ -161,6 +175,11 @@ def has_hooks(module: torch.nn.Module, own_pre_hooks: int = 0) -> bool:
     """Whether a call of the module runs any hook of its own, beyond that many."""
     after = module._forward_hooks or module._backward_pre_hooks or module._backward_hooks
     return len(module._forward_pre_hooks) != own_pre_hooks or len(after) > 0
+
+
+def forward_hooks(module: torch.nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
+    """Those before a call, and those after."""
+    return module._forward_pre_hooks, module._forward_hooks
 
 
 def has_global_hooks() -> bool:
@@ -187,6 +206,69 @@ def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
 _set_strategy = private("torch._dynamo.eval_frame:set_code_exec_strategy")
 _Strategy, _Action = (private(f"torch._dynamo.types:{name}") for name in ("FrameExecStrategy", "FrameAction"))
 _frame_callback = private("torch._C._dynamo.eval_frame:get_eval_frame_callback", _always(None))
+
+
+_eval_frame = private("torch._dynamo:eval_frame")
+_OutputGraph = private("torch._dynamo.output_graph:OutputGraph")
+_Translator = private("torch._dynamo.symbolic_convert:InstructionTranslator")
+_FunctionVariable = private("torch._dynamo.variables.misc:AutogradFunctionVariable")
+_Inductor = private("torch:_TorchCompileInductorWrapper")
+_backends = private("torch._dynamo.eval_frame:cached_backends", {})
+private("torch._dynamo.eval_frame:_callback_from_stance")
+private("torch._dynamo.output_graph:OutputGraph.call_user_compiler")
+private("torch._dynamo.variables.misc:AutogradFunctionVariable.call_apply")
+private("torch.compiler:_is_compiling_flag")
+
+#: Whether all that lazy tensors and the watcher rest on is there.
+CAN_CAPTURE = not MISSING
+
+
+def dynamo_is_running() -> bool:
+    """Whether the next frame would be compiled."""
+    return _frame_callback() not in (None, False)
+
+
+def dynamo_has_compiled() -> bool:
+    return any(backend is not None for backend in list(_backends.values()))
+
+
+def graph_being_traced() -> Any:
+    is_tracing = CAN_CAPTURE and any(
+        frame.f_globals.get("__name__") == _Translator.__module__ for frame, _ in traceback.walk_stack(None)
+    )
+    return _Translator.current_tx().output if is_tracing else None
+
+
+def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    original = getattr(owner, name)
+    setattr(owner, name, lambda *args: wrapper(original, *args))
+
+
+def wrap_in_dynamo(on_entry: Callable[..., Any], on_graph: Callable[..., Any]) -> None:
+    """Each wrapper is given the original, and then its arguments."""
+    if CAN_CAPTURE:
+        _wrap(_eval_frame, "_callback_from_stance", on_entry)
+        _wrap(_OutputGraph, "call_user_compiler", on_graph)
+
+
+def wrap_traced_functions(on_apply: Callable[..., Any]) -> None:
+    """The same for where Dynamo follows the `apply` of an autograd.Function."""
+    if CAN_CAPTURE:
+        _wrap(_FunctionVariable, "call_apply", on_apply)
+
+
+def inductor(mode: str | None, options: dict[str, Any] | None) -> Callable[..., Any]:
+    return _Inductor(mode, options, None) if _Inductor else lambda graph, inputs: graph
+
+
+@contextmanager
+def as_compiling() -> Iterator[None]:
+    """Older releases of torch say so only while Dynamo itself traces."""
+    before, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
+    try:
+        yield
+    finally:
+        torch.compiler._is_compiling_flag = before
 
 
 def never_compiled(function: Function, callees: str = "SKIP") -> Function:

@@ -203,7 +203,7 @@ def compare(model: Callable[..., Any], /, *inputs: Any, **named_inputs: Any) -> 
         raise ValueError(f"model must be a torch.nn.Module or a function, not {type(model).__name__}")
     method = model.__name__ if isinstance(getattr(model, "__self__", None), Module) else None
     owner = model.__self__ if method else getattr(model, "_orig_mod", model)  # type: ignore[attr-defined]
-    side, options = partial(_Side, owner, method, inputs=(inputs, named_inputs)), watching.options_of(owner)
+    side, options = partial(_Side, owner, method, inputs=(inputs, named_inputs)), watching.options_within(owner)
     stock, fused = side(lambda each: each), side(partial(accelerate, **options._asdict()))
     with _same_random_numbers(stock.gpus), warnings.catch_warnings():
         warnings.filterwarnings("ignore", watching.NOTHING_FUSED.format(".*").partition(";")[0])

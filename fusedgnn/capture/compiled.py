@@ -1,55 +1,43 @@
-"""The watcher for a graph from Dynamo, while the compiler traces it: sizes are symbols, and tensors hold no data."""
+"""The regime of a graph from Dynamo, while the compiler traces it: sizes are symbols, and tensors hold no data."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false, guard_scalar, has_static_value
 
-from fusedgnn.capture.symbols import TAKE_ANY_NUMBER
-from fusedgnn.capture.watcher import Watcher
+from fusedgnn import compat
+from fusedgnn.capture.regime import Regime
+from fusedgnn.tape import costs
+from fusedgnn.tape.calls import TAKE_ANY_NUMBER
 from fusedgnn.tape.form import TraceError
 
 _SYMBOLS = (torch.SymInt, torch.SymFloat)
-_UNKNOWN_SIZE = 1 << 20  # one that depends on the data
 
 
-class CompiledWatcher(Watcher):
-    """It decides by the sizes of the first call, and sets no guard on them, so that other sizes compile nothing.
-
-    Attributes:
-        on_replace: Is told a tensor, and the lazy one that later code must get in its place.
-    """
+class Compiled(Regime):
+    """It decides by the sizes of the first call, and sets no guard on them, so that other sizes compile nothing."""
 
     is_eager = False
-    on_replace: Callable[[Tensor, Tensor], None]
+
+    def __init__(self, interpreter: torch.fx.Interpreter) -> None:
+        self.interpreter = interpreter
 
     def is_plain(self, tensor: Any) -> bool:
-        return (
-            type(tensor) in (FunctionalTensor, FakeTensor) and tensor.layout is torch.strided and not tensor.is_nested
-        )
+        return type(tensor) in compat.TRACED_TENSORS and tensor.layout is torch.strided and not tensor.is_nested
 
-    def checks(self, ids: Tensor) -> bool:
+    def may_read(self, tensor: Tensor) -> bool:
         return False
-
-    def is_worth_fusing(self, edges: Any, width: int) -> bool:
-        return self.estimate(edges) > 1 and super().is_worth_fusing(_UNKNOWN_SIZE, width)
-
-    def is_unshared(self, tensor: Tensor) -> bool:
-        return False
-
-    def replace(self, tensor: Tensor, stand_in: Any) -> Tensor:
-        self.on_replace(tensor, stand_in)
-        return stand_in
 
     def are_equal(self, first: Any, second: Any) -> bool:
         return isinstance(second, (int, torch.SymInt)) and guard_or_false(first == second)
 
     def estimate(self, size: Any) -> int:
-        return size if isinstance(size, int) else size.node.hint or _UNKNOWN_SIZE
+        return size if isinstance(size, int) else size.node.hint or costs.UNKNOWN_SIZE
+
+    def edges_for_costs(self, count: Any) -> int:
+        return costs.UNKNOWN_SIZE if self.estimate(count) > 1 else 0
 
     def fixed(self, value: Any) -> Any:
         if isinstance(value, _SYMBOLS) and value.node.hint is None:
@@ -65,3 +53,8 @@ class CompiledWatcher(Watcher):
             return torch.full((), value, dtype=torch.int64 if type(value) is torch.SymInt else torch.float64)
 
         return list(map(free, args)) if name in TAKE_ANY_NUMBER else args
+
+    def replaced(self, tensor: Tensor, result: Tensor) -> bool:
+        known = self.interpreter.env
+        known.update({node: result for node, value in known.items() if value is tensor})
+        return True

@@ -24,7 +24,7 @@ def extreme(
     ids = index if index.dim() == 1 else spellings.column(index, src)
     if dim not in (0, -src.dim()) or ids is None or edges_dim(src.value.node) or not len(src) == len(ids) < _MOST_EDGES:
         return None
-    edges, value = src.recorder, src.value
+    recorder = src.recorder
     shape = int(ids.max()) + 1 if dim_size is None else dim_size, *src.shape[1:]
     spread = ids.view(-1, *[1] * (src.dim() - 1))
 
@@ -40,7 +40,7 @@ def extreme(
     wins = numbers == reduced(torch.inf, torch.where(is_top, numbers, torch.inf), "amin")[ids]
     result = reduced(0, torch.where(wins, src, 0), "sum")
     positions = partial(_positions, stock, ids.clone(), dim_size)
-    return result, edges.by_torch(positions, value, result, torch.int64)
+    return result, recorder.by_torch(positions, src, result, torch.int64)
 
 
 def _positions(stock: Callable[..., Any], ids: Tensor, dim_size: int | None, src: Tensor) -> Tensor:

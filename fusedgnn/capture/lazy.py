@@ -1,70 +1,142 @@
-"""Lazy tensors: stand-ins that have a shape and a type but no memory, and hand every call on them to a recorder."""
+"""Lazy tensors: they have a shape and a type but no memory, and hand every call on them to a recorder."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cache, lru_cache
-from typing import Any, Protocol
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any
 
 import torch
-from torch.autograd.function import _SingleLevelFunction
+from torch import Tensor
 
-from fusedgnn.capture.frames import passed_through
+from fusedgnn import compat
+from fusedgnn.capture import hooks
 
 METADATA = frozenset(
-    {"shape", "size", "dim", "ndim", "dtype", "device", "layout", "numel", "__len__", "is_floating_point", "is_complex"}
-    | {"is_cuda", "is_cpu", "is_sparse", "is_nested", "is_meta", "element_size"}
+    {"shape", "size", "dim", "ndim", "dtype", "layout", "numel", "__len__", "is_floating_point", "is_complex"}
+    | {"is_sparse", "is_nested", "element_size"}
 )
 _CONTAINERS = (tuple, list, dict)
-#: The name under which a recorder is shown the `apply` of an autograd.Function.
-FUNCTION = "autograd.Function"
+_FIELDS = ("recorder", "value", "place")
 
 
-class Listener(Protocol):
-    def call(self, name: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """The result of a call that has lazy tensors among its arguments."""
+class Lazy(Tensor):
+    """It becomes its tensor once that is computed. If C++ holds the object, it forwards to the tensor instead.
 
-    def dispatch(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """The same for a call from compiled code, below autograd."""
+    Attributes:
+        recorder: Has `call`, for torch functions, and `real_of`, for code that must have memory.
+        value: The recorder's own.
+    """
 
-
-class Lazy(torch.Tensor):
-    """`value` is the recorder's own. `known` is the real tensor, if this object could not become it."""
-
-    recorder: Any  # a Listener
+    recorder: Any
     value: Any
-    known: torch.Tensor | None = None
+    place: torch.device
+
+    # Asked from C++, the device computes the tensor: native code looks at that before it takes the memory.
+    device = property(lambda self: self.place)  # type: ignore[assignment]
+    is_cpu = property(lambda self: self.place.type == "cpu")  # type: ignore[assignment]
+    is_cuda = property(lambda self: self.place.type == "cuda")  # type: ignore[assignment]
+    is_meta = False
+
+    def as_subclass(self, cls: type) -> Any:
+        return real(self).as_subclass(cls)
 
     @classmethod
+    @compat.never_compiled
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = name_of(function)
-        if name not in METADATA and (first := _first_lazy(args, kwargs)) is not None:
+        first = args[0] if args and type(args[0]) is Lazy else next(iter(found(Lazy, (args, kwargs))), None)
+        if first is not None and (name not in METADATA or first.recorder is FORWARDING):
             return first.recorder.call(name, function, args, kwargs or {})
-        if args and type(args[0]) is Lazy and args[0].known is not None:  # whose shape may have changed in place
-            args = (args[0].known, *args[1:])
-        with torch._C.DisableTorchFunctionSubclass():
+        with compat.without_function_subclasses():
             return function(*args, **(kwargs or {}))
 
     @classmethod
+    @compat.never_compiled
     def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        return found(Lazy, (args, kwargs))[0].recorder.dispatch(function, args, kwargs or {})
+        first = found(Lazy, (args, kwargs))[0]
+        if function is torch.ops.prim.device.default and first.recorder is FORWARDING:
+            return first.place
+        with compat.autograd_again():
+            for each in found(Lazy, (args, kwargs)):
+                if type(each) is Lazy:
+                    each.recorder.real_of(each.value, "native code reads a per-edge tensor")
+            if function is torch.ops.prim.device.default:
+                return first.device
+            given = mapped(Lazy, real, (args, kwargs or {}))
+            is_write = compat.is_mutable(function) and type(args[0]) is not Lazy and torch.is_grad_enabled()
+            if is_write and any(each.requires_grad for each in found(Tensor, given)):
+                raise RuntimeError(f"native code writes a per-edge tensor with {function}; use fusedgnn.restore")
+            # `reshape` chooses a view, since lazy tensors look contiguous.
+            function = torch.ops.aten.reshape.default if function is torch.ops.aten.view.default else function
+            result = function(*given[0], **given[1])
+        # The autograd above this call would overwrite the results' history.
+        return mapped(Tensor, lambda tensor: _forwarding(tensor) if tensor.requires_grad else tensor, result)
 
 
-STAND_INS: set[type] = {Lazy}
+hooks.LAZY_TYPES.add(Lazy)
 
 
-def lazy(recorder: Listener, value: Any, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Lazy:
-    intercept_functions()
-    tensor: Any = torch.Tensor._make_wrapper_subclass(Lazy, shape, dtype=dtype, device=device)
-    tensor.recorder, tensor.value = recorder, value
+class _Forwarding:
+    """The recorder of a lazy tensor whose `value` is the real one."""
+
+    def call(self, name: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        args, kwargs = mapped(Lazy, lambda each: each.value if each.recorder is self else each, (args, kwargs))
+        if name == hooks.FUNCTION and (rest := [each for each in (*args, *kwargs.values()) if type(each) is Lazy]):
+            return rest[0].recorder.call(name, function, args, kwargs)
+        return function(*args, **kwargs)
+
+    def real_of(self, value: Tensor, reason: str = "") -> Tensor:
+        return value
+
+
+FORWARDING = _Forwarding()
+
+
+def lazy(recorder: Any, value: Any, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Lazy:
+    is_eager = not torch.compiler.is_compiling()
+    tensor = compat.wrapper_subclass(Lazy, shape, dtype=dtype, device=device, dispatch_device=is_eager)
+    tensor.recorder, tensor.value, tensor.place = recorder, value, device
     return tensor
 
 
-def _first_lazy(args: Sequence[Any], kwargs: Any) -> Lazy | None:
-    return args[0] if args and type(args[0]) is Lazy else next(iter(found(Lazy, (args, kwargs))), None)
+def real(tensor: Any, reason: str = "") -> Tensor:
+    if type(tensor) is Lazy:
+        tensor.recorder.real_of(tensor.value, reason)
+    return tensor.value if type(tensor) is Lazy else tensor
 
 
-def found(kind: type, value: Any) -> list[Any]:
+def exchange(tensor: Lazy, other: Tensor) -> bool:
+    """Make each of the two objects what the other was, unless C++ holds one. Attributes of the user's stay put."""
+    with suppress(RuntimeError), compat.without_function_modes():
+        if compat.use_count(tensor) == compat.use_count(other) == 1:
+            compat.swap_contents(tensor, other)
+            tensor.__class__, other.__class__ = type(other), Lazy  # type: ignore[assignment]
+            vars(other).update({name: vars(tensor).pop(name) for name in _FIELDS})
+            return True
+    return False
+
+
+def forward_to(tensor: Lazy, target: Tensor) -> None:
+    tensor.recorder, tensor.value = FORWARDING, target
+    hooks.keep_for(tensor)
+    if not torch.compiler.is_compiling():  # native code that holds the object may take its memory
+        with suppress(RuntimeError), compat.without_function_modes(), compat.without_dispatch(), torch.no_grad():
+            tensor.set_(target.untyped_storage(), target.storage_offset(), target.shape, target.stride())
+
+
+def _forwarding(target: Tensor) -> Lazy:
+    forward_to(tensor := lazy(None, None, target.shape, target.dtype, target.device), target)
+    return tensor
+
+
+def of_same_form(tensor: Lazy) -> Tensor:
+    """For an argument of which only the shape, type and device are read."""
+    return torch.empty((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
+
+
+def found(kind: Any, value: Any) -> list[Any]:
     """The instances of `kind` within nested containers."""
     if not isinstance(value, _CONTAINERS):
         return [value] if isinstance(value, kind) else []
@@ -77,15 +149,19 @@ def found(kind: type, value: Any) -> list[Any]:
     return instances
 
 
-def mapped(kind: type, function: Callable[[Any], Any], value: Any) -> Any:
+def mapped(kind: Any, function: Callable[[Any], Any], value: Any) -> Any:
+    """A container whose items all stay is itself given back, so it keeps its identity and its class."""
     if isinstance(value, kind):
         return function(value)
-    if not isinstance(value, (tuple, list, dict)) or not (type(value) in (tuple, list, dict) or found(kind, value)):
+    if not (isinstance(value, _CONTAINERS) and value):
+        return value
+    before = list(value.values()) if isinstance(value, dict) else value
+    items = [mapped(kind, function, each) for each in before]
+    if all(new is old for new, old in zip(items, before, strict=True)):
         return value
     if isinstance(value, dict):
-        return {key: mapped(kind, function, each) for key, each in value.items()}
-    items = [mapped(kind, function, each) for each in value]
-    return items if isinstance(value, list) else tuple(items)
+        return dict(zip(value, items, strict=True)) if type(value) is dict else value
+    return items if isinstance(value, list) else getattr(value, "_make", tuple)(items)
 
 
 def foreign(name: str) -> str:
@@ -98,25 +174,9 @@ def spelling(function: Any) -> str:
     if name == "__get__":
         return getattr(function.__self__, "__name__", name)
     home = getattr(function, "__module__", None) or "torch"
-    if home.partition(".")[0] != "torch" or home.startswith(("torch._ops", "torch.jit")):
+    if home.partition(".")[0] != "torch" or home.startswith((type(torch.ops).__module__, "torch.jit")):
         return foreign(name)
-    return "where_self" if function is torch.Tensor.where else name  # the one method with its own order of arguments
+    return "where_self" if function is Tensor.where else name  # the one method with its own order of arguments
 
 
 name_of = lru_cache(maxsize=4096)(spelling)
-
-
-@cache
-def intercept_functions() -> None:
-    """An autograd.Function links its inputs into the graph before any hook of a tensor subclass runs, so it would
-    take a lazy tensor for a constant. Every `apply` ends in its base class, and is looked at there."""
-
-    @passed_through
-    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
-        function = super(_SingleLevelFunction, cls).apply
-        for each in (*args, *kwargs.values()) if kwargs else args:
-            if type(each) in STAND_INS:
-                return each.recorder.call(FUNCTION, function, args, kwargs)
-        return function(*args, **kwargs)
-
-    _SingleLevelFunction.apply = classmethod(apply)  # type: ignore[attr-defined]

@@ -29,7 +29,6 @@ class Scatter(NamedTuple):
     reduce: str = "sum"
     include_self: bool = True
     scale: float = 1
-    wraps: bool = False
     dim: int = 0
 
 
@@ -114,8 +113,7 @@ def _scatter_reduce(
 
 
 def _index_put(input: Tensor, indices: Any, values: Tensor, accumulate: bool = False) -> Scatter | None:
-    found = _index_reduce(input, 0, indices[0], values, "sum") if accumulate and len(indices) == 1 else None
-    return found and found._replace(wraps=True)
+    return _index_reduce(input, 0, indices[0], values, "sum") if accumulate and len(indices) == 1 else None
 
 
 _READERS: dict[str, Callable[..., Gather | Scatter | None]] = {

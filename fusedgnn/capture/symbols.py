@@ -6,20 +6,22 @@ Neither can follow lazy tensors, so the function gets plain objects. The tape is
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import torch
-from torch._dynamo.variables.misc import AutogradFunctionVariable
 from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value
 
-from fusedgnn.capture.lazy import FUNCTION, STAND_INS, intercept_functions, spelling
-from fusedgnn.tape.calls import IN_PLACE_OPERATORS, PINNED, Recorder, node_of, operation_name, packed
+from fusedgnn import compat
+from fusedgnn.capture import hooks
+from fusedgnn.capture.lazy import spelling
+from fusedgnn.program.limits import MAX_TRACED
+from fusedgnn.tape.calls import IN_PLACE_OPERATORS, PINNED, TAKE_ANY_NUMBER, Describer, node_of, operation_name, packed
 from fusedgnn.tape.form import TraceError
 from fusedgnn.tape.ops.shapes import VIEWS
-from fusedgnn.tape.ops.table import CONVERSIONS, OPERATIONS
+from fusedgnn.tape.ops.table import CONVERSIONS, OPERATIONS, is_random
 
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "pow", "matmul")
-TAKE_ANY_NUMBER = (*_ARITHMETIC[:4], "radd", "rsub", "rmul", "rtruediv", "div", "lt", "le", "gt", "ge", "fg.call")
 _OPERATORS = (
     *(prefix + name for prefix in ("", "r") for name in _ARITHMETIC),
     *(f"i{name}" for name in IN_PLACE_OPERATORS),
@@ -49,42 +51,38 @@ def _pinned(call: tuple[Any, ...]) -> Any:
     return type(result) is tuple, tuple((_positions[node], node.shape, node.domain, node.dtype) for node in nodes)
 
 
-@torch.compiler.assume_constant_result
-def _refuse_functions() -> None:
-    """An autograd.Function finds no tensor among symbols, so it would lose its `backward` without a word."""
-    if Symbol in STAND_INS:
-        return
-    STAND_INS.add(Symbol)
-    intercept_functions()
-    call_apply = AutogradFunctionVariable.call_apply
-
-    def checked(self: Any, translator: Any, args: Any, kwargs: Any) -> Any:
+@cache
+def _check_traced_functions() -> None:
+    def checked(apply: Any, function: Any, translator: Any, args: Any, kwargs: Any) -> Any:
         if any(getattr(each, "value_type", None) is Symbol for each in (*args, *kwargs.values())):
             raise TraceError("an autograd.Function of a traced value has no fused form under torch.compile")
-        return call_apply(self, translator, args, kwargs)
+        return apply(function, translator, args, kwargs)
 
-    AutogradFunctionVariable.call_apply = checked  # type: ignore[method-assign,assignment]
+    compat.wrap_traced_functions(checked)
 
 
-class Symbols(Recorder):
-    def __init__(self, counts: dict[str, int], device: torch.device, evaluate: Callable[..., Any]) -> None:
-        super().__init__(counts, device, evaluate, False)
-        self.differentiates = torch.is_grad_enabled()
-        _refuse_functions()
+@torch.compiler.assume_constant_result
+def _refuse_functions() -> None:
+    _check_traced_functions()
 
-    def argument(self, name: str, tensor: torch.Tensor, domain: str, index: Any = None) -> Symbol:
-        return self.call(name, None, (tensor, domain), {})
 
-    def run(self, function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
-        return function(**arguments)
+class Symbols(Describer):
+    def __init__(self, counts: dict[str, int], device: torch.device) -> None:
+        super().__init__(counts, device, False)
+        self.differentiates, self.calls = torch.is_grad_enabled(), 0
 
-    def finish(self, holder: list[Any]) -> list[torch.Tensor]:
-        return self.evaluate(tuple([symbol.position for symbol in holder]), self.inputs)
+    def run(self, function: Callable[..., Any], argument: Any) -> Any:
+        """An autograd.Function finds no tensor among symbols, so it would silently lose its `backward`."""
+        if torch.compiler.is_compiling():
+            _refuse_functions()
+            return function(argument)
+        with hooks.installed():
+            return function(argument)
 
     def call(self, spelled: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if not args and "input" in kwargs:
             args, kwargs = (kwargs["input"],), {key: value for key, value in kwargs.items() if key != "input"}
-        if spelled in (FUNCTION, "custom_function_call"):
+        if spelled in (hooks.FUNCTION, "custom_function_call"):
             raise TraceError("an autograd.Function of a traced value has no fused form under a torch.func transform")
         (name, in_place), first = operation_name(spelled), args[0] if args else None
         if name in ("to", "type_as") and isinstance(first, torch.Tensor):  # it reads only the type and the device
@@ -95,9 +93,15 @@ class Symbols(Recorder):
         in_place = in_place or bool(kwargs.get("inplace"))
         if in_place and (not isinstance(first, Symbol) or first.aliased):
             raise TraceError(f"{name} in place, on a closed-over tensor or on a value that has views")
+        self.calls += 1
+        if self.calls > MAX_TRACED:
+            raise TraceError(f"the function runs too many operations; the limit is {MAX_TRACED}")
+        if name == "dropout" and isinstance(first, Symbol) and is_random(*args, **kwargs):
+            mask = function(torch.ones(first.shape, dtype=first.dtype, device=self.device), *args[1:], **kwargs)
+            return self.call("mul_" if in_place else "mul", None, (first, mask), {})
         if name in TAKE_ANY_NUMBER:
             args = [self._free(arg) for arg in args]
-        found = _pinned(self.describe_call(name, args, self.with_seed(name, args, kwargs), in_place))
+        found = _pinned(self.describe_call(name, args, kwargs, in_place))
         if isinstance(found, str):
             raise TraceError(found)
         several, results = found
@@ -186,5 +190,6 @@ def _operator(name: str) -> Callable[..., Any]:
     return lambda *args: args[0].recorder.call(name, None, args, {})
 
 
+hooks.LAZY_TYPES.add(Symbol)
 for _name in _OPERATORS:
     setattr(Symbol, f"__{_name}__", _operator(f"__{_name}__"))

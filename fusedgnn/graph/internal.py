@@ -2,7 +2,7 @@
 
 import torch
 
-from fusedgnn.graph.cache import on_host, structure_of
+from fusedgnn.graph.cache import _same, on_host, structure_of
 from fusedgnn.graph.graph import Graph
 
 #: `graph(structure, device)`: a graph of edges that are known to be valid, past the cache.
@@ -11,9 +11,9 @@ graph = Graph._of
 structure = Graph._built
 
 
-def from_ends(sources: torch.Tensor, targets: torch.Tensor, size: tuple[int, int]) -> Graph:
-    """The cache keeps it for as long as the tensor lives that `targets` is a part of."""
-    holder = targets if targets._base is None else targets._base
+def from_ends(sources: torch.Tensor, targets: torch.Tensor, size: tuple[int, int], part: torch.Tensor) -> Graph:
+    """The cache keeps it for as long as the tensor lives that `part` is a part of."""
+    holder = part if part._base is None else part._base
     index = torch.stack([sources, targets])
     if on_host(index):
         return Graph._of(structure_of(index, *size, holder=holder), index.device)
@@ -22,6 +22,11 @@ def from_ends(sources: torch.Tensor, targets: torch.Tensor, size: tuple[int, int
             ids.add_(ids < 0, alpha=count)
     parts = (sources, targets) if sources._base is holder else ()
     return Graph._of(structure_of(index, *size, holder=holder if parts else None, parts=parts), index.device)
+
+
+def has_ids(ids: torch.Tensor, copy: torch.Tensor) -> bool:
+    """Of two contiguous vectors on the host, of which the copy is int32."""
+    return _same(ids, copy.numpy())
 
 
 def index(graph: Graph) -> torch.Tensor:

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch_geometric.nn import MessagePassing
 
 from fusedgnn.backends.log import Place
+from fusedgnn.capture import stack
 from fusedgnn.capture.lazy import Lazy
-from fusedgnn.capture.watcher import current
 from fusedgnn.graph import Graph
 from fusedgnn.nn.edges import Size, is_matrix, node_counts
 from fusedgnn.nn.modules import reducers_of, unpatched
@@ -109,8 +109,8 @@ class FusedLayer(MessagePassing):
 
     def _obstacle(self, x_src: Tensor, x_dst: Tensor | None, edges: Any, size: Size = None) -> str:
         """Why this call must take PyG's path; empty if it need not."""
-        if (type(x_src) is Lazy or type(x_dst) is Lazy) and current.watcher is not None:
-            current.watcher.beside(tuple, (x_src, x_dst))  # each becomes its tensor
+        if (type(x_src) is Lazy or type(x_dst) is Lazy) and (watcher := stack.active()):
+            watcher.beside(tuple, (x_src, x_dst))  # each becomes its tensor
         reason = self._customisation()
         if reason:
             return reason

@@ -28,7 +28,7 @@ class DynamicEdgeConv(pyg.DynamicEdgeConv):
         pyg.MessagePassing.__init__(self, aggr=aggr, flow="source_to_target", **kwargs)
         self.nn, self.k, self.num_workers = nn, k, num_workers
         self.reset_parameters()
-        traced.attach(self, "speed")
+        traced.attach(self)
 
     def forward(self, x: Any, batch: Any = None) -> Tensor:
         pair = (x, x) if isinstance(x, Tensor) else x

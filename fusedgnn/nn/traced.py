@@ -1,9 +1,8 @@
-"""Fuse any `MessagePassing` layer, by running its own `message`, `aggregate` and `edge_update` on lazy tensors."""
+"""Fuse any `MessagePassing` layer: its `propagate` is an edge set whose ends are given."""
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,31 +12,28 @@ from torch_geometric.nn import MessagePassing
 from torch_geometric.nn.aggr import MultiAggregation
 from torch_geometric.utils import is_sparse
 
-from fusedgnn.backends.log import Place, users_line
+from fusedgnn import compat
 from fusedgnn.backends.selection import current_key
-from fusedgnn.capture.lazy import Lazy
-from fusedgnn.capture.recording import Recording
-from fusedgnn.capture.watcher import current
+from fusedgnn.capture import dynamo, stack
+from fusedgnn.capture.lazy import Lazy, found, real
+from fusedgnn.capture.options import options_of
+from fusedgnn.capture.starts import moved_back
+from fusedgnn.capture.watcher import Watcher
 from fusedgnn.graph import Graph
-from fusedgnn.nn.compiling import fuse_this_graph
-from fusedgnn.nn.layer import DRIVERS, has_kernels, interception, is_pygs, left_to_pyg, refuse_scripting
+from fusedgnn.nn import entries, watching
+from fusedgnn.nn.layer import DRIVERS, has_kernels, interception, is_pygs, left_to_pyg
 from fusedgnn.nn.modules import reducers_of, unpatched
 from fusedgnn.ops import spmm
-from fusedgnn.ops.plans import evaluate
 from fusedgnn.ops.run import FLOATS
-from fusedgnn.ops.traced import counts_of
-from fusedgnn.tape.costs import batch_scale, torch_is_faster
-from fusedgnn.tape.form import Node, TraceError
-from fusedgnn.tape.nodes import edges_dim, home
+from fusedgnn.tape import costs
+from fusedgnn.tape.nodes import edges_dim
 
-_ENDS = {"_j": "source", "_i": "target"}
-_REMEMBERED_CALLS = 64
-_PREFERS_MEMORY = "_fusedgnn_prefers_memory"  # on the layer, since PyG may overwrite its drivers
+_ENDS = ("_j", "_i")
 _STOCK = {name: unpatched(MessagePassing, name) for name in ("message", "aggregate", "update")}
 
 
 class _Unfit(Exception):
-    """The arguments of this call are not for kernels. None of the layer's code has run yet."""
+    """This call is not for the layer's own route. None of the layer's code has run yet."""
 
 
 class _Gather(NamedTuple):
@@ -53,108 +49,155 @@ class _Collector:
         self.flow, self.node_dim = layer.flow, layer.node_dim
 
     def _lift(self, tensor: Tensor, edge_index: Any, dim: int) -> _Gather:
-        return _Gather(tensor)
+        return _Gather(real(tensor) if hasattr(getattr(tensor, "recorder", None), "real_of") else tensor)
 
 
-class TracedDriver:
-    """A layer's `propagate` or `edge_updater`. It is an object, not a bound method, so that it survives pickling.
+class TracedDriver(entries.Entry):
+    """A layer's `propagate` or `edge_updater`. Where it cannot run the stages, PyG's code runs, and is watched."""
 
-    It refers to its layer weakly, since a cycle would keep the weights in memory after the model is deleted.
-    """
+    @compat.passed_through
+    def run(self, module: Any, method: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        if (module._explain or module.decomposed_layers > 1) and is_pygs(self.name, method):
+            method = getattr(MessagePassing, self.name)  # the generated one knows neither
+        if torch.compiler.is_compiling():  # the graph of PyG's own code has the regions
+            dynamo.fuse_this_graph()
+            return method(module, *args, **kwargs)
+        return watching.watch(options_of(module), partial(_drive, module, self.name, method), args, kwargs)
 
-    def __init__(self, layer: Any, name: str) -> None:
-        self.layer = weakref.ref(layer)
-        self.name = name
-        # For each kind of call that could not be fused, why and where. Such calls are not recorded again.
-        self._obstacles: dict[tuple[Any, ...], tuple[str, Place]] = {}
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {"layer": self.layer(), "name": self.name}
+entries.KINDS.update(dict.fromkeys(DRIVERS, TracedDriver))
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        TracedDriver.__init__(self, state["layer"], state["name"])
 
-    def __call__(self, edge_index: Any, size: Any = None, **kwargs: Any) -> Any:
-        layer = self.layer()
-        if layer is None:
-            raise ReferenceError(f"{self.name} is called after its layer was deleted; keep a reference to the layer")
-        if torch.compiler.is_compiling():  # whose graph of PyG's own code has the regions
-            fuse_this_graph()
-            return self._stock(layer, edge_index, size, kwargs)
-        if (watcher := current.watcher) is not None and not watcher.is_paused:
-            if watcher.has_wide_value(kwargs):  # a region that began before this call goes on through PyG's own code
-                return self._stock(layer, edge_index, size, kwargs)
-            return watcher.beside(self, edge_index, size, **kwargs)
-        reason, place = self._obstacle(layer, edge_index), None
-        if not reason and self._obstacles:
-            reason, place = self._obstacles.get(_kind_of_call(layer, edge_index, kwargs), ("", None))
-        if not reason:
-            try:
-                return self._run(layer, edge_index, size, kwargs)
-            except _Unfit as unfit:
-                reason = str(unfit)
-        left_to_pyg(layer, reason, place)
-        return self._stock(layer, edge_index, size, kwargs)
+@compat.passed_through
+def _drive(layer: Any, driver: str, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    watcher = stack.active()
+    try:
+        if watcher is None or compat.dynamo_is_running():
+            raise _Unfit("a transform, a tracer or a torch function mode is at work")
+        with stack.suspended():
+            if not is_pygs(driver, stock):
+                raise _Unfit("")  # the watcher tells what it finds
+            call = _Call(watcher, layer, driver, *args, **kwargs)
+    except _Unfit as unfit:
+        if reason := str(unfit):
+            left_to_pyg(layer, reason)
+        if watcher and reason.startswith(_TORCH_IS_FASTER):
+            return watcher.beside(stock, layer, *args, **kwargs)
+    else:
+        del args, kwargs
+        return call.run()
+    return stock(layer, *args, **kwargs)
 
-    def _stock(self, layer: Any, edge_index: Any, size: Any, kwargs: dict[str, Any]) -> Any:
-        stock = getattr(type(layer), self.name)
-        if (layer._explain or layer.decomposed_layers > 1) and is_pygs(self.name, stock):
-            stock = getattr(MessagePassing, self.name)  # the generated one knows neither
-        return stock(layer, edge_index, size=size, **kwargs)
 
-    def _obstacle(self, layer: Any, edge_index: Any) -> str:
-        if not is_pygs(self.name, getattr(type(layer), self.name)):
-            return f"{self.name} is overridden"
-        if torch._C._is_tracing() or torch._C._are_functorch_transforms_active():
-            return "a transform or torch.jit.trace is at work"
-        dense = type(edge_index) is Tensor and edge_index.layout is torch.strided
-        if self.name == "propagate" and layer.fuse and not dense and is_sparse(edge_index):
-            return "the layer has its own message_and_aggregate for sparse matrices"
-        if self.name == "propagate" and layer._decomposed_layers > 1:
-            return "decomposed_layers gives each call of message only some of the features"
-        return interception(layer)
+_TORCH_IS_FASTER = "torch is faster"
 
-    def _run(self, layer: Any, edge_index: Any, size: Any, kwargs: dict[str, Any]) -> Any:
-        propagates = self.name == "propagate"
-        given = _collected(layer, self.name, edge_index, size, kwargs)
-        graph = _graph_of(layer, given)
-        reducer, x_j = _plain_reducer(layer) if propagates else None, given.get("x_j")
-        if reducer and _is_stock(layer, "message") and type(x_j) is _Gather and _has_rows_of_floats(layer, x_j.tensor):
-            result = spmm(graph, x_j.tensor, None, reducer)  # nothing to record
+
+class _Call:
+    """The stages of one `propagate` or `edge_updater`, with PyG's own arguments for them."""
+
+    def __init__(self, watcher: Watcher, layer: Any, driver: str, /, edge_index: Any, size: Any = None, **data: Any):
+        self.watcher, self.layer, self.propagates = watcher, layer, driver == "propagate"
+        if reason := _obstacle(layer, driver, edge_index):
+            raise _Unfit(reason)
+        self.given = given = _collected(layer, driver, edge_index, size, data)
+        self.reducer, x_j = _plain_reducer(layer) if self.propagates else None, given.get("x_j")
+        self.is_spmm = bool(self.reducer) and _is_stock(layer, "message") and _has_rows_of_floats(layer, x_j)
+        if not (self.is_spmm or found(Lazy, data) or self._pays(count := len(given["edge_index_i"]))):
+            raise _Unfit(f'{_TORCH_IS_FASTER} on {count} edges; prefer="memory" fuses them too')
+        self.graph = _graph_of(layer, given)
+
+    def _pays(self, count: int) -> bool:
+        """Only the CPU's kernels compete with torch, and only for speed."""
+        if self.watcher.recorder.saves_memory or current_key(self.given["edge_index_i"].device) != "cpu":
+            return True
+        stage = getattr(self.layer, "message" if self.propagates else "edge_update")
+        named = getattr(getattr(stage, "__code__", None), "co_names", ())
+
+        def weights() -> int:
+            own = [each for name, each in self.layer.named_parameters() if name.partition(".")[0] in named]
+            return sum(each.numel() for each in own if not torch.nn.parameter.is_lazy(each))
+
+        tables = [each.tensor for each in self.given.values() if type(each) is _Gather]
+        gathered = sum(each.numel() // max(each.shape[self.layer.node_dim], 1) for each in tables)
+        return costs.layer_pays(count, gathered, 0) or costs.layer_pays(count, gathered, weights())
+
+    def run(self) -> Any:
+        layer, given, starts = self.layer, self.given, self.watcher.starts
+        if self.is_spmm:  # nothing to record
+            result = self.watcher.beside(spmm, self.graph, given["x_j"].tensor, None, self.reducer)
         else:
-            compute = partial(_evaluate, layer, graph, _scale(layer, edge_index))
-            recording = Recording(counts_of(graph), graph.device, compute, strict=True)
-            recording.on_stop = partial(self._stopped, layer, edge_index, kwargs)
-            (result,) = recording.finish(_edge_stages(layer, propagates, reducer, recording, given))
-        if propagates and not _is_stock(layer, "update"):
+            outer = dict(starts.per_edge)
+            try:
+                result = self._edge_stages()
+            finally:
+                starts.per_edge.clear()
+                starts.per_edge.update(outer)
+            if self.watcher.recorder.owns(result) and not self.watcher.recorder.holds_edges(self.edges):
+                result = real(result)
+        if self.propagates and not _is_stock(layer, "update"):
             arguments = layer.inspector.collect_param_data("update", given)
-            arguments = {name: _real_argument(name, v, layer.node_dim, given) for name, v in arguments.items()}
-            result = layer.update(result, **arguments)
+            result = layer.update(result, **{name: self._gathered(name, value) for name, value in arguments.items()})
         return result
 
-    def _stopped(self, layer: Any, edge_index: Any, kwargs: dict[str, Any], reason: str) -> None:
-        if len(self._obstacles) > _REMEMBERED_CALLS:
-            self._obstacles.clear()
-        _, place = self._obstacles[_kind_of_call(layer, edge_index, kwargs)] = reason, users_line()
-        left_to_pyg(layer, reason, place)
+    def _edge_stages(self) -> Any:
+        layer, recorder, graph = self.layer, self.watcher.recorder, self.graph
+        with stack.suspended():
+            self.edges = recorder.edge_set(graph.num_edges, graph.device)
+            self.edges.is_given, self.edges.name = True, type(layer).__name__
+            self.watcher.starts.note_graph(graph.num_edges)
+            named = _plain(self.given["edge_index_j"]), _plain(self.given["edge_index_i"])
+            self.ends = dict(zip(_ENDS, recorder.indices.ends_of(graph, named), strict=True))
+        if not self.propagates:
+            return layer.edge_update(**self._arguments("edge_update"))
+        messages = layer.message(**self._arguments("message"))
+        if self.reducer and recorder.owns(messages) and messages.value.edges is self.edges:
+            node = messages.value.node
+            at = edges_dim(node)
+            if node.floating and node.domain not in ("row", "looped") and layer.node_dim in (at, at - messages.dim()):
+                with stack.suspended():
+                    reducer = {"max": "amax", "min": "amin"}.get(self.reducer, self.reducer)
+                    messages = messages.movedim(at, 0) if at else messages
+                    options = {"include_self": False, "counts_ties": False}
+                    return moved_back(
+                        recorder.scatter(messages, self.ends["_i"], reducer, 0.0, "scatter_add", **options), at
+                    )
+        return layer.aggregate(messages, **self._arguments("aggregate"))
+
+    def _arguments(self, stage: str) -> dict[str, Any]:
+        """Each stage gets its own, so that a lazy tensor that outlives the stage was kept by the layer."""
+        wanted, recorder = self.layer.inspector.collect_param_data(stage, self.given), self.watcher.recorder
+        if "ptr" in wanted and ("index" in wanted or "edge_index_i" in wanted):
+            wanted["ptr"] = None  # the ids say the same, and can be recorded
+        copies: dict[int, Tensor] = {}
+        with stack.suspended():
+            for name, value in wanted.items():
+                if type(value) is _Gather and value.tensor.is_floating_point():
+                    table, dim = value.tensor, self.layer.node_dim % value.tensor.dim()
+                    if id(table) not in copies:
+                        copies[id(table)] = recorder.operands.copy(table, dim)
+                    wanted[name] = moved_back(recorder.gather(self.edges, copies[id(table)], self.ends[name[-2:]]), dim)
+                elif name in ("index", "edge_index_i", "edge_index_j"):
+                    wanted[name] = _plain(value)
+                elif recorder.regime.is_plain(value) and value.is_floating_point():
+                    if value.shape[:1] == (self.edges.count,) and value.device == self.edges.device:
+                        self.watcher.starts.per_edge[id(value)] = value
+                else:
+                    wanted[name] = self._gathered(name, value)
+        return wanted
+
+    def _gathered(self, name: str, value: Any) -> Any:
+        if type(value) is not _Gather:
+            return value
+        return value.tensor.index_select(self.layer.node_dim, _plain(self.given[f"edge_index{name[-2:]}"]))
 
 
-def _kind_of_call(layer: Any, edge_index: Any, kwargs: dict[str, Any]) -> tuple[Any, ...]:
-    kinds = [(name, _kind_of(value)) for name, value in kwargs.items()]
-    return layer.training, type(edge_index), _scale(layer, edge_index), *kinds
-
-
-def _scale(layer: Any, edge_index: Any) -> int:
-    """See `batch_scale`. Only the CPU's kernels compete with torch, and only for speed."""
-    is_plain = type(edge_index) is Tensor and edge_index.is_cpu and edge_index.layout is torch.strided
-    competes = is_plain and _PREFERS_MEMORY not in vars(layer) and current_key(edge_index.device) == "cpu"
-    return batch_scale(edge_index.numel() // 2) if competes else 0
-
-
-def _evaluate(layer: Any, graph: Graph, scale: int, outputs: Sequence[Node], inputs: list[Tensor]) -> list[Tensor]:
-    if scale and torch_is_faster(tuple(outputs), scale):
-        raise TraceError(f'torch is faster on up to {scale} edges; prefer="memory" fuses them too')
-    return evaluate(graph, type(layer).__name__, outputs, inputs, _PREFERS_MEMORY in vars(layer))
+def _obstacle(layer: Any, driver: str, edge_index: Any) -> str:
+    dense = type(edge_index) is Tensor and edge_index.layout is torch.strided
+    if driver == "propagate" and layer.fuse and not dense and is_sparse(edge_index):
+        return "the layer has its own message_and_aggregate for sparse matrices"
+    if driver == "propagate" and layer._decomposed_layers > 1:
+        return "decomposed_layers gives each call of message only some of the features"
+    return interception(layer)
 
 
 def _collected(layer: Any, driver: str, edge_index: Any, size: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -175,12 +218,6 @@ def _collected(layer: Any, driver: str, edge_index: Any, size: Any, kwargs: dict
         if isinstance(edge_index, Tensor) and edge_index.layout is torch.sparse_csr:
             given["ptr"] = edge_index.crow_indices()
     return given
-
-
-def _kind_of(value: Any) -> Any:
-    if isinstance(value, (tuple, list)):
-        return tuple(map(_kind_of, value))
-    return (value.shape[1:], value.dtype) if isinstance(value, Tensor) else type(value)
 
 
 def _graph_of(layer: Any, given: dict[str, Any]) -> Graph:
@@ -220,60 +257,19 @@ def _plain_reducer(layer: Any) -> str | None:
     return reducers[0] if len(reducers) == 1 and not isinstance(layer.aggr_module, MultiAggregation) else None
 
 
-def _has_rows_of_floats(layer: Any, tensor: Tensor) -> bool:
-    return tensor.dim() == 2 and layer.node_dim % 2 == 0 and tensor.dtype in FLOATS
-
-
-def _arguments(layer: Any, stage: str, recording: Recording, given: dict[str, Any]) -> dict[str, Any]:
-    """Each stage gets its own, so that a lazy tensor that outlives the stage was kept by the layer."""
-    wanted = layer.inspector.collect_param_data(stage, given)
-    if "ptr" in wanted and ("index" in wanted or "edge_index_i" in wanted) and not recording.stopped:
-        wanted["ptr"] = None  # the ids say the same, and can be recorded
-    for name, value in wanted.items():
-        end = "_j" if name.endswith("_j") else "_i"
-        if type(value) is _Gather:
-            index, dim = _plain(given[f"edge_index{end}"]), layer.node_dim % value.tensor.dim()
-            wanted[name] = recording.argument("fg.input", value.tensor, _ENDS[end], index, dim)
-        elif name in ("index", "edge_index_i", "edge_index_j"):
-            wanted[name] = recording.argument("fg.ids", _plain(value), _ENDS[end])
-        elif type(value) in (Tensor, torch.nn.Parameter) and name != "edge_index" and not value.is_complex():
-            per_edge = value.shape[:1] == (recording.counts["edge"],) and _is_dense_beside(value, given["edge_index_i"])
-            wanted[name] = recording.argument("fg.input", value, "edge") if per_edge else value
-    return wanted
-
-
-def _edge_stages(layer: Any, propagates: bool, reducer: str | None, recording: Recording, given: Any) -> list[Any]:
-    """The result, in a list that holds the only reference to it."""
-    stage = "message" if propagates else "edge_update"
-    held = [recording.run(getattr(layer, stage), _arguments(layer, stage, recording, given))]
-    if not propagates:
-        return held
-    if reducer and type(held[0]) is Lazy and held[0].recorder is recording and not recording.stopped:
-        node = held[0].value.node
-        at = edges_dim(node)
-        if node.floating and home(node) == "edge" and layer.node_dim in (at, at - 1 - len(node.shape)):
-            return [recording.call("fg.aggregate", partial(_stock_aggregate, layer, given), (held.pop(), reducer), {})]
-    recording.settle(held)
-    arguments = _arguments(layer, "aggregate", recording, given)
-    return [recording.run(layer.aggregate, arguments, recording.argument_again(held.pop()))]
-
-
-def _stock_aggregate(layer: Any, given: dict[str, Any], messages: Tensor, _reducer: str) -> Tensor:
-    return layer.aggregate(messages, **layer.inspector.collect_param_data("aggregate", given))
-
-
-def _real_argument(name: str, value: Any, dim: int, given: dict[str, Any]) -> Any:
-    return value.tensor.index_select(dim, given[f"edge_index{name[-2:]}"]) if type(value) is _Gather else value
+def _has_rows_of_floats(layer: Any, x: Any) -> bool:
+    return type(x) is _Gather and x.tensor.dim() == 2 and layer.node_dim % 2 == 0 and x.tensor.dtype in FLOATS
 
 
 def _reattach(layer: Any, args: Any) -> None:
-    """Toggling `explain` or `decomposed_layers` overwrites `propagate`, and a shallow copy shares its original's."""
+    """Toggling `explain` or `decomposed_layers` overwrites `propagate`."""
     if torch.compiler.is_compiling():
         return
     for name in DRIVERS:
         driver = vars(layer).get(name)
-        if driver.layer() is not layer if type(driver) is TracedDriver else driver is None or is_pygs(name, driver):
-            vars(layer)[name] = TracedDriver(layer, name)
+        if driver is None or (type(driver) is not TracedDriver and is_pygs(name, driver)):
+            vars(layer).pop(name, None)
+            entries.attach(layer, {name: TracedDriver})
 
 
 def ensure(layer: Any) -> bool:
@@ -282,24 +278,16 @@ def ensure(layer: Any) -> bool:
     return type(vars(layer)["propagate"]) is TracedDriver
 
 
-def attach(layer: Any, prefer: str) -> None:
-    vars(layer).pop(_PREFERS_MEMORY, None)
-    if prefer == "memory":
-        vars(layer)[_PREFERS_MEMORY] = True
-    if _reattach not in layer._forward_pre_hooks.values():
+def attach(layer: Any) -> None:
+    if _reattach not in compat.forward_hooks(layer)[0].values():
         layer.register_forward_pre_hook(_reattach)
     _reattach(layer, ())
-    vars(layer)["__prepare_scriptable__"] = refuse_scripting
 
 
 def detach(layer: Any) -> None:
-    vars(layer).pop(_PREFERS_MEMORY, None)
-    for key in [key for key, hook in layer._forward_pre_hooks.items() if hook is _reattach]:
-        del layer._forward_pre_hooks[key]
-    for name in DRIVERS:
-        if type(vars(layer).get(name)) is TracedDriver:
-            del vars(layer)[name]
-            if name == "propagate" and (layer._explain or layer.decomposed_layers > 1):  # as PyG's setters leave it
-                layer.propagate = MessagePassing.propagate.__get__(layer)
-    if vars(layer).get("__prepare_scriptable__") is refuse_scripting:
-        del vars(layer)["__prepare_scriptable__"]
+    hooks = compat.forward_hooks(layer)[0]
+    for key in [key for key, hook in hooks.items() if hook is _reattach]:
+        del hooks[key]
+    is_ours = type(vars(layer).get("propagate")) is TracedDriver
+    if is_ours and (layer._explain or layer.decomposed_layers > 1):  # as PyG's setters leave it
+        layer.propagate = MessagePassing.propagate.__get__(layer)

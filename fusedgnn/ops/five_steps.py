@@ -10,7 +10,7 @@ from fusedgnn.graph import Graph
 from fusedgnn.graph.subset import checked_rows, select_rows
 from fusedgnn.ops.named import edge_weight
 from fusedgnn.ops.run import Scalar, check_choice, check_graph, check_tensor, run, signature
-from fusedgnn.ops.traced import apply, new_recorder, operand, parameters, per_edge
+from fusedgnn.ops.traced import Function, apply, parameters
 from fusedgnn.program import catalogue
 from fusedgnn.program import fusedmm as steps
 from fusedgnn.program.functions import REDUCERS
@@ -87,14 +87,14 @@ def _step(name: str, step: Step) -> steps.Step:
 
 
 def _traced(graph: Graph, chosen: Any, aop: Any, x: Any, y: Any, weight: Any, scale: float) -> torch.Tensor:
-    recorder = new_recorder(graph, "fusedmm")
+    call = Function(graph, "fusedmm")
 
     def adapted(position: int, function: Any) -> Any:
         def step(*args: Any) -> Any:
             values = [arg.clone() for arg in args]  # the function may write to them
             if position == 0 and _required(function) == 1:
                 values = [torch.cat(values, -1)]
-            result = per_edge(function(*(values[:2] if _required(function) != 3 else values)), recorder)
+            result = call.per_edge(function(*(values[:2] if _required(function) != 3 else values)))
             return result if result.dim() > 1 else result[:, None]
 
         return step if callable(function) else function
@@ -102,18 +102,18 @@ def _traced(graph: Graph, chosen: Any, aop: Any, x: Any, y: Any, weight: Any, sc
     def fold(kind: str, value: Any) -> Any:
         return getattr(value, kind)(-1, keepdim=True)
 
-    def aggregated() -> list[Any]:
-        target, source = operand("x", x, "target", recorder), operand("y", y, "source", recorder)
+    def aggregated(_: Function) -> list[Any]:
+        target, source = call.operand("x", x, "target"), call.operand("y", y, "source")
         four: Any = tuple([adapted(i, step) for i, step in enumerate(chosen)])
         message = steps.message(four, target, source, scale, partial(apply, "fg.call"), fold)
         if weight is not None:
-            message = message * operand("weight", weight, "edge", recorder)
+            message = message * call.operand("weight", weight, "edge")
         if not callable(aop):
             return [apply("fg.aggregate", message, aop)]
         pair = [apply("fg.distinct", source, number) for number in (1, 2)]
-        return [apply("fg.combine", message, per_edge(aop(*[each.clone() for each in pair]), recorder), *pair)]
+        return [apply("fg.combine", message, call.per_edge(aop(*[each.clone() for each in pair])), *pair)]
 
-    return recorder.finish(recorder.run(aggregated, {}))[0]
+    return call.run(aggregated)[0]
 
 
 def _required(function: Any) -> int | None:

@@ -1,7 +1,7 @@
 """Run a tape's plan: its programs, and the steps of torch around them. Under torch.compile this code is traced."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -16,12 +16,13 @@ from fusedgnn.ops import dense
 from fusedgnn.ops.run import Scalar, run_in_order, signature
 from fusedgnn.program import catalogue
 from fusedgnn.tape.calls import PINNED
-from fusedgnn.tape.costs import Setting, stored_bytes
+from fusedgnn.tape.costs import MOST_OF_A_GPU, Setting, stored_bytes
 from fusedgnn.tape.form import ENDS, Node, TraceError
 from fusedgnn.tape.regions import Plan, plan
 
 _SAMPLED_EDGES = 256
-_MOST_OF_A_GPU = 1 / 8  # that one layer may store of its edges
+_MAY_VIEW = ("reshape", "permute", "slice", "front", "half", "cast", "expand", "apart")
+_MAY_SAVE = ("linear", "call", "fold", "rows")
 _MOST_CANCELLED = 100  # features may be this many times their differences: seven bits of a float's 24
 
 
@@ -37,39 +38,41 @@ def _outgrows_gpu(graph: Graph, outputs: Sequence[Node]) -> bool:
     if graph.device.type != "cuda" or torch.compiler.is_compiling():
         return False
     capacity = torch.cuda.get_device_properties(graph.device).total_memory
-    return stored_bytes(tuple(outputs)) * graph.num_edges > capacity * _MOST_OF_A_GPU
+    return stored_bytes(tuple(outputs)) * graph.num_edges > capacity * MOST_OF_A_GPU
 
 
 def evaluate(
-    graph: Graph, name: str, outputs: Sequence[Node], inputs: list[Tensor], saves_memory: bool = False
+    graph: Graph,
+    name: str,
+    outputs: Sequence[Node],
+    inputs: list[Tensor],
+    borrowed: Collection[int] = (),
+    saves_memory: bool = False,
 ) -> list[Tensor]:
+    """The inputs at the `borrowed` positions may change before the backward pass."""
     on_cpu = _has_c_kernels(graph)  # a look at a GPU's data would wait for it
     if not on_cpu:  # a hybrid splits a program into passes, which have no chunked form
         saves_memory = (saves_memory or _outgrows_gpu(graph, outputs)) and current_key(graph.device).startswith("cuda")
     setting = Setting(on_cpu, saves_memory, on_cpu and internal.is_whole(graph) and not torch.compiler.is_compiling())
     try:
-        return _follow(plan(name, tuple(outputs), setting), graph, inputs)
+        return _follow(plan(name, tuple(outputs), setting), graph, inputs, borrowed)
     except _TooClose:
-        return _follow(plan(name, tuple(outputs), setting._replace(may_look=False)), graph, inputs)
+        return _follow(plan(name, tuple(outputs), setting._replace(may_look=False)), graph, inputs, borrowed)
 
 
 @torch.compiler.assume_constant_result
 def _pinned_plan(name: str, positions: tuple[int, ...], on_cpu: bool) -> Any:
-    try:
-        return plan(name, tuple(PINNED[position] for position in positions), Setting(on_cpu, False, False))
-    except TraceError as error:
-        return str(error)
+    return plan(name, tuple(PINNED[position] for position in positions), Setting(on_cpu, False, False))
 
 
 def evaluate_pinned(graph: Graph, name: str, positions: tuple[int, ...], inputs: list[Tensor]) -> list[Tensor]:
-    found = _pinned_plan(name, positions, _has_c_kernels(graph))
-    if isinstance(found, str):
-        raise TraceError(found)
-    return _follow(found, graph, inputs)
+    return _follow(_pinned_plan(name, positions, _has_c_kernels(graph)), graph, inputs, ())
 
 
-def _follow(plan: Plan, graph: Graph, inputs: list[Tensor]) -> list[Tensor]:
-    steps, outputs, numbers = plan
+def _follow(plan: Plan | str, graph: Graph, inputs: list[Tensor], borrowed: Collection[int]) -> list[Tensor]:
+    if isinstance(plan, str):
+        raise TraceError(plan)
+    (steps, outputs, numbers), shared = plan, list(borrowed)
     slots: dict[int, Any] = dict(enumerate(inputs))
     for i, number in enumerate(numbers):
         slots[-1 - i] = number
@@ -77,13 +80,22 @@ def _follow(plan: Plan, graph: Graph, inputs: list[Tensor]) -> list[Tensor]:
         given = [slots[slot] for slot in args]
         for slot in dead:
             del slots[slot]
-        if op == "program":
-            operands = [Scalar(each) if isinstance(each, float) else each for each in given]
-            for i, tensor in enumerate(run_in_order(attr[0], graph, operands, attr[1], attr[2])):
+        if op in ("program", "spmm"):
+            private = [i for i, slot in enumerate(args) if slot not in shared]
+            for i, tensor in enumerate((_program if op == "program" else _spmm)(graph, attr, given, private)):
                 slots[results[i]] = tensor
-        else:
-            slots[results[0]] = _STEPS[op](graph, attr, *given)
+            continue
+        if shared and op in _MAY_VIEW and args[0] in shared:
+            shared.append(results[0])
+        elif shared and op in _MAY_SAVE and torch.is_grad_enabled():
+            given = [snapshot(each) if slot in shared else each for slot, each in zip(args, given, strict=True)]
+        slots[results[0]] = _STEPS[op](graph, attr, *given)
     return [slots[slot] for slot in outputs]
+
+
+def _program(graph: Graph, attr: Any, given: list[Any], private: list[int]) -> Sequence[Tensor]:
+    operands = [Scalar(each) if isinstance(each, float) else each for each in given]
+    return run_in_order(attr[0], graph, operands, attr[1], attr[2], private)
 
 
 def _left_to_torch(name: str, reason: str) -> None:
@@ -92,7 +104,7 @@ def _left_to_torch(name: str, reason: str) -> None:
 
 
 def _linear(graph: Graph, attr: Any, x: Tensor, *parameters: Tensor) -> Tensor:
-    name, domain, dtype, borrowed = attr
+    name, domain, dtype = attr
     if domain == "edge":
         _left_to_torch(name, f"torch is faster at a product of {list(parameters[0].shape)} for each edge")
     if parameters[0].requires_grad and torch.is_grad_enabled():
@@ -102,8 +114,6 @@ def _linear(graph: Graph, attr: Any, x: Tensor, *parameters: Tensor) -> Tensor:
             ids = internal.index(graph)[int(domain == "target")].to(x.device, torch.int64)
             used = torch.zeros(x.shape[0], dtype=torch.bool, device=x.device).index_fill(0, ids, True)
             x = torch.where(used.view(-1, *[1] * (x.dim() - 1)), x, 0)
-        elif borrowed:  # PyG's gather would have made its own copy
-            x = snapshot(x)
     return dense.linear(*[each if each.dtype is dtype else each.to(dtype) for each in (x, *parameters)])
 
 
@@ -120,8 +130,9 @@ def _apart(graph: Graph, attr: Any, first: Tensor, second: Tensor) -> Tensor:
     return first
 
 
-def _spmm(graph: Graph, reducer: str, *operands: Tensor) -> Tensor:
-    return run_in_order(signature(catalogue.spmm, reducer, len(operands) > 1), graph, list(operands[::-1]))[0]
+def _spmm(graph: Graph, reducer: str, given: list[Any], private: list[int]) -> Sequence[Tensor]:
+    program = signature(catalogue.spmm, reducer, len(given) > 1)
+    return run_in_order(program, graph, given[::-1], private=[len(given) - 1 - i for i in private])
 
 
 def _aggregate(graph: Graph, attr: Any, messages: Tensor) -> Tensor:
@@ -160,16 +171,7 @@ def _fold(graph: Graph, attr: Any, x: Tensor) -> Tensor:
 
 
 def _rows(graph: Graph, wraps: bool, table: Tensor, index: Tensor) -> Tensor:
-    if table.requires_grad and torch.is_grad_enabled():  # PyG's gather would have made its own copy
-        index = snapshot(index)
     return table[index] if wraps else table.index_select(0, index.flatten()).view(*index.shape, *table.shape[1:])
-
-
-def _in_order(graph: Graph, _: None, ids: Tensor) -> Tensor:
-    own = ids == torch.arange(len(ids), device=ids.device)
-    if not own.all():
-        raise TraceError("rows that are appended to the edges go to other nodes than their own")
-    return own
 
 
 _STEPS: dict[str, Callable[..., Any]] = {
@@ -181,8 +183,6 @@ _STEPS: dict[str, Callable[..., Any]] = {
     "front": lambda graph, dim, x: x.movedim(dim, 0),
     "moved": lambda graph, dim, x: x.movedim(0, dim).clone(memory_format=torch.contiguous_format),
     "half": lambda graph, domain, x: x[: graph.num_edges] if domain == "edge" else x[graph.num_edges :],
-    "looped": lambda graph, _, *halves: torch.cat(halves),
-    "in_order": _in_order,
     "positions": lambda graph, count: torch.arange(count, dtype=torch.float32, device=graph.device),
     "note": lambda graph, attr: _left_to_torch(*attr),
     "cast": lambda graph, dtype, x: x.to(dtype),
@@ -198,5 +198,4 @@ _STEPS: dict[str, Callable[..., Any]] = {
     "aggregate": _aggregate,
     "apart": _apart,
     "linear": _linear,
-    "spmm": _spmm,
 }

@@ -9,7 +9,7 @@ import torch
 
 from fusedgnn.backends.protocol import accumulation_dtype
 from fusedgnn.backends.selection import by_key, current_key
-from fusedgnn.capture.watcher import current
+from fusedgnn.capture import stack
 from fusedgnn.graph import Graph, internal
 from fusedgnn.graph.structure import HOST, plain_tensors
 from fusedgnn.ops.autograd import Operator, Site, execute, execute_compiled
@@ -74,10 +74,8 @@ def run_in_order(
         tensors = [torch.full((), x.value, dtype=real, device=device) if isinstance(x, Scalar) else x for x in operands]
         return execute_compiled(text, key, internal.index(graph), size, found, common, *tensors)
 
-    if current.watcher is not None and not current.watcher.is_paused:
-        return current.watcher.beside(
-            current.watcher.unseen, run_in_order, program, graph, operands, dtype, extents, private
-        )
+    if (watcher := stack.active()) is not None:
+        return watcher.beside(run_in_order, program, graph, operands, dtype, extents, private)
     structure = internal.structure(graph)
     try:  # the layers of a model repeat one another
         call = (text, dtype, extents, *map(_FORM, operands))

@@ -1,22 +1,26 @@
 """Run the user's own function of each edge as a fused kernel."""
 
 import inspect
+import sys
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import torch
 
-from fusedgnn.backends.log import record
+from fusedgnn import compat
+from fusedgnn.capture import stack
 from fusedgnn.capture.lazy import Lazy
-from fusedgnn.capture.recording import Recording
+from fusedgnn.capture.options import Options
+from fusedgnn.capture.recorder import Recorder
+from fusedgnn.capture.regime import Regime
 from fusedgnn.capture.symbols import Symbol, Symbols
-from fusedgnn.compat import is_plain_eager
+from fusedgnn.capture.watcher import Watcher
 from fusedgnn.graph import Graph
-from fusedgnn.ops.plans import evaluate, evaluate_pinned
+from fusedgnn.ops.plans import evaluate_pinned
+from fusedgnn.ops.regions import Regions
 from fusedgnn.ops.run import check_choice, check_graph
 from fusedgnn.program.functions import REDUCERS
-from fusedgnn.tape.form import TraceError
+from fusedgnn.tape.form import ENDS, TraceError
 
 _ENDS = {"_j": ("source", 0), "_i": ("target", 1)}
 
@@ -36,18 +40,21 @@ def propagate(graph: Graph, message: Callable[..., Any], /, reduce: str | Sequen
         ValueError: If the function cannot be fused. The message names the operation.
     """
     check_graph(graph)
-    recorder = new_recorder(graph, "propagate")
-    results = recorder.run(message, _arguments(message, data, recorder))
-    several = isinstance(results, (tuple, list))
-    results = list(results) if several else [results]
-    reducers = [reduce] * len(results) if isinstance(reduce, str) else list(reduce)
-    if len(reducers) != len(results):
-        raise ValueError(f"reduce names {len(reducers)} reducers, but message returns {len(results)} values")
-    for i, reducer in enumerate(reducers):
-        check_choice("reduce", reducer, (*REDUCERS, "none"))
-        results[i] = apply("fg.aggregate", per_edge(results[i], recorder), reducer)
-    outputs = recorder.finish(results)
-    return tuple(outputs) if several else outputs[0]
+    several = []
+
+    def aggregated(function: Function) -> list[Any]:
+        results = message(**_arguments(message, data, function))
+        several.append(isinstance(results, (tuple, list)))
+        results = list(results) if several[0] else [results]
+        reducers = [reduce] * len(results) if isinstance(reduce, str) else list(reduce)
+        if len(reducers) != len(results):
+            raise ValueError(f"reduce names {len(reducers)} reducers, but message returns {len(results)} values")
+        for reducer in reducers:
+            check_choice("reduce", reducer, (*REDUCERS, "none"))
+        return [apply("fg.aggregate", function.per_edge(result), reducers[i]) for i, result in enumerate(results)]
+
+    outputs = Function(graph, "propagate").run(aggregated)
+    return tuple(outputs) if several[0] else outputs[0]
 
 
 def softmax(score: Any) -> Any:
@@ -62,34 +69,55 @@ def apply(name: str, *args: Any) -> Any:
     return [arg for arg in args if isinstance(arg, (Lazy, Symbol))][0].recorder.call(name, None, args, {})  # noqa: RUF015
 
 
-def counts_of(graph: Graph) -> dict[str, int]:
-    return {"source": graph.num_sources, "target": graph.num_targets, "edge": graph.num_edges}
+class Function:
+    """One call of a function of each edge. Neither the compiler nor a transform can follow lazy tensors."""
 
+    def __init__(self, graph: Graph, name: str) -> None:
+        self.graph, self.name = graph, name
+        self.counts = {"source": graph.num_sources, "target": graph.num_targets, "edge": graph.num_edges}
+        self.is_eager = compat.is_plain_eager() and compat.CAN_CAPTURE
+        self.recorder: Any = None
 
-def new_recorder(graph: Graph, name: str) -> Any:
-    if not is_plain_eager():
-        return Symbols(counts_of(graph), graph.device, partial(evaluate_pinned, graph, name))
-    recording = Recording(counts_of(graph), graph.device, partial(evaluate, graph, name), strict=False)
-    recording.on_stop = partial(record, name, "torch")
-    return recording
+    def run(self, body: Callable[["Function"], list[Any]]) -> list[Any]:
+        """The tensors of the values that `body` returns."""
+        if not self.is_eager:
+            self.recorder = Symbols(self.counts, self.graph.device)
+            positions = tuple([symbol.position for symbol in self.recorder.run(body, self)])
+            return evaluate_pinned(self.graph, self.name, positions, self.recorder.inputs)
+        if (outer := stack.active()) is not None:
+            return outer.beside(self.run, body)
+        self.recorder = Recorder(Regions(Options()), Regime(), sys._getframe(), strict=False)
+        self._edges = self.recorder.edge_set(self.graph.num_edges, self.graph.device)
+        self._edges.is_given, self._edges.name = True, self.name
+        self._ends = dict(zip(ENDS, self.recorder.indices.ends_of(self.graph), strict=True))
+        return Watcher(self.recorder).run(body, (self,), {})
 
+    def per_edge(self, value: Any) -> Any:
+        if isinstance(value, (Lazy, Symbol)) and value.recorder is self.recorder:
+            return value
+        if isinstance(value, torch.Tensor) and value.dim() > 0 and value.shape[0] == self.counts["edge"]:
+            return self.operand("the result", value, "edge")
+        raise TraceError(f"the function must return a value per edge, not {type(value).__name__}")
 
-def per_edge(value: Any, recorder: Any) -> Any:
-    if isinstance(value, (Lazy, Symbol)) and value.recorder is recorder:
-        return value
-    if isinstance(value, torch.Tensor) and value.dim() > 0 and value.shape[0] == recorder.counts["edge"]:
-        return operand("the result", value, "edge", recorder)
-    raise TraceError(f"the function must return a value per edge, not {type(value).__name__}")
+    def operand(self, name: str, tensor: Any, domain: str) -> Any:
+        if not self.is_eager:
+            return self.recorder.call("fg.input", None, (self._checked(name, tensor, domain), domain), {})
+        with stack.suspended():
+            copy = self.recorder.operands.copy(self.recorder.outside(self._checked(name, tensor, domain)))
+            if domain == "edge":
+                return self.recorder.adopt(self._edges, copy)
+            return self.recorder.gather(self._edges, copy, self._ends[domain])
 
-
-def operand(name: str, tensor: Any, domain: str, recorder: Any) -> Any:
-    count = recorder.counts[domain]
-    if not isinstance(tensor, torch.Tensor) or tensor.dim() == 0 or tensor.shape[0] != count:
-        found = f"has shape {list(tensor.shape)}" if isinstance(tensor, torch.Tensor) else f"is {type(tensor).__name__}"
-        raise ValueError(f"{name} must be a tensor with {count} rows, one for each {domain}, but {found}")
-    if tensor.device != recorder.device:
-        raise ValueError(f"{name} is on {tensor.device}, but the graph is on {recorder.device}")
-    return recorder.argument("fg.input", tensor, domain)
+    def _checked(self, name: str, tensor: Any, domain: str) -> torch.Tensor:
+        count, is_tensor = self.counts[domain], isinstance(tensor, torch.Tensor)
+        if not is_tensor or tensor.dim() == 0 or tensor.shape[0] != count:
+            found = f"has shape {list(tensor.shape)}" if is_tensor else f"is {type(tensor).__name__}"
+            raise ValueError(f"{name} must be a tensor with {count} rows, one for each {domain}, but {found}")
+        if tensor.device != self.graph.device:
+            raise ValueError(f"{name} is on {tensor.device}, but the graph is on {self.graph.device}")
+        if tensor.layout is not torch.strided:
+            raise TraceError(f"a {tensor.dtype} tensor in layout {tensor.layout} cannot be an operand")
+        return tensor
 
 
 def parameters(function: Callable[..., Any]) -> dict[str, bool]:
@@ -104,7 +132,7 @@ def parameters(function: Callable[..., Any]) -> dict[str, bool]:
     return {code.co_varnames[i]: i < required for i in range(hasattr(function, "__self__"), code.co_argcount)}
 
 
-def _arguments(message: Callable[..., Any], data: dict[str, Any], recorder: Any) -> dict[str, Any]:
+def _arguments(message: Callable[..., Any], data: dict[str, Any], function: Function) -> dict[str, Any]:
     arguments = {}
     unused = list(data)
     for name, required in parameters(message).items():
@@ -119,7 +147,7 @@ def _arguments(message: Callable[..., Any], data: dict[str, Any], recorder: Any)
         if end is not None and isinstance(value, (tuple, list)) and len(value) == 2:
             value = value[end]
         is_data = value is not None and (end is not None or (isinstance(value, torch.Tensor) and value.dim() > 0))
-        arguments[name] = operand(key, value, domain, recorder) if is_data else value
+        arguments[name] = function.operand(key, value, domain) if is_data else value
     if unused:
         raise ValueError(f"message has no argument for {', '.join(unused)}")
     return arguments

@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-from fusedgnn.capture.lazy import FUNCTION, Lazy, lazy
+from fusedgnn.capture.hooks import FUNCTION
+from fusedgnn.capture.lazy import Lazy, lazy
 from fusedgnn.streaming import rowwise
 from fusedgnn.streaming.tables import as_tensor
 from fusedgnn.streaming.values import Given, RowWise, Value

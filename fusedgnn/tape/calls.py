@@ -1,23 +1,26 @@
-"""What the front ends share: a torch call is described in plain values, and the description looked up as a node.
+"""A torch call is described in plain values, and the description is looked up as a node.
 
-`Recorder` is itself traced under torch.compile, so it keeps to plain classes, lists and integers.
+`Describer` is itself traced under torch.compile, so it keeps to plain classes, lists and integers.
 """
 
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
 import torch
 
-from fusedgnn.program.limits import MAX_TRACED
 from fusedgnn.tape import nodes
 from fusedgnn.tape.form import Node, TraceError
-from fusedgnn.tape.ops.table import apply, is_random
+from fusedgnn.tape.ops.table import apply
 
 IN_PLACE_OPERATORS = ("add", "sub", "mul", "truediv", "div", "pow", "and", "or", "xor", "mod", "floordiv", "matmul")
+TAKE_ANY_NUMBER = (
+    *(prefix + name for prefix in ("", "r") for name in ("add", "sub", "mul", "truediv")),
+    *("div", "lt", "le", "gt", "ge", "fg.call"),
+)
 _AS_THEY_ARE = (type(None), type(...), str, torch.dtype)
 
 
@@ -36,36 +39,28 @@ def packed(name: str, results: tuple[Any, ...]) -> tuple[Any, ...]:
     return getattr(torch.return_types, name)(results) if name in ("max", "min") else results
 
 
-class Recorder:
-    """One run of some code over a graph.
+class Describer:
+    """The calls of one tape.
 
     Args:
         counts: The number of items in each domain.
-        evaluate: Gives the tensors of some nodes, from the inputs.
-        strict: Broadcast exactly as torch does. Otherwise one number per edge goes with any shape.
+        strict: Broadcast exactly as torch does, and allow edges that are not the first dimension. Otherwise one number
+            per edge goes with any shape.
     """
 
-    any_layout = False  # whether it can hold tensors whose first dimension is not the edges or the nodes
-
-    def __init__(
-        self, counts: dict[str, int], device: torch.device, evaluate: Callable[..., Any], strict: bool
-    ) -> None:
-        self.counts, self.device, self.evaluate, self.strict = counts, device, evaluate, strict
+    def __init__(self, counts: dict[str, int], device: torch.device, strict: bool) -> None:
+        self.counts, self.device, self.strict = counts, device, strict
         self.inputs: list[torch.Tensor] = []
-        self.calls = 0
 
     def describe_call(self, name: str, args: Sequence[Any], kwargs: dict[str, Any], in_place: bool) -> tuple[Any, ...]:
         """The argument of `node_of`. It does not depend on the size of the graph."""
-        self.calls += 1
-        if self.calls > MAX_TRACED:
-            raise TraceError(f"the function runs too many operations; the limit is {MAX_TRACED}")
         if name == "new_full" and len(args) == 3:
             args, kwargs = args[:2], {**kwargs, "fill_value": args[2]}
         if name in nodes.SIZED:
             sizes = args[1:] or [kwargs.get("shape", kwargs.get("size"))]
             sizes = list((sizes[0] or [None]) if isinstance(sizes[0], (tuple, list)) else sizes)
             kwargs = {key: value for key, value in kwargs.items() if key not in ("shape", "size")}
-            if self.any_layout and (at := self._counting(args[0], sizes)):
+            if self.strict and (at := self._counting(args[0], sizes)):
                 sizes, kwargs["edges_at"] = [sizes[at], *sizes[:at], *sizes[at + 1 :]], at
             args = [args[0], ("any",) if sizes[0] == -1 else self.domains_with(sizes[0]), *sizes[1:]]
         elif name == "squeeze" and self.strict and len(args) + len(kwargs) == 1 and 1 in self.counts.values():
@@ -79,18 +74,12 @@ class Recorder:
         options = tuple([(key, self.describe(value)) for key, value in kwargs.items() if key != "inplace"])
         autocast = torch.get_autocast_dtype(self.device.type) if torch.is_autocast_enabled(self.device.type) else None
         described = tuple([self.describe(arg) for arg in args])
-        return name, described, options, in_place, self.strict, self.any_layout, autocast, torch.get_default_dtype()
+        return name, described, options, in_place, self.strict, autocast, torch.get_default_dtype()
 
     def _counting(self, tensor: Any, sizes: list[Any]) -> int:
         """Which of the sizes counts edges or nodes. The operation checks that this guess mixes none."""
         places = [nodes.edges_dim(self.describe(tensor)), *range(len(sizes))]
         return next((i for i in places if i < len(sizes) and (sizes[i] == -1 or self.domains_with(sizes[i]))), 0)
-
-    def with_seed(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-        """The seed comes from torch's generator, so it follows `manual_seed` and replays under checkpointing."""
-        if name == "dropout" and is_random(*args, **kwargs):
-            return {**kwargs, "seed": torch.randint(1 << 62, (), device=self.device)}
-        return kwargs
 
     def domains_with(self, count: Any) -> tuple[str, ...]:
         return tuple([domain for domain, items in self.counts.items() if items == count])
@@ -120,7 +109,7 @@ class Recorder:
             tensor = tensor.to(self.device)
         shape = tuple(tensor.shape)
         described = "tensor", self.slot_of(tensor), shape, tensor.dtype, self.domains_with(shape[0]) if shape else ()
-        if self.any_layout and any(map(self.domains_with, shape[1:])):
+        if self.strict and any(map(self.domains_with, shape[1:])):
             return *described, tuple((i, each) for i in range(1, len(shape)) for each in self.domains_with(shape[i]))
         return described
 
@@ -160,18 +149,18 @@ def _argument(described: Any, name: str) -> Any:
 @lru_cache(maxsize=16384)
 def node_of(call: tuple[Any, ...]) -> Any:
     """The node or nodes that a described call gives."""
-    name, described, options, in_place, nodes.rules.strict, nodes.rules.any_layout, nodes.rules.autocast, _ = call
+    name, described, options, in_place, nodes.rules.strict, nodes.rules.autocast, _ = call
     try:
         args = [_argument(each, name) for each in described]
         result = apply(name, args, {key: _argument(each, name) for key, each in options})
     except (TypeError, AttributeError, IndexError, ArithmeticError, StopIteration) as error:
         raise TraceError(f"{name} has no fused form for these arguments ({error})") from error
     finally:
-        nodes.rules.strict, nodes.rules.any_layout, nodes.rules.autocast = False, False, None
+        nodes.rules.strict, nodes.rules.autocast = False, None
     if not in_place:
         return result
     if (result.shape, nodes.edges_dim(result)) != (args[0].shape, nodes.edges_dim(args[0])):
         raise TraceError(f"{name} in place would change the shape of {args[0]}")
     if args[0].dtype.itemsize < min(result.dtype.itemsize, 4) and not args[0].floating:
         raise TraceError(f"{name} in place would wrap around in {args[0].dtype}")
-    return nodes.cast(result, args[0].dtype)
+    return nodes.rounded(result, args[0].dtype)

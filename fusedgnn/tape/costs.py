@@ -1,22 +1,103 @@
-"""The cost model: what torch does faster than a kernel. It reads sizes alone, so a call always gets the same answer."""
+"""The cost model: every size at which a choice between a kernel and torch changes.
+
+It reads sizes alone, so a call always gets the same answer. Each number says where it comes from: "timed" is a
+comparison of whole steps on two x86 cores, and "reasoned" has not been timed.
+"""
 
 import math
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-import torch
+from fusedgnn.tape.form import Node, walk
 
-from fusedgnn.tape.form import ENDS, VIEWS, Node, walk
-from fusedgnn.tape.nodes import value_of
+#: For tests: fuse whatever can be fused, however small.
+IGNORES_SIZES = False
 
-_MOST_WEIGHTS = 384 * 384
-_MOST_WEIGHTS_ON_A_GPU = 1024
-_WORTH_STORING = 1024
-_TOY_EDGES, _BATCH_EDGES = 1 << 10, 1 << 13
-_FEWEST_STEPS = 1 << 21  # values that torch would make, or sixteen multiplications
-_EXACT_IN_FLOAT32 = 1 << 24
-_KEEP_MAGNITUDE = (*VIEWS, "expand", "cat", "gather", "detach", "neg", "abs", "relu", "floor", "max", "min", "where")
+# Regions
+
+PRODUCTS = frozenset({"linear", "matmul", "mm", "bmm", "einsum", "bilinear"})
+NARROW = 4  # values per edge, such as a weight or an offset. Timed: a region that spares fewer never gains
+UNKNOWN_SIZE = 1 << 20  # edges in compiled code, which serves every size. Reasoned: above every threshold
+MOST_IDLE_CALLS = 256  # in a row, in one method. Timed: watching adds 45% to a call on tiny tensors
+_FEWEST_VALUES = 1 << 19  # spared. Timed: torch makes fewer in less time than recording and grouping the edges take
+_USUAL_WIDTH = 32  # that a narrow gather is taken to grow to. Reasoned: the smallest common hidden width
+_LEAST_DEGREE = 1.5  # Timed: a product that the gradient repeats loses on rows that are picked once, as by experts
+_MOST_INDICES = 3  # of a decoder. Timed: a network on more embeddings, as in click models, loses
+_TABLE_COPIES = 8  # that a kernel sums a table's gradient in, and so has to clear and add up
+
+
+def region_pays(edges: int, width: int, saves_memory: bool) -> bool:
+    """Whether sparing that many values for each edge repays recording."""
+    if IGNORES_SIZES or saves_memory:
+        return edges * width > 0
+    return width >= NARROW and edges * width > _FEWEST_VALUES
+
+
+def spares_enough(edges: int, spared: int, written: int, saves_memory: bool) -> bool:
+    return spared >= 2 * written and region_pays(edges, spared, saves_memory)
+
+
+def grown(width: int) -> int:
+    """What a region that starts at a gather of this width is taken to spare: it, and one value made from it."""
+    return 2 * max(width, _USUAL_WIDTH)
+
+
+def spared_by_a_network(outputs: int, inputs: int) -> int:
+    """The same for one that starts at a Linear on the edges. A wide input costs more to copy than that."""
+    return outputs // 8 + NARROW if inputs <= 2 * outputs else 0
+
+
+def copying_the_table_pays(edges: int, rows: int) -> bool:
+    """Otherwise torch gathers, and the region starts behind that."""
+    return rows <= edges or IGNORES_SIZES
+
+
+def look_up_pays(edges: int, rows: int) -> bool:
+    return rows * _TABLE_COPIES <= edges
+
+
+def repeating_products_pays(edges: int, rows: Sequence[int], indices: int) -> bool:
+    return IGNORES_SIZES or (any(count * _LEAST_DEGREE <= edges for count in rows) and indices <= _MOST_INDICES)
+
+
+# Layers
+
+_TOY_EDGES = 1 << 10  # Reasoned: a smaller graph is a test, which should take the path of real ones
+_BATCH_EDGES = 1 << 13  # Timed: on more, the lightest message gains
+_FEWEST_STEPS = 1 << 21  # values that torch would make, or sixteen multiplications. Timed on batches of molecules
+_STEPS_PER_VALUE = 3  # that a message makes of each gathered one. Counted in PyG's convolutions
+
+
+def layer_pays(edges: int, gathered: int, weights: int) -> bool:
+    """For a message that gathers so many values for each edge, and multiplies by so many weights."""
+    is_batch = _TOY_EDGES < edges <= _BATCH_EDGES and not IGNORES_SIZES
+    return not is_batch or edges * (_STEPS_PER_VALUE * gathered + weights // 16) >= _FEWEST_STEPS
+
+
+# Work per node
+
+#: Timed: each of these is worth a kernel and the copy of its input. An activation is not, but joins a chain.
+CHAIN_STARTS = frozenset({"batch_norm", "layer_norm", "rms_norm", "dropout"})
+FEWEST_PER_NODE = 1 << 19  # values. Timed: smaller tensors stay in the cache, where torch's passes cost little
+_FEWEST_DRAWS = 1 << 15  # Timed: torch draws about ten times as slowly as it adds
+_FEWEST_FOR_A_NORM = 1 << 21  # Timed: with no draws to join it, it gains only where torch would take fresh pages
+_FEWEST_FOR_RELU = 1 << 22  # Timed: the same
+
+
+def work_per_node_pays(name: str, values: int, kernels_draw: bool) -> bool:
+    for_a_norm = FEWEST_PER_NODE if kernels_draw else _FEWEST_FOR_A_NORM
+    fewest = {"dropout": _FEWEST_DRAWS, "relu": _FEWEST_FOR_RELU, "linear": FEWEST_PER_NODE}.get(name, for_a_norm)
+    return values >= (1 if IGNORES_SIZES else fewest)
+
+
+# Products per edge
+
+_MOST_WEIGHTS = 384 * 384  # Timed: beyond this, storing a product beats computing it again for the gradient
+_MOST_WEIGHTS_ON_A_GPU = 1024  # Reasoned from the registers that Triton's compiler reports
+_WORTH_STORING = 1024  # weights. Timed: with fewer, the second pass repeats its products faster than it reads them
+NARROW_INPUT = 16  # columns. Timed: a product with no more costs less per edge than two per node and their check
+MOST_OF_A_GPU = 1 / 8  # of its memory, that one layer may store of its edges. Reasoned: room for a few layers
 
 
 class Setting(NamedTuple):
@@ -55,47 +136,6 @@ def stores_terms(outputs: Sequence[Node], setting: Setting) -> bool:
     return not setting.saves_memory and sum(_weights(outputs)) >= _WORTH_STORING
 
 
-def batch_scale(edges: int) -> int:
-    """The next power of two, if so few edges may not repay recording a layer. Else 0.
-
-    It is 0 for a toy graph too: that is a check of the code, which should take the path of real ones.
-    """
-    return 1 << (edges - 1).bit_length() if _TOY_EDGES < edges <= _BATCH_EDGES else 0
-
-
-@lru_cache(maxsize=1024)
-def torch_is_faster(outputs: tuple[Node, ...], scale: int) -> bool:
-    """Whether a layer's own code takes less time than recording and launching it would."""
-    made = [each for each in walk(outputs) if each.domain in ("edge", *ENDS) and each.op not in VIEWS]
-    if any(each.op == "dropout" for each in made):  # whose draws cost torch more than all else
-        return False
-    multiplications = sum(math.prod(each.args[1].shape) for each in made if each.op == "linear")
-    values = sum(math.prod(each.shape) for each in made if (each.op, each.domain) != ("input", "edge"))
-    return scale * (values + multiplications // 16) < _FEWEST_STEPS
-
-
 def _weights(outputs: Sequence[Node]) -> list[int]:
     products = [each for each in walk(outputs) if each.op in ("linear", "product") and each.domain == "edge"]
     return [math.prod(each.args[1].shape) for each in products]
-
-
-@lru_cache(maxsize=16384)
-def _magnitude(each: Node) -> float:
-    """A bound on the absolute value of a mask or an integer."""
-    if each.dtype is torch.bool or each.op == "const":
-        return abs(value_of(each)) if each.op == "const" else 1
-    bounds = [_magnitude(arg) for arg in each.args]
-    if each.op in _KEEP_MAGNITUDE or (each.op == "cast" and each.args[0].dtype.itemsize <= each.dtype.itemsize):
-        return max(bounds)
-    if each.op == "fold" and each.attr[0] != "prod":
-        return bounds[0] * math.prod(each.args[0].shape)
-    if each.dtype.itemsize < 4:  # which wraps around
-        return math.inf
-    return {"add": sum, "sub": sum, "mul": math.prod}.get(each.op, lambda _: math.inf)(bounds)  # type: ignore[operator]
-
-
-def is_exact_in_kernel(each: Node) -> bool:
-    """Kernels compute in floating point. That suits masks and counts, but not ids and timestamps."""
-    if each.op in ("lt", "le", "eq", "ne") and not any(arg.floating for arg in each.args):
-        return all(_magnitude(arg) <= _EXACT_IN_FLOAT32 for arg in each.args)
-    return not each.integral or _magnitude(each.args[0] if each.op == "aggregate" else each) <= _EXACT_IN_FLOAT32

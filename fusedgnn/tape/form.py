@@ -27,6 +27,14 @@ class TraceError(ValueError):
     """A function does something that a fused kernel cannot."""
 
 
+#: What a bug of ours raises. Torch then runs the calls.
+BUGS = (LookupError, AttributeError, TypeError, AssertionError, ArithmeticError, NameError, RecursionError)
+
+
+def refusal(error: Exception) -> TraceError:
+    return error if isinstance(error, TraceError) else TraceError(f"internal error, please report it: {error!r}")
+
+
 @dataclass(frozen=True, eq=False, slots=True, weakref_slot=True)
 class Node:
     """A tensor of shape [items, *shape].

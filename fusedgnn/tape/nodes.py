@@ -23,9 +23,8 @@ _SELECTING = COMPARISONS | {"where", "max", "min"}
 
 
 class _Rules(threading.local):
-    strict = False  # broadcast exactly as torch does; otherwise one number per edge goes with any shape
+    strict = False  # as in `Describer`
     autocast: torch.dtype | None = None
-    any_layout = False  # the front end can hold "moved" and "looped" nodes
 
 
 rules = _Rules()
@@ -110,8 +109,8 @@ def value_of(constant: Node) -> float:
     return float.fromhex(constant.attr) if isinstance(constant.attr, str) else constant.attr
 
 
-def filled(value: float, shape: Shape, domain: str, dtype: torch.dtype, rows: tuple[str, ...] | None = None) -> Node:
-    return node("expand", (number(torch.tensor(value, dtype=dtype, device="cpu").item()),), rows, shape, domain, dtype)
+def filled(value: float, shape: Shape, domain: str, dtype: torch.dtype) -> Node:
+    return node("expand", (number(torch.tensor(value, dtype=dtype, device="cpu").item()),), None, shape, domain, dtype)
 
 
 def counted(like: Node) -> str:
@@ -131,10 +130,10 @@ def in_full(each: Node) -> Node:
     return each.then("expand", domain="edge") if each.domain in ENDS else each
 
 
-def factors_of(dropout: Node, seed: Node) -> Node:
-    """What a dropout multiplies its argument by."""
-    inner = unmoved(dropout)
-    return moved(inner.but(args=(filled(1, inner.shape, "edge", inner.dtype), seed, inner.args[2])), edges_dim(dropout))
+def factors_of(like: Node, seed: Node, rate: float) -> Node:
+    """What a kernel's dropout multiplies such a value by."""
+    ones = filled(1, like.shape, "edge", like.dtype)
+    return moved(ones.but(op="dropout", args=(ones, seed, number(float(rate))), attr=None), edges_dim(like))
 
 
 def check_pieces(name: str, count: int) -> None:
@@ -273,7 +272,15 @@ def converted(each: Node, dtype: torch.dtype) -> Node:
     """A cast that the code asks for."""
     if dtype.itemsize < 4 and dtype not in (each.dtype, torch.bool) and each.dtype is not torch.bool:
         raise TraceError(f"rounding to {dtype}, since a kernel keeps full precision to the end")
-    return cast(each, dtype)
+    return rounded(each, dtype)
+
+
+def rounded(each: Node, dtype: torch.dtype) -> Node:
+    """A kernel has one type of arithmetic, so torch rounds float64 to float32, between two kernels."""
+    if each.op in ("moved", "looped") and dtype is not each.dtype:
+        return each.but(args=tuple(rounded(arg, dtype) for arg in each.args), dtype=dtype)
+    narrows = each.dtype is torch.float64 and dtype.is_floating_point and dtype is not torch.float64
+    return each.then("narrowed", dtype=dtype) if narrows else cast(each, dtype)
 
 
 def autocast(result: Node) -> Node:

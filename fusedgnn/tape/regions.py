@@ -16,8 +16,9 @@ import torch
 from fusedgnn.program import dump
 from fusedgnn.program.form import signature_of
 from fusedgnn.tape import form, nodes
-from fusedgnn.tape.costs import Setting, is_exact_in_kernel, needs_library, stores_terms
-from fusedgnn.tape.form import VIEWS, Node, walk
+from fusedgnn.tape.costs import Setting, needs_library, stores_terms
+from fusedgnn.tape.form import VIEWS, Node, refusal, walk
+from fusedgnn.tape.integers import is_exact_in_kernel
 from fusedgnn.tape.lowering import lower
 from fusedgnn.tape.rewrites import REWRITES, applies, rewritten
 
@@ -26,14 +27,15 @@ Step = tuple[str, tuple[int, ...], Any, tuple[int, ...], tuple[int, ...]]
 # The steps, the slots of the outputs, and the tape's numbers. Number i is in slot -1 - i, and input i in slot i.
 Plan = tuple[tuple[Step, ...], tuple[int, ...], tuple[float, ...]]
 
-_TORCHS_OWN = ("input", "ids", "linear", "spmm", "rows", "wrap", "apart", "slice", "positions", "in_order")
-_AS_GIVEN, _AS_RETURNED = ("front", "half"), ("moved", "looped")  # to and from the layouts that programs have
+_TORCHS_OWN = ("input", "linear", "spmm", "rows", "wrap", "apart", "slice", "positions", "narrowed")
+_AS_GIVEN, _AS_RETURNED = ("front", "half"), ("moved",)  # to and from the layouts that programs have
 _MOST_CHOICES = 4  # a kernel that concatenates computes every part at each position
 _FIRST_TEMPORARY = 1 << 20
 
 
 @lru_cache(maxsize=1024)
-def plan(name: str, outputs: tuple[Node, ...], setting: Setting) -> Plan:
+def plan(name: str, outputs: tuple[Node, ...], setting: Setting) -> Plan | str:
+    """Or why there is none. Finding that out again would take longer than torch does to run the calls."""
     numbers: list[float] = []
 
     def numbered(each: Node) -> Node | None:
@@ -42,7 +44,10 @@ def plan(name: str, outputs: tuple[Node, ...], setting: Setting) -> Plan:
         numbers.append(nodes.value_of(each))
         return each.but(attr=len(numbers) - 1)
 
-    return *_steps(name, rewritten(outputs, numbered), setting), tuple(numbers)
+    try:
+        return *_steps(name, rewritten(outputs, numbered), setting), tuple(numbers)
+    except Exception as error:
+        return str(refusal(error))
 
 
 @lru_cache(maxsize=1024)
@@ -51,7 +56,8 @@ def _steps(name: str, outputs: tuple[Node, ...], setting: Setting) -> tuple[tupl
     for rule in REWRITES:
         if applies(rule, outputs, setting):
             outputs = tuple(map(_whole, rewritten(outputs, rule)))
-            history += [(rule.__name__, outputs)] * (outputs != history[-1][1])
+            if outputs != history[-1][1]:
+                history.append((rule.__name__, outputs))
     for _, version in history if os.environ.get("FUSEDGNN_VERIFY") == "1" else ():
         form.verify(version)
     dump.write(name, "tape", lambda: "\n".join(f"# {title}\n{form.text(version)}" for title, version in history))
@@ -154,8 +160,8 @@ class _Planner:
         match op:
             case "positions":
                 return self._add(op, [], each.shape[0])
-            case "input" | "ids":
-                return each.attr if op == "input" else each.attr[0]
+            case "input":
+                return each.attr
             case "number":
                 return -1 - each.attr
             case "const":
@@ -169,14 +175,13 @@ class _Planner:
                 if isinstance(picked, range):
                     return self._add(op, args, (lead + dim, picked.start, picked.stop, picked.step))
                 return self._add("pick", args, (lead + dim, picked))
-            case "cast":
-                return self._add(op, args, each.dtype)
+            case "cast" | "narrowed":
+                return self._add("cast", args, each.dtype)
             case "linear":
-                borrowed = _root(each.args[0]).op == "input"
-                return self._add(op, args, (self.name, each.domain, each.dtype, borrowed))
+                return self._add(op, args, (self.name, each.domain, each.dtype))
             case "half":
                 return self._add(op, args, each.domain)
-            case "spmm" | "rows" | "wrap" | "apart" | "front" | "moved" | "looped" | "in_order":
+            case "spmm" | "rows" | "wrap" | "apart" | "front" | "moved":
                 return self._add(op, args, each.attr)
             case "aggregate":
                 return self._add(op, [self._aligned(each.args[0], "edge", each.shape)], (self.name, each.attr))
@@ -236,7 +241,7 @@ class _Planner:
     def own_copy(self, output: Node, lost: set[int]) -> int:
         """The caller may write to each result or ask for its gradient, so none may be an input or feed another."""
         root, slot = _root(output), self.slots[output]
-        shared = self.uses[root] > 1 or (root.op in ("input", "ids", "expand") and root in self.by_torch)
+        shared = self.uses[root] > 1 or (root.op in ("input", "expand") and root in self.by_torch)
         if root.op in ("linear", "add"):  # autocast may have chosen their type
             slot = self._add("cast", [slot], output.dtype)
         slot = self._add("copy", [slot]) if shared else slot

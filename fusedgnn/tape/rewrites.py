@@ -14,16 +14,15 @@ import numpy as np
 from fusedgnn.program.functions import FUNCTIONS, REDUCERS
 from fusedgnn.program.limits import MAX_OPERATIONS
 from fusedgnn.tape import nodes
-from fusedgnn.tape.costs import Setting, multiplies_in_kernel
+from fusedgnn.tape.costs import NARROW_INPUT, Setting, multiplies_in_kernel
 from fusedgnn.tape.form import ENDS, Node, Shape, TraceError, walk
 from fusedgnn.tape.nodes import add, concatenate, linear, resized
 
 Rule = Callable[[Node], Node | None]
 
 # Each element of the result comes from the same position of the arguments.
-_POSITIONWISE = frozenset({*FUNCTIONS, "cast", "expand", "softmax", "aggregate", "gather", "total"})
+_POSITIONWISE = frozenset({*FUNCTIONS, "cast", "narrowed", "expand", "softmax", "aggregate", "gather", "total"})
 _MOST_RUNS = 16  # into which a slice may be cut
-_NARROW_INPUT = 16  # a product with no more columns costs little per edge
 
 
 def rewritten(outputs: Sequence[Node], rule: Rule) -> tuple[Node, ...]:
@@ -193,7 +192,7 @@ def split_product_over_concatenation(each: Node) -> Node | None:
 
 def split_product_over_ends(each: Node) -> Node | None:
     """`W (a - b)` is `W a - W b`. That loses digits if a and b are large and close, so `apart` checks each call."""
-    if each.op != "linear" or each.args[0].op not in ("add", "sub") or each.args[0].shape[-1] <= _NARROW_INPUT:
+    if each.op != "linear" or each.args[0].op not in ("add", "sub") or each.args[0].shape[-1] <= NARROW_INPUT:
         return None
     pair, weight, *bias = each.args
     first, second = pair.args

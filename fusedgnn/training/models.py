@@ -14,8 +14,8 @@ from torch_geometric.nn import BatchNorm
 from torch_geometric.utils import scatter
 
 import fusedgnn
-from fusedgnn.capture.chains import FEWEST_VALUES
-from fusedgnn.capture.watcher import current
+from fusedgnn.capture import stack
+from fusedgnn.tape.costs import FEWEST_PER_NODE
 from fusedgnn.training.features import edge_data_of, is_mostly_zero
 from fusedgnn.training.settings import Settings
 
@@ -39,8 +39,8 @@ class Dropout(nn.Dropout):
     """
 
     def forward(self, input: Tensor) -> Tensor:
-        dropped, watcher = round(self.p * _DRAWS), current.watcher
-        if watcher and input.is_cpu and input.numel() >= FEWEST_VALUES and watcher.kernels.serves_nodes():
+        dropped, watcher = round(self.p * _DRAWS), None if torch.compiler.is_compiling() else stack.active()
+        if watcher and input.is_cpu and input.numel() >= FEWEST_PER_NODE and watcher.recorder.kernels.serves_nodes():
             return super().forward(input)
         if not (self.training and input.is_cpu and input.numel() >= _MANY and 0 < dropped < _DRAWS):
             return super().forward(input)
@@ -120,7 +120,7 @@ class NodeEncoder(nn.Module):
         )
 
     def fuses_dropout(self, graph: Data) -> bool:
-        return self.may_fuse_dropout and self.training and graph.num_nodes * self.hidden >= FEWEST_VALUES
+        return self.may_fuse_dropout and self.training and graph.num_nodes * self.hidden >= FEWEST_PER_NODE
 
     def forward(self, graph: Data) -> Tensor:
         x = graph.x

@@ -100,7 +100,7 @@ BENCHMARKED = [("layers", layer_bench), ("edge_networks", edge_networks), ("plai
 )
 @pytest.mark.parametrize("width", [256, 64])
 def test_the_benchmark_s_models_spill_nothing(width, family, model, architecture, monkeypatch):
-    monkeypatch.setattr("fusedgnn.capture.watcher.FEWEST_VALUES", 0)
+    monkeypatch.setattr("fusedgnn.tape.costs.IGNORES_SIZES", True)
     work = Workload("hubs", random_graph(20, 20, hubs=True).edge_index, 20)
     step = family.build(Spec("", width, True, model=model), work).rivals[OURS].prepare()
     with compiling(architecture) as kernels, fg.backend("cuda"), fg.explain() as log:

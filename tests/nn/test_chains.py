@@ -12,7 +12,6 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import fusedgnn as fg
-from fusedgnn.capture import chains
 from tests.slow import slow
 
 NODES, WIDTH = 300, 20
@@ -21,8 +20,7 @@ X, EDGES = torch.randn(NODES, WIDTH, dtype=torch.float64), torch.randint(NODES, 
 
 @pytest.fixture(autouse=True)
 def _small_tensors_fuse(monkeypatch):
-    monkeypatch.setattr(chains, "FEWEST_VALUES", 1)
-    monkeypatch.setattr(chains, "FEWEST_DRAWS", 1)
+    monkeypatch.setattr("fusedgnn.tape.costs.IGNORES_SIZES", True)
 
 
 class Model(nn.Module):

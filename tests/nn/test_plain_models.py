@@ -18,8 +18,7 @@ from torch_geometric.utils import scatter, softmax
 
 import fusedgnn as fg
 from fusedgnn.bench import plain, plain_models
-from fusedgnn.capture import watcher
-from fusedgnn.capture.edge_set import EdgeSet
+from fusedgnn.capture import storing
 
 NODES, EDGES, WIDTH = 30, 200, 8
 pytestmark = pytest.mark.filterwarnings("ignore:index_reduce")
@@ -27,7 +26,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:index_reduce")
 
 @pytest.fixture(autouse=True)
 def _tiny_graphs_fuse(monkeypatch):
-    monkeypatch.setattr(watcher, "FEWEST_VALUES", 0)
+    monkeypatch.setattr("fusedgnn.tape.costs.IGNORES_SIZES", True)
 
 
 def inputs(nodes=NODES, edges=EDGES):
@@ -358,8 +357,8 @@ def test_a_value_that_only_garbage_holds(monkeypatch):
         garbage.append(garbage)
         return torch.zeros_like(x).index_add_(0, edge_index[1], first.exp())
 
-    choose_ends = EdgeSet._choose_ends
-    monkeypatch.setattr(EdgeSet, "_choose_ends", lambda *args: (gc.collect(1), choose_ends(*args)))
+    choose_ends = storing.choose_ends
+    monkeypatch.setattr(storing, "choose_ends", lambda *args: (gc.collect(1), choose_ends(*args))[1])
     gc.disable()
     try:
         check(layer, model=fg.accelerate(layer))

@@ -13,11 +13,8 @@ from fusedgnn.tape.nodes import Given
 _REDUCERS = {"sum": "sum", "amax": "max", "amin": "min", "mean": "mean"}
 
 
-def _end_of(index: Any) -> str | None:
-    """The end whose node ids these are, perhaps repeated along further dimensions."""
-    while isinstance(index, Node) and index.op in ("reshape", "expand", "cast") and index.integral:
-        index = index.args[0]
-    return index.attr[1] if isinstance(index, Node) and index.op == "ids" else None
+def _end_of(index: Node) -> str | None:
+    return index.attr if index.op == "ids" else None
 
 
 def _is_first(dim: int, tensor: Node | Given) -> bool:
@@ -28,7 +25,7 @@ def take(table: Any, index: Any, wraps: bool = False) -> Node:
     """`table[index]`. With `wraps`, a negative index counts from the end."""
     if not isinstance(index, Node) or index.dtype not in (torch.int32, torch.int64):
         raise TraceError("indexing other than by one traced integer tensor")
-    end = None if index.shape else _end_of(index)
+    end = _end_of(index)
     if isinstance(table, Node):
         if table.domain != "row" or end != "target":
             raise TraceError("indexing along the edges")
@@ -55,34 +52,6 @@ def _embedding(
     if (padding_idx, max_norm) != (None, None) or any((*rest[1:], more.get("sparse"), more.get("scale_grad_by_freq"))):
         raise TraceError("embedding with padding_idx, max_norm, scale_grad_by_freq or sparse")
     return take(weight, input)
-
-
-def _constant_of(value: Any) -> float | None:
-    is_constant = isinstance(value, Node) and value.op == "expand" and value.args[0].op == "const"
-    return nodes.value_of(value.args[0]) if is_constant else None
-
-
-def _scatter(
-    input: Node, dim: int, index: Node, src: Any, reduce: str, *, include_self: bool = True, whole_rows: bool = False
-) -> Node:
-    if _end_of(index) != "target" or not isinstance(input, Node) or input.domain != "row" or not _is_first(dim, input):
-        raise TraceError("a scatter other than onto the edges' targets")
-    if isinstance(src, Given) and "edge" in src.rows:
-        src = src.over("edge")
-    elif _constant_of(src) is not None and "edge" in (src.attr or ()):  # made with as many rows as nodes and as edges
-        src = src.but(domain="edge")
-    if not isinstance(src, Node) or src.domain == "row" or src.dtype is torch.bool:
-        raise TraceError("a scatter of what is not a number per edge")
-    if src.shape != input.shape or index.shape != (() if whole_rows else src.shape) or src.dtype is not input.dtype:
-        raise TraceError("a scatter whose shapes or types differ")
-    from_nothing = _constant_of(input) == 0 and (not include_self or reduce == "sum")
-    if (
-        reduce not in _REDUCERS
-        or not from_nothing
-        or not (src.floating or (reduce == "sum" and src.dtype.itemsize > 2))
-    ):
-        raise TraceError(f"a scatter with reduce={reduce} onto these starting values")
-    return nodes.aggregate(_REDUCERS[reduce], src)
 
 
 def _scatter_onto(values: Node, ids: Node, reduce: str, *, start: float, include_self: bool, counts_ties: bool) -> Node:
@@ -115,8 +84,8 @@ def _scatter_onto(values: Node, ids: Node, reduce: str, *, start: float, include
 def _new(value: float) -> Callable[..., Node]:
     def operation(like: Node, rows: tuple[str, ...], *shape: int, dtype: torch.dtype | None = None) -> Node:
         if "target" not in rows and "edge" not in rows:
-            raise TraceError("a new tensor with neither a row per node nor one per edge")
-        return nodes.filled(value, shape, "row" if "target" in rows else "edge", dtype or like.dtype, rows)
+            raise TraceError("new_zeros, new_ones and new_full need the number of edges as their first size")
+        return nodes.filled(value, shape, "row" if "target" in rows else "edge", dtype or like.dtype)
 
     return operation
 
@@ -126,9 +95,6 @@ OPERATIONS: dict[str, Callable[..., Node]] = {
     "new_ones": _new(1.0),
     "embedding": _embedding,
     "index_select": _index_select,
-    "scatter_add": lambda input, dim, index, src: _scatter(input, dim, index, src, "sum"),
-    "index_add": lambda input, dim, index, source: _scatter(input, dim, index, source, "sum", whole_rows=True),
-    "scatter_reduce": _scatter,
     "fg.gather": take,
     "fg.scatter": _scatter_onto,
 }

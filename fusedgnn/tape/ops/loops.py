@@ -14,11 +14,11 @@ from fusedgnn.tape import nodes
 from fusedgnn.tape.form import Node, TraceError
 from fusedgnn.tape.nodes import Given, add, call, div, looped, mul, sub, where
 
-_SCATTERS = ("scatter_add", "index_add", "scatter_reduce")
+CATS = ("cat", "concat", "concatenate")
 
 
 def is_needed(name: str, args: list[Any], kwargs: dict[str, Any]) -> bool:
-    if name in ("cat", "concat", "concatenate") and len(args[0]) == 2:
+    if name in CATS and len(args[0]) == 2:
         head, dim = args[0][0], args[1] if args[1:] else kwargs.get("dim", 0)
         if isinstance(head, Node) and dim in (0, -1 - len(head.shape)):
             return True
@@ -28,7 +28,7 @@ def is_needed(name: str, args: list[Any], kwargs: dict[str, Any]) -> bool:
 def apply(name: str, operation: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Any:
     if not any(each.op == "looped" for each in nodes.among(args, kwargs)):
         return _appended(*args[0])
-    if name in _SCATTERS:
+    if name == "fg.scatter":
         return _scatter(operation, *args, **kwargs)
     if name.startswith("new_") and "looped" not in args[1]:
         return operation(args[0].args[0], *args[1:], **kwargs)
@@ -63,24 +63,22 @@ def _half(value: Any, which: int) -> Any:
     return tuple(_half(each, which) for each in value) if type(value) is tuple else value
 
 
-def _scatter(operation: Any, input: Any, dim: int, index: Node, src: Any, *rest: Any, **more: Any) -> Node:
-    reducer = (rest or [more.get("reduce", "sum")])[0]
-    edges, own, ids = _half(src, 0), _half(src, 1), _half(index, 1)
-    reduced = operation(input, dim, _half(index, 0), edges, *rest, **more)
-    while ids.op in ("reshape", "expand"):
-        ids = ids.args[0]
-    if ids.shape or ids.domain != "row" or not own.floating:
-        raise TraceError("a scatter of appended integers, or by other than one id for each row")
-    own = where(nodes.reshape(ids.then("in_order", dtype=torch.bool), (1,) * len(own.shape)), own, 0)
-    if reducer == "sum":
-        return add(reduced, own)
+def _scatter(operation: Any, values: Node, ids: Node, reducer: str, *, start: float, **options: bool) -> Node:
+    edges, own = values.args
+    if reducer == "sum" and (options["include_self"] or not start):
+        return add(operation(edges, ids, reducer, start=start, **options), own)
+    if options["include_self"] or reducer == "sum":
+        raise TraceError("a scatter of appended rows that takes in the starting value")
     degree = nodes.aggregate("sum", nodes.filled(1, (1,) * len(own.shape), "edge", own.dtype))
     if reducer == "mean":
         return div(add(nodes.aggregate("sum", edges), own), add(degree, 1))
-    kind = reducer[1:]
+    reduced = nodes.aggregate(kind := reducer[1:], edges)
     extreme = call(kind, where(call("lt", 0, degree), reduced, -math.inf if kind == "max" else math.inf), own)
-    # The node's own row is one more among those that tie, and all share the gradient evenly.
-    hits = call("eq", edges, reduced.then("gather", domain="edge"))
-    ties = nodes.aggregate("sum", nodes.cast(hits, own.dtype))
+    # The node's own row is one more among those that tie, and all share the gradient evenly. So does the start.
+    ties = nodes.aggregate("sum", nodes.cast(call("eq", edges, reduced.then("gather", domain="edge")), own.dtype))
     is_tied = mul(call("eq", sub(own, reduced), 0), call("lt", 0, degree))
-    return where(is_tied, add(reduced, div(sub(own, reduced), add(ties, 1))), extreme)
+    result = where(is_tied, add(reduced, div(sub(own, reduced), add(ties, 1))), extreme)
+    if not options["counts_ties"] or math.isinf(start):
+        return result
+    count = add(mul(ties, call("eq", reduced, start)), call("eq", own, start))
+    return where(call("eq", result, start), add(mul(sub(result, start), div(count, add(count, 1))), start), result)

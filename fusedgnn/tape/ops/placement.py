@@ -21,7 +21,7 @@ _OF_ONE = frozenset(
     | {"detach", "contiguous", "zeros_like", "ones_like", "full_like", "fg.aggregate"}
 )
 _ON_LAST_DIMS = ("linear", "matmul", "layer_norm", "rms_norm")
-_PERMUTING = ("permute", "transpose", "swapaxes", "swapdims", "movedim", "moveaxis", "mT")
+PERMUTING = ("permute", "transpose", "swapaxes", "swapdims", "movedim", "moveaxis", "mT")
 _DIMS = ("dim", "start_dim", "end_dim")
 
 
@@ -38,7 +38,7 @@ def apply(name: str, operation: Run, run: Run, args: list[Any], kwargs: dict[str
         other = args[1]
         at = next((i for i in (edges_dim(first), *range(len(other.shape))) if counted(first) in other.rows_at(i)), 0)
         return _viewed(first, run(unmoved(first), other.by(at)), at)
-    if name in (*_PERMUTING, "t", "T"):
+    if name in (*PERMUTING, "t", "T"):
         return _permuted(name, first, args[1:], kwargs)
     if name == "getitem":
         return _indexed(run, *args)
@@ -169,8 +169,7 @@ def _along_dims(name: str, operation: Run, run: Run, args: list[Any], kwargs: di
         return unmoved(value) if isinstance(value, Node) else value.by(at) if isinstance(value, Given) else value
 
     for key, value in given.items():
-        is_plain = (name, key) == ("index_add", "index")
-        given[key] = translated(value) if key in _DIMS else value if is_plain else ordinary(value)
+        given[key] = translated(value) if key in _DIMS else ordinary(value)
     if not touched:
         raise TraceError(f"{name} has no fused form for a tensor whose edges are not its first dimension")
 

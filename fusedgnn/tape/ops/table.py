@@ -46,7 +46,7 @@ def _full_like(input: Node, fill_value: float, *, dtype: torch.dtype | None = No
 
 def _new_full(like: Node, rows: tuple[str, ...], *shape: int, fill_value: float, **options: Any) -> Node:
     zeros = indexing.OPERATIONS["new_zeros"](like, rows, *shape, **options)
-    return nodes.filled(fill_value, zeros.shape, zeros.domain, zeros.dtype, zeros.attr)
+    return nodes.filled(fill_value, zeros.shape, zeros.domain, zeros.dtype)
 
 
 def _combine(message: Node, result: Node, first: Node, second: Node) -> Node:
@@ -65,7 +65,7 @@ CONVERSIONS: dict[str, Callable[..., Node]] = {
     "type": lambda input, dtype: nodes.converted(input, dtype),
     **dict.fromkeys(("pos", "positive"), lambda input: input),
     "int": lambda input: cast(input, torch.int32),
-    "float": lambda input: cast(input, torch.float32),
+    "float": lambda input: nodes.rounded(input, torch.float32),
     "double": lambda input: cast(input, torch.float64),
     "long": lambda input: cast(input, torch.int64),
     "bool": lambda input: cast(input, torch.bool),
@@ -88,7 +88,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "fg.input": Given.over,
     "fg.aggregate": lambda input, reducer: nodes.aggregate(reducer, input),
     "fg.softmax": lambda input: nodes.as_floating(input).then("softmax", domain="edge"),
-    "fg.moments": normalisation.moments,
+    "fg.moments": lambda input: tuple(map(nodes.detach, normalisation.moments(input))),
     "fg.call": call,
     "fg.distinct": lambda input, number: input.then("cast", number),
     "fg.combine": _combine,
@@ -100,7 +100,7 @@ def apply(name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
     if name not in OPERATIONS:
         raise TraceError(f"{name} has no fused form")
     operation, kwargs = OPERATIONS[name], {_NUMPY_NAMES.get(key, key): value for key, value in kwargs.items()}
-    if not nodes.rules.any_layout:
+    if not nodes.rules.strict:
         return operation(*args, **kwargs)
 
     def run(*given: Any, **options: Any) -> Any:

@@ -1,0 +1,213 @@
+"""Give pending values their tensors: from kernels where that pays, and else by running their calls on torch.
+
+Of the values on the way, only those that the code can still reach are stored. What follows is computed from those, so
+hooks, kept tensors and their gradients behave as in stock.
+"""
+
+from __future__ import annotations
+
+import math
+import threading
+import weakref
+from collections.abc import Callable, Collection, Sequence
+from types import FrameType
+from typing import Protocol
+
+from torch import Tensor
+
+from fusedgnn.backends import memory
+from fusedgnn.capture import liveness, stack, storing
+from fusedgnn.capture.copies import Indices, Operands
+from fusedgnn.capture.lazy import Lazy, exchange, forward_to, mapped
+from fusedgnn.capture.options import Options
+from fusedgnn.capture.regime import Regime
+from fusedgnn.capture.statistics import Update
+from fusedgnn.capture.taping import Taping
+from fusedgnn.capture.values import GATHER, EdgeSet, End, Value, gathers, pending
+from fusedgnn.graph import Graph
+from fusedgnn.tape import costs
+from fusedgnn.tape.form import BUGS, Node, TraceError, refusal
+
+
+class Kernels(Protocol):
+    """What tapes are run on."""
+
+    options: Options
+
+    def graph(self, edges: EdgeSet, ends: dict[str, End]) -> Graph:
+        """Without ends, any graph of that many edges."""
+
+    def evaluate(
+        self, graph: Graph, name: str, outputs: Sequence[Node], inputs: list[Tensor], borrowed: Collection[int]
+    ) -> list[Tensor]:
+        """The code can write to the inputs at the `borrowed` positions."""
+
+    def serves_nodes(self) -> bool:
+        """Whether work per node on the CPU is better done here than by torch."""
+
+    def per_node(self, name: str) -> Callable[..., Tensor] | None:
+        """What stands in for one of torch's functions on a large matrix."""
+
+    def note(self, name: str, reason: str) -> None:
+        """Why something was left to torch."""
+
+
+class Computer:
+    """The values of one call, and the lazy tensors that hold them.
+
+    Args:
+        frame: The caller of the code that is recorded.
+        strict: The code is ordinary torch, so its calls can be replayed. Otherwise it is a function given to
+            `propagate`, and what has no fused form raises `TraceError`.
+    """
+
+    def __init__(self, kernels: Kernels, regime: Regime, frame: FrameType | None, strict: bool) -> None:
+        self.kernels, self.regime, self.frame, self.strict = kernels, regime, frame, strict
+        self.saves_memory = kernels.options.prefer == "memory"
+        self.operands, self.indices = Operands(regime), Indices(regime)
+        self.holders: dict[int, weakref.ref[Lazy]] = {}  # of pending values, by the id of the reference
+        self.updates: list[Update] = []
+        self.lock = threading.RLock()
+
+    def hold(self, value: Value, tensor: Lazy) -> None:
+        holders = self.holders
+        holders.pop(id(value.holder), None)
+        value.holder = weakref.ref(tensor, lambda reference: holders.pop(id(reference), None))
+        holders[id(value.holder)] = value.holder
+
+    def held(self) -> list[Value]:
+        return [tensor.value for tensor in self._tensors()]
+
+    def _tensors(self) -> list[Lazy]:
+        return [each for reference in list(self.holders.values()) if (each := reference()) is not None]
+
+    def live(self, known: Sequence[Value] = ()) -> list[Value]:
+        """The pending values that the code can still reach."""
+        tensors = self._tensors()
+        values = [tensor.value for tensor in tensors]
+        if self.frame is None or set(values) <= set(known):
+            return values
+        return [value for value, flag in zip(values, liveness.reachable(tensors, self.frame), strict=True) if flag]
+
+    def real_of(self, value: Value, reason: str = "") -> Tensor:
+        self.compute([value], reason)
+        return value.real
+
+    def settle(self, reason: str = "") -> None:
+        """Leave nothing pending that the code could come across."""
+        self.compute([*self.live(), *self.moments()], reason)
+
+    def moments(self) -> list[Value]:
+        return [value for update in self.updates for value in update.moments]
+
+    def compute(self, wanted: Sequence[Value], reason: str = "") -> None:
+        """`reason` is why the code cannot go on without them."""
+        if all(value.call is None for value in wanted):
+            return
+        with self.lock, stack.suspended():
+            wanted = [value for value in wanted if value.call is not None]
+            if reason and (lost := next(filter(_is_worth_logging, wanted), None)):
+                self.kernels.note(lost.edges.name, reason)
+            live = self.live(wanted)
+            visible = {value.root for value in (*live, *wanted)}
+            waiting = storing.to_store([*wanted, *self.moments()], live, self._is_for_torch)
+            while waiting := {value for value in waiting if value.call}:
+                self._step(waiting, visible)
+            # A view must share its base's memory before either is written.
+            self._replay(pending(value for value in self.held() if value.root.call is None))
+            while self.updates:
+                self.updates.pop(0).apply()
+            for value in {each for user in pending(live) for each in user.call.arguments if each.call is None}:
+                if value.root in visible:
+                    with value.edges.modes.restored():
+                        value.real = memory.snapshot(value.real)
+            self.operands.forget()
+
+    def _is_for_torch(self, value: Value) -> bool:
+        return storing.is_for_torch(value) if self.strict else value.base is not None
+
+    def _step(self, waiting: set[Value], visible: set[Value]) -> None:
+        ready = [value for value in waiting if waiting.isdisjoint(pending(value.call.arguments))]
+        ready.sort(key=lambda value: value.serial)
+        if chosen := list(filter(self._is_for_torch, ready)):
+            return self._replay(pending(chosen))
+        chosen = storing.first_group(ready)
+        try:
+            with chosen[0].edges.modes.restored():
+                if self._fuse(chosen, visible):
+                    return None
+        except (TraceError, *BUGS) as error:
+            if not self.strict:
+                raise
+            self.kernels.note(chosen[0].edges.name, str(refusal(error)))
+        return self._replay(pending(chosen))
+
+    def _fuse(self, outputs: list[Value], visible: set[Value]) -> bool:
+        """Whether kernels have computed the outputs, or torch a part of them."""
+        cone, edges = pending(outputs), outputs[0].edges
+        if self.strict:
+            if any(value.call.is_opaque for value in cone):
+                return False
+            if not storing.pays(cone, outputs, self.regime, self.saves_memory):
+                return False
+            ends = storing.choose_ends(cone, self.indices.given, self.regime)  # type: ignore[arg-type]
+            if large := [value for value in cone if self._is_large_table(value, ends)]:
+                self._replay(large)
+                return True
+        else:
+            ends = self.given_ends()
+        taping = Taping(self.regime, edges, ends, self.strict)
+        try:
+            tape = taping.tape(cone, outputs)
+        except Exception as error:
+            raise refusal(error) from error
+        borrowed = [slot for slot, value in taping.stored.items() if value.root in visible]
+        source, target, graph = self.indices.given.get(ends.get("target"), (None,) * 3)  # type: ignore[arg-type]
+        if graph is None or ends != {"source": source, "target": target}:
+            graph = self.kernels.graph(edges, ends)
+        tensors = self.kernels.evaluate(graph, edges.name, tape, taping.inputs, borrowed)
+        for value in outputs:
+            self._bind(value, tensors.pop(0))
+        return True
+
+    def given_ends(self) -> dict[str, End]:
+        source, target, _ = next(iter(self.indices.given.values()))
+        return {"source": source, "target": target}
+
+    def _is_large_table(self, value: Value, ends: dict[str, End]) -> bool:
+        for _, end in gathers([value]):
+            if value.learns and end not in ends.values() and not value.edges.is_given:
+                return not costs.look_up_pays(*map(self.regime.estimate, (value.edges.count, end.rows)))
+        return False
+
+    def _replay(self, values: list[Value]) -> None:
+        values.reverse()
+        while values:  # popped, so that each tensor is freed when the code would have freed it
+            value = values.pop()
+            call = value.call
+            if call.results is None:
+                args, kwargs = mapped(Value, lambda each: each.real, (call.args, call.kwargs))
+                with value.edges.modes.restored():
+                    if call.in_place:  # others may have read the earlier value, or have yet to
+                        args = (args[0].clone(), *args[1:])
+                    call.results = call.function(*args, **kwargs)
+                del args, kwargs
+            tensor = call.results if value.position is None else call.results[value.position]
+            self._bind(value, tensor, is_new=all(tensor is not each.real for each in call.arguments))
+            del tensor, call
+
+    def _bind(self, value: Value, tensor: Tensor, is_new: bool = True) -> None:
+        """The lazy object itself becomes the tensor, wherever the code has put it."""
+        self.holders.pop(id(value.holder), None)
+        if (holder := value.holder and value.holder()) is not None:
+            if is_new and self.regime.is_eager and self.regime.is_plain(tensor) and exchange(holder, tensor):
+                tensor = holder
+            else:
+                forward_to(holder, tensor)
+        value.real, value.call, value.holder = tensor, None, None
+
+
+def _is_worth_logging(value: Value) -> bool:
+    if value.is_per_node or not (value.edges.is_given or math.prod(value.node.shape) > costs.NARROW):
+        return False
+    return any(each.call.name == GATHER for each in pending([value]))

@@ -1,0 +1,94 @@
+"""Calls that no torch function mode sees in time. They are wrapped only for as long as lazy tensors may exist."""
+
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import lru_cache, partial, wraps
+from typing import Any
+
+import torch
+from torch import nn
+
+from fusedgnn import compat
+from fusedgnn.capture import stack
+from fusedgnn.native.process import after_fork
+
+#: The name under which a recorder is shown the `apply` of an autograd.Function.
+FUNCTION = "autograd.Function"
+#: The classes of lazy values. Each has a `recorder`.
+LAZY_TYPES: set[type] = set()
+
+
+@compat.passed_through
+def _apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+    """An autograd.Function links its inputs into the graph before any hook of a tensor subclass runs."""
+    function = super(compat.FunctionRoot, cls).apply
+    for each in (*args, *kwargs.values()) if kwargs else args:
+        if type(each) in LAZY_TYPES:
+            return each.recorder.call(FUNCTION, function, args, kwargs)
+    return function(*args, **kwargs)
+
+
+@lru_cache(maxsize=64)
+def _untracked(method: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(method)
+    @compat.passed_through
+    def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or (watcher := stack.active()) is None:
+            return method(self, *args, **kwargs)
+        return watcher.untracked(partial(method, self), args, kwargs, "TorchScript or an attention module takes it")
+
+    return call
+
+
+# Under any function mode, torch's attention modules leave their fast path, whose results differ at padded positions.
+_UNTRACKED = (
+    (torch.jit.ScriptFunction, "__call__"),
+    (torch.ScriptMethod, "__call__"),
+    *((cls, "forward") for cls in (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)),
+)
+_lock, _users = threading.RLock(), 0
+_replaced: list[tuple[type, str, Any, Any]] = []  # the class, the name, what it had, and what it has
+
+
+@after_fork
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+def _install() -> None:
+    global _users
+    with _lock:
+        _users += 1
+        if _users == 1 and compat.FunctionRoot:
+            methods = [(cls, name, getattr(cls, name)) for cls, name in _UNTRACKED]
+            wrappers = [(cls, name, _untracked(getattr(each, "__func__", each))) for cls, name, each in methods]
+            for cls, name, wrapper in (*wrappers, (compat.FunctionRoot, "apply", classmethod(_apply))):
+                _replaced.append((cls, name, vars(cls).get(name), wrapper))
+                setattr(cls, name, wrapper)
+
+
+def _remove() -> None:
+    global _users
+    with _lock:
+        _users -= 1
+        while _replaced and not _users:
+            cls, name, before, wrapper = _replaced.pop()
+            if vars(cls).get(name) is wrapper:
+                delattr(cls, name) if before is None else setattr(cls, name, before)
+
+
+@contextmanager
+def installed() -> Iterator[None]:
+    _install()
+    try:
+        yield
+    finally:
+        _remove()
+
+
+def keep_for(owner: object) -> None:
+    _install()
+    weakref.finalize(owner, _remove).atexit = False

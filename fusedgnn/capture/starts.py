@@ -1,0 +1,202 @@
+"""The calls at which regions and chains start, and the scatters at which regions end."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedgnn.capture import spellings
+from fusedgnn.capture.constants import Constants
+from fusedgnn.capture.layouts import is_in_order
+from fusedgnn.capture.lazy import Lazy, exchange, found, mapped, real
+from fusedgnn.capture.modes import Modes
+from fusedgnn.capture.recorder import Recorder
+from fusedgnn.capture.spellings import Gather, Scatter
+from fusedgnn.capture.values import EdgeSet, End
+from fusedgnn.tape import costs, nodes
+from fusedgnn.tape.form import TraceError
+from fusedgnn.tape.ops.shapes import VIEWS
+from fusedgnn.tape.ops.table import CONVERSIONS, OPERATIONS, is_random
+
+PER_NODE = costs.CHAIN_STARTS | {"linear", "relu"}
+_CHAIN_TYPES = (torch.float32, torch.float64, torch.bfloat16)
+
+
+class Starts:
+    """Each method gives the call's result, or None if the call is for the recorder or for torch.
+
+    Attributes:
+        edge_counts: A Linear over this many rows may be the start of a region.
+        has_graph: Whether the call is known to be a graph model's. No other's work per node is touched.
+        per_edge: The real tensors that a layer's `message` is known to have with a row per edge, by their ids.
+    """
+
+    def __init__(self, recorder: Recorder, edge_counts: Sequence[Any]) -> None:
+        self.recorder, self.regime, self.kernels = recorder, recorder.regime, recorder.kernels
+        self.edge_counts, self.has_graph = list(edge_counts), bool(edge_counts)
+        self.constants = Constants(self.regime)
+        self.per_edge: dict[int, Tensor] = {}
+        self._too_few: set[int] = set()  # numbers of edges
+
+    def indexing(self, name: str, in_place: bool, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+        if self._too_few and name in spellings.SCATTERS:
+            given = found(Tensor, (args[1:], kwargs))
+            for count in self._too_few.intersection(self.regime.estimate(t.shape[0]) for t in given if t.dim()):
+                self.kernels.note("region", f"torch is faster on {count} edges")
+                self._too_few.remove(count)
+        spelling = spellings.read(name, args, kwargs)
+        if spelling is None or not self.regime.is_plain(spelling.ids):
+            return None
+        return self._gather(spelling) if isinstance(spelling, Gather) else self._scatter(spelling, name, in_place)
+
+    def _pays(self, count: Any, width: int) -> bool:
+        is_given = self.regime.is_eager and self.recorder.is_given(count)
+        return is_given or costs.region_pays(self.regime.edges_for_costs(count), width, self.recorder.saves_memory)
+
+    def _gather(self, gather: Gather) -> Tensor | None:
+        (table, ids, wraps, within, dim), recorder, estimate = gather, self.recorder, self.regime.estimate
+        is_usable = type(table) is Lazy or self.regime.is_plain(table)
+        if not (is_usable and table.is_floating_point() and table.device == ids.device and (ids.is_cpu or ids.is_cuda)):
+            return None
+        count, rows = estimate(ids.shape[0]), estimate(table.shape[dim])
+        if rows == 0 or (dim and dim == table.dim() - 1):  # the last dimension is features more often than nodes
+            return None
+        width = estimate(table.numel()) // rows
+        if ids.dim() == 2 and (type(ids.shape[1]) is not int or ids.shape[1] != 2):
+            if self._pays(ids.numel(), width):
+                raise TraceError("a gather by a matrix of ids, other than a list of pairs")
+            return None
+        if not self._pays(ids.shape[0], costs.grown(width)):
+            if width > costs.NARROW:
+                self._too_few.add(count)
+            return None
+        ends: Any = [
+            recorder.indices.end(each, table.shape[dim]) for each in (ids.unbind(1) if ids.dim() == 2 else [ids])
+        ]
+        if None in ends:
+            return None
+        edges = recorder.edge_set(ids.shape[0], ids.device)
+        if not edges.is_given:
+            edges.name = "region"
+        if _is_row_of(recorder, table, edges, ends) and not within and nodes.edges_dim(table.value.node) == dim:
+            return moved_back(recorder.gather(edges, table.movedim(dim, 0) if dim else table, ends[0], wraps), dim)
+        table = real(table, "indexing along the edges") if recorder.owns(table) else recorder.outside(table)
+        if not self.regime.is_plain(table):
+            return None
+        if wraps and (dim or len(ends) > 1) and not is_in_order(table):
+            return None
+        self.constants.use(table, {})
+        table = table[(slice(None), *within)] if within else table
+        if edges.is_given or costs.copying_the_table_pays(count, rows):
+            copy = recorder.operands.copy(table, dim)
+            parts = [recorder.gather(edges, copy, end, wraps) for end in ends]
+        else:
+            table = table.movedim(dim, 0) if dim else table
+            parts = [recorder.adopt(edges, table[end.ids] if wraps else table.index_select(0, end.ids)) for end in ends]
+        return torch.stack(parts, 1) if ids.dim() == 2 else moved_back(parts[0], dim)
+
+    def _scatter(self, scatter: Scatter, name: str, in_place: bool) -> Tensor | None:
+        start, ids, recorder = scatter.start, scatter.ids, self.recorder
+        values: Any = scatter.values
+        if not recorder.owns(values) or (value := values.value).is_per_node or value.edges.is_chain:
+            return None
+        if Modes.now(ids.device.type) != value.edges.modes or ids.device != values.device:
+            return None
+        if nodes.edges_dim(value.node) != scatter.dim:
+            return None
+        constant = self.constants.value_of(start)
+        adds = constant is None and scatter.reduce == "sum" and scatter.include_self
+        if not (adds or constant is not None):
+            raise TraceError(f"a scatter with reduce={scatter.reduce} onto a tensor that is not freshly filled")
+        if (end := self._target(ids, start.shape[scatter.dim], values)) is None:
+            return None
+        values = values.movedim(scatter.dim, 0) if scatter.dim else values
+        values = values if scatter.scale == 1 else values * scatter.scale
+        if not recorder.owns(values):
+            return None
+        options = {"include_self": scatter.include_self, "counts_ties": value.edges.modes.grad}
+        result = moved_back(
+            recorder.scatter(values, end, scatter.reduce, constant or 0.0, name, **options), scatter.dim
+        )
+        self.note_graph(value.edges.count)
+        self.constants.use(start, {})
+        if adds:
+            return start.add_(result) if in_place else start.contiguous().add(result)
+        return self._in_place_of(start, result) if in_place else result
+
+    def _target(self, ids: Tensor, rows: Any, values: Any) -> End | None:
+        if values.value.node.domain == "looped":
+            count, appended = values.value.edges.count, values.value.target.rows
+            if not (self.regime.may_read(ids) and appended == rows and ids[count:].equal(torch.arange(rows).to(ids))):
+                raise TraceError("rows that are appended to the edges go to other nodes than their own")
+            ids = ids[:count]
+        return self.recorder.indices.end(ids, rows)
+
+    def _in_place_of(self, constant: Tensor, result: Any) -> Tensor:
+        """The constant's own object becomes the lazy tensor, since a scatter in place is often not assigned."""
+        if self.regime.replaced(constant, result):
+            return result
+        if self.recorder.owns(result) and exchange(result, constant):
+            self.recorder.hold(constant.value, constant)  # type: ignore[attr-defined,arg-type]
+            return constant
+        return constant.copy_(real(result))
+
+    def note_graph(self, count: Any) -> None:
+        self.has_graph = True
+        if not any(self.regime.are_equal(count, known) for known in self.edge_counts):
+            self.edge_counts.append(count)
+
+    def on_edges(self, spelled: str, name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Work on real features of the edges, which may end in a message."""
+        x = args[0] if args else None
+        if given := [each for each in found(Tensor, args) if id(each) in self.per_edge] if self.per_edge else []:
+            if name in VIEWS or name in CONVERSIONS:
+                result = self.constants.run(name, function, args, kwargs)
+                if (
+                    self.regime.is_plain(result)
+                    and result.is_floating_point()
+                    and result.shape[:1] == given[0].shape[:1]
+                ):
+                    self.per_edge[id(result)] = result
+                return result
+            if name not in OPERATIONS or name in ("batch_norm", "clone") or name.endswith("_like") or "new_" in name:
+                return None
+            x = given[0]
+        elif not (name == "linear" and len(args) > 1 and self._may_start_a_network(x, args[1])):
+            return None
+        return self._adopted(self.recorder.edge_set(x.shape[0], x.device), x, spelled, function, args, kwargs)
+
+    def _may_start_a_network(self, x: Any, weight: Tensor) -> bool:
+        if not (self.regime.is_plain(x) and x.dim() > 1 and (x.is_cpu or x.is_cuda) and weight.dim() == 2):
+            return False
+        if not any(self.regime.are_equal(x.shape[0], count) for count in self.edge_counts):
+            return False
+        return self._pays(x.shape[0], costs.spared_by_a_network(*map(self.regime.estimate, weight.shape)))
+
+    def on_nodes(self, spelled: str, name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        x, regime = args[0], self.regime
+        kernels_draw = not self.kernels.options.exact_dropout
+        if not (regime.is_eager and regime.is_plain(x) and costs.work_per_node_pays(name, x.numel(), kernels_draw)):
+            return None
+        if not (x.dim() == 2 and x.is_cpu and x.dtype in _CHAIN_TYPES and x.is_contiguous()):
+            return None
+        if (name == "dropout" and not (kernels_draw and is_random(*args, **kwargs))) or not self.kernels.serves_nodes():
+            return None
+        if stand_in := self.kernels.per_node(name):
+            return None if kwargs.keys() - {"inplace"} else stand_in(*args)
+        return self._adopted(self.recorder.edge_set(len(x), x.device, True), x, spelled, function, args, kwargs)
+
+    def _adopted(self, edges: EdgeSet, x: Tensor, spelled: str, function: Any, args: Any, kwargs: Any) -> Any:
+        rows = self.recorder.adopt(edges, self.recorder.operands.copy(x))
+        args = mapped(Tensor, lambda each: rows if each is x else each, args)
+        return self.recorder.deferred(spelled, function, args, kwargs)
+
+
+def _is_row_of(recorder: Recorder, table: Any, edges: EdgeSet, ends: list[End]) -> bool:
+    value = table.value if recorder.owns(table) else None
+    return value is not None and value.is_per_node and value.edges is edges and ends == [value.target]
+
+
+def moved_back(tensor: Tensor, dim: int) -> Tensor:
+    return tensor.movedim(0, dim).contiguous() if dim else tensor

@@ -1,0 +1,82 @@
+"""Deferred calls as nodes of the tape, for one choice of ends."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedgnn.capture.regime import Regime
+from fusedgnn.capture.values import GATHER, Call, EdgeSet, End, Value
+from fusedgnn.tape import form, nodes
+from fusedgnn.tape.calls import Describer, node_of
+from fusedgnn.tape.form import Node, TraceError
+
+
+class Taping(Describer):
+    """When a call is deferred, its node gives its shape. When values are computed, their calls give a whole tape.
+
+    Attributes:
+        stored: The value, if any, whose tensor each input is.
+    """
+
+    def __init__(self, regime: Regime, edges: EdgeSet, ends: dict[str, End], strict: bool) -> None:
+        counts = {"edge": edges.count, **{name: end.rows for name, end in ends.items()}}
+        if strict and "target" in counts:
+            counts["looped"] = counts["edge"] + counts["target"]
+        super().__init__(counts, edges.device, strict)
+        self.regime, self.ends = regime, ends
+        self.stored: dict[int, Value] = {}
+        self._nodes: dict[Value, Node] = {}
+        self._slots: dict[int, int] = {}
+
+    def node(self, call: Call) -> Any:
+        """The node or nodes of its results."""
+        args = call.args
+        if call.is_opaque:
+            raise TraceError(f"{call.name} has no fused form")
+        if call.name == GATHER and type(args[0]) is Value and args[0].call is None:
+            self.describe(args[0])
+            args = [args[0].real, *args[1:]]
+        return node_of(self.describe_call(call.name, args, call.kwargs, call.in_place))
+
+    def tape(self, cone: Iterable[Value], outputs: Iterable[Value]) -> list[Node]:
+        for value in cone:
+            result = self.node(value.call)
+            self._nodes[value] = result if value.position is None else result[value.position]
+        return [nodes.in_full(self._nodes[value]) for value in outputs]
+
+    def describe(self, value: Any) -> Any:
+        if type(value) is End:
+            for name in reversed(form.ENDS):
+                if self.ends.get(name) is value:
+                    return form.node("ids", (), name, (), "edge", torch.int64)
+            return form.node("input", (), self.slot_of(value.ids), (), "edge", value.ids.dtype)
+        if type(value) is not Value:
+            return super().describe(self.regime.fixed(value))
+        if value.call is not None:
+            return self._nodes.get(value, value.node)
+        self.stored[slot := self.slot_of(value.real)] = value
+        return nodes.stored(slot, value.node)
+
+    def slot_of(self, tensor: Tensor) -> int:
+        if id(tensor) not in self._slots:
+            if self.strict and not self.regime.is_plain(tensor):
+                raise TraceError(f"an operand is a {type(tensor).__name__}, a subclass of Tensor")
+            self._slots[id(tensor)] = super().slot_of(tensor)
+        return self._slots[id(tensor)]
+
+    def describe_tensor(self, tensor: Tensor) -> tuple[Any, ...]:
+        described = super().describe_tensor(tensor)
+        if self.regime.is_eager:
+            return described
+        # Compiled code serves any number of nodes and edges.
+        kind, slot, shape, *rest = described
+        if any(type(size) is not int and "edge" in self.domains_with(size) for size in shape[1:]):
+            raise TraceError("the edges are not the first dimension of an operand, and their number varies")
+        if rest[1] and type(shape[0]) is not int:
+            shape = (-1, *shape[1:])
+        return kind, slot, tuple(map(self.regime.fixed, shape)), *rest
+
+    def domains_with(self, count: Any) -> tuple[str, ...]:
+        return tuple([domain for domain, items in self.counts.items() if self.regime.are_equal(items, count)])

@@ -1,0 +1,136 @@
+"""Deferred calls and their values. A call holds copies of its real operands, so it means the same whenever it runs."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Container, Iterable, Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+from itertools import count
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedgnn.capture.lazy import Lazy, found
+from fusedgnn.capture.modes import Modes
+from fusedgnn.tape.form import Node
+
+#: Calls of this library's own: rows of a table, rows onto their targets, and a real tensor with a row per edge.
+GATHER, SCATTER, INPUT = "fg.gather", "fg.scatter", "fg.input"
+
+
+@dataclass(eq=False, slots=True)
+class End:
+    """An index vector, and the number of rows that it picks from.
+
+    Attributes:
+        ids: A copy that nothing else can write. None if the code cannot name this end by its ids.
+        original: The code's own tensor, by which the cache of graphs knows the edges again.
+        version: Of `original`, when it was copied.
+    """
+
+    rows: Any  # an int, or its symbol
+    ids: Any = None
+    original: Any = None
+    version: int | None = None
+    is_target: bool = False  # of any scatter so far
+
+
+@dataclass(eq=False, slots=True)
+class EdgeSet:
+    """What values have in common that one kernel can compute.
+
+    Attributes:
+        is_chain: Its items are nodes, recorded as if they were edges.
+        is_given: A layer or `propagate` has named its graph, and has found it worth fusing.
+    """
+
+    count: Any
+    device: torch.device
+    modes: Modes
+    is_chain: bool = False
+    is_given: bool = False
+    name: str = "region"
+
+
+class Layout(IntEnum):
+    """What is known of the order in which torch would lay a value out in memory."""
+
+    IN_ORDER = 0
+    EDGES_FIRST = 1
+    UNKNOWN = 2
+
+
+@dataclass(slots=True)
+class Call:
+    """With values in place of its lazy tensors."""
+
+    name: str
+    function: Any
+    args: Sequence[Any]
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    in_place: bool = False
+    is_opaque: bool = False  # only torch can run it
+    arguments: list[Value] = field(init=False)
+    results: Any = None
+
+    def __post_init__(self) -> None:
+        self.arguments = found(Value, (self.args, self.kwargs))
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    """What a lazy tensor holds between two writes to it. It is pending while it has a `call`, and then has a `real`.
+
+    Attributes:
+        node: Gives its shape, type and domain. The tape that is run is recorded anew, once the ends are chosen.
+        position: Among the results of a call that has several.
+        target: The end whose nodes its rows are, or those of a pending value that it is made from.
+        base: The value whose memory it may share.
+        learns: Whether it may need a gradient.
+    """
+
+    node: Node
+    call: Any
+    edges: EdgeSet
+    position: int | None = None
+    target: End | None = None
+    layout: Layout = Layout.IN_ORDER
+    learns: bool = False
+    base: Value | None = None
+    is_writable: bool = True
+    real: Any = None
+    holder: weakref.ref[Lazy] | None = None
+    serial: int = field(default_factory=count().__next__)
+
+    @property
+    def root(self) -> Value:
+        return self.base or self
+
+    @property
+    def is_per_node(self) -> bool:
+        return self.node.domain == "row"
+
+
+def pending(values: Iterable[Value], until: Container[Value] = ()) -> list[Value]:
+    """Those of the values, and of all that they are made from, that have no real tensor yet. Oldest first."""
+    seen: set[Value] = set()
+    stack = list(values)
+    while stack:
+        value = stack.pop()
+        if value.call is not None and value not in seen and value not in until:
+            seen.add(value)
+            stack += value.call.arguments
+    return sorted(seen, key=lambda value: value.serial)
+
+
+def gathers(values: Iterable[Value]) -> list[tuple[Tensor, End]]:
+    """The table and the end of each pending gather from a real tensor."""
+    calls = [value.call.args for value in values if value.call and value.call.name == GATHER]
+    pairs = [(table.real if type(table) is Value else table, end) for table, end, _ in calls]
+    return [pair for pair in pairs if pair[0] is not None]
+
+
+def target_of(cone: Iterable[Value]) -> End | None:
+    return next((value.target for value in cone if value.is_per_node), None)

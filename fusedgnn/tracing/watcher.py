@@ -1,0 +1,3 @@
+from fusedgnn.capture.options import Options
+
+__all__ = ["Options"]
