@@ -199,3 +199,7 @@ def never_compiled(function: Function, callees: str = "SKIP") -> Function:
 def passed_through(function: Function) -> Function:
     """The same, but what it calls is compiled as it would be without it."""
     return never_compiled(function, "DEFAULT")
+
+
+#: Within a backward pass: call a function at its end, and hold that function until then.
+after_backward = private("torch.autograd:Variable._execution_engine.queue_callback")

@@ -13,21 +13,20 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch._C._functorch import TransformType, get_interpreter_stack, is_legacy_batchedtensor
-from torch.autograd import forward_ad
 
+from fusedgnn import compat
 from fusedgnn.backends.memory import snapshot
 from fusedgnn.backends.protocol import Backend, Executable, Job, Tensors, accumulation_dtype, output_shape, prepare
 from fusedgnn.backends.reference import interpret
 from fusedgnn.backends.selection import by_key
 from fusedgnn.graph.cache import structure_of
 from fusedgnn.graph.structure import Structure
+from fusedgnn.ops import separate
 from fusedgnn.program import derive
 from fusedgnn.program.expr import Domain
 from fusedgnn.program.form import Program, parse
 
 Dtypes = tuple[Any, ...]
-_transforms_at_work = torch._C._are_functorch_transforms_active
 _MANY_NODES = 4096
 _PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter, type(None)})
 
@@ -79,7 +78,7 @@ class Forward:
         self.varying = derive.varying_outputs(program, wanted)
         self.retained = derive.gradient(program, wanted, self.varying)[0].reads[: len(wanted)]
         self.first_saved = len(dtypes) - program.saved
-        self._backwards: dict[tuple[Dtypes, bool], _Backward] = {}
+        self._backwards: dict[tuple[Dtypes, bool, Dtypes | None], _Backward] = {}
 
     def remember(self, ctx: Any, site: Site, operands: Tensors, outputs: Sequence[torch.Tensor]) -> None:
         ctx.forward, ctx.site = self, site
@@ -87,9 +86,11 @@ class Forward:
         ctx.save_for_backward(*kept, *outputs[self.first_saved :], None if site.structure else site.edges)
         ctx.set_materialize_grads(False)
 
-    def backward(self, cotangents: Tensors, may_pass: bool) -> _Backward:
+    def backward(self, cotangents: Tensors, site: Site, saved: Dtypes | None = None) -> _Backward:
+        """`saved` has the types of the saved tensors, if they are not all that `remember` saves."""
         given = dtypes_of(cotangents)
-        if (given, may_pass) not in self._backwards:
+        may_pass = type(site.structure) is Structure and not site.structure.loops  # else some edges get zeros
+        if (key := (given, may_pass, saved)) not in self._backwards:
             own = self.operator
             used = tuple(varies and dtype is not None for varies, dtype in zip(self.varying, given, strict=True))
             program, positions = derive.gradient(own.program, self.wanted, used)
@@ -100,10 +101,16 @@ class Forward:
             outputs = {position: out for position, out in outputs.items() if position not in passed}
             program = replace(program, outputs=tuple(outputs.values()))
             kept = (dtype if flag else None for dtype, flag in zip(own.operand_dtypes, self.retained, strict=True))
-            reads, writes = (*kept, *own.dtypes[self.first_saved :], *given), (own.operand_dtypes[i] for i in outputs)
+            reads = (*(saved or (*kept, *own.dtypes[self.first_saved :])), *given)
+            writes = (own.operand_dtypes[i] for i in outputs)
             operator = Operator(program, own.extents_of(program), reads, tuple(writes))
-            self._backwards[given, may_pass] = _Backward(operator, tuple(outputs), passed)
-        return self._backwards[given, may_pass]
+            self._backwards[key] = _Backward(operator, tuple(outputs), passed)
+        return self._backwards[key]
+
+    def gradients(self, site: Site, saved: Tensors, cotangents: Tensors) -> tuple[list[Any], Sequence[int]]:
+        """For `separate`, which has only the saved tensors that these cotangents need."""
+        backward = self.backward(cotangents, site, dtypes_of(saved))
+        return backward.run(site, saved, cotangents, len(self.wanted)), backward.positions
 
 
 class _Backward(NamedTuple):
@@ -111,24 +118,35 @@ class _Backward(NamedTuple):
     positions: tuple[int, ...]  # of the operand that each output is the gradient of
     passed: dict[int, int]  # operands whose gradient is a cotangent as it stands, such as a residual's; and which
 
+    def run(self, site: Site, saved: Tensors, cotangents: Tensors, count: int) -> list[torch.Tensor | None]:
+        gradients: list[torch.Tensor | None] = [None] * count
+        for position, gradient in zip(self.positions, execute(self.operator, site, (*saved, *cotangents)), strict=True):
+            gradients[position] = gradient
+        for position, cotangent in self.passed.items():
+            gradients[position] = cotangents[cotangent]
+        return gradients
+
 
 def _find_structure(index: torch.Tensor, sources: int, targets: int, loops: bool) -> Structure:
     structure = structure_of(index, sources, targets, versioned=False)
     return structure.with_loops() if loops else structure
 
 
-def execute(op: Operator, site: Site, operands: Any, private: Container[int] | None = None) -> Sequence[torch.Tensor]:
+def execute(
+    op: Operator, site: Site, operands: Any, private: Container[int] | None = None, combined: bool = True
+) -> Sequence[torch.Tensor]:
     """The program's outputs, differentiable in every way.
 
     Args:
         private: The positions of the operands that nobody can change before the backward pass. By default, all.
+        combined: Whether the caller uses all outputs or none. They are then one node of autograd's graph.
     """
     borrowed = private is not None
     structure, recording, plain = site[0], torch.is_grad_enabled(), False
     if structure is not None:
         if (backend := structure.routed(site.backend)).differentiable:
             return backend.run(op.job(site), operands)
-        plain = not _transforms_at_work() and forward_ad._current_level < 0
+        plain = not compat.transforms_are_active() and compat.dual_level() < 0
         if not (plain and borrowed) and (reason := _beyond_kernels(operands)):
             return interpret(op.job(site), operands, reason)
         plain = plain and _PLAIN_TYPES.issuperset(map(type, operands))
@@ -144,18 +162,24 @@ def execute(op: Operator, site: Site, operands: Any, private: Container[int] | N
         read = {id(each): each for i, each in enumerate(operands) if forward.retained[i] and i not in private}  # type: ignore[operator]
         copies = {key: snapshot(each) for key, each in read.items()}
         operands = [copies.get(id(each), each) for each in operands]
-    return _apply_eager(forward, site, *operands)[: len(op.dtypes)]
+    if combined or len(op.dtypes) == 1:
+        return _apply_eager(forward, site, *operands)[: len(op.dtypes)]
+    if compat.after_backward is None:
+        return interpret(op.job(site), operands, "this torch cannot keep the gradients of several outputs apart")
+    with torch.no_grad():
+        outputs = forward.operator.run(site, operands)
+    return separate.attach(forward.operator.program, wanted, operands, outputs, partial(forward.gradients, site))
 
 
 def _beyond_kernels(operands: Tensors) -> str:
-    if _transforms_at_work():
-        kinds = [level.key() for level in get_interpreter_stack()]
-        if kinds.count(TransformType.Jvp) > 1:  # an autograd.Function drops the outer tangent without a word
+    if compat.transforms_are_active():
+        kinds = compat.active_transforms()
+        if kinds.count("Jvp") > 1:  # an autograd.Function drops the outer tangent without a word
             return "nested forward-mode derivatives"
-        if TransformType.Functionalize in kinds:
+        if "Functionalize" in kinds:
             return "torch.func.functionalize"
     for operand in operands:
-        if operand is not None and is_legacy_batchedtensor(operand):
+        if operand is not None and compat.is_legacy_batched(operand):
             return "derivatives batched by is_grads_batched or vectorize"
     return ""
 
@@ -168,27 +192,19 @@ class _Boxed:
 
 
 def _backward(ctx: Any, *cotangents: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-    structure = ctx.site.structure
-    has_every_edge = (
-        type(structure) is Structure and not structure.loops
-    )  # one that is left out gets a gradient of zero
-    backward, positions, passed = ctx.forward.backward(cotangents, has_every_edge)
-    gradients: list[torch.Tensor | None] = [None] * len(ctx.forward.wanted)
-    if positions:
-        *saved, index = ctx.saved_tensors
-        site = ctx.site if index is None else ctx.site._replace(edges=index)
-        for position, gradient in zip(positions, execute(backward, site, (*saved, *cotangents)), strict=True):
-            gradients[position] = gradient
-        for position, cotangent in passed.items():
-            gradients[position] = cotangents[cotangent]
-        if len(positions) + len(passed) > 1 and structure and structure.num_sources >= _MANY_NODES:
-            _add_those_of_one_tensor(ctx, gradients, positions)
+    backward, structure, count = ctx.forward.backward(cotangents, ctx.site), ctx.site.structure, len(ctx.forward.wanted)
+    if not backward.positions:
+        return (None,) * (2 + count)
+    *saved, index = ctx.saved_tensors
+    gradients = backward.run(ctx.site if index is None else ctx.site._replace(edges=index), saved, cotangents, count)
+    if len(backward.positions) + len(backward.passed) > 1 and structure and structure.num_sources >= _MANY_NODES:
+        _add_those_of_one_tensor(ctx, gradients, backward.positions)
     return None, None, *gradients
 
 
 def _add_those_of_one_tensor(ctx: Any, gradients: list[Any], computed: Sequence[int]) -> None:
     """Such as the features at both ends. Autograd would not add in place to a buffer of the pool's."""
-    if isinstance(ctx, _Eager._backward_cls) and not torch.is_grad_enabled():
+    if ctx.is_eager and not torch.is_grad_enabled():
         given = [i for i, dtype in enumerate(ctx.forward.operator.operand_dtypes) if dtype is not None]
         edges = dict(zip(given, ctx.next_functions, strict=False))
         into = {edges[position]: position for position in reversed(computed)}
@@ -205,6 +221,7 @@ class _Eager(torch.autograd.Function):
     def forward(ctx: Any, forward: Forward, site: Site, *operands: Any) -> tuple[torch.Tensor, ...]:
         outputs = forward.operator.run(site, operands)
         forward.remember(ctx, site, operands, outputs)
+        ctx.is_eager = True
         if False in forward.varying:
             ctx.mark_non_differentiable(
                 *[out for out, varies in zip(outputs, forward.varying, strict=True) if not varies]
@@ -214,8 +231,7 @@ class _Eager(torch.autograd.Function):
     backward = staticmethod(_backward)
 
 
-# Straight to C++: what `Function.apply` first does in Python is for the transforms.
-_apply_eager = vars(torch._C._FunctionBase)["apply"].__get__(None, _Eager)
+_apply_eager = compat.direct_apply(_Eager)
 
 
 class _Transformable(torch.autograd.Function):
@@ -232,7 +248,7 @@ class _Transformable(torch.autograd.Function):
         forward = Forward(boxed.forward.operator, tuple(ctx.needs_input_grad[2:]), has_run=True)
         forward.remember(ctx, boxed.site._replace(edges=index), operands, output)
         ctx.save_for_forward(index, *operands)
-        ctx.output_shapes = [tensor.shape for tensor in output]
+        ctx.output_shapes, ctx.is_eager = [tensor.shape for tensor in output], False
 
     backward = staticmethod(_backward)
 

@@ -49,7 +49,7 @@ def run(
     program: Signature, graph: Graph, tensors: Mapping[str, Any], dtype: torch.dtype | None = None
 ) -> Sequence[torch.Tensor]:
     """The outputs, in `dtype` or else the operands' common type. `tensors` has one per operand, and may have more."""
-    return run_in_order(program, graph, [tensors[operand[0]] for operand in program[2]], dtype)
+    return run_in_order(program, graph, [tensors[operand[0]] for operand in program[2]], dtype, combined=True)
 
 
 def run_in_order(
@@ -59,12 +59,14 @@ def run_in_order(
     dtype: torch.dtype | None = None,
     extents: Any = None,
     private: Collection[int] = (),
+    combined: bool = False,
 ) -> Sequence[torch.Tensor]:
     """`run`, with a list of operands that it may change.
 
     Args:
         extents: For axes that no operand has.
         private: The positions of the operands that the caller cannot change. Any other is saved as a copy.
+        combined: Whether the caller uses all outputs or none, as the built-in layers do.
     """
     text = program[0]
     device, sources, targets = graph.device, graph.num_sources, graph.num_targets
@@ -76,7 +78,7 @@ def run_in_order(
 
     if current.watcher is not None and not current.watcher.is_paused:
         return current.watcher.beside(
-            current.watcher.unseen, run_in_order, program, graph, operands, dtype, extents, private
+            current.watcher.unseen, run_in_order, program, graph, operands, dtype, extents, private, combined
         )
     structure = internal.structure(graph)
     try:  # the layers of a model repeat one another
@@ -92,7 +94,8 @@ def run_in_order(
             operands[i] = _constant(repr(value), op.real)
         else:  # one that was kept would tie streams and captures together
             operands[i] = torch.full((), value, dtype=op.real, device=device)
-    return execute(op, Site(structure, internal.index(graph), size, key, by_key(key)), operands, (*private, *numbers))
+    site = Site(structure, internal.index(graph), size, key, by_key(key))
+    return execute(op, site, operands, (*private, *numbers), combined)
 
 
 def _operator(program: Signature, graph: Graph, operands: list[Any], *options: Any) -> tuple[Operator, list[int]]:
