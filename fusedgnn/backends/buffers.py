@@ -7,6 +7,7 @@ from functools import cached_property
 
 import torch
 
+from fusedgnn import compat
 from fusedgnn.backends import memory
 from fusedgnn.program.expr import Axis, Domain, Expr
 from fusedgnn.program.form import Program
@@ -41,7 +42,7 @@ def readable(tensor: torch.Tensor, buffer: Buffer) -> torch.Tensor:
     """The tensor with each item contiguous, in the type that the kernel reads. Items may lie any distance apart."""
     if tensor.dtype is not buffer.dtype:
         return tensor.to(buffer.dtype, memory_format=torch.contiguous_format)
-    if tensor.is_neg() or tensor._is_zerotensor():  # lazy forms, whose memory does not hold their values
+    if tensor.is_neg() or compat.is_zero_tensor(tensor):  # lazy forms, whose memory does not hold their values
         return tensor.clone(memory_format=torch.contiguous_format)
     if tensor.is_contiguous():
         return tensor
@@ -61,7 +62,7 @@ def lookups(program: Program) -> tuple[tuple[int, int], ...]:
 
 def check_index(index: torch.Tensor, rows: int) -> None:
     if not index.is_cpu:  # as torch's own indexing does, so that the host need not wait
-        torch._assert_async(((index >= 0) & (index < rows)).all(), "an edge looks up a row that its table lacks")
+        compat.assert_async(((index >= 0) & (index < rows)).all(), "an edge looks up a row that its table lacks")
         return
     for value in map(int, index.aminmax() if len(index) else ()):
         if not 0 <= value < rows:

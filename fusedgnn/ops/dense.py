@@ -5,14 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _functorch
 from torch.nn import functional
 
 from fusedgnn.backends import memory, pool
-from fusedgnn.backends.cpu import matmul
+from fusedgnn.backends.cpu import matmul, sparse_features
 from fusedgnn.backends.selection import current_key
-from fusedgnn.compat import is_plain_eager
-from fusedgnn.ops import sparse_features
+from fusedgnn.compat import dispatch_depth, is_legacy_batched, is_plain_eager, is_zero_tensor
 
 _LARGE = memory.HUGE_PAGE // 2  # values in the input or the output
 
@@ -26,10 +24,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, add_to: Tensor
     """
     if not torch.compiler.is_compiling() and x.dim() == 2:
         if (x.shape[0] * max(weight.shape) >= _LARGE or _uses_kernel(x, weight)) and _fits(x, weight, bias, add_to):
-            if x.requires_grad or not _is_unwatched_cpu(x) or (out := sparse_features.product(x, weight)) is None:
-                return _Linear.apply(x, weight, bias, add_to)
-            out = out if bias is None else out.add_(bias)
-            return out if add_to is None else add_to.add_(out.view_as(add_to))
+            return _Linear.apply(x, weight, bias, add_to)
         if bias is None and add_to is not None and add_to.dim() == 2 and _fits(x, weight, bias, add_to):
             return add_to.addmm_(x, weight.t())
     product = functional.linear(x, weight, bias)
@@ -58,28 +53,33 @@ def _uses_kernel(x: Tensor, weight: Tensor) -> bool:
 
 def _is_unwatched_cpu(x: Tensor) -> bool:
     """Other back ends, and whatever counts or traces torch's operations, must see the product."""
-    return current_key(x.device) == "cpu" and not torch._C._len_torch_dispatch_stack()
+    return current_key(x.device) == "cpu" and not dispatch_depth()
 
 
 def _is_ordinary(tensor: Tensor, dtype: torch.dtype) -> bool:
     dense = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout is torch.strided and tensor.is_cpu
     real = tensor.dtype is dtype and dtype.is_floating_point
-    return dense and real and not tensor._is_zerotensor() and not _functorch.is_legacy_batchedtensor(tensor)
+    return dense and real and not is_zero_tensor(tensor) and not is_legacy_batched(tensor)
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, add_to: Tensor | None) -> Tensor:
         needs_x, needs_weight = ctx.needs_input_grad[:2]
-        ctx.save_for_backward(x if needs_weight else None, weight if needs_x else None)
+        is_sparse = not needs_x and _is_unwatched_cpu(x) and sparse_features.suits(x, weight)
+        marks = sparse_features.new_marks(x) if is_sparse and needs_weight else None
+        ctx.save_for_backward(x if needs_weight else None, weight if needs_x else None, marks)
         shape = (len(x), len(weight))
         ctx.uses_kernel = _uses_kernel(x, weight)
+        if add_to is not None:
+            ctx.mark_dirty(add_to)
+        if is_sparse:
+            return sparse_features.product(x, weight, bias, add_to, marks)
         if add_to is None:
             if ctx.uses_kernel:
                 return matmul.product(x, weight, bias)
             out = memory.empty(shape, x.dtype)
             return torch.mm(x, weight.T, out=out) if bias is None else torch.addmm(bias, x, weight.T, out=out)
-        ctx.mark_dirty(add_to)
         if ctx.uses_kernel:
             matmul.product(x, weight, bias, into=add_to)
         else:
@@ -90,17 +90,18 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = ctx.saved_tensors
+        x, weight, marks = ctx.saved_tensors
         needs_x, needs_weight, needs_bias, needs_addend = ctx.needs_input_grad
         rows = grad.reshape(len(grad), -1)
-        direct = (
-            ctx.uses_kernel and not torch.is_grad_enabled() and is_plain_eager() and _is_ordinary(rows, torch.float32)
-        )
+        is_plain = not torch.is_grad_enabled() and is_plain_eager() and _is_ordinary(rows, rows.dtype)
+        direct = is_plain and ctx.uses_kernel
         # A root's gradient is the first of two, and autograd adds the second in place only if no pool refers to it.
         with pool.bypassed() if needs_addend else nullcontext():
             of_x = (matmul.product if direct else linear)(rows, weight.T) if needs_x else None
         of_weight: Tensor | None
-        if direct and needs_weight:
+        if is_plain and marks is not None and _is_ordinary(x, rows.dtype) and sparse_features.is_finite(rows):
+            of_weight, of_bias = sparse_features.weight_gradient(rows, x, marks), rows.sum(0) if needs_bias else None
+        elif direct and needs_weight:
             of_bias = rows.new_empty(rows.shape[1]) if needs_bias else None
             of_weight = matmul.transposed_product(rows, x, of_bias)
         else:

@@ -1,26 +1,44 @@
+"""Features that are mostly zeros are multiplied as a sparse matrix, with the dense product's results."""
+
 import pytest
 import torch
 import torch_geometric.nn as pyg
+from torch.autograd import grad
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import fusedgnn as fg
+from fusedgnn.native import supported_targets
+from fusedgnn.ops.dense import linear
 
-EDGES = torch.randint(1100, (2, 3000))
+pytestmark = pytest.mark.needs_c
+EDGES = torch.randint(1100, (2, 3000), generator=torch.Generator().manual_seed(0))
 
 
-def words():
-    return torch.randn(1100, 1000, dtype=torch.float64) * (torch.rand(1100, 1000) < 0.03)
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
 
 
-def sparse_products(layers, x):
+def words(rows=1100, columns=1000, dtype=torch.float64):
+    return torch.randn(rows, columns, dtype=dtype) * (torch.rand(rows, columns) < 0.02)
+
+
+def count(log):
+    """Of sparse products, and of their gradients."""
+    return [sum(entry.op == name for entry in log) for name in ("sparse_features", "sparse_features.backward")]
+
+
+def sparse_products(layers, x, call=lambda layer, x: layer(x, EDGES)):
     """How many the fused layer ran, having checked it against the stock one."""
     found = []
     with fg.explain() as log:
         for layer in layers:
-            out = layer(x, EDGES)
-            found.append((out, torch.autograd.grad(out.sin().sum(), list(layer.parameters()))))
-    torch.testing.assert_close(*found, equal_nan=True)
+            out = call(layer, x)
+            found.append((out, grad(out.sin().sum(), list(layer.parameters()))))
+    assert_close(*found, equal_nan=True)
     assert all(entry.fused for entry in log)
-    return len(log) // 2 - 1
+    return count(log)
 
 
 def pair(name="GCNConv"):
@@ -30,36 +48,68 @@ def pair(name="GCNConv"):
 
 
 @pytest.mark.parametrize(("name", "products"), [("GCNConv", 1), ("SAGEConv", 2), ("GATConv", 1)])
-def test_a_matrix_that_comes_again_is_multiplied_as_a_sparse_one(name, products):
-    layers, x = pair(name), words()
-    assert sparse_products(layers, x) == 0
-    assert sparse_products(layers, x) == products
+def test_layers(name, products):
+    assert sparse_products(pair(name), words()) == [products, products]
 
 
-@pytest.mark.parametrize("shared_with_numpy", [False, True])
-@pytest.mark.parametrize(
-    ("write", "stays_sparse"),
-    [
-        (lambda x: x.mul_(2), True),
-        (lambda x: x.data[::2].zero_(), True),
-        (lambda x: x.numpy().__imul__(3), True),
-        (lambda x: x.data[5].fill_(1), False),
-        (lambda x: x.data.copy_(words()), False),
-        (lambda x: x.numpy().fill(1), False),
-    ],
-)
-def test_every_write_is_seen(write, stays_sparse, shared_with_numpy):
-    layers, x = pair(), torch.from_numpy(words().numpy()) if shared_with_numpy else words()
-    assert [sparse_products(layers, x) for _ in range(3)] == [0, 1, 1]
-    write(x)
-    fg.spmm(fg.Graph.from_edge_index(EDGES, 1100), x, torch.ones(3000, dtype=x.dtype, requires_grad=True))  # saves x
-    assert sparse_products(layers, x) == stays_sparse
-
-
-def test_dense_or_learned_features_and_infinite_weights_get_the_dense_product():
+def test_the_choice_follows_the_call_alone():
     layers, x = pair(), words()
-    for given in (x + 1, words().requires_grad_()):
-        assert [sparse_products(layers, given) for _ in range(2)] == [0, 0]
-    for layer in layers:
-        layer.lin.weight.data[0, 0] = torch.inf
-    assert [sparse_products(layers, x) for _ in range(2)] == [0, 0]
+    for refill, expected in ((words(), 1), (x + 1, 0), (words(), 1), (x * 0, 1)):
+        x.numpy()[:] = refill
+        assert sparse_products(layers, x) == [expected, expected]
+    assert sparse_products(layers, words().requires_grad_()) == [0, 0]
+
+
+def test_checkpoint():
+    assert sparse_products(pair(), words(), lambda layer, x: checkpoint(layer, x, EDGES, use_reentrant=False)) == [2, 1]
+
+
+@pytest.mark.parametrize("target", [each.name for each in supported_targets()])
+@pytest.mark.parametrize(("rows", "columns", "width"), [(1100, 1001, 19), (8300, 128, 247), (16400, 65, 128)])
+@pytest.mark.parametrize("adds", [False, True])
+def test_shapes_and_threads(rows, columns, width, adds, target, monkeypatch):
+    monkeypatch.setenv("FUSEDGNN_TARGET", target)
+    x, addend, cotangent = words(rows, columns, torch.float32), torch.randn(rows, width), torch.randn(rows, width)
+    x[7], x[-1, -1] = 1, 2  # a full row, and the very last entry
+    weight, bias = torch.randn(columns, width).T.requires_grad_(), torch.randn(width, requires_grad=True)
+    found, before = [], torch.get_num_threads()
+    try:
+        for threads in (1, 3):
+            torch.set_num_threads(threads)
+            with fg.explain() as log:
+                out = linear(x, weight, bias, addend.clone() if adds else None)
+                found.append((out, *grad(out, (weight, bias), cotangent)))
+            assert count(log) == [1, 1]
+    finally:
+        torch.set_num_threads(before)
+    assert_close(found[0][:2], found[1][:2], rtol=0, atol=0)
+    x, weight, cotangent = x.double(), weight.double(), cotangent.double()
+    expected = x @ weight.T + bias + addend * adds, cotangent.T @ x, cotangent.sum(0)
+    assert_close(found[0], expected, check_dtype=False, rtol=1e-4, atol=2e-4)
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+@pytest.mark.parametrize(("position", "products"), [(0, [1, 1]), (1, [0, 0]), (2, [1, 0])])
+def test_numbers_that_are_not_finite(value, position, products):
+    x, weight, cotangent = tensors = words(), torch.randn(16, 1000).double(), torch.randn(1100, 16).double()
+    tensors[position][3, 5] = value
+    with fg.explain() as log:
+        out = linear(x, weight.requires_grad_())
+        assert_close((out, *grad(out, weight, cotangent)), (x @ weight.T, cotangent.T @ x), equal_nan=True)
+    assert count(log) == products
+
+
+def test_second_derivatives_and_a_changed_input():
+    x, weight = words(), torch.randn(16, 1000, dtype=torch.float64, requires_grad=True)
+
+    def second(product):
+        (first,) = grad(product(x, weight).sin().sum(), weight, create_graph=True)
+        return grad(first.square().sum(), weight)
+
+    with fg.explain() as log:
+        assert_close(second(linear), second(torch.nn.functional.linear))
+    assert count(log) == [1, 1]
+    out = linear(x, weight)
+    x.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.sum().backward()

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fusedgnn import compat
 from fusedgnn.backends import memory
 from fusedgnn.backends.buffers import check_index, readable
 from fusedgnn.backends.cpu.launch import WINNERS, Launch, layout_of, new_output
@@ -40,7 +41,7 @@ class CpuBackend:
 
 
 def _is_lazy_form(tensor: Tensor) -> bool:
-    return tensor.is_neg() or tensor._is_zerotensor()
+    return tensor.is_neg() or compat.is_zero_tensor(tensor)
 
 
 class _Variant(NamedTuple):

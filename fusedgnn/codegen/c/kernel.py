@@ -28,8 +28,11 @@ def loop_order(program: Program, side: Domain) -> LoopOrder:
 
 
 def matmul_source() -> str:
-    """The one kernel that is not a pass over a graph."""
     return (CSRC / "templates" / "matmul.c").read_text(encoding="utf-8")
+
+
+def sparse_features_source(bits: int) -> str:
+    return f"#define FG_REAL_BITS {bits}\n" + (CSRC / "templates" / "sparse_features.c").read_text(encoding="utf-8")
 
 
 def kernel_source(program: Program, side: Domain, variant: Variant) -> str:
