@@ -9,6 +9,7 @@ import torch
 
 from fusedgnn.backends import memory
 from fusedgnn.backends.buffers import Buffer, check_index, readable, snapshots
+from fusedgnn.backends.cpu.extents import compiled_extents
 from fusedgnn.backends.cpu.passes import TypedPass, kernel_of
 from fusedgnn.backends.cpu.schedule import Schedule, default_schedule
 from fusedgnn.backends.winners import GraphKind, Winners, key_of
@@ -142,7 +143,8 @@ class Launch:
             contiguous = extents == step.extents and all(
                 stride == buffer.size for stride, buffer in zip(strides, step.inputs, strict=False)
             )
-            kernel = kernel_of(step, schedule.tile, extents, schedule.prefetch > 0, contiguous)
+            known = compiled_extents(step) if extents == step.extents else extents
+            kernel = kernel_of(step, schedule.tile, known, schedule.prefetch > 0 or None in known, contiguous)
         else:
             kernel = kernel_of(step, schedule.tile, None, True)
         stream = schedule.stream and bool(step.streamed) and extents[-1] * step.real.itemsize % _CACHE_LINE == 0

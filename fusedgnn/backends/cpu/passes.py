@@ -18,6 +18,7 @@ from fusedgnn.program.form import Program
 from fusedgnn.program.passes import split
 
 _STORAGE = {torch.bfloat16: "bf16", torch.float16: "f16", torch.int64: "int64_t"}
+Extents = tuple[int | None, ...] | None  # those that are compiled in
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,7 +72,7 @@ class TypedPass:
         wide = tuple(b for b in self.outputs if b.value.wide and b.value.domain in SIDES and b.dtype is self.real)
         return wide if all(b.item[-1] * self.real.itemsize % 64 == 0 for b in wide) else ()
 
-    def variant(self, tile: int, extents: tuple[int, ...] | None, prefetch: bool, contiguous: bool = False) -> Variant:
+    def variant(self, tile: int, extents: Extents, prefetch: bool, contiguous: bool = False) -> Variant:
         storage = tuple(_STORAGE.get(buffer.dtype, "real") for buffer in (*self.inputs, *self.outputs))
         return Variant(self.target, 8 * self.real.itemsize, storage, tile, extents or None, prefetch, contiguous)
 
@@ -84,9 +85,7 @@ def source_of(program: Program, side: Domain, variant: Variant) -> str:
 
 
 @lru_cache(maxsize=4096)
-def kernel_of(
-    step: TypedPass, tile: int, extents: tuple[int, ...] | None, prefetch: bool, contiguous: bool = False
-) -> Kernel:
+def kernel_of(step: TypedPass, tile: int, extents: Extents, prefetch: bool, contiguous: bool = False) -> Kernel:
     if extents is not None:
         with suppress(Unavailable):  # a broken compiler still leaves the prebuilt kernel, with the same results
             variant = step.variant(tile, extents, prefetch, contiguous)

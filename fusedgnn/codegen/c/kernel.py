@@ -64,7 +64,7 @@ def kernel_source(program: Program, side: Domain, variant: Variant) -> str:
     ]
     return _template().render(
         bits=variant.bits,
-        num_extents=0 if variant.extents else len(program.axes),
+        num_extents=0 if variant.extents and all(variant.extents) else len(program.axes),
         bodies=bodies,
         sweeps=sweeps,
         row_steps=row_steps,

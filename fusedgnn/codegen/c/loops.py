@@ -61,7 +61,8 @@ class NestWriter:
         work = sum(_TRANSCENDENTAL_OPERATIONS if value.op in TRANSCENDENTAL else 1 for value in reads if value.wide)
         accumulators = (self.variant.target.registers // 2) // max(len(self.reductions), 1)
         most = min(self.variant.tile, accumulators, _TILE_OPERATIONS * self.variant.tile // 8 // max(work, 1))
-        if not self.variant.extents:  # the smaller tiles are compiled too
+        across = self.values.extents[self.nest.axes[-1]] if self.nest.axes else 1
+        if not (self.variant.extents and isinstance(across, int)):  # the smaller tiles are compiled too
             most = min(
                 most, 1 if not self.nest.per_edge else 8 if self.reductions and work <= 4 else 4 if work <= 12 else 2
             )

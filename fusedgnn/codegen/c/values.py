@@ -44,7 +44,7 @@ class Values:
         self.prefetched = prefetched
         self.place = Place()
         self.extents: dict[Axis, Term] = {
-            axis: variant.extents[i] if variant.extents else Text(f"n{i}") for i, axis in enumerate(order.program.axes)
+            axis: (variant.extents and variant.extents[i]) or Text(f"n{i}") for i, axis in enumerate(order.program.axes)
         }
         self.known: dict[tuple[Expr, Slot], Text] = {}  # accumulators, which stand for their reductions
         self._memo: dict[tuple[object, ...], Text] = {}
