@@ -7,6 +7,9 @@
  * `marks` has a bit for each entry of x, set if it is not zero, in words of shape [columns / WORD, rows].
  *
  * Sums run in an order that is fixed by the shapes, so threads change no bits. */
+#ifndef FG_DRIVER_LINKED
+#include "product.h" /* defines what kernel.h declares */
+#endif
 
 enum { SAMPLE, PRODUCT, GRADIENT };
 enum { WORD = 64, PER_LINE = LINE / sizeof(real), SAMPLED_RUNS = 256, BYTES_AHEAD = 4096, ROWS_AHEAD = 8 };
@@ -17,7 +20,7 @@ FG_INLINE uint64_t nonzero_lanes(vec x)
     const vmask mask = vne(x, vsplat(0));
 #if defined(FG_TARGET_AVX512)
     return mask;
-#elif defined(FG_TARGET_AVX2) && !defined(FG_SIMDE)
+#elif defined(FG_TARGET_AVX2)
     return (unsigned)FG_X86(_mm256_movemask)((vec)mask);
 #else
     const ivec bits = mask & ((ivec){FG_EACH_LANE(FG_SAME, 1)} << (ivec){FG_LANE_NUMBERS});

@@ -149,3 +149,11 @@ def test_products_on_edges(toolchain, tmp_path):
     torch.testing.assert_close(actual, derivatives(in_torch, x, weight), rtol=1e-4, atol=1e-3)
     assert "fg_multiply" in backend.sources[0]
     assert any("fg_add_outer" in each for each in backend.sources)
+
+
+@pytest.mark.parametrize("toolchain", CHOSEN, ids=str)
+@pytest.mark.parametrize("bits", slow_except([32, 64], 32))
+def test_sparse_features(toolchain, bits, tmp_path):
+    toolchain.require()
+    source, flags = MAIN.with_name("sparse_features.c"), ["-Wno-unknown-pragmas", "-O0"]
+    assert toolchain.run(toolchain.build([source], {"FG_REAL_BITS": bits}, tmp_path / "kernel", flags)) == b"0"
