@@ -109,9 +109,9 @@ def back_in(context: tuple[Any, ...]) -> Iterator[None]:
 
 
 @contextmanager
-def autograd_again() -> Iterator[None]:
-    """Within `__torch_dispatch__`, where autograd has had its turn."""
-    with _exclude_key(_AUTOGRAD_KEYS[0], False), _exclude_key(_AUTOGRAD_KEYS[1], False):
+def autograd(is_on: bool) -> Iterator[None]:
+    """With the counting of versions. It is off within `__torch_dispatch__`, where it has had its turn."""
+    with _exclude_key(_AUTOGRAD_KEYS[0], not is_on), _exclude_key(_AUTOGRAD_KEYS[1], not is_on):
         yield
 
 
@@ -281,3 +281,7 @@ def never_compiled(function: Function, callees: str = "SKIP") -> Function:
 def passed_through(function: Function) -> Function:
     """The same, but what it calls is compiled as it would be without it."""
     return never_compiled(function, "DEFAULT")
+
+
+#: Within a backward pass: call a function at its end, and hold that function until then.
+after_backward = private("torch.autograd:Variable._execution_engine.queue_callback")

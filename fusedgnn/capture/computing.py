@@ -210,4 +210,4 @@ class Computer:
 def _is_worth_logging(value: Value) -> bool:
     if value.is_per_node or not (value.edges.is_given or math.prod(value.node.shape) > costs.NARROW):
         return False
-    return any(each.call.name == GATHER for each in pending([value]))
+    return value.edges.is_given or any(each.call.name == GATHER for each in pending([value]))

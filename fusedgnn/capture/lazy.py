@@ -58,7 +58,7 @@ class Lazy(Tensor):
         first = found(Lazy, (args, kwargs))[0]
         if function is torch.ops.prim.device.default and first.recorder is FORWARDING:
             return first.place
-        with compat.autograd_again():
+        with compat.autograd(True):
             for each in found(Lazy, (args, kwargs)):
                 if type(each) is Lazy:
                     each.recorder.real_of(each.value, "native code reads a per-edge tensor")
@@ -122,7 +122,7 @@ def forward_to(tensor: Lazy, target: Tensor) -> None:
     tensor.recorder, tensor.value = FORWARDING, target
     hooks.keep_for(tensor)
     if not torch.compiler.is_compiling():  # native code that holds the object may take its memory
-        with suppress(RuntimeError), compat.without_function_modes(), compat.without_dispatch(), torch.no_grad():
+        with suppress(RuntimeError), compat.without_function_modes(), compat.without_dispatch(), compat.autograd(False):
             tensor.set_(target.untyped_storage(), target.storage_offset(), target.shape, target.stride())
 
 

@@ -101,9 +101,10 @@ class Watcher(stack.Stacked):
             dynamo.intercept_while_tracing()
         elif (name := name_of(function)) not in _FACTS:
             self._idle_calls += 1
+            may_start = name in _MAY_START and not (name == "__getitem__" and type(args[1]) in (int, slice))
             if self._idle_calls > costs.MOST_IDLE_CALLS:
                 self._give_up(args)
-            elif self._holders or self._fresh or self._per_edge or self.recorder.updates or (name in _MAY_START and not (name == "__getitem__" and type(args[1]) in (int, slice))):
+            elif may_start or self._holders or self._fresh or self._per_edge or self.recorder.updates:
                 return self._call(name, function, args, kwargs or {})
         return function(*args, **kwargs) if kwargs else function(*args)
 

@@ -24,6 +24,7 @@ class Entry:
 
     def __init__(self, module: Module, name: str) -> None:
         self.name, self._class, self._state = name, type(module), vars(module)
+        self.__module__ = getattr(getattr(type(module), name, None), "__module__", __name__)  # PyG reads it
         self.module: Callable[[], Any] = weakref.ref(module, partial(_let_go, vars(module), name))
 
     def run(self, module: Any, method: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:

@@ -51,11 +51,15 @@ def test_onnx_gives_stocks_result(dynamo, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("part", ["fused", "traced"])
-def test_torchscript_says_to_restore_first(part):
+@pytest.mark.parametrize("part", ["fused", "traced", "all"])
+def test_torchscript_compiles_the_model_as_written_and_leaves_it_fused(part):
     model = Mixed()
     expected = model(X, EDGES)
-    fg.accelerate(getattr(model, part))
-    with pytest.raises(RuntimeError, match=r"fusedgnn\.restore"):
-        torch.jit.script(model)
-    torch.testing.assert_close(torch.jit.script(fg.restore(model))(X, EDGES), expected)
+    fg.accelerate(getattr(model, part, model))
+    scripted = torch.jit.script(model)
+    with fg.explain() as log:
+        torch.testing.assert_close(scripted(X, EDGES), expected)
+        assert not log
+        torch.testing.assert_close(model(X, EDGES), expected)
+    assert part != "all" or [entry.fused for entry in log] == [True] * 2
+    assert [each.data_ptr() for each in scripted.parameters()] == [each.data_ptr() for each in model.parameters()]

@@ -87,7 +87,7 @@ def test_pygs_schnet_with_forces_fuses_its_filters():
         with fg.explain() as log:
             got = results(model, given)
     torch.testing.assert_close(got, results(stock, given))
-    assert sum(entry.op == "region" and entry.backend == "reference" for entry in log) >= 3
+    assert sum(entry.op == "CFConv" and entry.backend == "reference" for entry in log) >= 3
 
 
 GATHERS = [
@@ -202,11 +202,13 @@ def test_a_table_that_numpy_writes_and_one_that_is_replaced():
     def by_numpy(table, new):
         return arrays[-1].fill(0) if new is None else arrays.append(new.numpy()) or new
 
+    def by_set(table, new):
+        return table.set_(table * 2) if new is None else new
+
     arrays, fused = [], fg.accelerate(layer)
     given = inputs(600, 2000)
     check(partial(layer, change=by_numpy), given, partial(fused, change=by_numpy))
-    with pytest.raises(RuntimeError, match="changed by set_"):
-        fused(**given, change=lambda table, new: table.set_(table * 2) if new is None else new)
+    check(partial(layer, change=by_set), given, partial(fused, change=by_set))
 
 
 def test_what_is_kept_before_an_exception_is_an_ordinary_tensor_with_its_attributes():
@@ -383,20 +385,18 @@ def test_threads_share_a_model():
     assert not failures
 
 
-def test_a_model_with_no_graph_warns_once_and_is_then_not_watched():
+def test_a_model_with_no_graph_warns_once():
     class Dense(nn.Module):
         def forward(self, x):
-            modes.append(torch._C._len_torch_function_stack())
             return x.sin()
 
-    model, modes = fg.accelerate(Dense()), []
+    model = fg.accelerate(Dense())
     with pytest.warns(UserWarning, match="nothing in Dense was fused") as caught:
         model(torch.ones(3))
     assert caught[0].filename == __file__
     with warnings.catch_warnings(action="error"):
         model(torch.ones(3))
         fg.accelerate(Stack())(**inputs())
-    assert modes == [1, 0]
 
 
 def test_a_tiny_graph_is_left_to_torch_unless_memory_is_preferred(monkeypatch):

@@ -120,7 +120,7 @@ def test_a_transform_that_closes_over_edges():
     assert_as_stock(message, fused=False)
 
 
-def test_a_hook_that_comes_too_late_warns():
+def test_a_hook_after_a_reduction_gets_the_whole_gradient():
     class Late(Layer):
         def message(self, x_j, index):
             running = scatter(x_j, index, 0, 3).cumsum(0)
@@ -130,5 +130,4 @@ def test_a_hook_that_comes_too_late_warns():
         def forward(self, x, e):
             return self.propagate(EDGES, x=x)
 
-    with pytest.warns(RuntimeWarning, match="misses part of its gradient"):
-        outcome(fg.accelerate(Late(None)))
+    assert_as_stock(None, kind=Late)
