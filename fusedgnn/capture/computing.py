@@ -106,11 +106,12 @@ class Computer:
             return
         with self.lock, stack.suspended():
             wanted = [value for value in wanted if value.call is not None]
-            if reason and (lost := next(filter(_is_worth_logging, wanted), None)):
-                self.kernels.note(lost.edges.name, reason)
             live = self.live(wanted)
             visible = {value.root for value in (*live, *wanted)}
             waiting = storing.to_store([*wanted, *self.moments()], live, self._is_for_torch)
+            lost = [value for value in waiting if value in wanted or value.edges.is_given] if reason else []
+            if lost := list(filter(_is_worth_logging, lost)):
+                self.kernels.note(lost[0].edges.name, reason)
             while waiting := {value for value in waiting if value.call}:
                 self._step(waiting, visible)
             # A view must share its base's memory before either is written.
@@ -210,4 +211,4 @@ class Computer:
 def _is_worth_logging(value: Value) -> bool:
     if value.is_per_node or not (value.edges.is_given or math.prod(value.node.shape) > costs.NARROW):
         return False
-    return value.edges.is_given or any(each.call.name == GATHER for each in pending([value]))
+    return any(each.call.name == GATHER for each in pending([value]))

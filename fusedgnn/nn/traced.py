@@ -110,11 +110,12 @@ class _Call:
         """Only the CPU's kernels compete with torch, and only for speed."""
         if self.watcher.recorder.saves_memory or current_key(self.given["edge_index_i"].device) != "cpu":
             return True
-        stage = getattr(self.layer, "message" if self.propagates else "edge_update")
-        named = getattr(getattr(stage, "__code__", None), "co_names", ())
 
         def weights() -> int:
-            own = [each for name, each in self.layer.named_parameters() if name.partition(".")[0] in named]
+            """Those that the methods for the nodes do not name."""
+            methods = type(self.layer).forward, type(self.layer).update
+            named = {name for each in methods for name in getattr(getattr(each, "__code__", None), "co_names", ())}
+            own = [each for name, each in self.layer.named_parameters() if name.partition(".")[0] not in named]
             return sum(each.numel() for each in own if not torch.nn.parameter.is_lazy(each))
 
         tables = [each.tensor for each in self.given.values() if type(each) is _Gather]

@@ -51,7 +51,9 @@ def step(model):
     [
         lambda: Model(usual),
         lambda: Model(usual, nn.LayerNorm, pyg.SAGEConv),
-        lambda: Model(lambda model, hidden, x: functional.elu(hidden).mul_(2).log_softmax(1), conv=pyg.GATConv),
+        lambda: Model(
+            lambda model, hidden, x: functional.elu(model.norm(hidden)).mul_(2).log_softmax(1), conv=pyg.GATConv
+        ),
         lambda: pyg.GIN(WIDTH, WIDTH, 2, norm="batch_norm", dropout=0.2).double(),
     ],
 )

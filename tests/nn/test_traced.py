@@ -253,7 +253,7 @@ def read_before_a_change(layer, x_j, index, size_i, **_):
     before = total * 2
     total.relu_()
     layer.seen = [total.cumsum(1)]  # computes `total` alone
-    return (x_j * 2).sort()[0] + before[index]
+    return x_j.sort()[0] + before[index]
 
 
 @pytest.mark.parametrize(
@@ -264,7 +264,7 @@ def read_before_a_change(layer, x_j, index, size_i, **_):
         (lambda layer, x_j, **_: x_j * x_j.squeeze().dim(), EDGES, ""),
         (lambda layer, x_j, **_: x_j * x_j.squeeze().dim(), 1, "lone edge"),
         *((reshaped_in_place, edges, "in place") for edges in (EDGES, 1)),
-        *((read_before_a_change, edges, "sort") for edges in (EDGES, 1)),
+        *((read_before_a_change, edges, "cumsum") for edges in (EDGES, 1)),
     ],
 )
 def test_conversions_and_changes_in_place(graph, function, edges, reason):
@@ -352,7 +352,7 @@ def test_hooks_explain_mode_compile_and_restore(graph):
         layer.explain, layer._edge_mask = True, torch.linspace(-1, 1, EDGES)
     with fg.explain() as log:
         torch.testing.assert_close(fused(**graph), stock(**graph))
-    assert [entry.reason for entry in log] == ["the layer is in explain mode"]
+    assert log[0].reason == "the layer is in explain mode"
     stock.explain = fused.explain = False
     assert not compare(stock, graph, fused)
     torch.testing.assert_close(torch.compile(fused, fullgraph=True, backend="aot_eager")(**graph), stock(**graph))

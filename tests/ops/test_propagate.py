@@ -297,6 +297,10 @@ def _changes_a_closed_over_tensor(x_j):
     return out
 
 
+def test_a_closed_over_tensor_is_read_when_the_function_uses_it(edge_index):
+    check(edge_index, _changes_a_closed_over_tensor, "sum", (), x=random(NODES, WIDTH))
+
+
 def _changes_a_view(x_j):
     x_j.view(-1, 2, 12).mul_(2)
     return x_j
@@ -320,7 +324,6 @@ def _changes_a_view(x_j):
         (lambda x_j, y_i: x_j, "needs y="),
         (lambda: None, "no argument for x"),
         (_changes_a_view, "mul in place"),
-        (_changes_a_closed_over_tensor, "changed in place"),
         (lambda x_j: torch.no_grad()(torch.sigmoid)(x_j), "no_grad"),
         (lambda x_j: x_j.to(x_j.dtype, copy=True), "copy"),
     ],

@@ -24,7 +24,7 @@ def test_recording_computes_nothing(edge_index):  # noqa: F811
     seen, lin = [], torch.nn.Linear(14, 8).double()
     with fg.backend("reference"):
         fg.propagate(fg.Graph.from_edge_index(edge_index, NODES), message, x=random(NODES, 6), e=random(EDGES, 4))
-    assert set(seen) <= {torch.ops.aten.promote_types.default}
+    assert set(seen) <= {torch.ops.aten.promote_types.default, torch.ops.aten.clone.default}  # of the weights
 
 
 @pytest.mark.parametrize("forward", [lambda x: x, lambda x: x.view_as(x), torch.clone])
