@@ -90,6 +90,12 @@ def some(kernels):
 
 
 @pytest.fixture
+def thresholds_off(monkeypatch):
+    """Tiny graphs are fused as large ones are."""
+    monkeypatch.setattr("fusedgnn.tape.costs.IGNORES_SIZES", True, raising=False)
+
+
+@pytest.fixture
 def device(kernels):
     """Where the cuda back end takes its tensors."""
     return "cuda:0" if kernels == "gpu" else "cpu"

@@ -2,7 +2,7 @@
 
 import re
 
-from tests.random_layers import _block, _lines, _Stage, build_case
+from tests.random_layers import _block, _lines, _sort_of_checkpoint, _Stage, _statements, build_case
 
 ENDS = """
 edge_index_j, edge_index_i = edge_index
@@ -63,7 +63,48 @@ start = {z}; {o} = torch.index_add(start, 0, {i}, {v}); self.note('start', start
 {o} = {z}.index_add_(0, {i}, {v}) / torch.bincount({i}, minlength={n}).clamp(min=1)[:, None]
 {o} = {z}.index_add_(0, {i}, {v}) / {z}.index_add_(0, {i}, torch.ones_like({v})).clamp_(min=1)
 {o} = scatter({v} * softmax({v}, {i}, num_nodes={n}), {i}, 0, {n})
-top = {z}.index_reduce_(0, {i}, {v}.detach(), 'amax', include_self=False); p = ({v} - top[{i}]).exp(); {o} = {z}.index_add_(0, {i}, {v} * p / {z}.index_add_(0, {i}, p)[{i}])
+top = {z}.index_reduce_(0, {i}, {v}.detach(), 'amax', include_self=False); p = ({v} - top[{i}]).exp(); \
+{o} = {z}.index_add_(0, {i}, {v} * p / {z}.index_add_(0, {i}, p)[{i}])
+"""
+# A `cat` along the edges, whose tail may be as long as the nodes are many.
+JOINED = """
+{o} = {z}.index_add_(0, torch.cat([{i}, {i}]), torch.cat([{v}, {v}.tanh()]))
+{o} = {z}.index_add_(0, torch.cat([{i}, torch.arange({n})]), torch.cat([{v}, {v}.new_ones({n}, F)]))
+{o} = {z}.index_add_(0, torch.cat([{i}, {i}[:{n}]]), torch.cat([{v}, {v}[:{n}] * 2]).tanh())
+{o} = {z}.index_add_(0, torch.cat([{i}[:-1], {i}[-1:]]), torch.cat([{v}[:-1], -{v}[-1:]]))
+ids = torch.cat([{i}, torch.arange({n})]); weight = torch.cat([{v}.sum(-1), {v}.new_ones({n})]); \
+{o} = scatter(weight[:, None] * scatter({v}, {i}, 0, {n})[ids], ids, 0, {n})
+"""
+# State per edge, updated in place after a scatter has read it.
+STATES = """
+state = {v} * 1; {o} = {z}.scatter_add_(0, {I}, state); state += {o}.tanh()[{i}]; outs.append(state)
+state = {v} + 1; {o} = scatter(state, {i}, 0, {n}); state.mul_(2); {o} = {o} + scatter(state, {i}, 0, {n}, 'mean')
+state = {v} + 1; {o} = scatter(state, {i}, 0, {n}); {o} = {o} - {o}.mean(0); state -= {o}[{i}]; outs.append(state)
+"""
+# Targets that others can see.
+SHARED = """
+{o} = self.shared_{n}.data; {o}.zero_(); {o}.index_add_(0, {i}, {v}.to(T)); {o} = {o}.clone()
+{o} = self.shared_{n}.data.zero_().scatter_add_(0, {I}, {v}.to(T)) * 1
+{o} = {z}.share_memory_(); {o}.index_add_(0, {i}, {v}); self.note('is shared', {o}.is_shared())
+array = np.zeros(({n}, F)); {o} = torch.from_numpy(array).index_add_(0, {i}, {v}.double()).to({v}.dtype) * 1; \
+self.note('array', torch.tensor(array).to({v}.dtype))
+"""
+# Python 3.14 keeps no reference of its own to a message that waits on the stack.
+MESSAGE_RETURNS = """
+return {v}, total({v}).cumsum(1)
+return {v}, total({v}).tanh()
+return total({v}).cumsum(1), {v}
+return (lambda *both: both)({v}, total({v}).cumsum(1))
+return (lambda z: (z, total(z).cumsum(1)))({v}.tanh())
+message = {v} * {v}.sigmoid(); return message, total(message).cumsum(1)
+message = {v} + 1; return tuple(dict(message=message, total=total(message).flip(0)).values())
+"""
+# Outputs that share no history, so that each can have a backward pass of its own.
+HEADS = """
+constant = sources.detach().to(T)[edge_index_j]; \
+return outs[-1], total(self.lin(constant).tanh()), total(self.mlp(constant))
+constant = targets.detach()[edge_index_i]; \
+return total((constant * self.gain).sin()), outs[-1], total((constant * self.scale).tanh())
 """
 EXTREMES = """
 {o} = scatter({v}, {i}, 0, {n}, 'max')
@@ -98,6 +139,8 @@ nn.functional.gelu(out.clone()).add_(1).cumsum(0)
 """
 PRECISE_PER_NODE = """nn.functional.layer_norm(out + torch.arange(F), (F,), self.gain).tanh() + targets
 nn.functional.dropout(nn.functional.silu(out.clone()), 0.25, self.training)
+checkpoint(self.block, nn.functional.gelu(out) + torch.arange(N)[:, None], use_reentrant={r}) if N > 1 else out
+nn.functional.gelu(checkpoint(self.mlp, out.tanh(), use_reentrant={r}))
 """
 # What happens while values that were gathered earlier may still be waiting.
 BETWEEN = """
@@ -109,20 +152,19 @@ edge_index_j = edge_index_j.flip(0)
 edge_index_i = edge_index_i.clone(); edge_index_i[:1] = 0
 self.kept.append(x_j)
 self.last = x_i.detach()
+scripted_write(sources.detach())
+sources.data = sources.data * 2
 """
 
 
-def _statements(text):
-    return [line for each in text.replace(":; ", ":\n    ").split("; ") for line in each.splitlines()]
-
-
-def _round(rng, precise, mixed, is_first, feeds_another):
-    """Gathers, per-edge code, and then scatters whose results are added to `outs`."""
+def _round(rng, setting, is_first, feeds_another, after_block=False):
+    """Gathers, per-edge code, and then scatters whose results are added to `outs`. Also names a value per edge."""
 
     def choose(text, **fields):
         return rng.choice(_lines(text)).format(**fields)
 
-    stage = _Stage(rng, "message" if is_first else "again", precise, mixed, None)
+    is_block, precise = rng.random() < 0.1, setting.precise
+    stage = _Stage(rng, "message" if is_first else "again", setting, checkpointed=is_block)
     if not is_first:
         stage.exact, stage.free = stage.exact & {"e"}, stage.free - {"u"}
     result = stage.fill(rng.randint(0, 5))
@@ -131,7 +173,9 @@ def _round(rng, precise, mixed, is_first, feeds_another):
         f"x_i = {choose(GATHERS, t='targets', i='edge_index_i', n='N')}",
     ]
     rng.shuffle(lines)
-    lines += _statements(choose(BETWEEN)) * (rng.random() < 0.15) + stage.lines
+    if rng.random() < 0.15 and not stage.pure and not after_block:
+        lines += _statements(choose(BETWEEN))
+    lines += stage.lines
     for turn in range(rng.choice([1, 1, 1, 2]) if feeds_another else rng.choice([0, 1, 1, 1, 1, 2])):
         value = result if turn == 0 else stage.pick()
         ids, rows = ("edge_index_j", "S") if rng.random() < 0.2 and not feeds_another else ("edge_index_i", "N")
@@ -141,34 +185,68 @@ def _round(rng, precise, mixed, is_first, feeds_another):
             lines, value = [*lines, f"apart = {value} + self.jitter[1].square()"], "apart"
         fields = {"v": value, "i": ids, "n": rows}
         fields |= {"z": choose(ZEROS, **fields), "I": choose(EXPANDED, **fields), "o": "out"}
-        lines += [*_statements(choose(EXTREMES if is_extreme else SUMS, **fields)), "outs.append(out)"]
+        kind = EXTREMES if is_extreme else rng.choices([SUMS, JOINED, STATES, SHARED], [20, 3, 2, 1])[0]
+        piece = choose(kind, **fields)
+        while stage.pure and re.search(r"self\.(note|shared)", piece):
+            piece = choose(SUMS, **fields)
+        lines += [*_statements(piece), "outs.append(out)"]
     if "outs.append(out)" not in lines or rng.random() < 0.1:
         lines += [f"outs.append({result}{rng.choice(['', '.sum(-1)', '.sum(-1)', '[:, :1] * 2'])})"]
-    return lines
+    if not is_block:
+        return lines, result
+    # The tables are arguments, the rest is in the closure, and the ids are bound now because they may be replaced.
+    name = f"block_{stage.name}"
+    return [
+        f"def {name}(sources, targets, e, w, edge_index_j=edge_index_j, edge_index_i=edge_index_i):",
+        *_block(["outs = []", *lines, f"return {result}, *outs"], 1),
+        f"edges, *results = checkpoint({name}, sources, targets, e, w, use_reentrant={_sort_of_checkpoint(rng)})",
+        "outs += results",
+        *([f"out = results[{_last_scatter(lines)}]"] if feeds_another else []),
+    ], "edges"
 
 
-def _methods(rng, precise, mixed, bipartite, flipped):
-    again = rng.random() < 0.25
-    body = [
+def _last_scatter(lines):
+    appended = [line for line in lines if line.startswith("outs.append")]
+    return max(i for i, line in enumerate(appended) if line == "outs.append(out)")
+
+
+def _returns(rng, setting, value):
+    kind = rng.choices(["joined", "last", "all", MESSAGE_RETURNS, HEADS], [3, 3, 1.5, 2, 1])[0]
+    setting.outputs_share_history = kind in ("all", MESSAGE_RETURNS)
+    if kind in (MESSAGE_RETURNS, HEADS):
+        total = ["def total(z):", "    return z.new_zeros(N, F).index_add_(0, edge_index_i, z)"]
+        return total + _statements(rng.choice(_lines(kind)).format(v=value))
+    results = {"joined": "torch.cat([each.flatten() for each in outs])", "last": "outs[-1]", "all": "tuple(outs)"}
+    return [f"return {results[kind]}"]
+
+
+def _methods(rng, setting):
+    again, bipartite, flipped = rng.random() < 0.25, setting.bipartite, setting.flipped
+    setup = [
         "edge_index = edge_index.flip(0)" if flipped else "pass",
         *_statements(rng.choice(_lines(ENDS))),
         f"sources, targets = {'x[::-1]' if flipped else 'x'}" if bipartite else "sources = targets = x",
         f"kinds = {'n[::-1]' if flipped else 'n'}" if bipartite else "kinds = n, n",
         rng.choice(["pass", "sources, targets = sources * 1, targets + 0"]),
         "n_j, n_i, size_j, size_i, outs = kinds[0][edge_index_j], kinds[1][edge_index_i], S, N, []",
-        *_round(rng, precise, mixed, True, again),
     ]
+    body, value = _round(rng, setting, True, again)
     if again:
-        body += [f"targets = {rng.choice(_lines(PER_NODE + PRECISE_PER_NODE * precise))}"]
-        body += ["sources = targets"] * (not bipartite and rng.random() < 0.7)
-        body += _round(rng, precise, mixed, False, False)
-    body += [rng.choice(["return torch.cat([each.flatten() for each in outs])", "return outs[-1]"])]
+        per_node = rng.choice(_lines(PER_NODE + PRECISE_PER_NODE if setting.precise else PER_NODE))
+        body += [f"targets = {per_node.format(r=_sort_of_checkpoint(rng))}"]
+        if not bipartite and rng.random() < 0.7:
+            body += ["sources = targets"]
+        second, value = _round(rng, setting, False, False, after_block="checkpoint" in "".join(body))
+        body += second
+    body += _returns(rng, setting, value)
     if rng.random() < 0.3:  # the locals of a helper die when it returns
-        last = max(i for i, line in enumerate(body) if line.startswith("n_j"))
-        local = sorted(set(re.findall(r"\b(sources|targets|edge_index_[ij]|u|e)\b", "\n".join(body))))
-        body = [*body[: last + 1], f"def helper({', '.join(local)}):", *_block(body[last + 1 :], 1)]
-        body += [f"return helper({', '.join(local)})"]
-    return "nn.Module", "", ["def forward(self, edge_index, x, n, e, s, u, w, k, t, m, h):", *_block(body, 1)]
+        local = "sources, targets, edge_index_i, edge_index_j, u, e, outs"
+        body = [f"def helper({local}):", *_block(body, 1), f"return helper({local})"]
+    arguments, forward = "edge_index, x, n, e, s, u, w, k, t, m, h", []
+    if setting.checkpointed and not bipartite and rng.random() < 0.5:
+        call = f"return checkpoint(self.run, {arguments}, use_reentrant={_sort_of_checkpoint(rng)})"
+        forward = [*_block([call], 1), f"def run(self, {arguments}):"]
+    return "nn.Module", "", [f"def forward(self, {arguments}):", *forward, *_block(setup + body, 1)]
 
 
 def random_model(seed):

@@ -3,6 +3,7 @@
 import os
 import traceback
 from collections import Counter
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,13 +12,13 @@ from torch._dynamo import lookup_backend
 import fusedgnn as fg
 from fusedgnn.backends import selection
 from fusedgnn.backends.reference import interpret
-from fusedgnn.capture import chains, watcher
 from fusedgnn.nn.compiling import fused
-from fusedgnn.ops.regions import Regions
+from tests.experiments import Case
 from tests.random_layers import random_case
 from tests.random_models import random_model
 
 SEEDS = range(*map(int, os.environ.get("FUSEDGNN_SEEDS", "0:500").split(":")))
+REGRESSIONS = sorted((Path(__file__).parents[1] / "regressions").glob("*.py"))
 FLOAT64 = torch.finfo(torch.float64).eps
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -80,17 +81,25 @@ def compare(case, counts, convert, as_stock=lambda layer: layer):
     want = stock.passes
     if case.changes_inputs and not stock.error:
         unchanged = case.run(as_stock, change=False).passes
-        if any(_differences(unchanged, want, want, 0)):
+        if any(not each.startswith("buffer[") for each in _differences(unchanged, want, want, 0)):
             want = want[:1]  # stock's own gradient has read the new values
     truth = want if case.eps == FLOAT64 else case.run(as_stock, widen=True).passes
     with fg.explain() as log:
         ours = case.run(convert)
     counts["stock raises"] += stock.error is not None
-    counts["with gradients"] += min(len(want), len(truth)) == 2
-    counts["fused"] += any(entry.fused for entry in log) and all(entry.backend != "pyg" for entry in log)
+    counts["with gradients"] += min(len(want), len(truth)) >= 2
+    is_whole = "(Base)" not in case.source or all(entry.backend != "pyg" for entry in log)
+    counts["fused"] += is_whole and any(entry.fused for entry in log)
+    errors = [f"{entry.op}: {entry.reason}" for entry in log if entry.reason.startswith("internal error")]
     if len(ours.passes) < len(want):
-        return ["".join(traceback.format_exception(ours.error, limit=-6))]
-    return list(_differences(ours.passes, want, truth, case.eps))
+        return [*errors, "".join(traceback.format_exception(ours.error, limit=-6))]
+    return [*errors, *_differences(ours.passes, want, truth, case.eps)]
+
+
+def _report(case, found):
+    """Source that can be saved as it is."""
+    advice = f"# {case.name}: save this in tests/regressions/, cut it down, and run `ruff format`."
+    return "\n".join([advice, case.source, *(f"# {line}" for each in found[:3] for line in each.splitlines())])
 
 
 def sweep(seeds, generate=random_case, convert=fg.accelerate, **options):
@@ -98,7 +107,7 @@ def sweep(seeds, generate=random_case, convert=fg.accelerate, **options):
     for seed in seeds:
         case = generate(seed)
         if found := compare(case, counts, convert, **options):
-            failures[seed] = "\n".join([f"# seed {seed}", case.source, *found[:3]])
+            failures[seed] = _report(case, found)
     print(f"{len(seeds)} seeds: {dict(counts)}")
     if failures:
         pytest.fail("\n\n".join([*list(failures.values())[:5], f"Seeds that differ: {list(failures)}"]), pytrace=False)
@@ -112,15 +121,8 @@ def interpreted(monkeypatch):
         yield
 
 
-@pytest.fixture
-def tiny_graphs_fuse(monkeypatch):
-    monkeypatch.setattr(watcher, "FEWEST_VALUES", 0)
-    monkeypatch.setattr(chains, "FEWEST_VALUES", 1)
-    monkeypatch.setattr(Regions, "serves_nodes", lambda self: True)
-
-
 @pytest.mark.needs_c
-def test_random_layers(interpreted):
+def test_random_layers(interpreted, thresholds_off):
     counts = sweep(SEEDS)
     if len(SEEDS) >= 200:
         assert counts["fused"] > 0.4 * len(SEEDS)
@@ -129,35 +131,37 @@ def test_random_layers(interpreted):
 
 
 @pytest.mark.needs_c
-def test_seeds_that_have_found_faults(interpreted, request):
-    """Each kind is too rare for the usual range. They name other cases once a generator changes."""
-    sweep([101671, 103511, 104840, 106609, 107916, 109119, 109466, 119250])
-    request.getfixturevalue("tiny_graphs_fuse")
-    sweep([100975, 101471, 106457, 108421, 118413], random_model)
+@pytest.mark.parametrize("path", REGRESSIONS, ids=lambda path: path.stem)
+def test_regression(path, interpreted, thresholds_off):
+    counts = Counter()
+    found = compare(Case(path.name, path.read_text()), counts, fg.accelerate)
+    assert not found, "\n".join(found)
+    assert counts["with gradients"]
+    assert not counts["stock raises"]
 
 
-def test_random_layers_on_kernels():
+def test_random_layers_on_kernels(thresholds_off):
     counts = sweep(range(SEEDS.start, SEEDS.start + 5))
     assert counts["fused"] or SEEDS.start
 
 
 @pytest.mark.needs_c
-def test_random_models(interpreted, tiny_graphs_fuse):
+def test_random_models(interpreted, thresholds_off):
     counts = sweep(SEEDS, random_model)
     if len(SEEDS) >= 200:
-        assert counts["fused"] > 0.4 * len(SEEDS)
+        assert counts["fused"] > 0.5 * len(SEEDS)
         assert counts["with gradients"] > 0.75 * len(SEEDS)
-        assert counts["stock raises"] < 0.12 * len(SEEDS)
+        assert counts["stock raises"] < 0.1 * len(SEEDS)
 
 
 @pytest.mark.needs_c
-def test_random_models_compiled(interpreted, tiny_graphs_fuse):
+def test_random_models_compiled(interpreted, thresholds_off):
     """Against compiled stock: the compiler itself changes what hooks and kept tensors see."""
     seeds = SEEDS[: max(len(SEEDS) // 50, 1)]
     counts = sweep(seeds, random_model, lambda layer: compiled(layer, fused), as_stock=compiled)
     assert counts["fused"] > 0.2 * len(seeds) or len(seeds) < 10
 
 
-def test_random_models_on_kernels(tiny_graphs_fuse):
+def test_random_models_on_kernels(thresholds_off):
     counts = sweep(range(SEEDS.start, SEEDS.start + 6), random_model)
     assert counts["fused"] or SEEDS.start

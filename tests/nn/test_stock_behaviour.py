@@ -7,7 +7,7 @@ from torch_geometric.nn import MessagePassing
 from torch_geometric.utils import scatter
 
 import fusedgnn as fg
-from tests.random_layers import scripted, weighed
+from tests.experiments import scripted, weighed
 
 EDGES = torch.tensor([[0, 1, 2, 2, 0], [1, 2, 0, 1, 1]])
 
