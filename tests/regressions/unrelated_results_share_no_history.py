@@ -1,3 +1,5 @@
+"""A write to a weight that only kept and unused results read does not stop the backward pass of the output."""
+
 import torch
 from torch import float64, nn
 
