@@ -18,7 +18,7 @@ from torch import Tensor
 from fusedgnn.backends import memory
 from fusedgnn.capture import liveness, stack, storing
 from fusedgnn.capture.copies import Indices, Operands
-from fusedgnn.capture.lazy import Lazy, exchange, forward_to, mapped
+from fusedgnn.capture.lazy import Lazy, exchange, forward_to, found, mapped
 from fusedgnn.capture.options import Options
 from fusedgnn.capture.regime import Regime
 from fusedgnn.capture.statistics import Update
@@ -99,6 +99,10 @@ class Computer:
 
     def moments(self) -> list[Value]:
         return [value for update in self.updates for value in update.moments]
+
+    def before_use(self, *arguments: object) -> None:
+        if self.updates and any(each.touches(tensor) for tensor in found(Tensor, arguments) for each in self.updates):
+            self.compute(self.moments(), "running statistics are used after batch_norm has updated them")
 
     def compute(self, wanted: Sequence[Value], reason: str = "") -> None:
         """`reason` is why the code cannot go on without them."""

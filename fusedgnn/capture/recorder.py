@@ -71,9 +71,11 @@ class Recorder(Computer):
     def scatter(self, values: Lazy, end: End, reduce: str, start: float, spelt: str, **options: bool) -> Lazy:
         """Onto rows that all hold `start`. The options are `include_self` and `counts_ties`."""
         end.is_target = True
+        edges = values.value.edges
         self._leave_one_target([values.value], end)
+        values = values if self.owns(values) else self.adopt(edges, self.operands.copy(real(values)))
         call = Call(SCATTER, partial(_scatter, spelt), (values.value, end, reduce), {"start": start, **options})
-        return self._lazy(self._values(values.value.edges, call, {"target": end})[0])
+        return self._lazy(self._values(edges, call, {"target": end})[0])
 
     def by_torch(self, function: Any, argument: Any, like: Any, dtype: torch.dtype) -> Tensor:
         """A result per target with no fused form, which code seldom reads, so that the argument may never be stored."""
@@ -129,6 +131,7 @@ class Recorder(Computer):
             if not self.owns((args := (args[0], *rest))[0]):
                 return function(*args, **kwargs)
         own = [each.value for each in found(Lazy, (args, kwargs)) if each.recorder is self]
+        self.before_use(args, kwargs)
         edges, in_place = own[0].edges, in_place or bool(kwargs.get("inplace"))
         args, kwargs = mapped(Lazy, partial(self._of_set, edges), (args, kwargs))
         first: Any = args[0] if args else None
@@ -164,7 +167,12 @@ class Recorder(Computer):
         if not (own := [value for value in own if value.call]):
             raise _Now
         first: Any = args[0] if args else None
-        call = Call(name, function, *mapped(Tensor, self._as_value, (args, kwargs)), in_place)
+        call = Call(
+            name,
+            function,
+            *mapped(Lazy, lambda each: each.value if self.owns(each) else self.outside(each), (args, kwargs)),
+            in_place,
+        )
         values = self._values(own[0].edges, call, {"target": target} if target else {}, copies=True)
         if in_place:
             values[0].layout, values[0].holder, first.value.holder = first.value.layout, first.value.holder, None
@@ -177,13 +185,6 @@ class Recorder(Computer):
                 value.base, value.is_writable = viewed.root, viewed.is_writable and "expand" not in name
         tensors = tuple(map(self._lazy, values))
         return tensors[0] if values[0].position is None else packed(name, tensors)
-
-    def _as_value(self, tensor: Any) -> Any:
-        if self.owns(tensor):
-            return tensor.value
-        if any(update.touches(tensor) for update in self.updates):
-            self.compute(self.moments())
-        return tensor
 
     def _values(self, edges: EdgeSet, call: Call, ends: Any = None, copies: bool = False) -> list[Value]:
         """With `copies`, the call's real tensors are still the code's own."""

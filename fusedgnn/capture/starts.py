@@ -160,7 +160,12 @@ class Starts:
                 ):
                     self.per_edge[id(result)] = result
                 return result
-            if name not in OPERATIONS or name in ("batch_norm", "clone") or name.endswith("_like") or "new_" in name:
+            if (
+                name not in OPERATIONS
+                or name in ("batch_norm", "clone", "einsum")
+                or name.endswith("_like")
+                or "new_" in name
+            ):
                 return None
             x = given[0]
         elif not (name == "linear" and len(args) > 1 and self._may_start_a_network(x, args[1])):

@@ -54,14 +54,14 @@ class Watcher(stack.Stacked):
         return mapped(Lazy, _forwarded, result) if recorder.has_deferred else result
 
     def _finish(self, has_failed: bool = False) -> None:
-        """What the code has kept must not stay lazy."""
+        """What the code has kept must not stay lazy. But a checkpoint ends its second run by an exception."""
         self.leave()
         recorder = self.recorder
         recorder.frame, self._trigger = None, []
         self._fresh.clear()
         if not has_failed:
             recorder.settle()
-        elif recorder.strict and recorder.regime.is_eager:
+        elif recorder.strict and recorder.regime.is_eager and compat.saved_tensor_hooks() is None:
             with suppress(Exception):
                 recorder.settle()
 
@@ -118,10 +118,7 @@ class Watcher(stack.Stacked):
 
     def _call(self, spelled: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         (name, in_place), recorder, starts = operation_of(spelled), self.recorder, self.starts
-        if recorder.updates and any(
-            u.touches(each) for each in found(Tensor, (args, kwargs)) for u in recorder.updates
-        ):
-            recorder.compute(recorder.moments(), "running statistics are used after batch_norm has updated them")
+        recorder.before_use(args, kwargs)
         lazies = found(Lazy, (args, kwargs))
         if any(each.recorder is FORWARDING for each in lazies):
             args, kwargs = mapped(Lazy, _forwarded, (args, kwargs))
