@@ -42,5 +42,5 @@ def snapshot(tensor: torch.Tensor) -> torch.Tensor:
     return empty(tensor.shape, tensor.dtype).copy_(tensor) if is_large and tensor.is_contiguous() else tensor.clone()
 
 
-#: Where a tensor may be read. `data_ptr` announces a write, and so would copy a tensor that is copy-on-write.
+#: Where a tensor may be read. `data_ptr` announces a write, and so would copy a lazy clone of the user's.
 address = getattr(torch.Tensor, "const_data_ptr", torch.Tensor.data_ptr)

@@ -54,6 +54,7 @@ class _Pool:
                 self.buffers.remove(found)
                 self.buffers.append(found)
             found.last_used = now
+            found.storage.data_ptr()  # announces a write, which parts the buffer from any lazy clone of it
             return found.storage
 
     def _new(self, size: int, idle: list[_Buffer]) -> _Buffer:

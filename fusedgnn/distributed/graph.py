@@ -145,6 +145,10 @@ class ShardGraph(Graph):
     def _rows_at(self, end: str, tensor: Tensor) -> Tensor:
         return super()._rows_at(end, torch.cat([tensor, self._exchange.fetch(tensor)]) if end == "source" else tensor)
 
+    def _degrees(self, end: str, count: int) -> Tensor:
+        here = super()._degrees(end, count + self._exchange.num_received).float()
+        return self._exchange.start_return(here[count:])(here[:count]) if end == "source" else here[:count]
+
     def __reduce__(self) -> NoReturn:
         raise ValueError("a ShardGraph belongs to its running rank, and cannot be copied or saved")
 

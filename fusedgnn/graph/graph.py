@@ -123,6 +123,10 @@ class Graph:
     def _rows_at(self, end: str, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.index_select(0, self._index[int(end == "target")].to(self.device))
 
+    def _degrees(self, end: str, count: int) -> torch.Tensor:
+        ids = self._index[int(end == "target")].to(self.device).clamp(0, count)  # a GPU finds bad ids later
+        return ids.new_zeros(count + 1).index_add_(0, ids, ids.new_ones(()).expand_as(ids))[:count]
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Graph._of, (self._built(), self.device, self.weight)
 

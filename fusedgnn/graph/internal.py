@@ -44,6 +44,11 @@ def rows_at(graph: Graph, end: str, tensor: torch.Tensor) -> torch.Tensor:
     return graph._rows_at(end, tensor)
 
 
+def degrees(graph: Graph, end: str) -> torch.Tensor:
+    """In plain torch, how many of the given edges each "source" or "target" has. Ranks must ask together."""
+    return graph._degrees(end, graph.num_targets if end == "target" else graph.num_sources)
+
+
 def is_whole(graph: Graph) -> bool:
     """Whether all its edges and nodes are in this process's memory."""
     return type(graph) is Graph

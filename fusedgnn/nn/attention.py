@@ -1,16 +1,19 @@
-"""What the attention layers share: edge features, heads and the weights that they return."""
+"""What the attention layers share: edge features, heads, dropout and the weights that they return."""
 
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch_geometric.typing import SparseTensor
 
+from fusedgnn.capture.options import options_of
 from fusedgnn.graph import Graph
 from fusedgnn.nn.edges import Size, is_matrix
 from fusedgnn.nn.layer import FusedLayer
 from fusedgnn.nn.modules import is_plain, project
-from fusedgnn.ops.run import check_tensor, dropout_operands
+from fusedgnn.ops import dropout
+from fusedgnn.ops.run import check_tensor
 
 __all__ = ["AttentionLayer"]
 
@@ -24,6 +27,10 @@ class AttentionLayer(FusedLayer):
 
     def _in_heads(self, lin: Any, x: Tensor) -> Tensor:
         return project(lin, x).view(x.shape[0], self.heads, self.out_channels)
+
+    def _private(self, **linears: Any) -> list[str]:
+        """The names of the operands that nothing else sees, given the Linear that is about to make each."""
+        return ["mask", "seed", *[name for name, lin in linears.items() if is_plain(lin)]]
 
     def _edge_features(self, edges: Any, graph: Graph, given: Tensor | None) -> Tensor | None:
         """As [edges, features]. A matrix's values serve, unless they are scalars."""
@@ -46,8 +53,19 @@ class AttentionLayer(FusedLayer):
             raise ValueError(f"edge_attr has {features.shape[1]} features, but edge_dim is {weight.shape[1]}")
         return weight.view(self.heads, self.out_channels, weight.shape[1])
 
-    def _dropout_operands(self, graph: Graph) -> dict[str, Any]:
-        return dropout_operands(self.dropout if self.training else 0.0, graph.device)
+    def _dropout(self, edges: Any, graph: Graph, dtype: torch.dtype) -> tuple[str, dict[str, Any]]:
+        """The program's kind of dropout, and its operands. `dtype` is that of the scores' factors."""
+        dropout.check_rate(self.dropout)
+        if not self.training or self.dropout == 0:
+            return "", {}
+        if not options_of(self).exact_dropout:
+            return "seed", dropout.seed_operands(self.dropout, graph.device)
+        if graph.device.type == "cuda" and torch.is_autocast_enabled("cuda"):  # which widens PyG's softmax
+            dtype = torch.promote_types(dtype, torch.float32)
+        return "mask", {"mask": self._mask(edges, graph, dtype)}
+
+    def _mask(self, edges: Any, graph: Graph, dtype: torch.dtype) -> Tensor:
+        return dropout.mask(self.dropout, (graph.num_edges, self.heads), dtype, graph.device)
 
     def _merged(self, outputs: Sequence[Tensor]) -> Tensor:
         """The reducers' outputs as one tensor. Heads that are concatenated stay split, so that no view is changed."""

@@ -14,7 +14,9 @@ from fusedgnn.backends.memory import snapshot
 from fusedgnn.graph import Graph, internal
 from fusedgnn.nn.attention import AttentionLayer
 from fusedgnn.nn.edges import Features, Size, graph_of, is_matrix, node_counts, pair
-from fusedgnn.nn.modules import is_plain, project, reducers_of
+from fusedgnn.nn.layer import unlisted
+from fusedgnn.nn.modules import is_plain, is_saved, project, reducers_of
+from fusedgnn.ops.dropout import listed_ids, looped_mask
 from fusedgnn.ops.run import Scalar, run, signature
 from fusedgnn.program import layers
 
@@ -58,13 +60,20 @@ class _Additive(AttentionLayer):
         # PyG combines the edges of each node in the index's second row, whatever the flow.
         program = signature(layers.loop_features, _FILLS[fill], self.flow != "source_to_target")
         counts = self._not_loops(graph).to(torch.promote_types(features.dtype, torch.float32))
-        return run(program, graph, {"edge_attr": features, "counts": counts}, features.dtype)[0][: graph.num_sources]
+        (combined,) = run(program, graph, {"edge_attr": features, "counts": counts}, features.dtype, ("counts",))
+        return combined[: graph.num_sources]
+
+    def _mask(self, edges: Any, graph: Graph, dtype: torch.dtype) -> Tensor:
+        if self.add_self_loops:
+            return looped_mask(self.dropout, graph, self.heads, dtype, is_matrix(edges))
+        return super()._mask(edges, graph, dtype)
 
     def _attend(
         self,
         program: tuple[Any, ...],
         graph: Graph,
         tensors: dict[str, Any],
+        private: list[str],
         edges: Any,
         x_dst: Tensor | None,
         residual: Tensor | None,
@@ -72,19 +81,26 @@ class _Additive(AttentionLayer):
     ) -> Any:
         """Run a builder with its own options, then add what remains of the residual and the bias."""
         with_weights = isinstance(return_weights, bool) if _FALSE_RETURNS_WEIGHTS else bool(return_weights)
-        reducers, bias, random = reducers_of(self.aggr_module), self.bias, self._dropout_operands(graph)
+        reducers, bias, att = (
+            reducers_of(self.aggr_module),
+            self.bias,
+            tensors["att" if "att" in tensors else "att_src"],
+        )
+        dropout, random = self._dropout(edges, graph, torch.promote_types(tensors["x_src"].dtype, att.dtype))
         fuses_bias = bias is not None and len(reducers) == 1
         if fuses_bias:  # averaging the heads leaves a bias that all of them have
             tensors["bias"] = bias.view(-1, self.out_channels).expand(self.heads, -1)
         looped = internal.with_loops(graph) if self.add_self_loops else graph
-        program = (*program, reducers, len(random) > 0, fuses_bias)
+        program = (*program, reducers, dropout, fuses_bias)
         tensors.update(random, slope=Scalar(self.negative_slope))
         if with_weights:  # in two programs, so that the output depends on the weights
-            (weights,) = run(signature(layers.weights_alone, *program), looped, tensors)
+            (weights,) = run(signature(layers.weights_alone, *program), looped, tensors, private=private)
             returned, tensors["weights"] = self._rewritten(edges, graph, weights)
             program = (layers.given_weights, *program)
+            if self.add_self_loops:  # the caller gets another tensor
+                private = [*private, "weights"]
 
-        out = self._merged(run(signature(*program), looped, tensors))
+        out = self._merged(run(signature(*program), looped, tensors, private=private))
         if residual is None and self.res is not None and x_dst is not None:
             out = project(self.res, x_dst, add_to=out)
         out = out.flatten(1) if residual is None else out.flatten(1) + residual
@@ -100,10 +116,7 @@ class _Additive(AttentionLayer):
         listed = weights
         if self.add_self_loops:
             count = min(graph.num_sources, graph.num_targets)
-            ids = torch.cat([self._not_loops(graph), weights.new_ones(count, dtype=torch.bool)]).nonzero()[:, 0]
-            if is_matrix(edges):
-                sources, targets = internal.with_loops(graph).edge_index[:, ids]
-                ids = ids[(targets * graph.num_sources + sources).argsort(stable=True)]
+            ids = listed_ids(internal.index(graph), count, is_matrix(edges)).to(graph.device)
             listed = weights.index_select(0, ids)
             weights = torch.zeros_like(weights).index_put((ids,), listed)
             if isinstance(edges, SparseTensor):
@@ -113,7 +126,7 @@ class _Additive(AttentionLayer):
         return self._with_weights(set_sparse_value(edges, listed) if torch_matrix else edges, listed), weights
 
 
-class GATConv(_Additive, pyg.GATConv):
+class GATConv(_Additive, unlisted(pyg.GATConv)):  # type: ignore[misc]
     """`torch_geometric.nn.GATConv`, fused."""
 
     # propagate_type: (x: OptPairTensor, alpha: Tensor)
@@ -138,6 +151,7 @@ class GATConv(_Additive, pyg.GATConv):
         features = self._edge_features(edge_index, graph, edge_attr)
         residual = self._early_residual(x_dst)
         lin_src, lin_dst = (self.lin_src, self.lin_dst) if self.lin is None else (self.lin, self.lin)
+        private = [*self._private(x_src=lin_src, x_dst=lin_dst), "edge_attr"]
         tensors = {"x_src": self._in_heads(lin_src, x_src), "att_src": self.att_src.squeeze(0)}
         if x_dst is not None:
             shared = self.lin is not None and isinstance(x, Tensor)
@@ -146,15 +160,20 @@ class GATConv(_Additive, pyg.GATConv):
         if features is not None and self.lin_edge is not None:
             # Projection and attention vector are both linear, so one small matrix takes features to scores.
             to_scores = (self._edge_projection(features) * self.att_edge.movedim(0, -1)).sum(1).T
-            scores = (snapshot(features) if to_scores.requires_grad else features) @ to_scores  # PyG saves a copy
+            read = features
+            if self.add_self_loops and to_scores.requires_grad:  # PyG saves a copy, without the given loops' rows
+                read = features.where(self._not_loops(graph)[:, None], 0)
+            elif to_scores.requires_grad and not is_saved(features, self.lin_edge.weight):
+                read = snapshot(features)
+            scores = read @ to_scores
             if self.add_self_loops:
                 scores = self._joined(graph, scores, self._loop_features(graph, features) @ to_scores)
             tensors["edge_attr"] = scores
         program = (layers.gat, x_dst is not None, "edge_attr" in tensors)
-        return self._attend(program, graph, tensors, edge_index, x_dst, residual, return_attention_weights)
+        return self._attend(program, graph, tensors, private, edge_index, x_dst, residual, return_attention_weights)
 
 
-class GATv2Conv(_Additive, pyg.GATv2Conv):
+class GATv2Conv(_Additive, unlisted(pyg.GATv2Conv)):  # type: ignore[misc]
     """`torch_geometric.nn.GATv2Conv`, fused."""
 
     # propagate_type: (x: PairTensor, alpha: Tensor)
@@ -180,13 +199,16 @@ class GATv2Conv(_Additive, pyg.GATv2Conv):
         if features is not None and self.lin_edge is None:
             raise ValueError("edge_attr was given, but the layer has no edge_dim")
         residual = self._early_residual(x_dst)
-        tensors = {"x_src": self._in_heads(self.lin_l, x_src), "att": self.att.squeeze(0)}
         shared = self.share_weights and isinstance(x, Tensor)
+        private = self._private(x_src=self.lin_l, x_dst=self.lin_l if shared else self.lin_r)
+        tensors = {"x_src": self._in_heads(self.lin_l, x_src), "att": self.att.squeeze(0)}
         tensors["x_dst"] = tensors["x_src"] if shared else self._in_heads(self.lin_r, x_dst)
         if features is not None:
             tensors["projection"] = self._edge_projection(features).movedim(-1, 0)
             if self.add_self_loops:
                 features = self._joined(graph, features, self._loop_features(graph, features))
             tensors["edge_attr"] = features
+            if self.add_self_loops or is_saved(features, self.lin_edge.weight):
+                private.append("edge_attr")
         program = (layers.gatv2, features is not None)
-        return self._attend(program, graph, tensors, edge_index, x_dst, residual, return_attention_weights)
+        return self._attend(program, graph, tensors, private, edge_index, x_dst, residual, return_attention_weights)

@@ -10,9 +10,10 @@ from torch_geometric.typing import SparseTensor
 
 from fusedgnn.compat import is_plain_eager
 from fusedgnn.graph import Graph, internal
+from fusedgnn.nn.edgeless import edgeless
 from fusedgnn.nn.edges import graph_of, is_matrix, node_counts, weights_of
-from fusedgnn.nn.layer import FusedLayer
-from fusedgnn.nn.modules import commutes, project, reducers_of
+from fusedgnn.nn.layer import FusedLayer, unlisted
+from fusedgnn.nn.modules import commutes, is_plain, is_saved, project, reducers_of
 from fusedgnn.ops.dense import linear
 from fusedgnn.ops.run import run, signature
 from fusedgnn.program import catalogue
@@ -20,7 +21,7 @@ from fusedgnn.program import catalogue
 __all__ = ["GCNConv"]
 
 
-class GCNConv(FusedLayer, pyg.GCNConv):
+class GCNConv(FusedLayer, unlisted(pyg.GCNConv)):  # type: ignore[misc]
     """`torch_geometric.nn.GCNConv`, fused. It is fast without `cached=True`."""
 
     # propagate_type: (x: Tensor, edge_weight: OptTensor)
@@ -51,14 +52,28 @@ class GCNConv(FusedLayer, pyg.GCNConv):
             graph = internal.with_loops(graph)
         scale = _degree_scale(graph, weight, x.dtype) if normalises else None
 
-        lin, bias = self.lin, self.bias
-        if commutes(lin, reducers, x, weight) and lin.bias is None and x.shape[-1] <= lin.weight.shape[0]:
-            return linear(self._aggregated(graph, x, weight, scale, dtype=x.dtype), lin.weight, bias)
+        lin, bias, private = self.lin, self.bias, []
+        # With loops the weights are a copy, and without normalisation PyG's messages save them.
+        if self.add_self_loops if normalises else x.requires_grad or (is_plain(lin) and lin.weight.requires_grad):
+            private.append("weight")
+        widens = commutes(lin, reducers, x, weight) and lin.bias is None and x.shape[-1] <= lin.weight.shape[0]
+        if widens and self._reads_every_row(graph):
+            if is_saved(x, lin.weight):
+                private.append("x")
+            return linear(self._aggregated(graph, x, weight, scale, None, x.dtype, private), lin.weight, bias)
+        if is_plain(lin):
+            private.append("x")
         hidden = project(lin, x)
         dtype = hidden.dtype
         for other in (x if normalises and weight is None else weight, bias):  # PyG's own weights have the type of x
             dtype = dtype if other is None else torch.promote_types(dtype, other.dtype)
-        return self._aggregated(graph, hidden, weight, scale, bias, dtype)
+        return self._aggregated(graph, hidden, weight, scale, bias, dtype, private)
+
+    def _reads_every_row(self, graph: Graph) -> bool:
+        """Whether the gradient of `lin` takes in the same nodes before the aggregation as after it."""
+        if (self.normalize and self.add_self_loops) or not (torch.is_grad_enabled() and self.lin.weight.requires_grad):
+            return True
+        return internal.is_whole(graph) and edgeless(graph, "source") is None and edgeless(graph, "target") is None
 
     def _cache(self, x: Tensor, edges: Any, weight: Tensor | None) -> tuple[Any, Tensor | None] | None:
         """The normalised edges and weights of the first call, kept where and as PyG keeps them."""

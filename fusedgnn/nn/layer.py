@@ -1,12 +1,14 @@
 """What every fused layer shares: knowing when it must take PyG's own path, and aggregating."""
 
-from collections.abc import Sequence
-from typing import Any, ClassVar, NoReturn
+import copy
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
 import torch
 from torch import Tensor
 from torch_geometric.nn import MessagePassing
 
+from fusedgnn import compat
 from fusedgnn.backends.log import Place
 from fusedgnn.capture.lazy import Lazy
 from fusedgnn.capture.watcher import current
@@ -24,6 +26,12 @@ __all__ = ["FusedLayer"]
 _STAGES = ("message", "aggregate", "message_and_aggregate", "update", "edge_update")
 DRIVERS = ("propagate", "edge_updater")  # PyG replaces these, class by class, with generated code
 _METHODS = (*_STAGES, *DRIVERS)
+_FORMER = "_fusedgnn_former"
+
+if TYPE_CHECKING:
+    from torch_geometric.nn import MessagePassing as _Mixin
+else:
+    from torch.nn import Module as _Mixin
 
 
 def is_pygs(name: str, method: Any) -> bool:
@@ -70,20 +78,43 @@ def interception(layer: Any) -> str:
     return ""
 
 
-def change_class(layer: Any, cls: type) -> None:
+def change_class(layer: Any, cls: Any) -> None:
     """Make a stock layer a fused one, or the reverse."""
-    layer.__class__ = cls
+    own, former = vars(layer), layer.inspector
     # The inspector is pickled with the layer, and PyG generates the class's methods from the source that it holds.
-    layer.inspector._cls = cls
-    layer.inspector._source_dict = {}
-    own = {name: vars(layer).pop(name) for name in DRIVERS if name in vars(layer)}
-    layer._set_jittable_templates()
-    for name, method in own.items():  # all but those generated for the other class
-        if not is_pygs(name, method) or method.__module__ == MessagePassing.__module__:
-            setattr(layer, name, method)
+    inspector = vars(former).get(_FORMER)
+    if inspector is None or inspector._cls is not cls:
+        inspector = copy.copy(former)  # a shallow copy of the layer shares it
+        inspector._cls, inspector._source_dict = cls, {}
+        if issubclass(cls, type(layer)):
+            vars(inspector)[_FORMER] = former
+    layer.__class__, own["inspector"] = cls, inspector
+    if "_jinja_propagate" not in vars(cls):  # as the class's first instance does
+        first = object.__new__(cls)
+        vars(first).update({name: value for name, value in own.items() if name not in DRIVERS})
+        first._set_jittable_templates()
+    for name in own.keys() & DRIVERS:
+        if is_pygs(name, own[name]) and own[name].__module__ != MessagePassing.__module__:  # generated for the other
+            own[name] = getattr(cls, f"_jinja_{name}").__get__(layer)
 
 
-class FusedLayer(MessagePassing):
+def unlisted(stock: Any) -> Any:
+    """A base for the stock class's namesake, which keeps that out of registries that walk `__subclasses__()`.
+
+    The namesake has to be a true subclass: Python tells no other class that a method of `stock` has been replaced.
+    """
+
+    class Unlisted(stock):
+        @classmethod
+        def __subclasses__(cls) -> list[Any]:
+            below: list[Any] = type.__subclasses__(cls)
+            return [users for ours in below for users in ours.__subclasses__()] if cls is Unlisted else below
+
+    Unlisted.__name__ = f"_Fused{stock.__name__}Base"
+    return Unlisted
+
+
+class FusedLayer(_Mixin):
     """Comes before a stock layer among a class's bases. It adds no state, so an object can change between the two.
 
     PyG looks for a layer's source by its bare name, so each one repeats the type comments of its stock namesake.
@@ -116,7 +147,7 @@ class FusedLayer(MessagePassing):
             return reason
         if not reducers_of(self.aggr_module):
             return "the aggregator is not a plain sum, mean, max or min, or a list of those"
-        if _exports_onnx() if torch.compiler.is_compiling() else torch._C._is_tracing():
+        if _exports_onnx() if torch.compiler.is_compiling() else compat.is_jit_tracing():
             return "torch.jit.trace and ONNX cannot record kernels"
         if not isinstance(x_src, Tensor) or not has_kernels(x_src):
             return "the features are not a tensor on the CPU or a CUDA device"
@@ -163,16 +194,21 @@ class FusedLayer(MessagePassing):
         scale: Tensor | None = None,
         bias: Tensor | None = None,
         dtype: torch.dtype | None = None,
+        private: Collection[str] = (),
     ) -> Tensor:
-        """Each target's aggregate of `x`, weighted per edge and scaled at both ends, plus the bias."""
+        """Each target's aggregate of `x`, weighted per edge and scaled at both ends, plus the bias.
+
+        `private` is as in `run`, and may name "x" and "weight".
+        """
+        private = (*private, "source_scale", "target_scale")
         reducers, options = reducers_of(self.aggr_module), (weight is not None, scale is not None)
         tensors = {"weight": weight, "source_scale": scale, "target_scale": scale}
         fuses_bias = bias is not None and x.dim() == 2 and len(reducers) == 1
         if x.dim() == 2:
             program = signature(layers.aggregation, reducers, *options, fuses_bias)
-            out = self._combined(run(program, graph, {"x": x, "bias": bias, **tensors}, dtype))
+            out = self._combined(run(program, graph, {"x": x, "bias": bias, **tensors}, dtype, private))
         else:
             programs = [signature(layers.aggregation, (reducer,), *options, False) for reducer in reducers]
-            outputs = [run_batched(program, graph, x, tensors) for program in programs]
+            outputs = [run_batched(program, graph, x, tensors, private) for program in programs]
             out = self._combined([output.to(dtype or output.dtype) for output in outputs])
         return out if bias is None or fuses_bias else out + bias

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module
-from torch.nn.modules import module as torch_module
 from torch_geometric.nn import Linear, aggr
 
+from fusedgnn.compat import has_global_hooks, has_hooks
 from fusedgnn.ops.dense import linear
 
 _REDUCERS = {
@@ -32,24 +32,22 @@ _FORWARDS: dict[type, Any] = {cls: unpatched(cls, "forward") for cls in _KNOWN}
 
 def _is_stock(module: Module, pre_hooks: int = 0) -> bool:
     """Whether a call of it runs its library's `forward`, and nothing else but that many hooks of its own."""
-    return type(module).forward is _FORWARDS.get(type(module)) and not (
-        len(module._forward_pre_hooks) != pre_hooks
-        or module._forward_hooks
-        or module._backward_pre_hooks
-        or module._backward_hooks
-        or "forward" in module.__dict__
-    )
-
-
-def _global_hooks() -> bool:
-    forward = torch_module._global_forward_pre_hooks or torch_module._global_forward_hooks
-    return len(forward or torch_module._global_backward_pre_hooks or torch_module._global_backward_hooks) > 0
+    is_known = type(module).forward is _FORWARDS.get(type(module))
+    return is_known and not (has_hooks(module, pre_hooks) or "forward" in module.__dict__)
 
 
 def is_plain(module: Module, allow_lazy: bool = False) -> bool:
     """Whether calling `module` does a stock Linear's product and nothing else. A parametrisation changes its type."""
     is_linear = type(module) is Linear or type(module) is torch.nn.Linear
-    return is_linear and _is_stock(module, 1 if allow_lazy and hasattr(module, "_hook") else 0) and not _global_hooks()
+    pre_hooks = 1 if allow_lazy and hasattr(module, "_hook") else 0
+    return is_linear and _is_stock(module, pre_hooks) and not has_global_hooks()
+
+
+def is_saved(x: Tensor, weight: Tensor | None) -> bool:
+    """Whether torch's product of the two saves `x` itself for the backward pass, so that nobody may change it."""
+    device = x.device.type
+    is_cast = torch.is_autocast_enabled(device) and x.dtype not in (torch.get_autocast_dtype(device), torch.float64)
+    return weight is not None and weight.requires_grad and not is_cast and (x.dim() == 2 or x.is_contiguous())
 
 
 def project(module: Linear, x: Tensor, add_to: Tensor | None = None) -> Tensor:
@@ -61,7 +59,7 @@ def project(module: Linear, x: Tensor, add_to: Tensor | None = None) -> Tensor:
 
 def through(network: Module, x: Tensor) -> Tensor:
     """`network(x)`, with the Linears of a plain Sequential run by `project`."""
-    if type(network) is not torch.nn.Sequential or not _is_stock(network) or _global_hooks():
+    if type(network) is not torch.nn.Sequential or not _is_stock(network) or has_global_hooks():
         return project(network, x)
     for module in network:
         x = through(module, x) if isinstance(x, Tensor) else module(x)

@@ -8,14 +8,20 @@ from torch_geometric import nn as pyg
 
 from fusedgnn.backends.memory import snapshot
 from fusedgnn.graph import Graph
+from fusedgnn.nn.edgeless import cleared, edgeless
 from fusedgnn.nn.edges import Features, Size, graph_of, is_matrix, node_counts, pair, weights_of
-from fusedgnn.nn.layer import FusedLayer
-from fusedgnn.nn.modules import commutes, is_plain, project, reducers_of, through
+from fusedgnn.nn.layer import FusedLayer, unlisted
+from fusedgnn.nn.modules import commutes, is_plain, is_saved, project, reducers_of, through
 from fusedgnn.ops.dense import linear
 from fusedgnn.ops.run import run, signature
 from fusedgnn.program import layers
 
 __all__ = ["GINConv", "GraphConv", "SAGEConv"]
+
+
+def _saved_by_messages(x: Tensor) -> tuple[str, ...]:
+    """The operands that PyG's product of weights and features saves as they are."""
+    return ("weight",) if x.requires_grad else ()
 
 
 class _Neighbourhood(FusedLayer):
@@ -28,27 +34,37 @@ class _Neighbourhood(FusedLayer):
         return graph, weights_of(self, edges, graph, None, x.dtype) if weighted else None
 
     def _two_linears(
-        self, graph: Graph, weight: Tensor | None, lin: pyg.Linear, x: Tensor, root: pyg.Linear, x_dst: Tensor | None
+        self,
+        graph: Graph,
+        weight: Tensor | None,
+        lin: pyg.Linear,
+        x: Tensor,
+        root: pyg.Linear,
+        x_dst: Tensor | None,
+        made_x: bool = False,
     ) -> Tensor:
         """`lin(aggregate of x) + root(x_dst)`, aggregating on the narrower side of `lin`."""
         plain_root = x_dst is not None and is_plain(root)
+        # PyG saves x for the root's gradient alone. Otherwise the caller may change it before the backward pass.
+        stays = made_x or (x is x_dst and plain_root and is_saved(x, root.weight))
+        private = _saved_by_messages(x)
         if commutes(lin, reducers_of(self.aggr_module), x, weight) and (left := lin.weight).shape[0] < x.shape[-1]:
-            # PyG saves x for the root's gradient alone. Otherwise the caller may change it before the backward pass.
-            unsaved = is_grad_enabled() and not (x is x_dst and plain_root and root.weight.requires_grad)
-            hidden = linear(snapshot(x) if unsaved and left.requires_grad else x, left)
+            if is_grad_enabled() and left.requires_grad:
+                read = cleared(x, edgeless(graph, "source"))
+                x = snapshot(x) if read is x and not stays else read
+            out = self._aggregated(graph, linear(x, left), weight, private=(*private, "x"))
             if x_dst is not None and plain_root and root.bias is None:
-                return linear(x_dst, root.weight, lin.bias, add_to=self._aggregated(graph, hidden, weight))
-            out = self._aggregated(graph, hidden, weight)
+                return linear(x_dst, root.weight, lin.bias, add_to=out)
             out = out if lin.bias is None else out + lin.bias
         else:
             plain_root = plain_root and is_plain(lin)  # a hook may hold on to the output, which must then stay intact
-            out = project(lin, self._aggregated(graph, x, weight))
+            out = project(lin, self._aggregated(graph, x, weight, private=(*private, "x") if stays else private))
         if x_dst is None:
             return out
         return project(root, x_dst, add_to=out) if plain_root else out + project(root, x_dst)
 
 
-class SAGEConv(_Neighbourhood, pyg.SAGEConv):
+class SAGEConv(_Neighbourhood, unlisted(pyg.SAGEConv)):  # type: ignore[misc]
     """`torch_geometric.nn.SAGEConv`, fused."""
 
     # propagate_type: (x: OptPairTensor)
@@ -64,14 +80,14 @@ class SAGEConv(_Neighbourhood, pyg.SAGEConv):
             return super().forward(x, edge_index, size)
 
         graph, weight = self._implicitly_weighted(edge_index, node_counts(edge_index, x_src, x_dst, size), x_src)
-        if self.project and hasattr(self, "lin"):
+        if projects := self.project and hasattr(self, "lin"):
             x_src = project(self.lin, x_src).relu()
         root = (self.lin_r, x_dst) if self.root_weight else (None, None)
-        out = self._two_linears(graph, weight, self.lin_l, x_src, *root)
+        out = self._two_linears(graph, weight, self.lin_l, x_src, *root, made_x=projects)
         return functional.normalize(out, dim=-1) if self.normalize else out
 
 
-class GraphConv(_Neighbourhood, pyg.GraphConv):
+class GraphConv(_Neighbourhood, unlisted(pyg.GraphConv)):  # type: ignore[misc]
     """`torch_geometric.nn.GraphConv`, fused."""
 
     # propagate_type: (x: OptPairTensor, edge_weight: OptTensor)
@@ -90,7 +106,7 @@ class GraphConv(_Neighbourhood, pyg.GraphConv):
         return self._two_linears(graph, weight, self.lin_rel, x_src, self.lin_root, x_dst)
 
 
-class GINConv(_Neighbourhood, pyg.GINConv):
+class GINConv(_Neighbourhood, unlisted(pyg.GINConv)):  # type: ignore[misc]
     """`torch_geometric.nn.GINConv`, fused."""
 
     # propagate_type: (x: OptPairTensor)
@@ -104,10 +120,13 @@ class GINConv(_Neighbourhood, pyg.GINConv):
             return super().forward(x, edge_index, size)
 
         graph, weight = self._implicitly_weighted(edge_index, node_counts(edge_index, x_src, x_dst, size), x_src)
-        reducers = reducers_of(self.aggr_module)
+        reducers, private = reducers_of(self.aggr_module), _saved_by_messages(x_src)
         alike = x_dst is not None and x_dst.dim() == x_src.dim() == 2 and x_dst.shape[1] == x_src.shape[1]
         if alike and x_dst.is_floating_point() and len(reducers) == 1 and (eps := self.eps).numel() == 1:
             tensors = {"x": x_src, "root": x_dst, "eps": eps.view(()), "weight": weight}
-            return through(self.nn, run(signature(layers.gin, reducers[0], weight is not None), graph, tensors)[0])
-        out = self._aggregated(graph, x_src, weight)
+            if eps.requires_grad:  # for which PyG saves the root's features
+                private = (*private, "root", "x") if x_src is x_dst else (*private, "root")
+            program = signature(layers.gin, reducers[0], weight is not None)
+            return through(self.nn, run(program, graph, tensors, private=private)[0])
+        out = self._aggregated(graph, x_src, weight, private=private)
         return through(self.nn, out if x_dst is None else out + (1 + self.eps) * x_dst)

@@ -6,6 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.node import map_aggregate
+
+from fusedgnn import compat
 
 _STAGES = {"propagate": ("message", "aggregate", "update"), "edge_updater": ("edge_update",)}
 _FACTS = ("shape", "size", "dim", "ndim", "numel", "dtype", "layout", "is_nested", "requires_grad")
@@ -29,9 +32,10 @@ class OpaqueEdges(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(func.__self__ if func.__name__ == "__get__" else func, "__name__", "") in _FACTS:
-            with torch._C.DisableTorchFunctionSubclass():
+            with compat.without_function_subclasses():
                 return func(*args, **kwargs or {})
-        leaves = torch.utils._pytree.tree_leaves((args, kwargs))
+        leaves: list[Any] = []
+        map_aggregate((args, kwargs), leaves.append)
         raise ValueError(next(leaf for leaf in leaves if isinstance(leaf, OpaqueEdges)).refusal)
 
     def __repr__(self) -> str:  # type: ignore[override]

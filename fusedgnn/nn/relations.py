@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._C import _functorch
 
 from fusedgnn import compat
 from fusedgnn.backends import memory
@@ -86,8 +85,8 @@ class _Products(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), counts, shape = ctx.saved_tensors, ctx.counts, ctx.shape
         needs_x, needs_weight = ctx.needs_input_grad[:2]
-        transformed = not compat.is_plain_eager() or _functorch.is_legacy_batchedtensor(grad)
-        if torch.is_grad_enabled() or transformed or grad._is_zerotensor():  # none of which can follow `out=`
+        transformed = not compat.is_plain_eager() or compat.is_legacy_batched(grad)
+        if torch.is_grad_enabled() or transformed or compat.is_zero_tensor(grad):  # none of which can follow `out=`
             of_x = _composed_products(grad, weight.mT, counts) if needs_x else None
             return of_x, _composed_outer_products(x, grad, counts, shape) if needs_weight else None, None
         of_x = _multiply(grad, weight.mT, counts) if needs_x else None
@@ -109,7 +108,7 @@ def _may_use_kernel(x: Tensor, other: Tensor, shape: torch.Size) -> bool:
     """The kernel checks nothing. Other back ends, and whatever counts torch's operations, must see the products."""
     alike = len(shape) == 3 and x.is_cpu and other.is_cpu and x.dtype is other.dtype
     plain = type(other) in (Tensor, torch.nn.Parameter) and type(x) is Tensor
-    return alike and plain and current_key(x.device) == "cpu" and not torch._C._len_torch_dispatch_stack()
+    return alike and plain and current_key(x.device) == "cpu" and not compat.dispatch_depth()
 
 
 def _multiply(x: Tensor, weight: Tensor, counts: list[int]) -> Tensor:

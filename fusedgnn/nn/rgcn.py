@@ -10,10 +10,9 @@ from fusedgnn.compat import is_plain_eager
 from fusedgnn.graph import Graph, internal
 from fusedgnn.nn import traced
 from fusedgnn.nn.edges import graph_of, is_matrix, node_counts
-from fusedgnn.nn.layer import FusedLayer
-from fusedgnn.nn.modules import reducers_of
+from fusedgnn.nn.layer import FusedLayer, unlisted
+from fusedgnn.nn.modules import is_saved, reducers_of
 from fusedgnn.nn.relations import Pairs, pairs_of, products
-from fusedgnn.ops import spmm
 from fusedgnn.ops.dense import linear
 from fusedgnn.ops.run import FLOATS, run_in_order, signature
 from fusedgnn.program import catalogue
@@ -46,7 +45,9 @@ class Relational(FusedLayer):
         weight, root, bias = self.weight, self.root, self.bias
         if self.num_bases is not None:
             weight = (self.comp @ weight.flatten(1)).view(self.num_relations, *weight.shape[1:])
-        hidden = spmm(found.from_sources, x_src, None, str(self._reducer()))
+        private = (0,) if x_src is x_dst and is_saved(x_dst, root) else ()
+        program = signature(catalogue.spmm, self._reducer(), False)
+        (hidden,) = run_in_order(program, found.from_sources, [x_src], private=private)
         if autocasts := torch.is_autocast_enabled(x_src.device.type):
             hidden, weight = _autocast(hidden), _autocast(weight)
         messages = products(hidden, weight, found.counts)
@@ -104,7 +105,7 @@ def _autocast(x: Tensor) -> Tensor:
     return x if x.dtype is torch.float64 else x.to(torch.get_autocast_dtype(x.device.type))
 
 
-class RGCNConv(Relational, pyg.RGCNConv):
+class RGCNConv(Relational, unlisted(pyg.RGCNConv)):  # type: ignore[misc]
     """`torch_geometric.nn.RGCNConv`, fused."""
 
     # propagate_type: (x: Tensor, edge_type_ptr: OptTensor)
@@ -121,7 +122,7 @@ class RGCNConv(Relational, pyg.RGCNConv):
         return torch.promote_types(torch.get_default_dtype(), messages.dtype)
 
 
-class FastRGCNConv(Relational, pyg.FastRGCNConv):
+class FastRGCNConv(Relational, unlisted(pyg.FastRGCNConv)):  # type: ignore[misc]
     """What `accelerate` makes of `torch_geometric.nn.FastRGCNConv`."""
 
     # propagate_type: (x: Tensor, edge_type: OptTensor)

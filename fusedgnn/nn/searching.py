@@ -10,7 +10,7 @@ from torch.nn import Module
 from torch_geometric.nn.models import schnet
 
 from fusedgnn.nn import traced
-from fusedgnn.nn.layer import change_class
+from fusedgnn.nn.layer import change_class, unlisted
 from fusedgnn.sampling import knn, radius_graph
 
 # PyG copies this module's public names into the code that it generates for a layer.
@@ -19,7 +19,7 @@ __all__ = ["DynamicEdgeConv", "attach", "detach"]
 _WAS_STOCK = "_fusedgnn_was_stock"
 
 
-class DynamicEdgeConv(pyg.DynamicEdgeConv):
+class DynamicEdgeConv(unlisted(pyg.DynamicEdgeConv)):  # type: ignore[misc]
     """PyG's `DynamicEdgeConv`, which cannot even be constructed without pyg-lib or torch-cluster."""
 
     def __init__(
@@ -46,7 +46,8 @@ class RadiusInteractionGraph(schnet.RadiusInteractionGraph):
         return edge_index, (pos[edge_index[0]] - pos[edge_index[1]]).norm(dim=-1)
 
 
-_OURS = {ours.__base__: ours for ours in (DynamicEdgeConv, RadiusInteractionGraph)}
+_OURS = {pyg.DynamicEdgeConv: DynamicEdgeConv, schnet.RadiusInteractionGraph: RadiusInteractionGraph}
+_STOCK = {ours: stock for stock, ours in _OURS.items()}
 
 
 def attach(module: Module) -> None:
@@ -59,7 +60,7 @@ def attach(module: Module) -> None:
 
 def detach(module: Module) -> None:
     if vars(module).pop(_WAS_STOCK, False):
-        _become(module, type(module).__bases__[0])
+        _become(module, _STOCK[type(module)])
 
 
 def _become(module: Module, cls: type) -> None:

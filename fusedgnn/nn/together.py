@@ -13,13 +13,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fusedgnn.compat import is_plain_eager
+from fusedgnn.compat import has_hooks, is_plain_eager
 from fusedgnn.graph import Graph, internal
 from fusedgnn.graph.structure import Structure
 from fusedgnn.nn.edges import pair
 from fusedgnn.nn.modules import is_plain, reducers_of
 from fusedgnn.nn.neighbourhood import GraphConv, SAGEConv
-from fusedgnn.ops import spmm
+from fusedgnn.ops.run import run, signature
+from fusedgnn.program import catalogue
 
 JOINABLE = (SAGEConv, GraphConv)
 FEWEST = 3  # layers that are worth joining
@@ -87,8 +88,7 @@ def _member(call: int, layer: Any, x: Any, edges: Any) -> _Member | None:
 
 
 def _is_observed(layer: Any) -> bool:
-    hooks = layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or layer._backward_pre_hooks
-    return bool(hooks) or "forward" in vars(layer)
+    return has_hooks(layer) or "forward" in vars(layer)
 
 
 def _is_small(x: Any) -> bool:
@@ -103,7 +103,8 @@ def _joined(members: list[_Member], first: Any) -> Tensor | None:
     graph = _joined_graph(members, sources) if len(reducers) == 1 else None
     if graph is None:
         return None
-    rows = spmm(graph, torch.cat(list(sources.values())), None, reducers[0]).view(targets.shape[0], -1)
+    program, x = signature(catalogue.spmm, reducers[0], False), torch.cat(list(sources.values()))
+    rows = run(program, graph, {"x": x}, private=("x",))[0].view(targets.shape[0], -1)
     weight = torch.cat([member.neighbours.weight for member in members], dim=1)
     biases = [bias for member in members if (bias := member.neighbours.bias) is not None]
     out = torch.nn.functional.linear(rows, weight, reduce(torch.add, biases) if biases else None)

@@ -8,8 +8,10 @@ from torch_geometric import nn as pyg
 from torch_geometric.typing import SparseTensor
 
 from fusedgnn.nn.attention import AttentionLayer
+from fusedgnn.nn.edgeless import cleared, edgeless
 from fusedgnn.nn.edges import Features, graph_of, is_matrix, node_counts, pair
-from fusedgnn.nn.modules import LINEAR_REDUCERS, is_plain, project, reducers_of
+from fusedgnn.nn.layer import unlisted
+from fusedgnn.nn.modules import LINEAR_REDUCERS, is_plain, is_saved, project, reducers_of
 from fusedgnn.ops.dense import linear
 from fusedgnn.ops.run import Scalar, run, signature
 from fusedgnn.program import layers
@@ -17,7 +19,7 @@ from fusedgnn.program import layers
 __all__ = ["TransformerConv"]
 
 
-class TransformerConv(AttentionLayer, pyg.TransformerConv):
+class TransformerConv(AttentionLayer, unlisted(pyg.TransformerConv)):  # type: ignore[misc]
     """`torch_geometric.nn.TransformerConv`, fused."""
 
     # propagate_type: (query: Tensor, key: Tensor, value: Tensor, edge_attr: OptTensor)
@@ -43,24 +45,32 @@ class TransformerConv(AttentionLayer, pyg.TransformerConv):
         features = self._edge_features(edge_index, graph, edge_attr)
         if features is None and self.lin_edge is not None:
             raise ValueError("edge_attr is missing, but the layer has an edge_dim")
+        private = [*self._private(query=self.lin_query, key=self.lin_key, value=self.lin_value), "edge_query"]
         query = self._in_heads(self.lin_query, x_dst)
         tensors: dict[str, Any] = {"query": query, "scale": Scalar(self.out_channels**-0.5), "edge_attr": features}
         tensors["key"], tensors["value"] = self._in_heads(self.lin_key, x_src), self._in_heads(self.lin_value, x_src)
         reducers, edges, dtype = reducers_of(self.aggr_module), "", query.dtype
         if features is not None and reducers in LINEAR_REDUCERS:
             edges, blocks = "raw", torch.block_diag(*self._edge_projection(features).unbind())
-            tensors["edge_query"] = linear(query.flatten(1), blocks.T).unflatten(1, (self.heads, features.shape[1]))
+            unread = edgeless(graph, "target") if blocks.requires_grad else None
+            read = cleared((query if "query" in private else query.clone()).flatten(1), unread)
+            tensors["edge_query"] = linear(read, blocks.T).unflatten(1, (self.heads, features.shape[1]))
         elif features is not None:
             edges, tensors["projection"] = "projected", self._edge_projection(features).movedim(-1, 0)
+        if features is not None and is_saved(features, self.lin_edge.weight):
+            private.append("edge_attr")
 
-        tensors.update(random := self._dropout_operands(graph))
-        program: tuple[Any, ...] = (layers.transformer, edges, reducers, len(random) > 0)
+        dropout, random = self._dropout(edge_index, graph, dtype)
+        tensors.update(random)
+        program: tuple[Any, ...] = (layers.transformer, edges, reducers, dropout)
         if isinstance(return_attention_weights, bool):  # in two programs, so that the output depends on the weights
-            (tensors["weights"],) = run(signature(layers.weights_alone, *program), graph, tensors, dtype)
+            (tensors["weights"],) = run(signature(layers.weights_alone, *program), graph, tensors, dtype, private)
             program = (layers.given_weights, *program)
-        outputs = list(run(signature(*program), graph, tensors, dtype))
+        outputs = list(run(signature(*program), graph, tensors, dtype, private))
         if edges == "raw":
             outputs[0] = linear(outputs[1].flatten(1), blocks, add_to=outputs[0])
+            if unread is not None:  # those rows are zero already, but their gradients need not be finite
+                outputs[0] = outputs[0].masked_fill(unread[:, None, None], 0)
         out = self._with_root(self._merged(outputs[: len(reducers)]), x_dst, is_ours=len(reducers) == 1)
         return (out, self._with_weights(edge_index, tensors["weights"])) if "weights" in tensors else out
 

@@ -1,5 +1,6 @@
 """Find where `HeteroConv` and `to_hetero` add up the edge types of a layer, and run those types together."""
 
+import copy
 from collections.abc import Callable
 from functools import wraps
 from typing import Any
@@ -9,7 +10,7 @@ import torch_geometric.nn as pyg
 from torch import fx
 from torch.nn import Module
 
-from fusedgnn.compat import is_plain_eager
+from fusedgnn.compat import is_jit_tracing, is_plain_eager
 from fusedgnn.nn.together import FEWEST, JOINABLE, summed
 
 _STOCK_FORWARD = "_fusedgnn_stock_forward"
@@ -52,7 +53,7 @@ def detach(module: Module) -> None:
 
 
 def _runs_as_written() -> bool:
-    return is_plain_eager() and not torch._C._is_tracing()
+    return is_plain_eager() and not is_jit_tracing()
 
 
 def _either(stock: Callable[..., Any], joined: Callable[..., Any]) -> Callable[..., Any]:
@@ -66,9 +67,7 @@ def _either(stock: Callable[..., Any], joined: Callable[..., Any]) -> Callable[.
 
 def _rewritten(module: fx.GraphModule) -> fx.Graph | None:
     """A copy of the graph with one call for each sum of layers; None if there is no such sum."""
-    graph = fx.Graph()
-    graph.output(graph.graph_copy(module.graph, {}))
-    graph.set_codegen(module.graph._codegen)
+    graph = copy.deepcopy(module.graph)
     # Sums of layers' outputs that nothing else reads, with their parts. Layers may be put off only past other layers.
     sums: dict[fx.Node, list[fx.Node]] = {}
     found: list[list[fx.Node]] = []

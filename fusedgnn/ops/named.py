@@ -1,21 +1,14 @@
 """The operations that have a name and a prebuilt kernel."""
 
 import math
+from collections.abc import Collection
 from typing import Any
 
 import torch
 
 from fusedgnn.graph import Graph
-from fusedgnn.ops.run import (
-    Scalar,
-    check_choice,
-    check_graph,
-    check_tensor,
-    dropout_operands,
-    run,
-    run_in_order,
-    signature,
-)
+from fusedgnn.ops.dropout import check_rate, mask
+from fusedgnn.ops.run import Scalar, check_choice, check_graph, check_tensor, run, run_in_order, signature
 from fusedgnn.program import catalogue
 from fusedgnn.program.functions import REDUCERS
 
@@ -54,11 +47,13 @@ def edge_weight(graph: Graph, weight: torch.Tensor | None, dtype: torch.dtype) -
     return weight[:, 0] if weight.dim() == 2 and weight.shape[1] == 1 else weight
 
 
-def run_batched(program: Any, graph: Graph, x: torch.Tensor, others: dict[str, Any]) -> torch.Tensor:
+def run_batched(
+    program: Any, graph: Graph, x: torch.Tensor, others: dict[str, Any], private: Collection[str] = ()
+) -> torch.Tensor:
     """Run a program that treats the columns of `x` alike. A batch goes side by side, so the edges are read once."""
     if x.dim() == 2:
-        return run(program, graph, {"x": x, **others})[0]
-    (out,) = run(program, graph, {"x": x.movedim(-2, 0).flatten(1), **others})
+        return run(program, graph, {"x": x, **others}, private=private)[0]
+    (out,) = run(program, graph, {"x": x.movedim(-2, 0).flatten(1), **others}, private=private)
     return out.view(graph.num_targets, *x.shape[:-2], x.shape[-1]).movedim(0, -2).contiguous()
 
 
@@ -109,6 +104,7 @@ def attention(
         key: [sources, heads, width].
         value: [sources, heads, any width].
         dropout: The probability of dropping each edge's weight in each head. Pass 0 when evaluating.
+            The mask is the one that torch's dropout draws for a tensor of [edges, heads].
         scale: Of the scores; the default is 1 / sqrt(width).
     """
     check_graph(graph)
@@ -122,5 +118,8 @@ def attention(
     if query.dim() == 2:
         return attention(graph, query[:, None], key[:, None], value[:, None], dropout, scale=scale)[:, 0]
     tensors["scale"] = Scalar(max(query.shape[2], 1) ** -0.5 if scale is None else scale)
-    random = dropout_operands(dropout, graph.device)
-    return run(signature(catalogue.attention, len(random) > 0), graph, {**tensors, **random})[0]
+    check_rate(dropout)
+    if dropout > 0:
+        dtype = torch.promote_types(query.dtype, key.dtype)
+        tensors["mask"] = mask(dropout, (graph.num_edges, query.shape[1]), dtype, graph.device)
+    return run(signature(catalogue.attention, "mask" if dropout > 0 else ""), graph, tensors, private=("mask",))[0]

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fusedgnn import compat
 from fusedgnn.backends.protocol import accumulation_dtype
 from fusedgnn.backends.selection import by_key, current_key
 from fusedgnn.capture.watcher import current
@@ -46,10 +47,21 @@ def signature(build: Callable[..., Program], *options: Any) -> Signature:
 
 
 def run(
-    program: Signature, graph: Graph, tensors: Mapping[str, Any], dtype: torch.dtype | None = None
+    program: Signature,
+    graph: Graph,
+    tensors: Mapping[str, Any],
+    dtype: torch.dtype | None = None,
+    private: Collection[str] = (),
 ) -> Sequence[torch.Tensor]:
-    """The outputs, in `dtype` or else the operands' common type. `tensors` has one per operand, and may have more."""
-    return run_in_order(program, graph, [tensors[operand[0]] for operand in program[2]], dtype)
+    """The outputs, in `dtype` or else the operands' common type.
+
+    Args:
+        tensors: One for each operand, by name. There may be more.
+        private: The names of the operands that the backward pass may keep without a copy.
+    """
+    names = [operand[0] for operand in program[2]]
+    positions = [i for i, name in enumerate(names) if name in private] if private else ()
+    return run_in_order(program, graph, [tensors[name] for name in names], dtype, None, positions)
 
 
 def run_in_order(
@@ -118,7 +130,7 @@ def _new_operator(program: Signature, graph: Graph, operands: list[Any], *option
 
 @lru_cache(maxsize=256)
 def _constant(number: str, dtype: torch.dtype) -> torch.Tensor:
-    with plain_tensors(), torch.utils._python_dispatch._disable_current_modes():
+    with plain_tensors(), compat.without_dispatch_modes():
         return torch.tensor(float(number), dtype=dtype, device=HOST)
 
 
@@ -178,10 +190,3 @@ def check_tensor(name: str, tensor: torch.Tensor, graph: Graph, integer: bool = 
 def check_choice(name: str, value: object, choices: Sequence[str]) -> None:
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
-
-
-def dropout_operands(rate: float, device: torch.device) -> dict[str, Any]:
-    """The seed comes from torch's generator, so it follows `manual_seed` and replays under checkpointing."""
-    if not 0 <= rate <= 1:
-        raise ValueError(f"dropout must be between 0 and 1, not {rate}")
-    return {"seed": torch.randint(1 << 62, (), device=device), "rate": Scalar(rate)} if rate > 0 else {}

@@ -14,6 +14,7 @@ VALUE_WIDTH = Axis(3, wide=True)
 PARAM, SOURCE, TARGET, EDGE = Domain.PARAM, Domain.SOURCE, Domain.TARGET, Domain.EDGE
 
 SDDMM_OPS = ("dot", "add", "sub", "mul")
+DROPOUTS = ("", "mask", "seed")  # none, by an operand that torch has drawn, or drawn in the kernel
 
 
 def program(name: str, *outputs: Expr) -> Program:
@@ -50,11 +51,13 @@ def edge_softmax() -> Program:
     return program("edge_softmax", fn.softmax(operand("scores", EDGE, HEAD)))
 
 
-def _dropped(weights: Expr, dropout: bool) -> Expr:
+def _dropped(weights: Expr, dropout: str) -> Expr:
+    if dropout == "mask":
+        return weights * operand("mask", EDGE, HEAD)
     return fn.dropout(weights, integer("seed", PARAM), operand("rate", PARAM)) if dropout else weights
 
 
-def attention(dropout: bool) -> Program:
+def attention(dropout: str) -> Program:
     query, key = operand("query", TARGET, HEAD, WIDTH), operand("key", SOURCE, HEAD, WIDTH)
     weights = fn.softmax(fold("sum", query * key, [WIDTH]) * operand("scale", PARAM))
     return program(
@@ -83,5 +86,5 @@ def common_uses() -> Iterator[tuple[Program, list[set[str]]]]:
     for weighted in (False, True):
         yield fusedmm(("mul", "sum", "sigmoid", "mul"), "sum", weighted), [{"x", "y"}]
     yield edge_softmax(), [{"scores"}]
-    for dropout in (False, True):
+    for dropout in DROPOUTS:
         yield attention(dropout), [{"query", "key", "value"}]

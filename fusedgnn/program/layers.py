@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 
 from fusedgnn.program import functions as fn
 from fusedgnn.program.catalogue import (
+    DROPOUTS,
     EDGE,
     FEATURE,
     HEAD,
@@ -54,7 +55,7 @@ def _dot(value: Expr, parameter: str) -> Expr:
 
 
 def _additive_attention(
-    name: str, score: Expr, reducers: Reducers, dropout: bool, biased: bool, with_weights: bool
+    name: str, score: Expr, reducers: Reducers, dropout: str, biased: bool, with_weights: bool
 ) -> Program:
     weights = _dropped(fn.softmax(score), dropout)
     outputs = [fn.aggregate(reducer, weights * operand("x_src", SOURCE, HEAD, WIDTH)) for reducer in reducers]
@@ -64,7 +65,7 @@ def _additive_attention(
 
 
 def gat(
-    targets: bool, edges: bool, reducers: Reducers, dropout: bool, biased: bool, with_weights: bool = False
+    targets: bool, edges: bool, reducers: Reducers, dropout: str, biased: bool, with_weights: bool = False
 ) -> Program:
     """`targets` and `edges` tell whether those add to the score. An edge's share comes ready, one per head."""
     score = _dot(operand("x_src", SOURCE, HEAD, WIDTH), "att_src")
@@ -76,7 +77,7 @@ def gat(
     return _additive_attention("gat", score, reducers, dropout, biased, with_weights)
 
 
-def gatv2(edges: bool, reducers: Reducers, dropout: bool, biased: bool, with_weights: bool = False) -> Program:
+def gatv2(edges: bool, reducers: Reducers, dropout: str, biased: bool, with_weights: bool = False) -> Program:
     hidden = operand("x_dst", TARGET, HEAD, WIDTH) + operand("x_src", SOURCE, HEAD, WIDTH)
     if edges:
         hidden = hidden + _projected_edges()
@@ -84,7 +85,7 @@ def gatv2(edges: bool, reducers: Reducers, dropout: bool, biased: bool, with_wei
     return _additive_attention("gatv2", score, reducers, dropout, biased, with_weights)
 
 
-def transformer(edges: str, reducers: Reducers, dropout: bool, with_weights: bool = False) -> Program:
+def transformer(edges: str, reducers: Reducers, dropout: str, with_weights: bool = False) -> Program:
     """`edges` is "" for no edge features, "projected" to project each edge's, or "raw" to leave that to the caller.
 
     With "raw", the query comes projected back onto the edge features, and a second output aggregates them.
@@ -119,6 +120,6 @@ def common_uses() -> Iterator[tuple[Program, list[set[str]]]]:
     total = ("sum",)
     yield aggregation(total, True, False, True), [{"x", "bias"}]  # GCNConv with cached weights
     yield gin("sum", False), [{"x", "root"}, {"x", "root", "eps"}, {"eps"}]
-    for dropout in (False, True):
+    for dropout in DROPOUTS:
         yield gat(True, False, total, dropout, True, False), [{"x_src", "x_dst", "att_src", "att_dst", "bias"}]
         yield gatv2(False, total, dropout, True, False), [{"x_src", "x_dst", "att", "bias"}]

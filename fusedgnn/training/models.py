@@ -15,7 +15,10 @@ from torch_geometric.utils import scatter
 
 import fusedgnn
 from fusedgnn.capture.chains import FEWEST_VALUES
+from fusedgnn.capture.options import OPTIONS, Options
 from fusedgnn.capture.watcher import current
+from fusedgnn.ops.run import run, signature
+from fusedgnn.program import catalogue
 from fusedgnn.training.features import edge_data_of, is_mostly_zero
 from fusedgnn.training.settings import Settings
 
@@ -90,7 +93,9 @@ def _convolution(layers: ModuleType, settings: Settings, inputs: int, outputs: i
         return layer(_perceptron(inputs, settings.hidden, outputs), **options)
     if settings.heads:
         heads = settings.heads if outputs == settings.hidden else 1  # class scores come from one head
-        return layer(inputs, outputs // heads, heads=heads, dropout=settings.attention_dropout, edge_dim=edge_dim)
+        conv = layer(inputs, outputs // heads, heads=heads, dropout=settings.attention_dropout, edge_dim=edge_dim)
+        vars(conv)[OPTIONS] = Options(exact_dropout=settings.exact_dropout)
+        return conv
     return layer(inputs, outputs, **options)
 
 
@@ -180,11 +185,14 @@ class LightGCN(nn.Module):
         """`graph` has each edge in both directions."""
         edges = fusedgnn.Graph.from_edge_index(graph.edge_index, graph.num_nodes) if self.stock is None else None
         x = total = self.embedding
+        weight = graph.edge_weight
         for _ in range(self.rounds):
-            if self.stock is None:
-                x = fusedgnn.spmm(edges, x, graph.edge_weight)
+            if edges is not None:
+                (x,) = run(
+                    signature(catalogue.spmm, "sum", True), edges, {"x": x, "weight": weight}, private=("weight",)
+                )
             else:
-                x = self.stock(x, graph.edge_index, graph.edge_weight)
+                x = self.stock(x, graph.edge_index, weight)
             total = total + x
         return total / (self.rounds + 1)
 

@@ -35,7 +35,6 @@ def test_a_freed_buffer_is_used_again_until_the_pool_is_emptied():
         lambda x: x.numpy(),
         lambda x: x.untyped_storage(),
         memory.snapshot,
-        lambda x: memory.snapshot(memory.snapshot(x)),
         lambda x: torch._lazy_clone(x),
         lambda x: torch.from_dlpack(x),
         lambda x: x.share_memory_(),

@@ -4,12 +4,13 @@ import pytest
 import torch
 
 import fusedgnn as fg
-from fusedgnn.backends import memory, selection
+from fusedgnn.backends import selection
 from fusedgnn.backends.cpu import CpuBackend
 from fusedgnn.backends.cpu.launch import Launch
 from fusedgnn.backends.reference import interpret
 from fusedgnn.native import runtime
 from fusedgnn.ops import run
+from fusedgnn.program import catalogue
 
 pytestmark = pytest.mark.needs_c
 
@@ -103,12 +104,14 @@ def test_a_refilled_input_keeps_its_gradient(rows, write):
     assert not x.any()
 
 
-def test_a_large_input_is_not_copied_unless_it_is_written():
+@pytest.mark.parametrize("private", [(), ("x",)])
+def test_an_operand_is_kept_as_a_copy_unless_it_is_private(private):
     x, graph = torch.randn(5000, 64), fg.Graph.from_edge_index(torch.randint(5000, (2, 300)), 5000)
-    address = x.data_ptr()
-    out = fg.spmm(graph, x, torch.ones(300, requires_grad=True))
-    assert address in [memory.address(saved) for saved in out.grad_fn.saved_tensors if saved is not None]
-    assert memory.address(x) == address
+    tensors = {"x": x, "weight": torch.ones(300, requires_grad=True)}
+    (out,) = run.run(run.signature(catalogue.spmm, "sum", True), graph, tensors, private=private)
+    (saved,) = [each for each in out.grad_fn.saved_tensors if each is not None]
+    assert torch.equal(saved, x)
+    assert (saved.data_ptr() == x.data_ptr()) == bool(private)
 
 
 def test_the_dump_has_each_form(tmp_path, monkeypatch):

@@ -24,7 +24,7 @@ PROGRAMS = {
     "gcn": (lambda: catalogue.spmm("sum", True, True, True), {2: 48}),
     "sum": (lambda: catalogue.spmm("sum", False), {2: 80}),
     "max": (lambda: catalogue.spmm("max", True), {2: 47}),
-    "attention": (lambda: catalogue.attention(False), {1: 3, 2: 10, 3: 16}),
+    "attention": (lambda: catalogue.attention(""), {1: 3, 2: 10, 3: 16}),
     "table": (with_table, {2: 21}),
 }
 SCHEDULES = [

@@ -91,7 +91,7 @@ class Executables:
 # Each case, its tolerance, and whether its extents are compiled in.
 CASES = {
     "max": (lambda: catalogue_case(catalogue.spmm("max", True), torch.bfloat16, {2: 35}), 3e-2, True),
-    "attention": (lambda: catalogue_case(catalogue.attention(False), torch.float32, {1: 3, 2: 5, 3: 19}), 1e-4, False),
+    "attention": (lambda: catalogue_case(catalogue.attention(""), torch.float32, {1: 3, 2: 5, 3: 19}), 1e-4, False),
     "random": (lambda: Case.random(RANDOM_SEED, hubs=True), 1e-8, False),
 }
 RANDOM_SEED = 7

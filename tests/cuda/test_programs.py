@@ -53,8 +53,8 @@ def test_random_program(seed, kernels, monkeypatch):
     ("program", "extents"),
     [
         (catalogue.spmm("max", weighted=True), {2: 300}),
-        (catalogue.attention(dropout=True), {1: 2, 2: 600, 3: 20}),
-        (layers.gatv2(True, ("max",), False, True, True), {0: 5, 1: 2, 2: 40}),
+        (catalogue.attention(dropout="seed"), {1: 2, 2: 600, 3: 20}),
+        (layers.gatv2(True, ("max",), "", True, True), {0: 5, 1: 2, 2: 40}),
     ],
     ids=["panels", "a long dot product", "a matrix per edge"],
 )

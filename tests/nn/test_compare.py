@@ -63,7 +63,7 @@ def test_it_finds_a_difference():
 
 
 def test_masks_of_a_kernel_are_no_difference():
-    found = fg.compare(Model(dropout=0.5), graph())
+    found = fg.compare(fg.accelerate(Model(dropout=0.5), exact_dropout=False), graph())
     assert found.in_eval_mode
     assert found.output_difference < 1e-4
 

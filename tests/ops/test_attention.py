@@ -46,12 +46,11 @@ def gains(edges, heads, rate, seed):
 
 
 @pytest.mark.parametrize("rate", [0.1, 0.6])
-def test_dropout_has_its_rate_and_is_independent_across_heads_and_edges(rate):
-    gain = gains(20_000, 4, rate, seed=0)
-    torch.testing.assert_close(gain.unique(), torch.tensor([0, 1 / (1 - rate)]))
-    dropped = (gain == 0).float()
-    assert (dropped.mean(0) - rate).abs().max() < 0.015
-    assert (torch.corrcoef(torch.cat([dropped[1:], dropped[:-1]], 1).T) - torch.eye(8)).abs().max() < 0.03
+def test_dropout_draws_torchs_mask(rate):
+    gain, state = gains(2000, 4, rate, seed=0), torch.get_rng_state()
+    torch.manual_seed(0)
+    torch.testing.assert_close(gain, torch.nn.functional.dropout(torch.ones(2000, 4), rate))
+    assert torch.equal(torch.get_rng_state(), state)
 
 
 def test_dropout_follows_the_seed():
@@ -70,12 +69,6 @@ def test_no_dropout_draws_no_random_number():
 def test_dropping_everything_gives_zeros():
     graph = random_graph()
     assert not any(t.any() for t in derivatives(lambda *x: fg.attention(graph, *x, dropout=1), features(graph)))
-
-
-def test_the_reference_draws_the_same_mask():
-    with fg.backend("reference"):
-        expected = gains(500, 19, 0.3, seed=3)
-    assert torch.equal(gains(500, 19, 0.3, seed=3) == 0, expected == 0)
 
 
 @pytest.mark.parametrize("kind", ["square", "hubs"])

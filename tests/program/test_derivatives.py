@@ -94,7 +94,7 @@ def test_a_product_with_zeros_has_torch_s_gradient():
 
 
 def test_third_derivative():
-    case = Case(catalogue.attention(False), random_graph(1), 1)
+    case = Case(catalogue.attention(""), random_graph(1), 1)
     with fg.backend("reference"):
         expected = case.derivatives(3)
     with using(PassByPass()):

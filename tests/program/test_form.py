@@ -40,7 +40,7 @@ def test_text_holds_the_whole_program(seed):
 
 
 def test_attention_walks_the_graph_once_forward_and_twice_backward():
-    program = catalogue.attention(False)
+    program = catalogue.attention("")
     wanted = tuple(value.attr != "scale" for value in program.operands)
     forward = derive.saving(program, wanted)
     backward, _ = derive.gradient(forward, wanted, (True,) + (False,) * forward.saved)

@@ -10,10 +10,10 @@ SUM = ("sum",)
     ("program", "count"),
     [
         (layers.aggregation(("mean", "max"), True, True, True), 1),
-        (layers.gat(True, True, SUM, False, True, False), 1),
-        (layers.gatv2(True, ("mean",), False, True, False), 1),
-        (layers.transformer("raw", SUM, False, False), 1),
-        (layers.gat(True, False, ("max",), False, True, False), 2),
+        (layers.gat(True, True, SUM, "", True, False), 1),
+        (layers.gatv2(True, ("mean",), "", True, False), 1),
+        (layers.transformer("raw", SUM, "", False), 1),
+        (layers.gat(True, False, ("max",), "", True, False), 2),
     ],
 )
 def test_sweeps_are_few(program, count):
@@ -21,13 +21,13 @@ def test_sweeps_are_few(program, count):
 
 
 def test_work_on_one_end_is_left_out_of_a_sweep():
-    ((sweep,), _) = tiling.tiled(layers.gat(True, False, SUM, False, True, False))
+    ((sweep,), _) = tiling.tiled(layers.gat(True, False, SUM, "", True, False))
     assert {value.domain for value in sweep.part.inputs if value.op == "fold"} == {Domain.SOURCE, Domain.TARGET}
     assert not any(value.op == "fold" for value in sweep.part.program.nodes)
 
 
 @pytest.mark.parametrize(
-    "program", [catalogue.edge_softmax(), catalogue.attention(dropout=True), layers.loop_features("sum", True)]
+    "program", [catalogue.edge_softmax(), catalogue.attention(dropout="seed"), layers.loop_features("sum", True)]
 )
 def test_what_cannot_be_cut_up(program):
     assert tiling.obstacle(program)

@@ -65,7 +65,7 @@ def test_equations_one_to_five():
 
 
 def test_attention_gathers_keys_then_values_and_keeps_its_scores():
-    (work,) = program_work(catalogue.attention(False), (2, 8, 5))
+    (work,) = program_work(catalogue.attention(""), (2, 8, 5))
     assert [bytes_of(sweep.gathers) for sweep in work.sweeps] == [2 * 8 * 4, 0, 2 * 5 * 4]
     assert [bytes_of(sweep.reduced) for sweep in work.sweeps] == [2 * 4, 2 * 4, 2 * 5 * 4]
     assert [bytes_of(sweep.kept_writes) for sweep in work.sweeps] == [8, 8, 0]
