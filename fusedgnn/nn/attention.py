@@ -40,6 +40,10 @@ class AttentionLayer(FusedLayer):
             return given
         check_tensor("edge_attr", given, graph)
         features = given[:, None] if given.dim() == 1 else given
+        if features.dim() > 2:  # PyG's view of their projection does the same
+            features = features.flatten(0, -2)
+        if features.dim() == 2 and features.shape[0] == 1 and not getattr(self, "add_self_loops", False):
+            features = features.expand(graph.num_edges, -1)
         if features.dim() != 2 or features.shape[0] != graph.num_edges:
             raise ValueError(f"edge_attr must have shape [{graph.num_edges}, edge_dim], not {list(given.shape)}")
         return features

@@ -9,10 +9,14 @@ from torch_geometric import EdgeIndex
 from torch_geometric.typing import SparseTensor
 
 from fusedgnn.graph import Graph, internal
+from fusedgnn.ops.dropout import listed_ids
 from fusedgnn.ops.named import edge_weight
 
 Size = Sequence[int | None] | None
 Features = Tensor | tuple[Tensor, Tensor | None]
+
+_NARROW_IDS = (torch.uint8, torch.int8, torch.int16)
+_SMALLEST_NORMAL = 1 << 23  # the bits of that float32
 
 
 def is_matrix(edges: Any) -> bool:
@@ -47,6 +51,8 @@ def graph_of(edges: Any, counts: tuple[int, int], flow: str, additive: bool = Fa
     """The edges in the direction of `flow`. `additive` says that a matrix's repeated entries need not be merged."""
     if is_matrix(edges):
         return _graph_of_matrix(edges, additive)
+    if type(edges) is Tensor and edges.dtype in _NARROW_IDS:  # PyG widens them where it adds self-loops
+        edges = edges.int()
     graph = edges if isinstance(edges, Graph) else None
     if flow == "source_to_target":
         return Graph.from_edge_index(edges, size=counts) if graph is None else graph
@@ -66,6 +72,15 @@ def _graph_of_matrix(matrix: Any, additive: bool) -> Graph:
     return graph
 
 
+def ranks_of(graph: Graph) -> Tensor:
+    """Floats that rise in the order of a matrix's entries. They count in their bits, so all are distinct."""
+    ranks = torch.arange(graph.num_edges, dtype=torch.int32, device=graph.device) + _SMALLEST_NORMAL
+    if internal.has_loops(graph):
+        ids = listed_ids(internal.index(graph), graph.num_targets, by_rows=True).to(graph.device)
+        ranks = ranks.index_copy(0, ids, ranks[: len(ids)])
+    return ranks.view(torch.float32)
+
+
 def weights_of(layer: Any, edges: Any, graph: Graph, given: Tensor | None, dtype: torch.dtype) -> Tensor | None:
     """One weight per edge, or None. Where PyG multiplies by a matrix, it ignores a separate `edge_weight`."""
     if is_matrix(edges) and (layer.fuse or given is None):
@@ -74,5 +89,9 @@ def weights_of(layer: Any, edges: Any, graph: Graph, given: Tensor | None, dtype
         given = given.to(dtype)
     weight = edge_weight(graph, given, dtype)
     if weight is not None and (weight.dim() != 1 or weight.shape[0] != graph.num_edges):
+        if weight.numel() in (1, graph.num_edges) and not getattr(
+            layer, "normalize", False
+        ):  # PyG's messages broadcast it
+            return weight.reshape(-1).expand(graph.num_edges)
         raise ValueError(f"edge_weight must have shape [{graph.num_edges}], one per edge, not {list(weight.shape)}")
     return weight

@@ -67,7 +67,7 @@ class GCNConv(FusedLayer, unlisted(pyg.GCNConv)):  # type: ignore[misc]
         dtype = hidden.dtype
         for other in (x if normalises and weight is None else weight, bias):  # PyG's own weights have the type of x
             dtype = dtype if other is None else torch.promote_types(dtype, other.dtype)
-        return self._aggregated(graph, hidden, weight, scale, bias, dtype, private)
+        return self._aggregated(graph, hidden, weight, scale, bias, dtype, private, is_matrix(edge_index))
 
     def _reads_every_row(self, graph: Graph) -> bool:
         """Whether the gradient of `lin` takes in the same nodes before the aggregation as after it."""

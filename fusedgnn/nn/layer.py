@@ -13,7 +13,7 @@ from fusedgnn.backends.log import Place
 from fusedgnn.capture.lazy import Lazy
 from fusedgnn.capture.watcher import current
 from fusedgnn.graph import Graph
-from fusedgnn.nn.edges import Size, is_matrix, node_counts
+from fusedgnn.nn.edges import Size, is_matrix, node_counts, ranks_of
 from fusedgnn.nn.modules import reducers_of, unpatched
 from fusedgnn.ops.named import run_batched
 from fusedgnn.ops.notes import note
@@ -183,6 +183,13 @@ class FusedLayer(_Mixin):
             weight = edges.weight.to(dtype)
         return edges.edge_index, (edges.num_sources, edges.num_targets), weight
 
+    def _breaks_ties(self, matrix: bool, x: Tensor, weight: Tensor | None) -> bool:
+        """Whether PyG's sparse product would give the gradient of a tied max or min to the first edge alone."""
+        if not (matrix and self.fuse and torch.is_grad_enabled()):
+            return False
+        is_extreme = reducers_of(self.aggr_module) in (("max",), ("min",))
+        return is_extreme and (x.requires_grad or (weight is not None and weight.requires_grad))
+
     def _combined(self, outputs: Sequence[Tensor]) -> Tensor:
         return outputs[0] if len(outputs) == 1 else self.aggr_module.combine(list(outputs))
 
@@ -195,16 +202,25 @@ class FusedLayer(_Mixin):
         bias: Tensor | None = None,
         dtype: torch.dtype | None = None,
         private: Collection[str] = (),
+        matrix: bool = False,
     ) -> Tensor:
         """Each target's aggregate of `x`, weighted per edge and scaled at both ends, plus the bias.
 
-        `private` is as in `run`, and may name "x" and "weight".
+        Args:
+            private: As in `run`. It may name "x" and "weight".
+            matrix: Whether the graph was given as a sparse matrix.
         """
-        private = (*private, "source_scale", "target_scale")
+        private = (*private, "source_scale", "target_scale", "rank")
         reducers, options = reducers_of(self.aggr_module), (weight is not None, scale is not None)
         tensors = {"weight": weight, "source_scale": scale, "target_scale": scale}
         fuses_bias = bias is not None and x.dim() == 2 and len(reducers) == 1
-        if x.dim() == 2:
+        if self._breaks_ties(matrix, x, weight):
+            tensors["rank"], fuses_bias = ranks_of(graph), False
+            dtype = dtype or (x.dtype if weight is None else torch.promote_types(x.dtype, weight.dtype))
+            out = run_batched(signature(layers.first_extreme, reducers[0], *options), graph, x, tensors, private).to(
+                dtype
+            )
+        elif x.dim() == 2:
             program = signature(layers.aggregation, reducers, *options, fuses_bias)
             out = self._combined(run(program, graph, {"x": x, "bias": bias, **tensors}, dtype, private))
         else:

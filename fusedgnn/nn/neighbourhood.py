@@ -41,6 +41,7 @@ class _Neighbourhood(FusedLayer):
         x: Tensor,
         root: pyg.Linear,
         x_dst: Tensor | None,
+        matrix: bool,
         made_x: bool = False,
     ) -> Tensor:
         """`lin(aggregate of x) + root(x_dst)`, aggregating on the narrower side of `lin`."""
@@ -58,7 +59,8 @@ class _Neighbourhood(FusedLayer):
             out = out if lin.bias is None else out + lin.bias
         else:
             plain_root = plain_root and is_plain(lin)  # a hook may hold on to the output, which must then stay intact
-            out = project(lin, self._aggregated(graph, x, weight, private=(*private, "x") if stays else private))
+            private = (*private, "x") if stays else private
+            out = project(lin, self._aggregated(graph, x, weight, private=private, matrix=matrix))
         if x_dst is None:
             return out
         return project(root, x_dst, add_to=out) if plain_root else out + project(root, x_dst)
@@ -83,7 +85,7 @@ class SAGEConv(_Neighbourhood, unlisted(pyg.SAGEConv)):  # type: ignore[misc]
         if projects := self.project and hasattr(self, "lin"):
             x_src = project(self.lin, x_src).relu()
         root = (self.lin_r, x_dst) if self.root_weight else (None, None)
-        out = self._two_linears(graph, weight, self.lin_l, x_src, *root, made_x=projects)
+        out = self._two_linears(graph, weight, self.lin_l, x_src, *root, is_matrix(edge_index), projects)
         return functional.normalize(out, dim=-1) if self.normalize else out
 
 
@@ -103,7 +105,7 @@ class GraphConv(_Neighbourhood, unlisted(pyg.GraphConv)):  # type: ignore[misc]
         additive = self.fuse and reducers_of(self.aggr_module) == ("sum",)
         graph = graph_of(edge_index, node_counts(edge_index, x_src, x_dst, size), self.flow, additive)
         weight = weights_of(self, edge_index, graph, edge_weight, x_src.dtype)
-        return self._two_linears(graph, weight, self.lin_rel, x_src, self.lin_root, x_dst)
+        return self._two_linears(graph, weight, self.lin_rel, x_src, self.lin_root, x_dst, is_matrix(edge_index))
 
 
 class GINConv(_Neighbourhood, unlisted(pyg.GINConv)):  # type: ignore[misc]
@@ -122,11 +124,12 @@ class GINConv(_Neighbourhood, unlisted(pyg.GINConv)):  # type: ignore[misc]
         graph, weight = self._implicitly_weighted(edge_index, node_counts(edge_index, x_src, x_dst, size), x_src)
         reducers, private = reducers_of(self.aggr_module), _saved_by_messages(x_src)
         alike = x_dst is not None and x_dst.dim() == x_src.dim() == 2 and x_dst.shape[1] == x_src.shape[1]
-        if alike and x_dst.is_floating_point() and len(reducers) == 1 and (eps := self.eps).numel() == 1:
+        one_program = len(reducers) == 1 and not self._breaks_ties(is_matrix(edge_index), x_src, weight)
+        if alike and x_dst.is_floating_point() and one_program and (eps := self.eps).numel() == 1:
             tensors = {"x": x_src, "root": x_dst, "eps": eps.view(()), "weight": weight}
             if eps.requires_grad:  # for which PyG saves the root's features
                 private = (*private, "root", "x") if x_src is x_dst else (*private, "root")
             program = signature(layers.gin, reducers[0], weight is not None)
             return through(self.nn, run(program, graph, tensors, private=private)[0])
-        out = self._aggregated(graph, x_src, weight, private=private)
+        out = self._aggregated(graph, x_src, weight, private=private, matrix=is_matrix(edge_index))
         return through(self.nn, out if x_dst is None else out + (1 + self.eps) * x_dst)

@@ -29,6 +29,18 @@ def aggregation(reducers: Reducers, weighted: bool, normalised: bool, biased: bo
     return program("spmm", *(spmm(reducer, weighted, normalised, biased).outputs[0] for reducer in reducers))
 
 
+def first_extreme(reducer: str, weighted: bool, normalised: bool) -> Program:
+    """A max or min that takes, of tied edges, the one of lowest rank. That edge gets the whole gradient."""
+    message, rank = operand("x", SOURCE, WIDTH), operand("rank", EDGE)
+    if weighted:
+        message = message * operand("weight", EDGE)
+    if normalised:
+        message = message * operand("source_scale", SOURCE) * operand("target_scale", TARGET)
+    is_extreme = where(apply("eq", message, message), apply("eq", message, reduce(reducer, message)), 1)  # as NaN is
+    first = reduce("min", where(is_extreme, rank, math.inf))
+    return program("spmm", reduce("sum", where(apply("eq", rank, first), message, 0)))
+
+
 def gin(reducer: str, weighted: bool) -> Program:
     own = (1 + operand("eps", PARAM)) * operand("root", TARGET, WIDTH)
     return program("gin", spmm(reducer, weighted).outputs[0] + own)
@@ -116,10 +128,13 @@ def given_weights(build: Callable[..., Program], *options: object) -> Program:
 
 
 def common_uses() -> Iterator[tuple[Program, list[set[str]]]]:
-    """SAGEConv, GraphConv and TransformerConv need no kernels beyond those of the named operations."""
+    """The programs to prebuild beyond those of the named operations."""
     total = ("sum",)
     yield aggregation(total, True, False, True), [{"x", "bias"}]  # GCNConv with cached weights
     yield gin("sum", False), [{"x", "root"}, {"x", "root", "eps"}, {"eps"}]
+    for reducer in ("max", "min"):
+        for weighted in (False, True):
+            yield first_extreme(reducer, weighted, False), [{"x"}]
     for dropout in DROPOUTS:
         yield gat(True, False, total, dropout, True, False), [{"x_src", "x_dst", "att_src", "att_dst", "bias"}]
         yield gatv2(False, total, dropout, True, False), [{"x_src", "x_dst", "att", "bias"}]

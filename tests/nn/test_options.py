@@ -266,3 +266,36 @@ def test_inputs_large_enough_for_products_in_place(name, options, outputs):
 def test_sparse_features(name):
     x, index = leaf(11, 5).detach().relu().to_sparse(), random_edges()
     assert_same(*twins(name, 5, 8), lambda layer: layer(x, index))
+
+
+@pytest.mark.parametrize("kind", MATRICES)
+@pytest.mark.parametrize("aggr", ["max", slow("min")])
+@pytest.mark.parametrize("name", SUMMING)
+def test_the_first_of_a_matrixs_tied_entries_gets_the_gradient(name, aggr, kind):
+    nodes = torch.arange(11)
+    ring = by_rows(torch.stack([torch.cat([(nodes + step) % 11 for step in (1, 3, 8)]), nodes.repeat(3)]))
+    x, edges = torch.randn(2, 5, dtype=torch.float64)[nodes % 2].requires_grad_(), in_format(kind, ring, (11, 11))[0]
+    assert_same(*twins(name, aggr=aggr), lambda layer: layer(x, edges), [x])
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "shape"),
+    [
+        ("GraphConv", {}, ()),
+        ("GraphConv", {}, (2, 3)),
+        ("GCNConv", {"normalize": False}, (1,)),
+        ("GATConv", {"edge_dim": 2}, (6, 1, 2)),
+        ("GATv2Conv", {"edge_dim": 2, "add_self_loops": False}, (1, 2)),
+        ("TransformerConv", {"edge_dim": 2}, (1, 2)),
+    ],
+    ids=str,
+)
+def test_edge_data_that_pyg_reshapes_or_broadcasts(name, options, shape):
+    x, data, index = leaf(11, 5), leaf(*shape), torch.tensor([[0, 1, 2, 3, 4, 4], [1, 1, 1, 0, 0, 2]])
+    assert_same(*twins(name, **options), lambda layer: layer(x, index, data), [x, data])
+
+
+@pytest.mark.parametrize("name", ["GCNConv", "GATConv"])
+def test_narrow_ids(name):
+    x, index = leaf(11, 5), random_edges().short()
+    assert_same(*twins(name), lambda layer: layer(x, index), [x])
