@@ -84,8 +84,8 @@ class SAGEConv(_Neighbourhood, unlisted(pyg.SAGEConv)):  # type: ignore[misc]
         graph, weight = self._implicitly_weighted(edge_index, node_counts(edge_index, x_src, x_dst, size), x_src)
         if projects := self.project and hasattr(self, "lin"):
             x_src = project(self.lin, x_src).relu()
-        root = (self.lin_r, x_dst) if self.root_weight else (None, None)
-        out = self._two_linears(graph, weight, self.lin_l, x_src, *root, is_matrix(edge_index), projects)
+        root, x_dst = (self.lin_r, x_dst) if self.root_weight else (None, None)
+        out = self._two_linears(graph, weight, self.lin_l, x_src, root, x_dst, is_matrix(edge_index), projects)
         return functional.normalize(out, dim=-1) if self.normalize else out
 
 

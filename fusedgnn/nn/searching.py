@@ -46,7 +46,7 @@ class RadiusInteractionGraph(schnet.RadiusInteractionGraph):
         return edge_index, (pos[edge_index[0]] - pos[edge_index[1]]).norm(dim=-1)
 
 
-_OURS = {pyg.DynamicEdgeConv: DynamicEdgeConv, schnet.RadiusInteractionGraph: RadiusInteractionGraph}
+_OURS: dict[type, type] = {pyg.DynamicEdgeConv: DynamicEdgeConv, schnet.RadiusInteractionGraph: RadiusInteractionGraph}
 _STOCK = {ours: stock for stock, ours in _OURS.items()}
 
 

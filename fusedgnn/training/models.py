@@ -183,14 +183,13 @@ class LightGCN(nn.Module):
 
     def forward(self, graph: Data) -> Tensor:
         """`graph` has each edge in both directions."""
-        edges = fusedgnn.Graph.from_edge_index(graph.edge_index, graph.num_nodes) if self.stock is None else None
-        x = total = self.embedding
-        weight = graph.edge_weight
+        program, weight = signature(catalogue.spmm, "sum", True), graph.edge_weight
+        edges: Any = fusedgnn.Graph.from_edge_index(graph.edge_index, graph.num_nodes) if self.stock is None else None
+        x: Tensor = self.embedding
+        total = x
         for _ in range(self.rounds):
-            if edges is not None:
-                (x,) = run(
-                    signature(catalogue.spmm, "sum", True), edges, {"x": x, "weight": weight}, private=("weight",)
-                )
+            if self.stock is None:
+                (x,) = run(program, edges, {"x": x, "weight": weight}, private=("weight",))
             else:
                 x = self.stock(x, graph.edge_index, weight)
             total = total + x

@@ -25,6 +25,7 @@ LAYERS = {
     "gcn widening": (lambda: pyg.GCNConv(WIDTH, 9), None),
     "gcn weighted": (lambda: pyg.GCNConv(WIDTH, 3, improved=True), "weight"),
     "sage": (lambda: pyg.SAGEConv(WIDTH, 3), None),
+    "sage without a root": (lambda: pyg.SAGEConv(WIDTH, 3, root_weight=False), None),
     "sage max": (lambda: pyg.SAGEConv(WIDTH, 9, aggr=["max", "mean"]), None),
     "graphconv": (lambda: pyg.GraphConv(WIDTH, 3), "weight"),
     "gin": (lambda: pyg.GINConv(nn.Linear(WIDTH, 3), eps=0.3, train_eps=True), None),
@@ -110,6 +111,8 @@ def check_layers(rank, names):
     with fg.backend("reference"), join():
         for name in ("gcn weighted", "gat"):
             check_layer(case, name)
+        case.x[-1] = torch.nan  # a node without edges
+        check_layer(case, "sage without a root")
 
 
 @pytest.mark.parametrize("names", [("gcn weighted", "sage", "gat"), slow(tuple(LAYERS))], ids=["some", "all"])
