@@ -193,6 +193,9 @@ def has_global_hooks() -> bool:
 #: The class in which the `apply` of every autograd.Function ends.
 FunctionRoot = private("torch.autograd.function:_SingleLevelFunction")
 _FunctionBase = private("torch._C:_FunctionBase")
+#: Where a checkpoint that is not reentrant takes its inputs: a module, and a name in it.
+CHECKPOINT = (private("torch.utils.checkpoint"), "_checkpoint_without_reentrant_generator")
+private(f"torch.utils.checkpoint:{CHECKPOINT[1]}")
 graph_task = private("torch._C:_current_graph_task_id", _always(-1))
 
 

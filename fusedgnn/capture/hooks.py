@@ -37,13 +37,16 @@ def _untracked(method: Callable[..., Any]) -> Callable[..., Any]:
     def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or (watcher := stack.active()) is None:
             return method(self, *args, **kwargs)
-        return watcher.untracked(partial(method, self), args, kwargs, "TorchScript or an attention module takes it")
+        return watcher.untracked(
+            partial(method, self), args, kwargs, "a checkpoint, TorchScript or an attention module takes it"
+        )
 
     return call
 
 
 # Under any function mode, torch's attention modules leave their fast path, whose results differ at padded positions.
-_UNTRACKED = (
+_UNTRACKED: tuple[tuple[Any, str], ...] = (
+    compat.CHECKPOINT,
     (torch.jit.ScriptFunction, "__call__"),
     (torch.ScriptMethod, "__call__"),
     *((cls, "forward") for cls in (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)),
@@ -62,7 +65,7 @@ def _install() -> None:
     global _users
     with _lock:
         _users += 1
-        if _users == 1 and compat.FunctionRoot:
+        if _users == 1 and compat.CAN_CAPTURE:
             methods = [(cls, name, getattr(cls, name)) for cls, name in _UNTRACKED]
             wrappers = [(cls, name, _untracked(getattr(each, "__func__", each))) for cls, name, each in methods]
             for cls, name, wrapper in (*wrappers, (compat.FunctionRoot, "apply", classmethod(_apply))):

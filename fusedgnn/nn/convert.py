@@ -95,9 +95,11 @@ def as_written(model: Module, twins: dict[Module, Module] | None = None) -> Modu
     twins = {} if twins is None else twins
     if model not in twins and not isinstance(model, torch.jit.ScriptModule):
         twins[model] = twin = entries.shallow_twin(model)
-        for name, child in model.named_children():
-            twin.add_module(name, as_written(child, twins))
+        children = vars(twin)["_modules"]
+        children.update({name: as_written(child, twins) for name, child in children.items() if child is not None})
         _restore_one(twin)
+        if isinstance(twin, FusedLayer):
+            raise RuntimeError(f"TorchScript cannot compile {type(twin).__name__}, a subclass of a fused layer")
     return twins.get(model, model)
 
 

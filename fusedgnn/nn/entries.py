@@ -131,6 +131,6 @@ def shallow_twin(module: Module) -> Module:
     """It shares the parameters and buffers, but has containers of its own for its children and hooks."""
     twin = object.__new__(type(module))
     for name, value in _without_entries(vars(module)).items():
-        is_own = name in ("_modules", "inspector") or name.endswith("_hooks")
+        is_own = name == "_modules" or name.endswith("_hooks")
         vars(twin)[name] = copy.copy(value) if is_own else value
     return twin

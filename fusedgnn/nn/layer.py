@@ -1,8 +1,10 @@
 """What every fused layer shares: knowing when it must take PyG's own path, and aggregating."""
 
 import copy
-from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
+from collections.abc import Callable, Collection, Sequence
+from functools import wraps
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -11,14 +13,16 @@ from torch_geometric.nn import MessagePassing
 from fusedgnn import compat
 from fusedgnn.backends.log import Place
 from fusedgnn.capture import stack
-from fusedgnn.capture.lazy import Lazy
+from fusedgnn.capture.lazy import found
 from fusedgnn.graph import Graph
 from fusedgnn.nn.edges import Size, is_matrix, node_counts, ranks_of
 from fusedgnn.nn.modules import reducers_of, unpatched
+from fusedgnn.nn.stored import refuse_scripting  # noqa: F401  Pickles of version 1 look for it here.
 from fusedgnn.ops.named import run_batched
 from fusedgnn.ops.notes import note
 from fusedgnn.ops.run import FLOATS, run, signature
 from fusedgnn.program import layers
+from fusedgnn.tape import costs
 
 # PyG copies these modules' public names into the code that it generates for a layer.
 __all__ = ["FusedLayer"]
@@ -43,10 +47,23 @@ def left_to_pyg(layer: Any, reason: str, place: Place | None = None) -> None:
     note(type(layer).__name__, "pyg", reason, place, layer)
 
 
-def refuse_scripting(*_: Any) -> NoReturn:
-    raise RuntimeError(
-        "TorchScript cannot compile fused layers: undo the acceleration first, with fusedgnn.restore(model)"
-    )
+def _apart_from_the_watcher(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """Its inputs become real. Unless they are large enough for work per node to gain, watching it would only cost."""
+
+    @wraps(forward)
+    @compat.passed_through
+    def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or (watcher := stack.active()) is None:
+            return forward(self, *args, **kwargs)
+        given = found(Tensor, (args, kwargs))
+        with stack.suspended():
+            is_small = not any(costs.is_worth_watching(each.numel()) for each in given)
+        if is_small:
+            return watcher.beside(forward, self, *args, **kwargs)
+        watcher.beside(tuple, given)
+        return forward(self, *args, **kwargs)
+
+    return call
 
 
 @torch.compiler.assume_constant_result
@@ -126,12 +143,14 @@ class FusedLayer(_Mixin):
     _aggregates_input: ClassVar[bool] = False  # rather than a Linear's output
     _harmless_drivers: ClassVar[tuple[type, ...]] = ()  # kinds of an object's own driver that do what PyG's does
 
-    __prepare_scriptable__ = refuse_scripting
+    def __prepare_scriptable__(self) -> Any:
+        return import_module("fusedgnn.nn.convert").as_written(self)
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         if "_stock" in vars(cls):
             cls._stock_methods = tuple(unpatched(cls._stock, name) for name in (*_STAGES, "forward"))
+            cls.forward = _apart_from_the_watcher(cls.forward)  # type: ignore[method-assign]
         for name in DRIVERS:
             if any(name in vars(base) and not is_pygs(name, vars(base)[name]) for base in cls.__mro__):
                 cls._own_driver = name
@@ -140,8 +159,6 @@ class FusedLayer(_Mixin):
 
     def _obstacle(self, x_src: Tensor, x_dst: Tensor | None, edges: Any, size: Size = None) -> str:
         """Why this call must take PyG's path; empty if it need not."""
-        if (type(x_src) is Lazy or type(x_dst) is Lazy) and (watcher := stack.active()):
-            watcher.beside(tuple, (x_src, x_dst))  # each becomes its tensor
         reason = self._customisation()
         if reason:
             return reason

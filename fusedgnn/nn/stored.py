@@ -13,6 +13,10 @@ class _Detach:
     """Its place is taken when the module is migrated."""
 
 
+def refuse_scripting() -> None:
+    """The same."""
+
+
 class Watch:
     """It is loaded before its module's state is set, but is not told the module. So it takes over that one step."""
 

@@ -85,6 +85,11 @@ _FEWEST_FOR_A_NORM = 1 << 21  # Timed: with no draws to join it, it gains only w
 _FEWEST_FOR_RELU = 1 << 22  # Timed: the same
 
 
+def is_worth_watching(values: int) -> bool:
+    """For a built-in layer whose largest input has that many. It is taken to widen them up to four times."""
+    return IGNORES_SIZES or 4 * values >= FEWEST_PER_NODE
+
+
 def work_per_node_pays(name: str, values: int, kernels_draw: bool) -> bool:
     for_a_norm = FEWEST_PER_NODE if kernels_draw else _FEWEST_FOR_A_NORM
     fewest = {"dropout": _FEWEST_DRAWS, "relu": _FEWEST_FOR_RELU, "linear": FEWEST_PER_NODE}.get(name, for_a_norm)
