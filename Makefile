@@ -3,6 +3,11 @@ MICROMAMBA ?= micromamba
 BIN := .venv/bin
 COMPAT_PACKAGES := python=3.11 'pytorch=2.8.*=cpu*' pytorch_sparse pytorch_geometric \
 	cffi jinja2 scipy typer rich pytest pytest-xdist
+# conda-forge's CPU builds of the newest torch are not for the newest Python, so each has an environment.
+NEWEST := .newest .newest-torch
+.newest/.installed: PACKAGES := python=3.14 'pytorch=*=cpu*'
+.newest-torch/.installed: PACKAGES := 'pytorch=2.14.*=cpu*'
+CREATE = $(MICROMAMBA) create --yes --quiet --prefix '$(CURDIR)/$(@D)' --override-channels -c conda-forge
 
 # Tests may change folder, so a relative path is anchored here.
 ifneq ($(filter-out /%,$(firstword $(FUSEDGNN_DATA))),)
@@ -18,15 +23,17 @@ TRITON_TESTS := tests/ops tests/cuda tests/backends/test_hybrid.py tests/backend
 QUICK_TRITON_TESTS := tests/cuda tests/backends/test_hybrid.py tests/backends/test_chunks.py \
 	$(addprefix tests/ops/test_,spmm.py sddmm.py softmax.py attention.py types.py) \
 	tests/nn/test_edge_networks.py::test_triton_does_at_most_twice_pygs_multiplications
+CAPTURE_TESTS := tests/capture tests/test_compat.py tests/ops/test_recording.py $(addprefix tests/nn/test_,differential.py \
+	plain_models.py traced.py stock_behaviour.py chains.py compiled_models.py)
 
 # For this machine's target, as in an editable install. Compiles nothing when the libraries are up to date.
 BUILD_KERNELS := from fusedgnn import codegen, native; \
 	native.find_compiler() and native.build_prebuilt("fusedgnn/_prebuilt", codegen.prebuilt_sources, [native.current_target()])
 
-.PHONY: demo test test-full lint types test-compat test-gpu check-gpu bench docs clean
+.PHONY: demo test test-full lint types test-compat test-newest test-gpu check-gpu bench docs clean
 
 # A C warning fails the checks, but never the demo.
-test test-full test-compat: export FUSEDGNN_WERROR := 1
+test test-full test-compat test-newest: export FUSEDGNN_WERROR := 1
 
 demo: .venv/.installed
 	$(BIN)/python -c '$(BUILD_KERNELS)'
@@ -64,6 +71,13 @@ test-compat: .compat/.triton
 	.compat/bin/python -m pytest -m '$(MARKS)' tests/cuda/test_compile.py -k 'spmm or new_graph'
 	.compat/bin/python -m pytest --kernels interpreter tests/cuda/test_batches.py -k 'a_step or search'
 
+# Capture depends on the interpreter and on torch's internals, so it also runs on the newest of each.
+test-newest: export PYTHONPATH := $(CURDIR)
+test-newest: $(NEWEST:=/.installed)
+	.newest/bin/python -c '$(BUILD_KERNELS)'
+	.newest/bin/python -m pytest $(PARALLEL) -m '$(MARKS)' $(CAPTURE_TESTS)
+	.newest-torch/bin/python -m pytest $(PARALLEL) -m '$(MARKS)' $(CAPTURE_TESTS)
+
 # Rewrites the tables and pictures of the docs. ONLY="spmm layers" picks scripts.
 bench: .venv/.installed-dev
 	$(BIN)/python -c '$(BUILD_KERNELS)'
@@ -91,5 +105,10 @@ $(BIN)/pip:
 	touch $@
 
 .compat/.installed:
-	$(MICROMAMBA) create --yes --quiet --prefix '$(CURDIR)/.compat' --override-channels -c conda-forge $(COMPAT_PACKAGES)
+	$(CREATE) $(COMPAT_PACKAGES)
+	touch $@
+
+$(NEWEST:=/.installed):
+	$(CREATE) $(PACKAGES) pip
+	$(@D)/bin/python -m pip install --quiet torch-geometric cffi scipy typer rich pytest pytest-xdist
 	touch $@
