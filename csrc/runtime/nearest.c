@@ -149,6 +149,7 @@ typedef struct {
   const double *query;
   int64_t left_out, most, size;
   item *best, limit;
+  int32_t *out;
 } searcher;
 
 // Sorts up to SHORT_LIST different numbers by counting those below each, which has no branch to mispredict.
@@ -338,7 +339,7 @@ static int64_t search(searcher *self, int64_t count, int64_t leaf, bool by_dista
 }
 
 struct fg_nearest {
-  int64_t num_queries, num_chunks;
+  int64_t num_queries, num_chunks, num_pairs;
   item *order;       // The queries as they were visited.
   int32_t **lists;   // For each chunk of those, their neighbours one after another.
   int64_t *offsets;  // By query: where its pairs go.
@@ -354,10 +355,14 @@ static int64_t example_of(const fg_nearest_request *request, int64_t query) {
   return low;
 }
 
+static bool has_room(const fg_nearest_request *request, fg_nearest *found, int64_t new_pairs) {
+  return __atomic_add_fetch(&found->num_pairs, new_pairs, __ATOMIC_RELAXED) <= request->most_pairs;
+}
+
 static bool search_chunk(const fg_nearest_request *request, searcher *self, fg_nearest *found, int64_t chunk) {
   const bool by_distance = request->squared_radius < 0;
   const item limit = by_distance ? (item){INFINITY, INT32_MAX} : (item){request->squared_radius, -1};
-  int64_t example = example_of(request, chunk * CHUNK), size = 0, room = 0;
+  int64_t example = example_of(request, chunk * CHUNK), size = 0, room = 0, counted = 0;
   for (int64_t i = chunk * CHUNK; i < (chunk + 1) * CHUNK && i < found->num_queries; i++) {
     while (request->query_offsets[example + 1] <= i) example++;
     const int64_t query = found->order[i].id, leaf = self->trees->first_leaf[example];
@@ -370,18 +375,21 @@ static bool search_chunk(const fg_nearest_request *request, searcher *self, fg_n
     self->query = request->queries + query * request->dim;
     self->left_out = request->left_out ? request->left_out[query] : -1;
     self->limit = limit;
-    if (size + self->most + LEAF > room) {
-      room = 2 * size + self->most + LEAF * CHUNK;
+    const int64_t count = request->point_offsets[example + 1] - request->point_offsets[example];
+    const int64_t added = found->offsets[query + 1] = search(self, count, leaf, by_distance, self->out);
+    if (size + added >= room) {
+      if (!has_room(request, found, size + added - counted)) return false;
+      counted = size + added, room = 2 * counted + LEAF * CHUNK;
       int32_t *larger = realloc(found->lists[chunk], (size_t)room * sizeof(int32_t));
       if (!larger) return false;
       found->lists[chunk] = larger;
     }
-    const int64_t count = request->point_offsets[example + 1] - request->point_offsets[example];
-    size += found->offsets[query + 1] = search(self, count, leaf, by_distance, found->lists[chunk] + size);
+    memcpy(found->lists[chunk] + size, self->out, (size_t)added * sizeof(int32_t));
+    size += added;
   }
   int32_t *trimmed = realloc(found->lists[chunk], (size_t)(size + 1) * sizeof(int32_t));
   if (trimmed) found->lists[chunk] = trimmed;
-  return true;
+  return has_room(request, found, size - counted);
 }
 
 static bool search_all(const fg_nearest_request *request, const forest *trees, fg_nearest *found) {
@@ -390,10 +398,12 @@ static bool search_all(const fg_nearest_request *request, const forest *trees, f
   {
     searcher self = {.trees = trees, .most = request->most};
     self.best = malloc((size_t)(request->most + SHORT_LIST) * sizeof(item));
+    self.out = malloc((size_t)(request->most + LEAF) * sizeof(int32_t));
 #pragma omp for schedule(dynamic)
     for (int64_t chunk = 0; chunk < found->num_chunks; chunk++)
-      done = done && self.best && search_chunk(request, &self, found, chunk);
+      done = done && self.best && self.out && search_chunk(request, &self, found, chunk);
     free(self.best);
+    free(self.out);
   }
   return done;
 }

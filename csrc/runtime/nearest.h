@@ -10,13 +10,15 @@ typedef struct {
   const int64_t *point_offsets, *query_offsets;   // The rows of each example.
   const int64_t *left_out;                        // For each query, a point that is not its neighbour; or NULL.
   int64_t most;                                   // At least 1. Among equally near points, the lower ids win.
+  int64_t most_pairs;                             // The search gives up once it has found more in all.
   double squared_radius;                          // Neighbours are strictly nearer. Negative for no limit.
   int threads;
 } fg_nearest_request;
 
 typedef struct fg_nearest fg_nearest;
 
-// Writes the number of pairs found. Returns what fg_nearest_free must be given, or NULL when memory ran out.
+// Writes the number of pairs found. Returns what fg_nearest_free must be given, or NULL when it gave up or
+// memory ran out.
 fg_nearest *fg_nearest_search(const fg_nearest_request *request, int64_t *num_pairs);
 
 // Writes the pairs, ordered by query, and then by id if there is a radius and by distance if not.

@@ -4,12 +4,16 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from fusedgnn import native
+from fusedgnn.backends import memory
 from fusedgnn.sampling.sampler import runtime
 
 MAX_POINTS = 2**31 - 1
 _ROWS_PER_THREAD = 1000
+_PAIR_BYTES = 24  # two int64 in the result, and an int32 in a list that doubles as it grows
+_SURELY_FITS = 1 << 26  # bytes, less than importing torch takes. Asking the system costs as much as a small search.
 
 
 class Points(NamedTuple):
@@ -20,15 +24,30 @@ class Points(NamedTuple):
         return np.repeat(np.arange(len(self.offsets) - 1), np.diff(self.offsets))
 
 
+def how_many_fit(count: int, size: int) -> int:
+    """Of `count` things of `size` bytes, in half the memory. Linux grants more than it has, and then kills."""
+    return count if count * size <= _SURELY_FITS else int(min(count, native.usable_memory() / 2 / size))
+
+
 def nearest(
-    points: Points, queries: Points, most: int, radius: float | None, left_out: np.ndarray | None, query_row: int
-) -> np.ndarray:
-    """Pairs as columns, ordered by query, and then by id if there is a radius and by distance if not."""
+    points: Points,
+    queries: Points,
+    most: int,
+    radius: float | None,
+    left_out: np.ndarray | None,
+    query_row: int,
+    extra_bytes: int = 0,
+) -> Tensor:
+    """Pairs as columns, ordered by query, and then by id if there is a radius and by distance if not.
+
+    `extra_bytes` is what the caller will need for each pair.
+    """
     ffi, library = native.ffi(), runtime()
     most = min(most, len(points.rows))
     if not most or not len(queries.rows):
-        return np.empty((2, 0), np.int64)
+        return memory.empty((2, 0), torch.int64)
     threads = native.usable_threads(min(torch.get_num_threads(), len(queries.rows) // _ROWS_PER_THREAD + 1))
+    most_pairs = how_many_fit(most * len(queries.rows), _PAIR_BYTES + extra_bytes)
     fields = {
         "dim": points.rows.shape[1],
         "num_examples": len(points.offsets) - 1,
@@ -38,16 +57,20 @@ def nearest(
         "query_offsets": ffi.from_buffer("int64_t[]", queries.offsets),
         "left_out": ffi.NULL if left_out is None else ffi.from_buffer("int64_t[]", left_out),
         "most": most,
+        "most_pairs": most_pairs,
         "squared_radius": -1 if radius is None else radius * radius,
         "threads": threads,
     }
     count = ffi.new("int64_t *")
     found = library.fg_nearest_search(ffi.new("fg_nearest_request *", fields), count)
     if not found:
-        raise MemoryError(f"no memory for up to {most} neighbours of each of {len(queries.rows)} points")
+        raise MemoryError(
+            f"the neighbours of {len(queries.rows):,} points do not fit in memory, which has room for at most "
+            f"{most_pairs:,} pairs; lower {'k' if radius is None else 'r or max_num_neighbors'}"
+        )
     try:
-        pairs = np.empty((2, count[0]), np.int64)
-        rows = (ffi.from_buffer("int64_t[]", pairs[row]) for row in (query_row, 1 - query_row))
+        pairs = memory.empty((2, count[0]), torch.int64)
+        rows = (ffi.cast("int64_t *", pairs.data_ptr()) + row * count[0] for row in (query_row, 1 - query_row))
         library.fg_nearest_write(found, *rows, threads)
     finally:
         library.fg_nearest_free(found)

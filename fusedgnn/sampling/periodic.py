@@ -1,19 +1,19 @@
 """A search in a periodic box is a plain one, from queries moved into the box to the images that lie near it."""
 
-from typing import Any
-
 import numpy as np
 import torch
+from torch import Tensor
 
-from fusedgnn.sampling.nearest import MAX_POINTS, Points, nearest
+from fusedgnn.sampling.nearest import MAX_POINTS, Points, how_many_fit, nearest
 
 _MARGIN = 1e-6  # in box lengths, so that rounding loses no image
 _MAX_SHIFT = 2**31
+_IMAGE_BYTES = 64  # for each axis: the shifts, coordinates, their temporaries and the tree, rounded up
 
 
-def box_vectors(box: Any, dim: int, num_examples: int) -> np.ndarray:
+def box_vectors(box: Tensor, dim: int, num_examples: int) -> np.ndarray:
     """[examples, vector, axis], from lengths or vectors."""
-    given = torch.as_tensor(box, dtype=torch.float64, device="cpu").detach().numpy()
+    given = box.detach().to("cpu", torch.float64, copy=True).numpy()
     if given.shape in ((), (dim,)):
         given = np.eye(dim) * given
     has_all = given.ndim == 3 and len(given) >= num_examples
@@ -29,7 +29,7 @@ def box_vectors(box: Any, dim: int, num_examples: int) -> np.ndarray:
 
 def nearest_images(
     points: Points, queries: Points, most: int, radius: float, boxes: np.ndarray, no_loops: bool, query_row: int
-) -> tuple[np.ndarray, np.ndarray]:
+) -> tuple[Tensor, Tensor]:
     """The pairs of `nearest`, and for each the number of box vectors that its point is moved by."""
     is_periodic = np.abs(boxes).sum(-1) > 0
     inverses = np.linalg.pinv(boxes) * is_periodic[:, None, :]
@@ -38,8 +38,14 @@ def nearest_images(
     fractions, query_fractions = _times(points.rows, inverses, examples), _times(queries.rows, inverses, query_examples)
     lowest = np.ceil(-reach[examples] - fractions)
     counts = np.floor((reach + is_periodic)[examples] - fractions) - lowest + 1
-    if not counts.prod(1).sum() <= MAX_POINTS:
+    dim, num_images = counts.shape[1], counts.prod(1).sum()
+    if not num_images <= MAX_POINTS:
         raise ValueError(f"r={radius} reaches more than {MAX_POINTS} periodic images; is the box in the same unit?")
+    if how_many_fit(int(num_images), _IMAGE_BYTES * dim) < num_images:
+        raise MemoryError(
+            f"r={radius} reaches {num_images:,.0f} periodic images, which do not fit in memory; "
+            "is the box in the same unit?"
+        )
     if max(np.abs(fractions).max(initial=0), np.abs(query_fractions).max(initial=0)) > _MAX_SHIFT:
         raise ValueError(f"a point lies more than {_MAX_SHIFT} box lengths from the origin")
 
@@ -47,17 +53,22 @@ def nearest_images(
     firsts = np.concatenate([[0], counts.prod(1).cumsum()])
     originals = np.repeat(np.arange(len(counts)), np.diff(firsts))
     shifts, number = lowest.astype(np.int64)[originals], np.arange(len(originals)) - firsts[originals]
-    for axis in reversed(range(counts.shape[1])):
+    for axis in reversed(range(dim)):
         number, step = np.divmod(number, counts[originals, axis])
         shifts[:, axis] += step
     images = Points(points.rows[originals] + _times(shifts, boxes, examples[originals]), firsts[points.offsets])
     moved = Points(queries.rows + _times(inwards, boxes, query_examples), queries.offsets)
     themselves = np.flatnonzero((shifts == inwards[originals]).all(1)) if no_loops else None
 
-    pairs = nearest(images, moved, most, radius, themselves, query_row)
-    shifts = shifts[pairs[1 - query_row]] - inwards[pairs[query_row]]
-    pairs[1 - query_row] = originals[pairs[1 - query_row]]
-    return pairs, shifts
+    pairs = nearest(images, moved, most, radius, themselves, query_row, extra_bytes=2 * dim * shifts.itemsize)
+    found, asking = pairs[1 - query_row], pairs[query_row]
+    pair_shifts = _picked(shifts, found).sub_(_picked(inwards, asking))
+    found.copy_(_picked(originals, found))
+    return pairs, pair_shifts
+
+
+def _picked(rows: np.ndarray, ids: Tensor) -> Tensor:
+    return torch.from_numpy(rows).index_select(0, ids)
 
 
 def _times(rows: np.ndarray, matrices: np.ndarray, examples: np.ndarray) -> np.ndarray:

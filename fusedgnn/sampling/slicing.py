@@ -9,6 +9,7 @@ from torch import Tensor
 from torch_geometric.loader.utils import index_select
 from torch_geometric.typing import SparseTensor
 
+from fusedgnn import compat
 from fusedgnn.sampling.sampler import Edges, Subgraph
 from fusedgnn.sampling.stores import EdgeType, NodeType, edge_stores, ends, extent, node_stores
 
@@ -67,7 +68,7 @@ def _matrix_like(matrix: Any, edges: Edges, shape: tuple[int, int]) -> Any:
         values = _select(matrix.storage.value(), edges.ids, 0) if has_values else None
         return SparseTensor(row=target, col=source, value=values, sparse_sizes=shape, is_sorted=True)
     source, target = index = edges.index.to(matrix.device)
-    values = matrix._values() if matrix.is_sparse else matrix.values()
+    values = compat.coo_parts(matrix)[1] if matrix.is_sparse else matrix.values()
     size = (*shape, *values.shape[1:])
     values = values.new_ones(len(source), *size[2:]) if edges.ids is None else _select(values, edges.ids, 0)
     if matrix.is_sparse:

@@ -5,10 +5,12 @@ import itertools
 import math
 import pickle
 
+import numpy as np
 import pytest
 import torch
 import torch_geometric.nn as pyg
 import torch_geometric.typing
+from torch_geometric import Index
 
 import fusedgnn as fg
 from fusedgnn.graph import internal
@@ -187,3 +189,46 @@ def test_a_stock_dynamic_edge_conv_from_elsewhere_is_converted_and_restored(monk
     expected = layer.propagate(brute_force(x, x, 3).flip(0), x=(x, x))
     torch.testing.assert_close(fg.accelerate(layer)(x), expected)
     assert type(fg.restore(layer)) is pyg.DynamicEdgeConv
+
+
+def test_only_a_search_without_a_box_has_a_cap_of_its_own():
+    atom, copper = torch.zeros(1, 3), 1.805 * (1 - torch.eye(3))
+    edges, shifts = radius_graph(atom, 5.0, box=copper, return_shifts=True)
+    assert (edges.shape[1], shifts.sum(0).tolist()) == (12 + 6 + 24, [0, 0, 0])
+    assert radius(atom, atom, 5.0, box=copper).shape[1] == 43
+    assert radius_graph(atom, 5.0, box=copper, max_num_neighbors=12).shape[1] == 12
+    assert radius_graph(torch.zeros(50, 3), 1.0).shape[1] == radius(torch.zeros(50, 3), atom, 1.0).shape[1] * 50 == 1600
+
+
+@pytest.mark.parametrize(
+    ("search", "message"),
+    [
+        (lambda x: knn_graph(x, 10**30), "room for at most .* pairs; lower k"),
+        (lambda x: radius_graph(x, 2.0, max_num_neighbors=len(x)), "lower r or max_num_neighbors"),
+        (lambda x: radius_graph(x, 0.5, box=1.0), "lower r or max_num_neighbors"),
+        (lambda x: radius_graph(x[:1], 200.0, box=1.0), "periodic images"),
+        (lambda x: knn_graph(x[:1], 1, torch.tensor([2**31 - 1])), "examples"),
+    ],
+)
+def test_a_result_too_large_for_memory_is_an_error(search, message, monkeypatch):
+    monkeypatch.setattr("fusedgnn.native.usable_memory", lambda: 1 << 24)
+    torch.manual_seed(0)
+    x = torch.rand(20_000, 3)
+    with pytest.raises(MemoryError, match=message):
+        search(x)
+    assert radius_graph(x, 0.02, box=1.0).shape[1] > 10_000
+
+
+@pytest.mark.parametrize("periodic", [False, True])
+def test_arguments_and_results_can_still_be_resized(periodic):
+    x, batch, box = torch.rand(9, 3).double(), torch.zeros(9, dtype=torch.long), torch.eye(3).double()
+    results = radius_graph(x, 0.5, batch, box=box if periodic else None, return_shifts=True)
+    assert [each.resize_(1000).numel() for each in (x, batch, box, *results)] == [1000] * 5
+
+
+def test_pygs_index_and_numpys_numbers_serve_as_arguments():
+    torch.manual_seed(0)
+    x, batch = cloud("random", [9, 9], 3)
+    found = radius_graph(x, np.float32(1.5), Index(batch), max_num_neighbors=np.int32(3), box=np.full(3, 2.0))
+    assert type(found) is torch.Tensor
+    assert torch.equal(found, radius_graph(x, 1.5, batch, max_num_neighbors=3, box=2))
