@@ -199,3 +199,26 @@ def never_compiled(function: Function, callees: str = "SKIP") -> Function:
 def passed_through(function: Function) -> Function:
     """The same, but what it calls is compiled as it would be without it."""
     return never_compiled(function, "DEFAULT")
+
+
+# Profiling, simulation and other work beside a model
+
+TorchDispatchMode: Any = private("torch.utils._python_dispatch:TorchDispatchMode", object)
+BatchNormRoot = private("torch.nn.modules.batchnorm:_BatchNorm", ())
+COMPOSITE_KEY = private("torch._C:DispatchKey.CompositeImplicitAutograd")
+tree_leaves, tree_map = (private(f"torch.utils._pytree:tree_{name}") for name in ("leaves", "map"))
+is_profiling = private("torch.autograd:_profiler_enabled", _always(False))
+cuda_sleep = private("torch.cuda:_sleep")
+
+
+def stored_count(sparse: Tensor) -> int:
+    return sparse._nnz()
+
+
+def coo_parts(sparse: Tensor) -> tuple[Tensor, Tensor]:
+    """The indices and values as they are stored, coalesced or not."""
+    return sparse._indices(), sparse._values()
+
+
+def has_pre_hook(module: torch.nn.Module, hook: Callable[..., Any]) -> bool:
+    return hook in module._forward_pre_hooks.values()

@@ -16,9 +16,9 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import Module
-from torch.utils._pytree import tree_map
 from torch_geometric.data.data import BaseData
 
+from fusedgnn import compat
 from fusedgnn.backends.log import Entry, explain
 from fusedgnn.backends.pool import empty_cache
 from fusedgnn.bench import memory
@@ -171,7 +171,7 @@ def _mapped(function: Callable[[Tensor], Any], value: Any) -> Any:
                 object.__setattr__(leaf, field.name, _mapped(function, getattr(leaf, field.name)))
         return function(leaf) if isinstance(leaf, Tensor) else leaf
 
-    return tree_map(of_leaf, value)
+    return compat.tree_map(of_leaf, value)
 
 
 def _tensors_in(value: Any) -> list[Tensor]:

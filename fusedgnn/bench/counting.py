@@ -7,8 +7,8 @@ from unittest import mock
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from fusedgnn import compat
 from fusedgnn.backends.cuda import runtime
 
 _aten = torch.ops.aten
@@ -16,7 +16,7 @@ _WAITING = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 _INDEXING = (_aten.index.Tensor, _aten.index_put.default, _aten.index_put_.default)
 
 
-class Counter(TorchDispatchMode):
+class Counter(compat.TorchDispatchMode):
     """Names torch's `operations`, views and allocations included, our `kernels`, and the calls that `waits`."""
 
     def __init__(self) -> None:
@@ -54,7 +54,7 @@ class Counter(TorchDispatchMode):
         def counted(kernel: Any, *rest: Any, **options: Any) -> None:
             self.kernels.append(kernel.fn.__name__)
             waits = len(self.waits)
-            with _disable_current_modes():
+            with compat.without_dispatch_modes():
                 launch(kernel, *rest, **options)
             del self.waits[waits:]  # the interpreter's own
 

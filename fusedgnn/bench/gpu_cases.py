@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 import fusedgnn as fg
+from fusedgnn import compat
 from fusedgnn.backends.cuda.plan import RUNS_TO_REPAY
 from fusedgnn.bench import checks, gpu
 from fusedgnn.bench.case import OURS, Spec
@@ -152,7 +153,7 @@ def streams(device: str, size: str) -> None:
     torch.cuda.synchronize()
     for cycles in (10**9, 0):
         with torch.cuda.stream(torch.cuda.Stream()), torch.no_grad():
-            torch.cuda._sleep(cycles)
+            compat.cuda_sleep(cycles)
             outputs.append(ours(x, index))
     torch.cuda.synchronize()
     checks.compare(outputs, [expected] * 2, "stock")

@@ -135,7 +135,7 @@ def build(spec: Spec, work: Workload, compiled: bool = False) -> Case:
         return _training_step(network(stock_layers, normalize=False), [first._replace(graph=matrix)])
 
     def prepare_compiled() -> Step:
-        torch._dynamo.reset()
+        torch.compiler.reset()
         # With more threads Inductor scatters by atomics, which is several times slower.
         options: dict[str, Any] = {"cpp.threads": 1} if first.x.is_cpu else {}
         return _training_step(network(stock_layers), batches, torch.compile(_scores, options=options))

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusedgnn import compat
 from fusedgnn.distributed.graph import ShardGraph
 from fusedgnn.nn.layer import DRIVERS, FusedLayer
 from fusedgnn.nn.opaque import OpaqueEdges, overridden, stage_arguments
@@ -21,7 +22,7 @@ _OF_ALL_SOURCES = ("edge_index", "edge_index_j", "size_j", "size")
 
 
 def prepare(layer: Any) -> None:
-    if _before not in layer._forward_pre_hooks.values():
+    if not compat.has_pre_hook(layer, _before):
         layer.register_forward_pre_hook(_before, with_kwargs=True)
         layer.register_forward_hook(_after, always_call=True)
 

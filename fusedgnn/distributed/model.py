@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch_geometric.nn import MessagePassing, norm
 
+from fusedgnn import compat
 from fusedgnn.distributed import layers, ranks
 from fusedgnn.distributed.exchange import refuse_second_derivatives
 from fusedgnn.nn.layer import FusedLayer
@@ -32,7 +33,7 @@ def replicate(model: Model) -> Model:
     """
     for name, module in model.named_modules():
         per_graph = isinstance(module, norm.LayerNorm) and module.mode == "graph"
-        unknown = isinstance(module, nn.modules.batchnorm._BatchNorm) and type(module) not in _BATCH_NORMS
+        unknown = isinstance(module, compat.BatchNormRoot) and type(module) not in _BATCH_NORMS
         if per_graph or unknown or isinstance(module, _OVER_ALL_NODES):
             raise ValueError(
                 f"{name or 'the model'} is a {type(module).__name__}, which would see one rank's nodes only: "

@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from fusedgnn import compat
 from fusedgnn.graph import streams
 from fusedgnn.graph.device import LARGE
 from fusedgnn.graph.structure import Structure, plain_tensors
@@ -108,9 +109,9 @@ def on_host(tensor: torch.Tensor) -> bool:
 
 def _stamp(*tensors: torch.Tensor) -> object:
     """What changes when torch writes to tensors on a device. None where their content must be compared."""
-    if on_host(tensors[0]) or any(tensor.is_inference() for tensor in tensors):
+    if on_host(tensors[0]) or any(compat.version(tensor) is None for tensor in tensors):
         return None
-    return [(tensor.data_ptr(), tensor.shape, tensor.stride(), tensor._version) for tensor in tensors]
+    return [(tensor.data_ptr(), tensor.shape, tensor.stride(), compat.version(tensor)) for tensor in tensors]
 
 
 def _find(
@@ -185,10 +186,10 @@ def _within(entries: list[_Entry], room: int, counted: Structure) -> list[_Entry
 
 def _readable(index: torch.Tensor) -> torch.Tensor:
     """The same ids as a plain tensor, which on the host is contiguous."""
-    while torch._C._functorch.is_functorch_wrapped_tensor(index):
-        if torch._C._functorch.is_batchedtensor(index):
+    while compat.is_transform_wrapper(index):
+        if compat.is_batched(index):
             raise ValueError("edge_index cannot be batched by vmap: join the graphs into one instead")
-        index = torch._C._functorch.get_unwrapped(index)
+        index = compat.unwrapped(index)
     if index.is_contiguous() or not on_host(index):
         return index
     with plain_tensors():
@@ -203,7 +204,7 @@ def _same(index: torch.Tensor, edges: np.ndarray | torch.Tensor) -> bool:
         same_ids = runtime().fg_same_ids
     except Unavailable:
         with plain_tensors():
-            return np.array_equal(index.numpy(), edges)
+            return np.array_equal(index.clone().numpy(), edges)  # what NumPy has seen cannot be resized
     threads = usable_threads(torch.get_num_threads())
     return bool(same_ids(index.data_ptr(), index.itemsize, edges.size, ffi().from_buffer("int32_t[]", edges), threads))
 
@@ -234,7 +235,7 @@ def _asserted_copy(index: torch.Tensor, sources: int, targets: int) -> torch.Ten
     inside = index.clamp(0, max(sources, targets) - 1)
     if sources != targets:
         inside[int(targets < sources)].clamp_(max=min(sources, targets) - 1)
-    torch._assert_async((inside == index).all(), "edge_index holds a node id that the graph does not have")
+    compat.assert_async((inside == index).all(), "edge_index holds a node id that the graph does not have")
     return inside.contiguous().int()
 
 

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from fusedgnn import compat
+
 
 class SparseEdges(NamedTuple):
     edge_index: torch.Tensor
@@ -52,9 +54,8 @@ def _from_torch(matrix: torch.Tensor) -> SparseEdges:
     if matrix.layout == torch.sparse_coo:
         if matrix.requires_grad:  # only a coalesced tensor passes gradients on from its values
             matrix = matrix.coalesce()
-        return SparseEdges(
-            matrix._indices().flip(0), size, matrix.values() if matrix.requires_grad else matrix._values()
-        )
+        indices, values = compat.coo_parts(matrix)
+        return SparseEdges(indices.flip(0), size, matrix.values() if matrix.requires_grad else values)
     if matrix.layout == torch.sparse_csr:
         columns = matrix.col_indices()
         rows = _uncompressed(matrix.crow_indices(), size[1], len(columns))

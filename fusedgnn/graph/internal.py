@@ -2,6 +2,7 @@
 
 import torch
 
+from fusedgnn import compat
 from fusedgnn.graph.cache import on_host, structure_of
 from fusedgnn.graph.graph import Graph
 
@@ -13,14 +14,14 @@ structure = Graph._built
 
 def from_ends(sources: torch.Tensor, targets: torch.Tensor, size: tuple[int, int]) -> Graph:
     """The cache keeps it for as long as the tensor lives that `targets` is a part of."""
-    holder = targets if targets._base is None else targets._base
+    holder = compat.base(targets)
     index = torch.stack([sources, targets])
     if on_host(index):
         return Graph._of(structure_of(index, *size, holder=holder), index.device)
     if not index.is_cpu:  # where a negative id, which torch's indexing allows, cannot be handed back to it
         for ids, count in zip(index, size, strict=True):
             ids.add_(ids < 0, alpha=count)
-    parts = (sources, targets) if sources._base is holder else ()
+    parts = (sources, targets) if sources is not holder and compat.base(sources) is holder else ()
     return Graph._of(structure_of(index, *size, holder=holder if parts else None, parts=parts), index.device)
 
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import torch
 
+from fusedgnn import compat
 from fusedgnn.graph import streams
 from fusedgnn.graph.layout import FEW_EDGES, Layout, PackedLayout
 
@@ -21,10 +22,10 @@ class plain_tensors(ContextDecorator):
 
     def __enter__(self) -> None:
         # torch's guards in C++: its Python ones would cost a fresh graph more than its sort does.
-        self._guards: list[Any] = [torch._C._InferenceMode(False), torch._C._DisableFuncTorch()]
+        self._guards: list[Any] = [compat.inference_guard(False), compat.without_transforms()]
         for guard in self._guards:
             guard.__enter__()
-        torch._C._set_grad_enabled(False)  # until the first guard ends
+        compat.set_grad_enabled(False)  # until the first guard ends
 
     def __exit__(self, *error: Any) -> None:
         for guard in reversed(self._guards):

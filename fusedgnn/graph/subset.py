@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from fusedgnn import compat
 from fusedgnn.graph import internal
 from fusedgnn.graph.graph import Graph
 from fusedgnn.graph.structure import Structure
@@ -30,7 +31,7 @@ def checked_rows(rows: Any, graph: Graph) -> torch.Tensor:
 
 def select_rows(graph: Graph, rows: torch.Tensor) -> tuple[Graph, torch.Tensor] | None:
     """A graph whose target i is `rows[i]`, and the ids that its edges had. None where layouts cannot be had."""
-    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active() or not rows.is_cpu:
+    if torch.compiler.is_compiling() or compat.transforms_are_active() or not rows.is_cpu:
         return None
     try:
         layout = internal.structure(graph).layout("target", edge_ids=True)

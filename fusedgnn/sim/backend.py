@@ -6,8 +6,8 @@ from collections.abc import Callable, Hashable
 from typing import Any, Generic, Self, TypeVar
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
+from fusedgnn import compat
 from fusedgnn.backends.cpu import CpuBackend
 from fusedgnn.backends.log import relabelled
 from fusedgnn.backends.protocol import Job, Tensors
@@ -66,7 +66,7 @@ class SimulatedBackend(Generic[D]):
         for operand in operands:
             if operand is not None and not operand.is_cpu:
                 raise ValueError(f"the {self.name} back end needs tensors on the CPU, not on {operand.device}")
-        with _disable_current_modes(), relabelled(self.name), self._lock:
+        with compat.without_dispatch_modes(), relabelled(self.name), self._lock:
             if not self._blocks:
                 self.note(_OUTSIDE)
             return self.simulate(job, operands)

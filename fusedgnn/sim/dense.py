@@ -5,9 +5,8 @@ from math import prod
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
+from fusedgnn import compat
 from fusedgnn.sim.bandwidth import Traffic
 
 #: Is given an operation's category, name and traffic.
@@ -30,7 +29,7 @@ _GATHERS = frozenset({"index", "index_select", "gather", "embedding", "take"})
 
 def _bytes(tensor: torch.Tensor) -> int:
     if tensor.layout is not torch.strided:
-        return tensor._nnz() * (tensor.element_size() + 4)
+        return compat.stored_count(tensor) * (tensor.element_size() + 4)
     if tensor.is_nested:
         return tensor.numel() * tensor.element_size()
     # A broadcast dimension is stored once.
@@ -39,7 +38,7 @@ def _bytes(tensor: torch.Tensor) -> int:
 
 
 def _tensors(tree: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+    return [leaf for leaf in compat.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
 def classify(func: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> tuple[str, str, Traffic] | None:
@@ -48,7 +47,7 @@ def classify(func: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any
     if func.namespace != "aten" or func.is_view or torch.Tag.inplace_view in func.tags or name in _NO_TRAFFIC:
         return None
     inputs = _tensors([args, [value for key, value in kwargs.items() if key != "out"]])
-    outputs = _tensors(result) or (_tensors(args[:1]) if func._schema.is_mutable else [])
+    outputs = _tensors(result) or (_tensors(args[:1]) if compat.is_mutable(func) else [])
     if not outputs and name != "equal":  # a question about shapes
         return None
     written = sum(map(_bytes, outputs))
@@ -58,7 +57,7 @@ def classify(func: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any
         columns = right.shape[-1] if right.dim() > 1 else 1
         for factor, width in ((left, columns), (right, left.shape[0])):
             if factor.layout is not torch.strided:
-                gathered = factor._nnz() * width
+                gathered = compat.stored_count(factor) * width
                 return "sparse", name, Traffic(_bytes(factor) + gathered * factor.element_size(), written, 2 * gathered)
         return "dense", name, Traffic(read, written, 2 * left.numel() * columns)
     if flops := _library_flops(func, name, args, kwargs, result):
@@ -76,7 +75,7 @@ def _library_flops(func: Any, name: str, args: Sequence[Any], kwargs: dict[str, 
     return formula(*args, **kwargs, out_val=result) if formula else 0
 
 
-class Watcher(TorchDispatchMode):
+class Watcher(compat.TorchDispatchMode):
     """Shows an observer the operations of this thread, and of the backward passes that it starts."""
 
     def __init__(self, observe: Observer) -> None:
@@ -86,9 +85,7 @@ class Watcher(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         # In inference mode, `linear` and its like arrive whole.
-        if func.namespace == "aten" and func.has_kernel_for_dispatch_key(
-            torch._C.DispatchKey.CompositeImplicitAutograd
-        ):
+        if func.namespace == "aten" and func.has_kernel_for_dispatch_key(compat.COMPOSITE_KEY):
             with self:
                 return func.decompose(*args, **kwargs)
         result = func(*args, **kwargs)

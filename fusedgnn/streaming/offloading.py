@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from fusedgnn import compat
 from fusedgnn.backends import pool
 from fusedgnn.native.process import after_fork
 from fusedgnn.streaming import pages
@@ -101,6 +102,6 @@ def _can_move(tensor: Tensor) -> bool:
     """Whether a storage, a type and strides say all that there is to say about it."""
     if type(tensor) is not Tensor or tensor.layout is not torch.strided or not (tensor.is_cpu or tensor.is_cuda):
         return False
-    if tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor():
+    if tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg() or compat.is_zero_tensor(tensor):
         return False
-    return torch._C._has_storage(tensor) and tensor.untyped_storage().nbytes() >= _SMALLEST
+    return compat.has_storage(tensor) and tensor.untyped_storage().nbytes() >= _SMALLEST

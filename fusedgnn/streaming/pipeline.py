@@ -15,6 +15,7 @@ from itertools import count
 import torch
 from torch import Tensor, UntypedStorage
 
+from fusedgnn import compat
 from fusedgnn.streaming.sizes import BudgetError, format_size
 from fusedgnn.streaming.stores import Store, Transfer
 
@@ -31,15 +32,15 @@ class Saved:
 
     def __init__(self, tensor: Tensor) -> None:
         self._alias = tensor.detach()  # shares the version counter
-        self._version = tensor._version
+        self._version = compat.version(tensor)
         self._shape = tensor.shape if not tensor.is_nested else ()
 
     def unpack(self) -> Tensor:
-        if self._alias._version != self._version:
+        if compat.version(self._alias) != self._version:
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been modified by an inplace operation: a "
-                f"{self._alias.dtype} tensor of shape {list(self._shape)} is at version {self._alias._version}, but "
-                f"was saved at version {self._version}"
+                f"{self._alias.dtype} tensor of shape {list(self._shape)} is at version {compat.version(self._alias)}, "
+                f"but was saved at version {self._version}"
             )
         return self._alias
 
@@ -69,10 +70,10 @@ class Activation:
         self.size = storage.nbytes()
         self.stage: Stage | None = None
         self.index = 0
-        self.versions: set[int] = set()  # at which it was saved
+        self.versions: set[int | None] = set()  # at which it was saved
 
     def is_idle(self) -> bool:
-        return self.storage is not None and torch._C._storage_Use_Count(self.storage._cdata) == 1
+        return self.storage is not None and compat.storage_users(self.storage) == 0
 
 
 class Stage:
@@ -108,13 +109,13 @@ class Pipeline:
             storage = tensor.untyped_storage()
             activation = self._known[storage]() if storage in self._known else None
             # What was read back comes here again in a double backward. The store's copy serves unless it was changed.
-            if activation is None or (activation.stage and tensor._version not in activation.versions):
+            if activation is None or (activation.stage and compat.version(tensor) not in activation.versions):
                 if not storage.resizable():  # its memory is NumPy's, or a file's
                     return Saved(tensor)
                 activation, self._count = Activation(storage, self._count), self._count + 1
                 self._known[storage], self._resident[activation] = weakref.ref(activation), None
                 self._unsurveyed += activation.size
-            activation.versions.add(tensor._version)
+            activation.versions.add(compat.version(tensor))
             view = View(tensor, activation, self, next(self._positions))
             self._views[view.position], self._is_settled = view, False
             if self._unsurveyed > self._merge // 4:

@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 from torch_geometric.data import Data
 
+from fusedgnn import compat
 from fusedgnn.distributed import Shard, join, ranks
 from fusedgnn.distributed.joining import current, own_device
 from fusedgnn.training.checkpoint import Checkpoint, RunState
@@ -259,7 +259,7 @@ class _Run:
 
 def _host_copy(state: T) -> T:
     """In host memory, so that a checkpoint opens on any machine."""
-    return tree_map_only(torch.Tensor, torch.Tensor.cpu, deepcopy(state))
+    return compat.tree_map(lambda leaf: leaf.cpu() if isinstance(leaf, torch.Tensor) else leaf, deepcopy(state))
 
 
 def _open_checkpoint(place: Placement, path: Path | None, resume: bool, options: dict[str, Any]) -> Checkpoint:

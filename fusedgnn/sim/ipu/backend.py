@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fusedgnn import compat
 from fusedgnn.backends.passwise import run_passes
 from fusedgnn.backends.protocol import Job, Tensors
 from fusedgnn.graph.structure import Structure
@@ -93,7 +94,7 @@ class IpuBackend(SimulatedBackend[Ipu]):
 
     @torch.compiler.disable  # inside a compiled function, Dynamo would trace the simulator itself
     def simulate(self, job: Job, operands: Tensors) -> list[torch.Tensor]:
-        was_in_backward, self._in_backward = self._in_backward, torch._C._current_graph_task_id() >= 0
+        was_in_backward, self._in_backward = self._in_backward, compat.graph_task() >= 0
         if was_in_backward and not self._in_backward:
             self._raise_overflow()
         costs: list[tuple[float, Traffic]] = []

@@ -19,7 +19,7 @@ _OUR_PRODUCTS = frozenset({"_Linear", "_LinearBackward"})
 _PRODUCTS = frozenset({"mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "dot", "convolution"})
 _PRODUCT_WORDS = ("convolution", "attention", "mkldnn_rnn", "cudnn_rnn", "mkldnn_linear")
 _INDEXED = frozenset({"index_select", "index_add", "index_reduce", "gather", "index", "index_put"})
-_SPARSE_WORDS = ("scatter", "segment", "sparse", "_nnz", "crow_indices", "spmm")
+_SPARSE_WORDS = ("scatter", "segment", "sparse", "nnz", "crow_indices", "spmm")
 _GATHERS = ("aten::index_select", "aten::index")
 
 

@@ -7,8 +7,8 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._pytree import tree_map
 
+from fusedgnn import compat
 from fusedgnn.algorithms.arguments import check_counts
 from fusedgnn.sim.profiling.events import recording, seconds_by_operation
 from fusedgnn.sim.profiling.running import Model, check_model, run_once, tensors_in, unchanged
@@ -84,7 +84,7 @@ def profile(
     """
     check_model(model)
     check_counts(1, repeats=repeats)
-    if torch.autograd._profiler_enabled():
+    if compat.is_profiling():
         raise ValueError("profile cannot run inside torch's profiler")
     source, target = None if batches is None else _endless(batches), None if device is None else torch.device(device)
     with unchanged(model):
@@ -112,7 +112,7 @@ def _timed_run(
         timed.append(Timed("sampling", "next batch", time.perf_counter() - start))
     if device is not None and any(tensor.device.type != device.type for tensor in tensors_in(inputs)):
         start = time.perf_counter()
-        inputs = tree_map(lambda leaf: _moved(leaf, device), inputs)
+        inputs = compat.tree_map(lambda leaf: _moved(leaf, device), inputs)
         timed.append(Timed("transfer", f"to {device}", _finished(device.type == "cuda") - start))
     on_gpu = any(tensor.is_cuda for tensor in tensors_in(inputs))
     with recording(on_gpu) as trace:

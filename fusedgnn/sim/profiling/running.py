@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 from torch.nn.parameter import is_lazy
-from torch.utils._pytree import tree_leaves
+
+from fusedgnn import compat
 
 Model = Callable[..., Any]
 
@@ -18,8 +19,8 @@ def check_model(model: Model) -> None:
 
 def tensors_in(tree: Any) -> list[torch.Tensor]:
     """Also those of PyG's `Data`."""
-    leaves = [leaf.to_dict() if hasattr(leaf, "to_dict") else leaf for leaf in tree_leaves(tree)]
-    return [leaf for leaf in tree_leaves(leaves) if isinstance(leaf, torch.Tensor)]
+    leaves = [leaf.to_dict() if hasattr(leaf, "to_dict") else leaf for leaf in compat.tree_leaves(tree)]
+    return [leaf for leaf in compat.tree_leaves(leaves) if isinstance(leaf, torch.Tensor)]
 
 
 def run_once(model: Model, inputs: Sequence[Any], backward: bool) -> list[torch.Tensor]:

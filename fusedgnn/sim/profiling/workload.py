@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch_geometric.nn import MessagePassing
 
+from fusedgnn import compat
 from fusedgnn.backends import backend
 from fusedgnn.backends.cpu.launch import Launch
 from fusedgnn.backends.protocol import Job
@@ -98,7 +99,7 @@ class _Recorder(Watcher):
         self._allocates = True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        self._allocates = not func._schema.is_mutable
+        self._allocates = not compat.is_mutable(func)
         return super().__torch_dispatch__(func, types, args, kwargs)
 
     def add_operator(self, category: str, _name: str, traffic: Traffic) -> None:
