@@ -1,5 +1,6 @@
-"""What users may rely on. A release only adds to `tests/public_surface.txt`: a line that changes must still serve them.
+"""What users may rely on: as much of the packages and the command as the manual or `--help` shows.
 
+A line of `tests/public_surface.txt` that changes must still serve them, or have its step in `CHANGELOG.md`.
 `python -m tests.test_public_surface` writes the file anew.
 """
 
@@ -15,6 +16,16 @@ from fusedgnn.cli import app
 
 PINNED = Path(__file__).with_name("public_surface.txt")
 PACKAGES = ("fusedgnn", *(f"fusedgnn.{name}" for name in fg._PACKAGES))
+ROOT = PINNED.parent.parent
+PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if page.name != "architecture.md"]
+CODE = "\n".join(code for page in PAGES for _, code in re.findall(r"(`+)(.+?)\1", page.read_text(), re.DOTALL))
+
+
+def is_shown(name, value):
+    """In a page's code, or in the API reference, which has whatever is documented."""
+    is_documented = (callable(value) or hasattr(value, "__get__")) and inspect.getdoc(value)
+    is_generated = str(is_documented).startswith(("Alias for field", f"{name}("))
+    return (is_documented and not is_generated) or re.search(rf"(?<![\w-]){name}\b", CODE)
 
 
 def arguments(function):
@@ -31,6 +42,8 @@ def members(name, cls):
     ours = [base for base in cls.__mro__ if base.__module__.startswith("fusedgnn")]
     for member in sorted({member for base in ours for member in vars(base) if not member.startswith("_")}):
         value = inspect.getattr_static(cls, member)
+        if not is_shown(member, value if member in vars(cls) else None):
+            continue
         is_method = inspect.isfunction(value) or isinstance(value, classmethod | staticmethod)
         yield f"{name}.{member}{arguments(getattr(cls, member)) if is_method else ''}"
 
@@ -39,16 +52,19 @@ def names():
     for package in map(import_module, PACKAGES):
         for name in package.__all__:
             value, full = getattr(package, name), f"{package.__name__}.{name}"
-            if package is fg.nn and inspect.isclass(value):  # its arguments are PyG's
-                yield full
+            if not is_shown(name, value):
                 continue
-            yield full + (arguments(value) if callable(value) else "")
-            if inspect.isclass(value):
+            if not inspect.isclass(value):
+                yield full + (arguments(value) if callable(value) else "")
+            elif package is fg.nn:  # its arguments are PyG's
+                yield full
+            else:  # the reference shows no constructor
+                yield full + (arguments(value) if re.search(rf"\b{name}\(", CODE) else "")
                 yield from members(full, value)
 
 
 def flags(name, command):
-    yield from (f"{name} {spelling}" for parameter in command.params for spelling in parameter.opts)
+    yield from (f"{name} {spelling}" for each in command.params if not each.hidden for spelling in each.opts)
     for word, subcommand in sorted(getattr(command, "commands", {}).items()):
         yield from flags(f"{name} {word}", subcommand)
 
@@ -62,7 +78,7 @@ def test_the_surface_is_the_pinned_one():
 
 
 def test_the_reference_has_every_name():
-    documented = set(re.findall(r"^::: (\S+)", (PINNED.parent.parent / "docs/api.md").read_text(), re.MULTILINE))
+    documented = set(re.findall(r"^::: (\S+)", (ROOT / "docs/api.md").read_text(), re.MULTILINE))
     for package in map(import_module, PACKAGES):
         names = {name.rpartition(".")[2] for name in documented if package is fg or name.startswith(package.__name__)}
         assert package.__name__ in documented or set(package.__all__) <= names
