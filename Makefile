@@ -1,8 +1,10 @@
 PYTHON ?= python3
 MICROMAMBA ?= micromamba
 BIN := .venv/bin
-COMPAT_PACKAGES := python=3.11 'pytorch=2.8.*=cpu*' pytorch_sparse pytorch_geometric \
-	cffi jinja2 scipy typer rich pytest pytest-xdist
+COMPAT_PACKAGES := python=3.11 'pytorch=2.8.*=cpu*' pytorch_sparse pip
+# Each requirement of the package and of its cuda extra, at the lowest version that it admits.
+FLOORS := import tomllib; project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
+	print(*project["dependencies"], *project["optional-dependencies"]["cuda"], sep="\n")
 # conda-forge's CPU builds of the newest torch are not for the newest Python, so each has an environment.
 NEWEST := .newest .newest-torch
 .newest/.installed: PACKAGES := python=3.14 'pytorch=*=cpu*'
@@ -63,11 +65,12 @@ test-gpu:
 check-gpu:
 	$(PYTHON) -m fusedgnn.bench.gpu_check $(OPTIONS)
 
-# The oldest supported torch and Triton, with torch-sparse and LLVM's OpenMP.
+# The oldest supported version of each requirement, with torch-sparse and LLVM's OpenMP.
 test-compat: export PYTHONPATH := $(CURDIR)
-test-compat: .compat/.triton
+test-compat: .compat/.floors
 	.compat/bin/python -c '$(BUILD_KERNELS)'
-	.compat/bin/python -m pytest $(PARALLEL) -m '$(MARKS)' tests/graph tests/ops tests/nn tests/pyg_contract tests/sampling
+	.compat/bin/python -m pytest $(PARALLEL) -m '$(MARKS)' tests/graph tests/ops tests/nn tests/pyg_contract tests/sampling \
+		tests/test_compat.py tests/cli/test_reading.py tests/cli/test_cli.py::test_help_does_not_import_torch
 	.compat/bin/python -m pytest -m '$(MARKS)' tests/cuda/test_compile.py -k 'spmm or new_graph'
 	.compat/bin/python -m pytest --kernels interpreter tests/cuda/test_batches.py -k 'a_step or search'
 
@@ -100,8 +103,9 @@ $(BIN)/pip:
 	$(BIN)/python -m pip install -c constraints.txt -e '.[dev]'
 	touch .venv/.installed $@
 
-.compat/.triton: .compat/.installed
-	.compat/bin/python -m pip install --quiet --no-deps 'triton==3.4.*'
+.compat/.floors: .compat/.installed pyproject.toml
+	.compat/bin/python -c '$(FLOORS)' | sed 's/>=/==/' > .compat/floors.txt
+	.compat/bin/python -m pip install --quiet -r .compat/floors.txt pytest pytest-xdist
 	touch $@
 
 .compat/.installed:

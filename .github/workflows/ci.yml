@@ -23,6 +23,18 @@ jobs:
       # The slow tests run for a release, and on request.
       - run: make ${{ (github.ref_type == 'tag' || github.event_name == 'workflow_dispatch') && 'test-full' || 'test' }}
 
+  versions:
+    strategy:
+      fail-fast: false
+      matrix:
+        target: [test-compat, test-newest]
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+      - uses: mamba-org/setup-micromamba@v2
+      - run: make ${{ matrix.target }}
+
   wheels:
     strategy:
       fail-fast: false

@@ -205,7 +205,7 @@ def _progress_bar() -> Iterator[Callable[["Progress"], None]]:
         if bar.disable and now.epoch % -(-epochs // 10) == 0:
             print(f"epoch {now.epoch}/{epochs}  {text}", file=sys.stderr)
 
-    with bar:
+    with nullcontext() if bar.disable else bar:  # some versions of rich end even a disabled bar with a blank line
         yield advance
 
 

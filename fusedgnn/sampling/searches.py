@@ -183,7 +183,7 @@ def _count(name: str, value: Any) -> Tensor:
         return value
     if not isinstance(value, (int, np.integer, torch.SymInt)):
         raise ValueError(f"{name} must be an integer of 0 or more, not {value!r}")
-    return torch.scalar_tensor(torch.sym_min(value, MAX_POINTS), dtype=torch.int64, device="cpu")
+    return torch.scalar_tensor(min(value, MAX_POINTS), dtype=torch.int64, device="cpu")
 
 
 def _lengths(value: Any) -> Tensor | None:

@@ -58,7 +58,9 @@ ANY_CODE = ("trace", "export", "compile", "fullgraph")
 
 
 @pytest.fixture(autouse=True)
-def _fresh():
+def _fresh(request, monkeypatch):
+    if torch.__version__ < "2.10" and request.node.callspec.params.get("recorder") in ("fullgraph", "inductor"):
+        monkeypatch.setattr("torch._dynamo.config.capture_dynamic_output_shape_ops", True)
     torch.manual_seed(0)
     torch.compiler.reset()
 
