@@ -183,12 +183,16 @@ def _count(name: str, value: Any) -> Tensor:
         return value
     if not isinstance(value, (int, np.integer, torch.SymInt)):
         raise ValueError(f"{name} must be an integer of 0 or more, not {value!r}")
-    return torch.scalar_tensor(min(value, MAX_POINTS), dtype=torch.int64, device="cpu")
+    return _scalar(min(value, MAX_POINTS), torch.int64)
 
 
 def _lengths(value: Any) -> Tensor | None:
     if value is None or isinstance(value, Tensor):
         return value
     if isinstance(value, (int, float, torch.SymInt, torch.SymFloat)):
-        return torch.scalar_tensor(value, dtype=torch.float64, device="cpu")
+        return _scalar(value, torch.float64)
     return torch.tensor(value, dtype=torch.float64, device="cpu")
+
+
+def _scalar(number: Any, dtype: torch.dtype) -> Tensor:
+    return torch.scalar_tensor(number, dtype=dtype, device="cpu")
