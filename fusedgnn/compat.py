@@ -177,6 +177,9 @@ def has_hooks(module: torch.nn.Module, own_pre_hooks: int = 0) -> bool:
     return len(module._forward_pre_hooks) != own_pre_hooks or len(after) > 0
 
 
+CHILDREN, REPLICATE = "_modules", "_replicate_for_data_parallel"  # of a module
+
+
 def forward_hooks(module: torch.nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
     """Those before a call, and those after."""
     return module._forward_pre_hooks, module._forward_hooks

@@ -113,9 +113,9 @@ class Computer:
             live = self.live(wanted)
             visible = {value.root for value in (*live, *wanted)}
             waiting = storing.to_store([*wanted, *self.moments()], live, self._is_for_torch)
-            lost = [value for value in waiting if value in wanted or value.edges.is_given] if reason else []
+            lost = [value for value in waiting if value in wanted or value.layer] if reason else []
             if lost := list(filter(_is_worth_logging, lost)):
-                self.kernels.note(lost[0].edges.name, reason)
+                self.kernels.note(lost[0].name, reason)
             while waiting := {value for value in waiting if value.call}:
                 self._step(waiting, visible)
             # A view must share its base's memory before either is written.
@@ -144,7 +144,7 @@ class Computer:
         except (TraceError, *BUGS) as error:
             if not self.strict:
                 raise
-            self.kernels.note(chosen[0].edges.name, str(refusal(error)))
+            self.kernels.note(chosen[0].name, str(refusal(error)))
         return self._replay(pending(chosen))
 
     def _fuse(self, outputs: list[Value], visible: set[Value]) -> bool:
@@ -162,15 +162,12 @@ class Computer:
         else:
             ends = self.given_ends()
         taping = Taping(self.regime, edges, ends, self.strict)
-        try:
-            tape = taping.tape(cone, outputs)
-        except Exception as error:
-            raise refusal(error) from error
+        tape = taping.tape(cone, outputs)
         borrowed = [slot for slot, value in taping.stored.items() if value.root in visible]
         source, target, graph = self.indices.given.get(ends.get("target"), (None,) * 3)  # type: ignore[arg-type]
         if graph is None or ends != {"source": source, "target": target}:
             graph = self.kernels.graph(edges, ends)
-        tensors = self.kernels.evaluate(graph, edges.name, tape, taping.inputs, borrowed)
+        tensors = self.kernels.evaluate(graph, outputs[-1].name, tape, taping.inputs, borrowed)
         for value in outputs:
             self._bind(value, tensors.pop(0))
         return True
@@ -181,7 +178,7 @@ class Computer:
 
     def _is_large_table(self, value: Value, ends: dict[str, End]) -> bool:
         for _, end in gathers([value]):
-            if value.learns and end not in ends.values() and not value.edges.is_given:
+            if value.learns and end not in ends.values() and not value.layer:
                 return not costs.look_up_pays(*map(self.regime.estimate, (value.edges.count, end.rows)))
         return False
 
@@ -213,6 +210,6 @@ class Computer:
 
 
 def _is_worth_logging(value: Value) -> bool:
-    if value.is_per_node or not (value.edges.is_given or math.prod(value.node.shape) > costs.NARROW):
+    if value.is_per_node or not (value.layer or math.prod(value.node.shape) > costs.NARROW):
         return False
     return any(each.call.name == GATHER for each in pending([value]))

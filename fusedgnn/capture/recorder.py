@@ -33,6 +33,8 @@ _END_A_CHAIN = frozenset({*PRODUCTS, *CATS, "stack"})
 
 
 class Recorder(Computer):
+    #: While a layer's stage or a function given to `propagate` runs: its name, and its edges.
+    layer: tuple[str, EdgeSet | None] = ("", None)
     _calls = 0
     _sets: tuple[EdgeSet, ...] = ()
 
@@ -44,7 +46,7 @@ class Recorder(Computer):
         for edges in self._sets:
             if (edges.device, edges.modes, edges.is_chain) == kind and self.regime.are_equal(edges.count, count):
                 return edges
-        self._sets = (EdgeSet(count, *kind, name="chain" if is_chain else "region"), *self._sets[:63])
+        self._sets = (EdgeSet(count, *kind), *self._sets[:63])
         return self._sets[0]
 
     @property
@@ -52,7 +54,7 @@ class Recorder(Computer):
         return bool(self._sets)
 
     def is_given(self, count: Any) -> bool:
-        return any(edges.is_given and edges.count == count for edges in self._sets)
+        return self.layer[1] is not None and self.layer[1].count == count
 
     # Where values start
 
@@ -189,20 +191,18 @@ class Recorder(Computer):
     def _values(self, edges: EdgeSet, call: Call, ends: Any = None, copies: bool = False) -> list[Value]:
         """With `copies`, the call's real tensors are still the code's own."""
         ends = (ends or {}) if self.strict else self.given_ends()
-        try:
-            result = Taping(self.regime, edges, ends, self.strict).node(call)
-        except Exception as error:
-            raise refusal(error) from error
+        result = Taping(self.regime, edges, ends, self.strict).node(call)
         operands = found(Tensor, (call.args, call.kwargs))
         learns = any(each.learns for each in call.arguments) or any(each.requires_grad for each in operands)
         learns = learns and edges.modes.grad and call.name not in ("detach", "fg.moments")
         call.args, call.kwargs = _frozen((call.args, call.kwargs), self.operands.copy if copies else None)
-        values = []
+        layers = [each.layer for each in call.arguments if each.call]
+        values, layer = [], self.layer[0] if self.layer[1] is edges else next(filter(None, layers), "")
         for position, node in enumerate(result) if type(result) is tuple else [(None, result)]:
             target = ends.get("target") if node.domain in ("row", "looped") or call.name not in CATS else None
             target = target or next((each.target for each in call.arguments if each.call and each.target), None)
             layout = layout_of(call, node, operands)
-            values.append(Value(node, call, edges, position, target, layout, learns and node.floating))
+            values.append(Value(node, call, edges, position, target, layout, learns and node.floating, layer))
         return values
 
     def _lazy(self, value: Value) -> Lazy:
@@ -234,7 +234,7 @@ class Recorder(Computer):
         if not self.owns(tensor) or tensor.value.is_per_node or not tensor.is_floating_point():
             raise TraceError(f"{name} of integers, or of a value per node")
         edges = tensor.value.edges
-        if not (edges.is_chain or edges.is_given or len({end for _, end in gathers(pending([tensor.value]))}) > 1):
+        if not (edges.is_chain or tensor.value.layer or len({end for _, end in gathers(pending([tensor.value]))}) > 1):
             raise TraceError(f"{name} is faster by itself unless it is of a value of both ends")
 
     def _dropout(self, in_place: bool, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -325,5 +325,5 @@ def _drop_as_a_kernel(
 ) -> Tensor:
     """With the program's own mask, which results that are already computed may have used."""
     factors = nodes.factors_of(like, form.node("input", (), 0, (), "param", torch.int64), rate)
-    (factor,) = kernels.evaluate(kernels.graph(edges, {}), edges.name, [factors], [options["seed"]], ())
+    (factor,) = kernels.evaluate(kernels.graph(edges, {}), "dropout", [factors], [options["seed"]], ())
     return tensor.mul_(factor) if in_place else tensor * factor

@@ -77,8 +77,6 @@ class Starts:
         if None in ends:
             return None
         edges = recorder.edge_set(ids.shape[0], ids.device)
-        if not edges.is_given:
-            edges.name = "region"
         if _is_row_of(recorder, table, edges, ends) and not within and nodes.edges_dim(table.value.node) == dim:
             return moved_back(recorder.gather(edges, table.movedim(dim, 0) if dim else table, ends[0], wraps), dim)
         table = real(table, "indexing along the edges") if recorder.owns(table) else recorder.outside(table)
@@ -88,7 +86,7 @@ class Starts:
             return None
         self.constants.use(table, {})
         table = table[(slice(None), *within)] if within else table
-        if edges.is_given or costs.copying_the_table_pays(count, rows):
+        if recorder.layer[1] is edges or costs.copying_the_table_pays(count, rows):
             copy = recorder.operands.copy(table, dim)
             parts = [recorder.gather(edges, copy, end, wraps) for end in ends]
         else:

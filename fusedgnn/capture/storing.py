@@ -75,7 +75,7 @@ def pays(cone: list[Value], outputs: list[Value], regime: Regime, saves_memory: 
         return not costs.CHAIN_STARTS.isdisjoint(names)
     if not (names[GATHER] or names[SCATTER] or names[INPUT] > 1):
         return False
-    if edges.is_given:
+    if outputs[-1].layer:
         return True
     count, spared = regime.estimate(edges.count), _width(v for v in cone if v.base is None and v not in outputs)
     if edges.modes.grad and not saves_memory and any(value.node.op == "linear" for value in cone):

@@ -10,7 +10,7 @@ from fusedgnn.capture.regime import Regime
 from fusedgnn.capture.values import GATHER, Call, EdgeSet, End, Value
 from fusedgnn.tape import form, nodes
 from fusedgnn.tape.calls import Describer, node_of
-from fusedgnn.tape.form import Node, TraceError
+from fusedgnn.tape.form import Node, TraceError, refusal
 
 
 class Taping(Describer):
@@ -38,7 +38,12 @@ class Taping(Describer):
         if call.name == GATHER and type(args[0]) is Value and args[0].call is None:
             self.describe(args[0])
             args = [args[0].real, *args[1:]]
-        return node_of(self.describe_call(call.name, args, call.kwargs, call.in_place))
+        try:
+            return node_of(self.describe_call(call.name, args, call.kwargs, call.in_place))
+        except TraceError:
+            raise
+        except Exception as error:
+            raise refusal(error) from error
 
     def tape(self, cone: Iterable[Value], outputs: Iterable[Value]) -> list[Node]:
         for value in cone:

@@ -43,15 +43,12 @@ class EdgeSet:
 
     Attributes:
         is_chain: Its items are nodes, recorded as if they were edges.
-        is_given: A layer or `propagate` has named its graph, and has found it worth fusing.
     """
 
     count: Any
     device: torch.device
     modes: Modes
     is_chain: bool = False
-    is_given: bool = False
-    name: str = "region"
 
 
 class Layout(IntEnum):
@@ -89,6 +86,7 @@ class Value:
         target: The end whose nodes its rows are, or those of a pending value that it is made from.
         base: The value whose memory it may share.
         learns: Whether it may need a gradient.
+        layer: The layer or the operation that it comes from, which has named its graph and found it worth fusing.
     """
 
     node: Node
@@ -98,6 +96,7 @@ class Value:
     target: End | None = None
     layout: Layout = Layout.IN_ORDER
     learns: bool = False
+    layer: str = ""
     base: Value | None = None
     is_writable: bool = True
     real: Any = None
@@ -107,6 +106,10 @@ class Value:
     @property
     def root(self) -> Value:
         return self.base or self
+
+    @property
+    def name(self) -> str:
+        return self.layer or ("chain" if self.edges.is_chain else "region")
 
     @property
     def is_per_node(self) -> bool:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import gc
 import weakref
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -43,7 +44,7 @@ class Watcher(stack.Stacked):
 
     def run(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         recorder = self.recorder
-        with hooks.installed():
+        with hooks.installed(), _repeatable():
             self.enter()
             try:
                 result = function(*args, **kwargs)
@@ -174,6 +175,19 @@ class Watcher(stack.Stacked):
             return constants.run(name, function, *mapped(Lazy, of_same_form, (args, kwargs)))
         constants.use(args, kwargs)
         return recorder.deferred(spelled, function, args, kwargs)
+
+
+@contextmanager
+def _repeatable() -> Iterator[None]:
+    """A checkpoint's two runs must store the same values, so the garbage collector may not decide which are held."""
+    pauses = gc.isenabled() and compat.saved_tensor_hooks() is not None
+    if pauses:
+        gc.disable()
+    try:
+        yield
+    finally:
+        if pauses:
+            gc.enable()
 
 
 def _forwarded(tensor: Lazy) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 from torch.nn import Module
 from torch_geometric.nn import MessagePassing
 
+from fusedgnn import compat
 from fusedgnn.capture.options import OPTIONS, Options
 from fusedgnn.nn import compiling, entries, searching, traced, typed, watching  # noqa: F401
 from fusedgnn.nn.gat import GATConv, GATv2Conv
@@ -95,7 +96,7 @@ def as_written(model: Module, twins: dict[Module, Module] | None = None) -> Modu
     twins = {} if twins is None else twins
     if model not in twins and not isinstance(model, torch.jit.ScriptModule):
         twins[model] = twin = entries.shallow_twin(model)
-        children = vars(twin)["_modules"]
+        children = vars(twin)[compat.CHILDREN]
         children.update({name: as_written(child, twins) for name, child in children.items() if child is not None})
         _restore_one(twin)
         if isinstance(twin, FusedLayer):

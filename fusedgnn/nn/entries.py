@@ -77,7 +77,7 @@ def is_overridden(module: Module, name: str) -> bool:
 
 
 def attach(module: Module, kinds: dict[str, type[Entry]]) -> None:
-    for name, kind in {**kinds, "__reduce_ex__": _Reducer, "_replicate_for_data_parallel": _Replicator}.items():
+    for name, kind in {**kinds, "__reduce_ex__": _Reducer, compat.REPLICATE: _Replicator}.items():
         if not is_overridden(module, name):
             vars(module)[name] = kind(module, name)
 
@@ -131,6 +131,6 @@ def shallow_twin(module: Module) -> Module:
     """It shares the parameters and buffers, but has containers of its own for its children and hooks."""
     twin = object.__new__(type(module))
     for name, value in _without_entries(vars(module)).items():
-        is_own = name == "_modules" or name.endswith("_hooks")
+        is_own = name == compat.CHILDREN or name.endswith("_hooks")
         vars(twin)[name] = copy.copy(value) if is_own else value
     return twin

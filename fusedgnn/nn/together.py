@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fusedgnn.compat import has_hooks, is_plain_eager
+from fusedgnn.compat import CHILDREN, has_hooks, is_plain_eager
 from fusedgnn.graph import Graph, internal
 from fusedgnn.graph.structure import Structure
 from fusedgnn.nn.edges import pair
@@ -75,7 +75,7 @@ def _member(call: int, layer: Any, x: Any, edges: Any) -> _Member | None:
         return None
     if layer.flow != "source_to_target" or layer._obstacle(sources, targets, edges):
         return None
-    parts = layer._modules
+    parts = vars(layer)[CHILDREN]
     if type(layer) is GraphConv:
         neighbours, root = parts["lin_rel"], parts["lin_root"]
     elif layer.project or layer.normalize:

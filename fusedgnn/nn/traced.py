@@ -127,10 +127,11 @@ class _Call:
         if self.is_spmm:  # nothing to record
             result = self.watcher.beside(spmm, self.graph, given["x_j"].tensor, None, self.reducer)
         else:
-            outer = dict(starts.per_edge)
+            outer, outer_layer = dict(starts.per_edge), self.watcher.recorder.layer
             try:
                 result = self._edge_stages()
             finally:
+                self.watcher.recorder.layer = outer_layer
                 starts.per_edge.clear()
                 starts.per_edge.update(outer)
             if self.watcher.recorder.owns(result) and not self.watcher.recorder.holds_edges(self.edges):
@@ -144,7 +145,7 @@ class _Call:
         layer, recorder, graph = self.layer, self.watcher.recorder, self.graph
         with stack.suspended():
             self.edges = recorder.edge_set(graph.num_edges, graph.device)
-            self.edges.is_given, self.edges.name = True, type(layer).__name__
+            recorder.layer = type(layer).__name__, self.edges
             self.watcher.starts.note_graph(graph.num_edges)
             named = _plain(self.given["edge_index_j"]), _plain(self.given["edge_index_i"])
             self.ends = dict(zip(_ENDS, recorder.indices.ends_of(graph, named), strict=True))

@@ -76,9 +76,7 @@ class Forward:
         dtypes = plain.dtypes + (plain.real,) * (program.saved - plain.program.saved)
         self.operator, self.wanted = Operator(program, plain.extents, plain.operand_dtypes, dtypes), wanted
         self.varying = derive.varying_outputs(program, wanted)
-        gradient, reached = derive.gradient(program, wanted, self.varying)
-        self.retained = gradient.reads[: len(wanted)]
-        self.unreached = [i for i, flag in enumerate(wanted) if flag and i not in reached]
+        self.retained = derive.gradient(program, wanted, self.varying)[0].reads[: len(wanted)]
         self.first_saved = len(dtypes) - program.saved
         self._backwards: dict[tuple[Dtypes, bool, Dtypes | None], _Backward] = {}
 
@@ -154,11 +152,13 @@ def execute(
         plain = plain and _PLAIN_TYPES.issuperset(map(type, operands))
     if plain and not recording:
         return op.run(site, operands)
+    if plain and (unreached := derive.unreached(op.program)):  # autograd would visit their histories, with no gradient
+        operands = [
+            each.detach() if i in unreached and each is not None and each.requires_grad else each
+            for i, each in enumerate(operands)
+        ]
     wanted = tuple([recording and each is not None and each.requires_grad for each in operands])
     forward = op.forward(wanted)
-    if plain and forward.unreached:  # autograd would visit their histories, with no gradient
-        operands = [each.detach() if i in forward.unreached else each for i, each in enumerate(operands)]
-        forward = op.forward(wanted := tuple([flag and i not in forward.unreached for i, flag in enumerate(wanted)]))
     if not plain:
         return _Transformable.apply(_Boxed(forward, site), site.edges, *operands)[: len(op.dtypes)]
     if True not in forward.varying:

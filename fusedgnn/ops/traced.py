@@ -88,7 +88,7 @@ class Function:
             return outer.beside(self.run, body)
         self.recorder = Recorder(Regions(Options()), Regime(), sys._getframe(), strict=False)
         self._edges = self.recorder.edge_set(self.graph.num_edges, self.graph.device)
-        self._edges.is_given, self._edges.name = True, self.name
+        self.recorder.layer = self.name, self._edges
         self._ends = dict(zip(ENDS, self.recorder.indices.ends_of(self.graph), strict=True))
         return Watcher(self.recorder).run(body, (self,), {})
 

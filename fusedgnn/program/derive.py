@@ -40,6 +40,16 @@ def varying_outputs(program: Program, wanted: Mask) -> Mask:
     return tuple(output in varying for output in program.outputs)
 
 
+@lru_cache(maxsize=4096)
+def unreached(program: Program) -> frozenset[int]:
+    """The positions of the operands that no output changes smoothly with."""
+    reached = set(program.outputs)
+    for value in reversed(program.nodes):
+        if value in reached:
+            reached.update(arg for _, arg in _differentiable_args(value))
+    return frozenset(i for i, value in enumerate(program.operands) if value not in reached)
+
+
 def _elementwise(value: Expr, index: int, change: Expr) -> Expr:
     rule = ELEMENTWISE_RULES[value.op][index]
     assert rule is not None
