@@ -56,8 +56,9 @@ def _difference(got, want, truth, eps):
     return f"\n{got}\nis not\n{want}"
 
 
-def _differences(got, want, truth, eps):
-    for ours, stock, true in zip(got, want, truth, strict=False):
+def _differences(got, want, truth, eps, later_eps=0):
+    for turn, (ours, stock, true) in enumerate(zip(got, want, truth, strict=False)):
+        eps = max(eps, later_eps) if turn else eps
         for name in {**stock, **ours}:
             if len(ours[name]) != len(stock[name]):
                 yield f"{name} is noted {len(ours[name])} times, not {len(stock[name])}"
@@ -93,7 +94,9 @@ def compare(case, counts, convert, as_stock=lambda layer: layer):
     errors = [f"{entry.op}: {entry.reason}" for entry in log if entry.reason.startswith("internal error")]
     if len(ours.passes) < len(want):
         return [*errors, "".join(traceback.format_exception(ours.error, limit=-6))]
-    return [*errors, *_differences(ours.passes, want, truth, case.eps)]
+    # A gradient is rounded at a narrowing cast, before or after its parts are added up.
+    of_gradients = torch.finfo(torch.float32).eps if ".float()" in case.source else 0
+    return [*errors, *_differences(ours.passes, want, truth, case.eps, of_gradients)]
 
 
 def _report(case, found):
