@@ -18,7 +18,7 @@ from torch import Tensor
 from fusedgnn.backends import memory
 from fusedgnn.capture import liveness, stack, storing
 from fusedgnn.capture.copies import Indices, Operands
-from fusedgnn.capture.lazy import Lazy, exchange, forward_to, mapped
+from fusedgnn.capture.lazy import Lazy, Owner, exchange, forward_to, mapped
 from fusedgnn.capture.options import Options
 from fusedgnn.capture.regime import Regime
 from fusedgnn.capture.statistics import Update
@@ -52,7 +52,7 @@ class Kernels(Protocol):
         """Why something was left to torch."""
 
 
-class Computer:
+class Computer(Owner):
     """The values of one call, and the lazy tensors that hold them.
 
     Args:

@@ -21,11 +21,25 @@ _CONTAINERS = (tuple, list, dict)
 _FIELDS = ("recorder", "value", "place")
 
 
+class Owner:
+    """What a lazy tensor hands its calls to."""
+
+    #: Whether `real_of` can give a tensor. If not, its lazy tensors pass for real ones with every other owner.
+    computes = True
+
+    def call(self, name: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    def real_of(self, value: Any, reason: str = "") -> Tensor:
+        """For code that must have memory."""
+        raise NotImplementedError
+
+
 class Lazy(Tensor):
     """It becomes its tensor once that is computed. If C++ holds the object, it forwards to the tensor instead.
 
     Attributes:
-        recorder: Has `call`, for torch functions, and `real_of`, for code that must have memory.
+        recorder: Its `Owner`.
         value: The recorder's own.
     """
 
@@ -56,7 +70,7 @@ class Lazy(Tensor):
     @compat.never_compiled
     def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         first = found(Lazy, (args, kwargs))[0]
-        if function is torch.ops.prim.device.default and first.recorder is FORWARDING:
+        if function is torch.ops.prim.device.default and (first.recorder is FORWARDING or not first.recorder.computes):
             return first.place
         with compat.autograd(True):
             for each in found(Lazy, (args, kwargs)):
@@ -78,7 +92,7 @@ class Lazy(Tensor):
 hooks.LAZY_TYPES.add(Lazy)
 
 
-class _Forwarding:
+class _Forwarding(Owner):
     """The recorder of a lazy tensor whose `value` is the real one."""
 
     def call(self, name: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -102,15 +116,16 @@ def lazy(recorder: Any, value: Any, shape: Sequence[int], dtype: torch.dtype, de
 
 
 def real(tensor: Any, reason: str = "") -> Tensor:
-    if type(tensor) is Lazy:
-        tensor.recorder.real_of(tensor.value, reason)
+    if type(tensor) is not Lazy or not tensor.recorder.computes:
+        return tensor
+    tensor.recorder.real_of(tensor.value, reason)
     return tensor.value if type(tensor) is Lazy else tensor
 
 
 def exchange(tensor: Lazy, other: Tensor) -> bool:
     """Make each of the two objects what the other was, unless C++ holds one. Attributes of the user's stay put."""
     with suppress(RuntimeError), compat.without_function_modes():
-        if compat.use_count(tensor) == compat.use_count(other) == 1:
+        if type(other) is not Lazy and compat.use_count(tensor) == compat.use_count(other) == 1:
             compat.swap_contents(tensor, other)
             tensor.__class__, other.__class__ = type(other), Lazy  # type: ignore[assignment]
             vars(other).update({name: vars(tensor).pop(name) for name in _FIELDS})

@@ -151,7 +151,7 @@ class Recorder(Computer):
 
     def outside(self, tensor: Any) -> Tensor:
         """The real tensor of another edge set's or recorder's lazy one. Streaming's have none, and stay."""
-        return real(tensor) if type(tensor) is Lazy and hasattr(tensor.recorder, "real_of") else tensor
+        return real(tensor)
 
     def holds_edges(self, edges: EdgeSet) -> bool:
         """Work per node waits only for as long as it may yet join work per edge."""

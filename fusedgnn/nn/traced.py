@@ -49,7 +49,7 @@ class _Collector:
         self.flow, self.node_dim = layer.flow, layer.node_dim
 
     def _lift(self, tensor: Tensor, edge_index: Any, dim: int) -> _Gather:
-        return _Gather(real(tensor) if hasattr(getattr(tensor, "recorder", None), "real_of") else tensor)
+        return _Gather(real(tensor))
 
 
 class TracedDriver(entries.Entry):

@@ -42,7 +42,7 @@ def watch(options: Options, function: Callable[..., Any], args: Any, kwargs: dic
         return function(*args, **kwargs)
     with stack.suspended():
         if lazies := found(Lazy, (args, kwargs)):
-            if not all(hasattr(each.recorder, "real_of") for each in lazies):  # another front end's
+            if not all(each.recorder.computes for each in lazies):  # another front end's
                 return function(*args, **kwargs)
             args, kwargs = mapped(Lazy, real, (args, kwargs))
         if not may_watch():

@@ -15,7 +15,7 @@ from functools import cache, lru_cache
 from functools import reduce as combine
 from typing import NamedTuple
 
-from fusedgnn.program.expr import SIDES, Domain, Expr, apply, degree, operand, reduce, substitute, walk, where
+from fusedgnn.program.expr import SIDES, Domain, Expr, apply, degree, expand, operand, reduce, substitute, walk, where
 from fusedgnn.program.form import Program
 
 
@@ -35,9 +35,7 @@ class Sweep(NamedTuple):
 
 def obstacle(program: Program) -> str:
     """Why the program cannot be cut up; empty if it can."""
-    if any(output.domain is not Domain.TARGET for output in program.outputs):
-        return "it gives more than a row per node, such as attention weights"
-    for value in program.nodes:
+    for value in walk(_unmasked(program.outputs)):
         if value.op in ("total", "lookup", "integer") or (_is_reduction(value) and value.domain is Domain.SOURCE):
             return "it is random, looks up a table, or reduces over other edges than a target's own"
     return ""
@@ -46,7 +44,7 @@ def obstacle(program: Program) -> str:
 @lru_cache(maxsize=1024)
 def tiled(program: Program) -> tuple[tuple[Sweep, ...], tuple[Expr, ...]]:
     """The sweeps in order, and the outputs in terms of their results."""
-    outputs = program.outputs
+    outputs = _unmasked(program.outputs)
     while found := next((value for value in walk(outputs) if _factored(value) is not value), None):
         outputs = substitute(outputs, {found: _factored(found)})
 
@@ -80,6 +78,16 @@ def part(name: str, outputs: Sequence[Expr], is_known: Callable[[Expr], bool]) -
     inputs = [value for value in walk(outputs, stop=is_known) if value.op == "operand" or is_known(value)]
     renamed = {value: operand(f"in{i}", value.domain, *value.axes) for i, value in enumerate(inputs)}
     return Part(Program(name, tuple(renamed.values()), substitute(outputs, renamed)), tuple(inputs), tuple(outputs))
+
+
+def _unmasked(outputs: tuple[Expr, ...]) -> tuple[Expr, ...]:
+    """Without the masks for nodes that have no edges, where only edges read the masked value."""
+    per_target = set(walk(outputs, stop=lambda value: value.domain is Domain.EDGE))
+    for value in walk(outputs):
+        is_mask = value.op == "where" and value.args[0].op == "degree"
+        if is_mask and (value.args[0].domain is Domain.SOURCE or value not in per_target):
+            return _unmasked(substitute(outputs, {value: expand(value.args[1], value.domain, value.axes)}))
+    return outputs
 
 
 def _is_reduction(value: Expr) -> bool:

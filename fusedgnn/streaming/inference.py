@@ -3,8 +3,7 @@
 import copy
 import inspect
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,18 +14,19 @@ from torch.nn import Module
 from torch_geometric.data import Data
 
 from fusedgnn.backends import pool
-from fusedgnn.capture.lazy import Lazy
+from fusedgnn.capture import stack
+from fusedgnn.capture.lazy import Lazy, real
 from fusedgnn.graph import Graph
 from fusedgnn.graph.graph import checked_index
 from fusedgnn.graph.structure import plain_tensors
 from fusedgnn.native.files import write_atomically
 from fusedgnn.streaming.layers import recorded_layers
-from fusedgnn.streaming.plan import Plan
-from fusedgnn.streaming.recording import Recording, refuse, value_of
+from fusedgnn.streaming.plan import Schedule
+from fusedgnn.streaming.recipes import Recipe
 from fusedgnn.streaming.scratch import Folder, bytes_of, disk_folder, naming_a_full_disk
 from fusedgnn.streaming.sizes import parse_size
+from fusedgnn.streaming.stand_ins import StandIns, recipe_of, refuse
 from fusedgnn.streaming.tables import as_tensor
-from fusedgnn.streaming.values import Value
 
 
 def infer(
@@ -71,70 +71,56 @@ def infer(
     ):
         raise ValueError(f"out must be the path of an .npy file, not {out!r}")
     size, disk = parse_size(budget), disk_folder(folder)
-    with plain_tensors(), _evaluating(model):
+    with stack.suspended(), plain_tensors():
         result, nodes = _record(model, x, graph, arguments)
-        plan = Plan(result, nodes, size, nodes * result.row_bytes if out is None else 0, disk)
-        pool.suspend_for(plan)
+        schedule = Schedule(result, nodes, size, nodes * result.row_bytes if out is None else 0, disk)
+        pool.suspend_for(schedule)
         if out is not None:
-            return _into_file(plan, result, nodes, Path(out))
+            return _into_file(schedule, result, nodes, Path(out))
         whole = torch.empty((nodes, *result.item), dtype=result.dtype)
-        for start, block in plan.blocks():
+        for start, block in schedule.blocks():
             whole[start : start + len(block)] = block
             del block
         return whole
 
 
-@contextmanager
-def _evaluating(model: Module) -> Iterator[None]:
-    modes = {module: module.training for module in model.modules()}
-    try:
-        model.eval()
-        yield
-    finally:
-        for module, training in modes.items():
-            module.training = training
-
-
-def _record(model: Module, x: Any, graph: Any, arguments: dict[str, Any]) -> tuple[Value, int]:
+def _record(model: Module, x: Any, graph: Any, arguments: dict[str, Any]) -> tuple[Recipe, int]:
     data = graph if isinstance(graph, Data) else None
     if data is not None:
         x, graph = data.x if x is None else x, data.edge_index
     if not isinstance(graph, Graph):
         graph = checked_index(as_tensor("graph", graph))
     if x is None and data is not None:  # the model has its own
-        recording = Recording(data.num_nodes)
+        nodes = StandIns(data.num_nodes)
     else:
-        x = as_tensor("x", x)
-        recording = Recording(len(x))
-        x = recording.rows("x", x)
+        nodes = StandIns(len(x := as_tensor("x", x)))
+        x = nodes.rows("x", x)
     inputs: tuple[Any, ...] = (x, graph)
     if data is not None and _takes_one_argument(model):
         data = copy.copy(data)
         data.x, inputs = x, (data,)
-    with recorded_layers(model, recording):
-        result = model(*inputs, **arguments)
-    if not isinstance(result, Lazy):
+    with recorded_layers(model, nodes):
+        result = real(model(*inputs, **arguments))
+    if not isinstance(result, Lazy) or result.recorder.are_edges:
         refuse(type(model).__name__, f"it returns a {type(result).__name__}, not one tensor computed for each node")
-    recording.check_constants()
-    return value_of(result), recording.count
+    nodes.check_constants()
+    return recipe_of(result), nodes.count
 
 
 def _takes_one_argument(model: Module) -> bool:
-    try:
-        inspect.signature(model.forward).bind(None)
-    except TypeError:
-        return False
-    return "edge_index" not in inspect.signature(model.forward).parameters
+    with suppress(TypeError):
+        return "edge_index" not in inspect.signature(model.forward).bind(None).signature.parameters
+    return False
 
 
-def _into_file(plan: Plan, result: Value, nodes: int, path: Path) -> Tensor:
+def _into_file(schedule: Schedule, result: Recipe, nodes: int, path: Path) -> Tensor:
     if result.dtype is torch.bfloat16:
         raise ValueError("an .npy file cannot hold the result's bfloat16; let the model return float32")
     header = {"descr": result.zeros(0).numpy().dtype.str, "fortran_order": False, "shape": (nodes, *result.item)}
     advice = "free some space, or choose another `out`"
     with naming_a_full_disk(path.absolute().parent, advice), write_atomically(path) as file:
         np.lib.format.write_array_header_1_0(file, header)
-        for _, block in plan.blocks():
+        for _, block in schedule.blocks():
             file.write(bytes_of(block.contiguous()))
             del block  # before the next one is made
     return torch.from_numpy(np.load(path, mmap_mode="c"))

@@ -11,29 +11,31 @@ from torch import Tensor
 from torch.nn import Module
 from torch_geometric import nn as pyg
 
+from fusedgnn.capture import hooks
 from fusedgnn.capture.lazy import Lazy
 from fusedgnn.graph import Graph, internal
 from fusedgnn.graph.graph import checked_index
 from fusedgnn.nn.convert import _FUSED
 from fusedgnn.nn.edges import is_matrix, pair
+from fusedgnn.nn.entries import Entry
 from fusedgnn.nn.layer import DRIVERS, FusedLayer, is_pygs
 from fusedgnn.nn.modules import is_plain
 from fusedgnn.nn.opaque import OpaqueEdges, overridden
 from fusedgnn.nn.rgcn import Relational
 from fusedgnn.streaming.messages import drive
-from fusedgnn.streaming.programs import RecordedStructure
-from fusedgnn.streaming.recording import Recording, refuse, value_of
+from fusedgnn.streaming.programs import RecordedGraph, RecordedStructure
+from fusedgnn.streaming.recipes import Supplied
 from fusedgnn.streaming.reductions import LastLoop, Looped, NotLoops
-from fusedgnn.streaming.values import Given
+from fusedgnn.streaming.stand_ins import StandIns, recipe_of, refuse
 
 # A relational layer runs on graphs of its own, which it derives from all the edges at once.
 _STREAMED = {stock: fused for stock, fused in _FUSED.items() if not issubclass(fused, Relational)}
 
 
-class _Calls:
+class _Layers:
     """The calls of convolutions in one recording."""
 
-    def __init__(self, nodes: Recording) -> None:
+    def __init__(self, nodes: StandIns) -> None:
         self.nodes, self._made = nodes, dict[Hashable, Any]()
 
     def once(self, key: Hashable, make: Callable[[], Any], keep: Any = None) -> Any:
@@ -46,15 +48,15 @@ class _Calls:
         twin = self._twin(name, layer)
         forward = partial(type(twin).forward, twin)
         given = inspect.signature(forward).bind(*args, **kwargs).arguments
-        if layer.flow != "source_to_target":
-            refuse(name, "its flow is reversed; flip edge_index instead")
+        if given.get("return_attention_weights") is not None:
+            refuse(name, "it returns its attention weights")
         source, target = pair(given["x"])
         if source is None or any(end is not None and end.dim() != 2 for end in (source, target)):
             refuse(name, "its features must have the shape [nodes, width]")
         ends = tuple(end if end is None else self.nodes.rows("x", end) for end in (source, target))
         given["x"] = ends[0] if isinstance(given["x"], Tensor) else ends
-        self._check_size(given.pop("size", None))
-        given["edge_index"] = self._graph(name, given["edge_index"])
+        self.nodes.check_size(given.pop("size", None))
+        given["edge_index"] = self._graph(name, layer, given["edge_index"])
         given.update({key: self._per_edge(name, given[key]) for key in given.keys() & {"edge_weight", "edge_attr"}})
         lin = getattr(layer, "lin_edge", None)
         if lin is not None and not (is_plain(lin, allow_lazy=True) and lin.bias is None):
@@ -64,25 +66,17 @@ class _Calls:
     def own_forward(self, name: str, layer: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Of any other layer, which is recorded as far as `propagate`."""
         if isinstance(layer, (FusedLayer, *_FUSED)):
-            refuse(
-                name,
-                f"of fusedgnn's, those that can are {', '.join(cls.__name__ for cls in _STREAMED)}, unchanged",
-            )
-        if any(
-            driver in vars(cls) and not is_pygs(driver, vars(cls)[driver])
-            for cls in type(layer).__mro__
-            for driver in DRIVERS
-        ):
+            names = ", ".join(cls.__name__ for cls in _STREAMED)
+            refuse(name, f"of fusedgnn's, those that can are {names}, unchanged")
+        if any(key in vars(cls) and not is_pygs(key, vars(cls)[key]) for cls in type(layer).__mro__ for key in DRIVERS):
             refuse(name, "its propagate is overridden")
         bound = inspect.signature(forward).bind(*args, **kwargs)
         given = bound.arguments
         if "edge_index" not in given:
             refuse(name, "its forward has no argument called edge_index")
-        index = internal.index(self._graph(name, given["edge_index"]))
-        refusal = (
-            f"{name} cannot run block by block: it reads edge_index outside propagate, as for self-loops or degrees"
-        )
-        given["edge_index"] = OpaqueEdges.of(index, index.shape[1], refusal)
+        index = internal.index(graph := self._graph(name, layer, given["edge_index"]))
+        reason = "it reads edge_index outside propagate, as for self-loops or degrees"
+        given["edge_index"] = OpaqueEdges.of(graph, index.shape[1], f"{name} cannot run block by block: {reason}")
         for key, value in given.items():
             if key.startswith("edge_") and type(value) is Tensor and value.shape[:1] == index.shape[1:]:
                 given[key] = self._per_edge(name, value)
@@ -95,50 +89,42 @@ class _Calls:
         twin._not_loops, twin._joined, twin._with_loop_weights = self._not_loops, self._joined, self._with_loop_weights
         twin._for_pyg = lambda reason, *_, **__: refuse(name, reason)
         if (cache := getattr(layer, "_cached_edge_index", None)) is not None:
-            twin._cached_edge_index = self._graph(name, cache[0]), self._per_edge(name, cache[1])
+            twin._cached_edge_index = self._graph(name, layer, cache[0]), self._per_edge(name, cache[1])
         return twin
 
-    def _edges(self, count: int) -> Recording:
-        """For stand-ins with a row per edge. They are computed for a few edges at a time, as a tile needs them."""
-        return Recording(count, self.nodes.constants)
-
     def _not_loops(self, graph: Graph) -> Tensor:
-        return self._edges(graph.num_edges).stand_in(NotLoops(torch.empty(0, dtype=torch.bool)))
+        return StandIns(graph.num_edges, self.nodes).stand_in(NotLoops(torch.empty(0, dtype=torch.bool)))
 
     def _joined(self, graph: Graph, of_edges: Tensor, of_loops: Tensor) -> Tensor:
         of_loops = of_loops if isinstance(of_loops, Lazy) else of_loops.expand(self.nodes.count, -1)
-        parts = value_of(of_edges), value_of(self.nodes.rows("fill_value", of_loops))
-        return self._edges(graph.num_edges + self.nodes.count).stand_in(Looped(parts[0].zeros(0), parts))
+        parts = recipe_of(of_edges), recipe_of(self.nodes.rows("fill_value", of_loops))
+        return StandIns(graph.num_edges + self.nodes.count, self.nodes).stand_in(Looped(parts[0].zeros(0), parts))
 
     def _with_loop_weights(self, edges: Any, graph: Graph, weight: Tensor, fill: float) -> Tensor:
-        index, data = internal.index(graph), value_of(weight)
+        index, data = internal.index(graph), recipe_of(weight)
         loops = self.nodes.stand_in(LastLoop(index, data, fill))
         return self.once((id(index), data, fill), lambda: self._joined(graph, weight, loops))
 
-    def _check_size(self, size: Any) -> None:
-        if any(count not in (None, self.nodes.count) for count in size or ()):
-            raise ValueError(f"x has {self.nodes.count} rows, but the graph has {tuple(size)} sources and targets")
-
-    def _graph(self, name: str, edges: Any) -> Graph:
+    def _graph(self, name: str, layer: Any, edges: Any) -> Graph:
+        if layer.flow != "source_to_target":
+            refuse(name, "its flow is reversed; flip edge_index instead")
         edges = edges.graph if isinstance(edges, OpaqueEdges) else edges  # from the layer that holds this one
         if isinstance(edges, Lazy) or is_matrix(edges):
             refuse(name, "its edges are not an edge_index or a Graph")
         weight = None
         if isinstance(edges, Graph):
-            self._check_size((edges.num_sources, edges.num_targets))
+            self.nodes.check_size((edges.num_sources, edges.num_targets))
             edges, weight = internal.index(edges), self._per_edge(name, edges.weight)
-        index = self.nodes.constant(checked_index(edges))
+        index = self.nodes.kept(checked_index(edges))
         structure = self.once(id(edges), lambda: RecordedStructure(index, self.nodes), edges)
-        return Graph(structure.index, (self.nodes.count,) * 2, structure, torch.device("cpu"), weight=weight)
+        return RecordedGraph(structure.index, (self.nodes.count,) * 2, structure, torch.device("cpu"), weight=weight)
 
     def _per_edge(self, name: str, data: Any) -> Any:
-        if isinstance(data, Lazy) and isinstance(value_of(data), Given) and data.recorder is not self.nodes:
-            return data
-        if isinstance(data, Lazy):
+        if isinstance(data, Lazy) and not (isinstance(recipe_of(data), Supplied) and data.recorder.are_edges):
             refuse(name, "its edge data is computed from node features")
-        if not isinstance(data, Tensor) or not data.dim():  # for the layer to judge
+        if isinstance(data, Lazy) or not isinstance(data, Tensor) or not data.dim():  # for the layer to judge
             return data
-        return self.once(("data", id(data)), lambda: self._edges(len(data)).rows("edge data", data), data)
+        return self.once(("data", id(data)), lambda: StandIns(len(data), self.nodes).rows("edge data", data), data)
 
 
 def _project_first(twin: Any, given: dict[str, Any]) -> None:
@@ -153,17 +139,21 @@ def _project_first(twin: Any, given: dict[str, Any]) -> None:
 
 
 @contextmanager
-def recorded_layers(model: Module, recording: Recording) -> Iterator[None]:
-    """Make the model's convolutions record themselves."""
-    calls, known = _Calls(recording), {*_STREAMED, *_STREAMED.values()}
-    with ExitStack() as undo:
+def recorded_layers(model: Module, nodes: StandIns) -> Iterator[None]:
+    """Put the model in evaluation mode, and make its convolutions record themselves. Nothing else is watched."""
+    calls, known = _Layers(nodes), {*_STREAMED, *_STREAMED.values()}
+    with hooks.installed(), ExitStack() as undo:
         for path, layer in model.named_modules():
+            entries = [key for key, each in vars(layer).items() if isinstance(each, Entry)]
+            undo.callback(vars(layer).update, {key: vars(layer).pop(key) for key in entries})
+            undo.callback(setattr, layer, "training", layer.training)
             if isinstance(layer, pyg.MessagePassing):
                 name = type(layer).__name__ + (f" `{path}`" if path else "")
                 if type(layer) in known and "forward" not in vars(layer):
                     methods: dict[str, Any] = {"forward": partial(calls.forward, name, layer)}
                 else:
-                    methods = {driver: partial(drive, name, layer, driver, recording) for driver in DRIVERS}
+                    methods = {driver: partial(drive, name, layer, driver) for driver in DRIVERS}
                     methods["forward"] = partial(calls.own_forward, name, layer, layer.forward)
                 undo.enter_context(overridden(layer, methods))
+        model.eval()
         yield

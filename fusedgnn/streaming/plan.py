@@ -1,7 +1,5 @@
 """Run a recording: which values go to disk, in blocks of how many rows, and in what order."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,11 +8,11 @@ import torch
 from torch import Tensor
 
 from fusedgnn.streaming import pages
+from fusedgnn.streaming.recipes import Recipe, RowWise, Supplied, made_from
 from fusedgnn.streaming.reductions import Reduction
 from fusedgnn.streaming.sizes import BudgetError, format_size
 from fusedgnn.streaming.tables import GivenRows, StoredRows
 from fusedgnn.streaming.tiles import EDGE_BYTES, MOST_BLOCKS, Tiles
-from fusedgnn.streaming.values import Given, RowWise, Value
 
 # Shares of the budget beyond the reserve.
 _ROWS_SHARE = 0.6
@@ -29,18 +27,17 @@ def reserve() -> int:
     return (24 << 20) + torch.get_num_threads() * (512 << 10)
 
 
-class Plan:
+class Schedule:
     """A step computes one stored value. Row-wise values that only it needs are computed on the way, and not stored."""
 
-    def __init__(self, result: Value, nodes: int, budget: int, held: int, folder: Path) -> None:
+    def __init__(self, result: Recipe, nodes: int, budget: int, held: int, folder: Path) -> None:
         """`held` is the part of the budget that the result takes."""
         self._nodes, self._folder = nodes, folder
         self._steps = _steps(result)
-        self._reductions = [value for value in self._steps if isinstance(value, Reduction)]
-        self._stored: dict[Value, StoredRows] = {}
+        self._stored: dict[Recipe, StoredRows] = {}
         self._tiles: dict[int, Tiles] = {}
 
-        tile_row = max((value.block_row_bytes for value in self._reductions), default=1)
+        tile_row = max((value.block_row_bytes for value in self._steps if isinstance(value, Reduction)), default=1)
         least = max(tile_row * math.ceil(nodes / MOST_BLOCKS), *map(self._row_bytes, self._steps))
         needed = reserve() + held + math.ceil(least / _ROWS_SHARE) + 1
         if budget < needed:
@@ -64,10 +61,10 @@ class Plan:
             self._stored[value] = stored
         yield from self._compute(result)
 
-    def _needs(self, value: Value) -> set[Value]:
+    def _needs(self, value: Recipe) -> set[Recipe]:
         return {used for member in self._steps[value] for used in member.inputs}
 
-    def _row_bytes(self, value: Value) -> int:
+    def _row_bytes(self, value: Recipe) -> int:
         """Of a row-wise step. Each call may make one temporary beside its result."""
         spare = max(member.spare_bytes for member in self._steps[value])
         return 2 * sum(each.row_bytes for each in self._needs(value) | {value}) + spare + 1
@@ -75,30 +72,26 @@ class Plan:
     def _edges_at_once(self, edge_bytes: int) -> int:
         return max(int(_EDGES_SHARE * self._room) // edge_bytes, 16)
 
-    def _read(self, value: Value, start: int, stop: int) -> Tensor:
-        return self._stored[value].read(start, stop)
-
-    def _compute(self, value: Value) -> Iterator[tuple[int, Tensor]]:
+    def _compute(self, value: Recipe) -> Iterator[tuple[int, Tensor]]:
         pages.trim_heap()
         return self._reduce(value) if isinstance(value, Reduction) else self._row_wise(value)
 
     def _reduce(self, value: Reduction) -> Iterator[tuple[int, Tensor]]:
-        key = id(value.index)
-        if key not in self._tiles:
+        if (key := id(value.index)) not in self._tiles:
             at_once = self._edges_at_once(EDGE_BYTES // 2)
             self._tiles[key] = Tiles(value.index, self._nodes, self._block, at_once, self._folder, self._trim)
         at_once = self._edges_at_once(value.edge_bytes)
         for start in range(0, self._nodes, self._block):
             self._trim()
-            yield start, value.block(start, self._block, self._nodes, self._tiles[key], at_once, self._read)
+            yield start, value.block(start, self._block, self._nodes, self._tiles[key], at_once, self._stored)
 
-    def _row_wise(self, value: Value) -> Iterator[tuple[int, Tensor]]:
+    def _row_wise(self, value: Recipe) -> Iterator[tuple[int, Tensor]]:
         rows = max(min(int(_ROWS_SHARE * self._room), _LARGEST_BLOCK) // self._row_bytes(value), 1)
         members = self._steps[value]
         tables = {
             used: self._stored.get(used) or GivenRows(used.tensor)  # type: ignore[attr-defined]
             for used in self._needs(value) | {value}
-            if used in self._stored or isinstance(used, Given)
+            if used in self._stored or isinstance(used, Supplied)
         }
         for start in range(0, self._nodes, rows):
             self._trim()
@@ -112,25 +105,21 @@ class Plan:
             blocks.clear()
 
 
-def _steps(result: Value) -> dict[Value, list[Value]]:
+def _steps(result: Recipe) -> dict[Recipe, list[Recipe]]:
     """Each stored value, with the values that its step computes. Both are in an order in which they can run."""
-    readers: dict[Value, set[Value]] = {result: set()}
-    pending = [result]
-    while pending:
-        value = pending.pop()
+    order = made_from([result])
+    readers: dict[Recipe, list[Recipe]] = {value: [] for value in order}
+    for value in order:
         for used in value.inputs:
-            if used not in readers:
-                pending.append(used)
-            readers.setdefault(used, set()).add(value)
-    order = sorted(readers, key=lambda value: value.serial)
-    step_of: dict[Value, Value] = {}
+            readers[used].append(value)
+    step_of: dict[Recipe, Recipe] = {}
     for value in reversed(order):
         steps = {step_of[reader] for reader in readers[value]}
         if value is result or any(isinstance(each, Reduction) for each in (value, *steps)):
             step_of[value] = value
-        elif not isinstance(value, Given):  # which any step can read where it is
+        elif not isinstance(value, Supplied):  # which any step can read where it is
             step_of[value] = steps.pop() if len(steps) == 1 else value
-    members: dict[Value, list[Value]] = {value: [] for value in order if step_of.get(value) is value}
+    members: dict[Recipe, list[Recipe]] = {value: [] for value in order if step_of.get(value) is value}
     for value in order:
         if value in step_of:
             members[step_of[value]].append(value)

@@ -5,6 +5,10 @@ from typing import Any
 
 from torch import Tensor
 
+from fusedgnn.capture.lazy import found
+from fusedgnn.tape.ops import pointwise
+from fusedgnn.tape.ops.table import CONVERSIONS
+
 
 def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
@@ -12,16 +16,10 @@ def _names(text: str) -> frozenset[str]:
 
 #: Their operands broadcast, or are joined, so each may have a row per node.
 BROADCASTING = _names("""
-    add sub subtract mul multiply div divide true_divide truediv floordiv floor_divide mod remainder fmod pow neg
-    negative abs sign square sqrt rsqrt reciprocal exp exp2 expm1 log log2 log10 log1p logit logaddexp sin cos tan asin
-    acos atan atan2 sinh cosh tanh asinh acosh atanh erf erfc floor ceil round trunc clamp clip clamp_min clamp_max
-    maximum minimum lerp addcmul addcdiv where masked_fill nan_to_num isnan isinf isfinite eq ne lt le gt ge and or xor
-    invert logical_and logical_or logical_not radd rsub rmul rdiv rtruediv rpow iadd isub imul idiv itruediv ipow
-    sigmoid relu relu6 leaky_relu elu selu celu gelu silu mish softplus softsign log_sigmoid hardtanh hardsigmoid
-    hardswish hardshrink softshrink tanhshrink threshold clone detach contiguous zeros_like ones_like full_like
-    cat concat concatenate stack cosine_similarity max min where_self
-""")
-CASTS = _names("to type type_as float double half bfloat16 long int bool cpu")
+    floordiv floor_divide mod remainder fmod erfc clone detach contiguous zeros_like ones_like full_like
+    cat concat concatenate stack cosine_similarity max min
+""") | {name for name in pointwise.OPERATIONS if not name.endswith("_loss")}
+CASTS = _names("half bfloat16 cpu") | (CONVERSIONS.keys() - {"dropout"})
 RESHAPES = _names("view reshape")
 
 # Where the dimension that they work along is given, and its default. None stands for all dimensions.
@@ -68,6 +66,8 @@ def obstacle(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], dims: in
         fine = spares_rows(along, dims + (name in ("stack", "unsqueeze"))) or (name == "squeeze" and along is None)
     elif name == "transpose":
         fine = spares_rows([argument(1, "dim0"), argument(2, "dim1")])
+    elif name == "permute":
+        fine = found(int, (args[1:], kwargs))[0] % dims == 0
     elif name in ("layer_norm", "rms_norm"):
         fine = len(argument(1, "normalized_shape")) < dims
     elif name in ("matmul", "mm"):

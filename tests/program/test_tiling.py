@@ -26,8 +26,6 @@ def test_work_on_one_end_is_left_out_of_a_sweep():
     assert not any(value.op == "fold" for value in sweep.part.program.nodes)
 
 
-@pytest.mark.parametrize(
-    "program", [catalogue.edge_softmax(), catalogue.attention(dropout=True), layers.loop_features("sum", True)]
-)
+@pytest.mark.parametrize("program", [catalogue.attention(dropout=True), layers.loop_features("sum", True)])
 def test_what_cannot_be_cut_up(program):
     assert tiling.obstacle(program)

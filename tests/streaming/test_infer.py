@@ -12,6 +12,7 @@ from torch_geometric import nn as pyg
 from torch_geometric.data import Data
 
 import fusedgnn as fg
+from fusedgnn.nn.entries import is_overridden
 from fusedgnn.streaming import BudgetError, infer, plan
 from fusedgnn.training.models import NodeEncoder
 from fusedgnn.training.settings import Settings
@@ -153,7 +154,7 @@ def test_pygs_models(name, norm, jk, graph):
     model = fg.accelerate(getattr(pyg, name)(WIDTH, 4, 3, 2, dropout=0.5, norm=norm, jk=jk))
     model(*graph)  # moves the norms' statistics
     assert_exact(model, *graph)
-    assert all(module.training and "forward" not in vars(module) for module in model.modules())
+    assert all(module.training and not is_overridden(module, "forward") for module in model.modules())
 
 
 @pytest.mark.parametrize("learned", [False, True])
@@ -295,6 +296,123 @@ def test_edge_networks_run_in_blocks(name, prepare, graph):
     before = dict(vars(layer))
     assert_exact(layer, graph[0][:, :4], graph[1], 5000, edge_attr=torch.randn(EDGES, 2))
     assert vars(layer) == before
+
+
+class Own(pyg.MessagePassing):
+    def __init__(self, function, aggr="sum", hidden=5):
+        super().__init__(aggr=aggr, node_dim=0)
+        self.function, self.table = function, nn.Embedding(3, 4, padding_idx=0)
+        self.lin, self.net = nn.Linear(4, 4), pyg.MLP([10, hidden, hidden, 4], norm=None, act="tanh")
+        self.register_buffer("scale", torch.rand(EDGES, 1))
+
+    def forward(self, x, edge_index, edge_attr):
+        return self.propagate(edge_index, x=x, e=edge_attr, kind=(x[:, 0] > 0).long())
+
+    def message(self, x_i, x_j, e, kind_j):
+        return self.function(self, x_i, x_j, e, kind_j)
+
+
+class Gated(Own):
+    """Its gates go through the layer's own code, between `edge_update` and `message`."""
+
+    def forward(self, x, edge_index, edge_attr):
+        gates = self.edge_updater(edge_index, x=x, e=edge_attr, kind=(x[:, 0] > 0).long())
+        return self.propagate(edge_index, x=x, gates=gates.sigmoid())
+
+    def edge_update(self, x_i, x_j, e, kind_j):
+        return self.function(self, x_i, x_j, e, kind_j)
+
+    def message(self, x_j, gates):
+        return gates * x_j
+
+
+def in_place(m, a, b, e, k):
+    b *= e[:, :1]
+    return b.add_(a).relu_()
+
+
+def network(m, a, b, e, k):
+    return m.net(torch.cat([a, b - a, e], 1))
+
+
+FUSED = {
+    "a source's row": lambda m, a, b, e, k: b,
+    "a target's row": lambda m, a, b, e, k: a.tanh(),
+    "work per end": lambda m, a, b, e, k: m.lin(b.exp().sqrt()) * a.sin(),
+    "edge data alone": lambda m, a, b, e, k: e.exp().sum(1, keepdim=True),
+    "a buffer per edge": lambda m, a, b, e, k: m.scale * b,
+    "a part of a cat": lambda m, a, b, e, k: torch.cat([a * b, e], 1)[:, :4],
+    "heads": lambda m, a, b, e, k: (a * b).view(-1, 2, 2).transpose(1, 2).softmax(-1).flatten(1),
+    "in place": in_place,
+    "network": network,
+}
+PARTLY_FUSED = {
+    "remainder": lambda m, a, b, e, k: (a * b).fmod(100) * b + (b - a).cumsum(1),
+    "casts": lambda m, a, b, e, k: (b * 3).long().to(a.dtype) * a + b.half().type_as(a),
+    "integer features": lambda m, a, b, e, k: m.table(k) * a + k[:, None] * b,
+    "a look-up": lambda m, a, b, e, k: F.embedding((a[:, 0] > b[:, 0]).long(), m.table.weight) * b,
+    "unequal parts": lambda m, a, b, e, k: torch.cat([a[:, :1], b[:, 1:2], e], 1).topk(4).values,
+    "a slice of a softmax": lambda m, a, b, e, k: (a * b).softmax(1)[:, :1] * b,
+    "constants": lambda m, a, b, e, k: torch.ones_like(b).cumsum(1) + b.new_ones(len(b), 1),
+    "ones": lambda m, a, b, e, k: torch.ones_like(b),
+    "a function": lambda m, a, b, e, k: Swish.apply(a - b) * b,
+}
+
+
+@pytest.mark.parametrize("name", [*FUSED, *PARTLY_FUSED])
+@pytest.mark.parametrize(("cls", "aggr"), [(Own, "mean"), (Own, ["max", "sum"]), (Gated, "sum")])
+def test_messages_run_as_programs(name, cls, aggr, graph):
+    with fg.explain() as log:
+        assert_exact(
+            cls((FUSED | PARTLY_FUSED)[name], aggr), graph[0][:, :4], graph[1], edge_attr=torch.randn(EDGES, 2)
+        )
+    assert sum(entry.fused for entry in log) > 10 or name == "ones"  # counting needs no kernel
+    assert name in PARTLY_FUSED or all(entry.fused for entry in log)
+
+
+@pytest.mark.filterwarnings("ignore:nothing in")
+def test_an_accelerated_network_is_one_program(graph):
+    with fg.explain() as log:
+        assert_exact(fg.accelerate(Own(network, "max")), graph[0][:, :4], graph[1], edge_attr=torch.randn(EDGES, 2))
+    assert {(entry.op, entry.fused) for entry in log} == {("Own", True)}
+
+
+@pytest.mark.parametrize("cls", [Own, Gated])
+def test_a_network_on_the_reference_back_end(cls, graph):
+    with fg.backend("reference"):
+        assert_exact(cls(network, "max"), graph[0][:, :4], graph[1], edge_attr=torch.randn(EDGES, 2))
+
+
+@pytest.mark.parametrize("cls", [Own, Gated])
+def test_a_network_too_wide_for_a_kernel(cls, graph):
+    layer = cls(network, "max", hidden=400).double()
+    assert_exact(layer, graph[0][:, :4].double(), graph[1], 1 << 20, edge_attr=torch.randn(EDGES, 2).double())
+
+
+@pytest.mark.parametrize(("nodes", "edges"), [(4, 4), (2, 10), (10, 2), (1, 1), (1, 3), (5, 1), (5, 0), (0, 0)])
+@pytest.mark.parametrize("function", [network, PARTLY_FUSED["constants"]])
+def test_counts_that_equal_each_other_or_a_width(nodes, edges, function):
+    torch.manual_seed(0)
+    index = torch.randint(max(nodes, 1), (2, edges))
+    for cls in (Own, Gated):
+        assert_exact(cls(function), torch.randn(nodes, 4), index, edge_attr=torch.randn(edges, 2))
+
+
+@pytest.mark.parametrize(
+    ("message", "function"),
+    [
+        ("`mean`", lambda m, a, b, e, k: b - b.mean(0)),
+        ("`softmax`", lambda m, a, b, e, k: (a * b).softmax(0)),
+        ("`batch_norm`", lambda m, a, b, e, k: F.batch_norm(a * b, None, None, training=True)),
+        ("random", lambda m, a, b, e, k: F.dropout(a * b)),
+        ("`__getitem__`", lambda m, a, b, e, k: b[torch.randperm(EDGES)]),
+        ("through a view", lambda m, a, b, e, k: (b[:, :2].relu_(), b)[1]),
+        ("in place after using it", lambda m, a, b, e, k: (b * m.scale, m.scale.add_(1))[0]),
+    ],
+)
+def test_messages_that_cannot_be_exact_are_refused(message, function, graph):
+    with pytest.raises(ValueError, match=message):
+        infer(Own(function), graph[0][:, :4], graph[1], BUDGET, edge_attr=torch.randn(EDGES, 2))
 
 
 def test_the_least_budget_is_not_spent_on_tiny_blocks(monkeypatch):
