@@ -177,6 +177,9 @@ def has_hooks(module: torch.nn.Module, own_pre_hooks: int = 0) -> bool:
     return len(module._forward_pre_hooks) != own_pre_hooks or len(after) > 0
 
 
+CHILDREN, REPLICATE = "_modules", "_replicate_for_data_parallel"  # of a module
+
+
 def forward_hooks(module: torch.nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
     """Those before a call, and those after."""
     return module._forward_pre_hooks, module._forward_hooks
@@ -190,9 +193,14 @@ def has_global_hooks() -> bool:
 
 # Autograd
 
-#: The class in which the `apply` of every autograd.Function ends.
-FunctionRoot = private("torch.autograd.function:_SingleLevelFunction")
 _FunctionBase = private("torch._C:_FunctionBase")
+#: From torch 2.14, an autograd.Function's `apply` has no Python in it.
+APPLIES_NATIVELY = not isinstance(vars(torch.autograd.Function).get("apply"), classmethod)
+#: The class in which the `apply` of every autograd.Function ends.
+FunctionRoot = torch.autograd.Function if APPLIES_NATIVELY else private("torch.autograd.function:_SingleLevelFunction")
+#: Where a checkpoint that is not reentrant takes its inputs: a module, and a name in it.
+CHECKPOINT = (private("torch.utils.checkpoint"), "_checkpoint_without_reentrant_generator")
+private(f"torch.utils.checkpoint:{CHECKPOINT[1]}")
 graph_task = private("torch._C:_current_graph_task_id", _always(-1))
 
 
@@ -285,3 +293,21 @@ def passed_through(function: Function) -> Function:
 
 #: Within a backward pass: call a function at its end, and hold that function until then.
 after_backward = private("torch.autograd:Variable._execution_engine.queue_callback")
+
+# Profiling, simulation and other work beside a model
+
+TorchDispatchMode: Any = private("torch.utils._python_dispatch:TorchDispatchMode", object)
+BatchNormRoot = private("torch.nn.modules.batchnorm:_BatchNorm", ())
+COMPOSITE_KEY = private("torch._C:DispatchKey.CompositeImplicitAutograd")
+tree_leaves, tree_map = (private(f"torch.utils._pytree:tree_{name}") for name in ("leaves", "map"))
+is_profiling = private("torch.autograd:_profiler_enabled", _always(False))
+cuda_sleep = private("torch.cuda:_sleep")
+
+
+def stored_count(sparse: Tensor) -> int:
+    return sparse._nnz()
+
+
+def coo_parts(sparse: Tensor) -> tuple[Tensor, Tensor]:
+    """The indices and values as they are stored, coalesced or not."""
+    return sparse._indices(), sparse._values()

@@ -23,11 +23,27 @@ LAZY_TYPES: set[type] = set()
 @compat.passed_through
 def _apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
     """An autograd.Function links its inputs into the graph before any hook of a tensor subclass runs."""
-    function = super(compat.FunctionRoot, cls).apply
+    function = partial(_unwatched, super(compat.FunctionRoot, cls).apply)
     for each in (*args, *kwargs.values()) if kwargs else args:
         if type(each) in LAZY_TYPES:
             return each.recorder.call(FUNCTION, function, args, kwargs)
     return function(*args, **kwargs)
+
+
+@compat.passed_through
+def _unwatched(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if not compat.APPLIES_NATIVELY:
+        return function(*args, **kwargs)
+    with stack.suspended():
+        return function(*args, **kwargs)
+
+
+@compat.passed_through
+def _attribute(cls: type, name: str) -> Any:
+    """A native `apply` that was bound earlier shows only that it has begun. Any lazy tensor may be its argument."""
+    if name == "setup_context" and not torch.compiler.is_compiling() and (watcher := stack.active()):
+        watcher.recorder.settle("an autograd.Function may take a per-edge tensor")
+    return type.__getattribute__(cls, name)
 
 
 @lru_cache(maxsize=64)
@@ -37,13 +53,16 @@ def _untracked(method: Callable[..., Any]) -> Callable[..., Any]:
     def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or (watcher := stack.active()) is None:
             return method(self, *args, **kwargs)
-        return watcher.untracked(partial(method, self), args, kwargs, "TorchScript or an attention module takes it")
+        return watcher.untracked(
+            partial(method, self), args, kwargs, "a checkpoint, TorchScript or an attention module takes it"
+        )
 
     return call
 
 
 # Under any function mode, torch's attention modules leave their fast path, whose results differ at padded positions.
-_UNTRACKED = (
+_UNTRACKED: tuple[tuple[Any, str], ...] = (
+    compat.CHECKPOINT,
     (torch.jit.ScriptFunction, "__call__"),
     (torch.ScriptMethod, "__call__"),
     *((cls, "forward") for cls in (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)),
@@ -62,10 +81,13 @@ def _install() -> None:
     global _users
     with _lock:
         _users += 1
-        if _users == 1 and compat.FunctionRoot:
+        if _users == 1 and compat.CAN_CAPTURE:
             methods = [(cls, name, getattr(cls, name)) for cls, name in _UNTRACKED]
             wrappers = [(cls, name, _untracked(getattr(each, "__func__", each))) for cls, name, each in methods]
-            for cls, name, wrapper in (*wrappers, (compat.FunctionRoot, "apply", classmethod(_apply))):
+            wrappers.append((compat.FunctionRoot, "apply", classmethod(_apply)))  # type: ignore[arg-type]
+            if compat.APPLIES_NATIVELY:
+                wrappers.append((type(torch.autograd.Function), "__getattribute__", _attribute))
+            for cls, name, wrapper in wrappers:
                 _replaced.append((cls, name, vars(cls).get(name), wrapper))
                 setattr(cls, name, wrapper)
 

@@ -33,6 +33,8 @@ _END_A_CHAIN = frozenset({*PRODUCTS, *CATS, "stack"})
 
 
 class Recorder(Computer):
+    #: While a layer's stage or a function given to `propagate` runs: its name, and its edges.
+    layer: tuple[str, EdgeSet | None] = ("", None)
     _calls = 0
     _sets: tuple[EdgeSet, ...] = ()
 
@@ -44,7 +46,7 @@ class Recorder(Computer):
         for edges in self._sets:
             if (edges.device, edges.modes, edges.is_chain) == kind and self.regime.are_equal(edges.count, count):
                 return edges
-        self._sets = (EdgeSet(count, *kind, name="chain" if is_chain else "region"), *self._sets[:63])
+        self._sets = (EdgeSet(count, *kind), *self._sets[:63])
         return self._sets[0]
 
     @property
@@ -52,7 +54,7 @@ class Recorder(Computer):
         return bool(self._sets)
 
     def is_given(self, count: Any) -> bool:
-        return any(edges.is_given and edges.count == count for edges in self._sets)
+        return self.layer[1] is not None and self.layer[1].count == count
 
     # Where values start
 
@@ -71,9 +73,11 @@ class Recorder(Computer):
     def scatter(self, values: Lazy, end: End, reduce: str, start: float, spelt: str, **options: bool) -> Lazy:
         """Onto rows that all hold `start`. The options are `include_self` and `counts_ties`."""
         end.is_target = True
+        edges = values.value.edges
         self._leave_one_target([values.value], end)
+        values = values if self.owns(values) else self.adopt(edges, self.operands.copy(real(values)))
         call = Call(SCATTER, partial(_scatter, spelt), (values.value, end, reduce), {"start": start, **options})
-        return self._lazy(self._values(values.value.edges, call, {"target": end})[0])
+        return self._lazy(self._values(edges, call, {"target": end})[0])
 
     def by_torch(self, function: Any, argument: Any, like: Any, dtype: torch.dtype) -> Tensor:
         """A result per target with no fused form, which code seldom reads, so that the argument may never be stored."""
@@ -129,6 +133,7 @@ class Recorder(Computer):
             if not self.owns((args := (args[0], *rest))[0]):
                 return function(*args, **kwargs)
         own = [each.value for each in found(Lazy, (args, kwargs)) if each.recorder is self]
+        self.before_use(args, kwargs)
         edges, in_place = own[0].edges, in_place or bool(kwargs.get("inplace"))
         args, kwargs = mapped(Lazy, partial(self._of_set, edges), (args, kwargs))
         first: Any = args[0] if args else None
@@ -164,7 +169,12 @@ class Recorder(Computer):
         if not (own := [value for value in own if value.call]):
             raise _Now
         first: Any = args[0] if args else None
-        call = Call(name, function, *mapped(Tensor, self._as_value, (args, kwargs)), in_place)
+        call = Call(
+            name,
+            function,
+            *mapped(Lazy, lambda each: each.value if self.owns(each) else self.outside(each), (args, kwargs)),
+            in_place,
+        )
         values = self._values(own[0].edges, call, {"target": target} if target else {}, copies=True)
         if in_place:
             values[0].layout, values[0].holder, first.value.holder = first.value.layout, first.value.holder, None
@@ -178,30 +188,21 @@ class Recorder(Computer):
         tensors = tuple(map(self._lazy, values))
         return tensors[0] if values[0].position is None else packed(name, tensors)
 
-    def _as_value(self, tensor: Any) -> Any:
-        if self.owns(tensor):
-            return tensor.value
-        if any(update.touches(tensor) for update in self.updates):
-            self.compute(self.moments())
-        return tensor
-
     def _values(self, edges: EdgeSet, call: Call, ends: Any = None, copies: bool = False) -> list[Value]:
         """With `copies`, the call's real tensors are still the code's own."""
         ends = (ends or {}) if self.strict else self.given_ends()
-        try:
-            result = Taping(self.regime, edges, ends, self.strict).node(call)
-        except Exception as error:
-            raise refusal(error) from error
+        result = Taping(self.regime, edges, ends, self.strict).node(call)
         operands = found(Tensor, (call.args, call.kwargs))
         learns = any(each.learns for each in call.arguments) or any(each.requires_grad for each in operands)
         learns = learns and edges.modes.grad and call.name not in ("detach", "fg.moments")
         call.args, call.kwargs = _frozen((call.args, call.kwargs), self.operands.copy if copies else None)
-        values = []
+        layers = [each.layer for each in call.arguments if each.call]
+        values, layer = [], self.layer[0] if self.layer[1] is edges else next(filter(None, layers), "")
         for position, node in enumerate(result) if type(result) is tuple else [(None, result)]:
             target = ends.get("target") if node.domain in ("row", "looped") or call.name not in CATS else None
             target = target or next((each.target for each in call.arguments if each.call and each.target), None)
             layout = layout_of(call, node, operands)
-            values.append(Value(node, call, edges, position, target, layout, learns and node.floating))
+            values.append(Value(node, call, edges, position, target, layout, learns and node.floating, layer))
         return values
 
     def _lazy(self, value: Value) -> Lazy:
@@ -233,7 +234,7 @@ class Recorder(Computer):
         if not self.owns(tensor) or tensor.value.is_per_node or not tensor.is_floating_point():
             raise TraceError(f"{name} of integers, or of a value per node")
         edges = tensor.value.edges
-        if not (edges.is_chain or edges.is_given or len({end for _, end in gathers(pending([tensor.value]))}) > 1):
+        if not (edges.is_chain or tensor.value.layer or len({end for _, end in gathers(pending([tensor.value]))}) > 1):
             raise TraceError(f"{name} is faster by itself unless it is of a value of both ends")
 
     def _dropout(self, in_place: bool, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -324,5 +325,5 @@ def _drop_as_a_kernel(
 ) -> Tensor:
     """With the program's own mask, which results that are already computed may have used."""
     factors = nodes.factors_of(like, form.node("input", (), 0, (), "param", torch.int64), rate)
-    (factor,) = kernels.evaluate(kernels.graph(edges, {}), edges.name, [factors], [options["seed"]], ())
+    (factor,) = kernels.evaluate(kernels.graph(edges, {}), "dropout", [factors], [options["seed"]], ())
     return tensor.mul_(factor) if in_place else tensor * factor

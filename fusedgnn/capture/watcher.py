@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import gc
 import weakref
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -43,7 +44,7 @@ class Watcher(stack.Stacked):
 
     def run(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         recorder = self.recorder
-        with hooks.installed():
+        with hooks.installed(), _repeatable():
             self.enter()
             try:
                 result = function(*args, **kwargs)
@@ -54,14 +55,14 @@ class Watcher(stack.Stacked):
         return mapped(Lazy, _forwarded, result) if recorder.has_deferred else result
 
     def _finish(self, has_failed: bool = False) -> None:
-        """What the code has kept must not stay lazy."""
+        """What the code has kept must not stay lazy. But a checkpoint ends its second run by an exception."""
         self.leave()
         recorder = self.recorder
         recorder.frame, self._trigger = None, []
         self._fresh.clear()
         if not has_failed:
             recorder.settle()
-        elif recorder.strict and recorder.regime.is_eager:
+        elif recorder.strict and recorder.regime.is_eager and compat.saved_tensor_hooks() is None:
             with suppress(Exception):
                 recorder.settle()
 
@@ -118,10 +119,7 @@ class Watcher(stack.Stacked):
 
     def _call(self, spelled: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         (name, in_place), recorder, starts = operation_of(spelled), self.recorder, self.starts
-        if recorder.updates and any(
-            u.touches(each) for each in found(Tensor, (args, kwargs)) for u in recorder.updates
-        ):
-            recorder.compute(recorder.moments(), "running statistics are used after batch_norm has updated them")
+        recorder.before_use(args, kwargs)
         lazies = found(Lazy, (args, kwargs))
         if any(each.recorder is FORWARDING for each in lazies):
             args, kwargs = mapped(Lazy, _forwarded, (args, kwargs))
@@ -177,6 +175,19 @@ class Watcher(stack.Stacked):
             return constants.run(name, function, *mapped(Lazy, of_same_form, (args, kwargs)))
         constants.use(args, kwargs)
         return recorder.deferred(spelled, function, args, kwargs)
+
+
+@contextmanager
+def _repeatable() -> Iterator[None]:
+    """A checkpoint's two runs must store the same values, so the garbage collector may not decide which are held."""
+    pauses = gc.isenabled() and compat.saved_tensor_hooks() is not None
+    if pauses:
+        gc.disable()
+    try:
+        yield
+    finally:
+        if pauses:
+            gc.enable()
 
 
 def _forwarded(tensor: Lazy) -> Tensor:

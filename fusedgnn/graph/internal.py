@@ -2,6 +2,7 @@
 
 import torch
 
+from fusedgnn import compat
 from fusedgnn.graph.cache import _same, on_host, structure_of
 from fusedgnn.graph.graph import Graph
 
@@ -13,14 +14,14 @@ structure = Graph._built
 
 def from_ends(sources: torch.Tensor, targets: torch.Tensor, size: tuple[int, int], part: torch.Tensor) -> Graph:
     """The cache keeps it for as long as the tensor lives that `part` is a part of."""
-    holder = part if part._base is None else part._base
+    holder = compat.base(part)
     index = torch.stack([sources, targets])
     if on_host(index):
         return Graph._of(structure_of(index, *size, holder=holder), index.device)
     if not index.is_cpu:  # where a negative id, which torch's indexing allows, cannot be handed back to it
         for ids, count in zip(index, size, strict=True):
             ids.add_(ids < 0, alpha=count)
-    parts = (sources, targets) if sources._base is holder else ()
+    parts = (sources, targets) if sources is not holder and compat.base(sources) is holder else ()
     return Graph._of(structure_of(index, *size, holder=holder if parts else None, parts=parts), index.device)
 
 
@@ -47,6 +48,11 @@ def with_loops(graph: Graph) -> Graph:
 def rows_at(graph: Graph, end: str, tensor: torch.Tensor) -> torch.Tensor:
     """In plain torch, the row of each given edge's "source" or "target"."""
     return graph._rows_at(end, tensor)
+
+
+def degrees(graph: Graph, end: str) -> torch.Tensor:
+    """In plain torch, how many of the given edges each "source" or "target" has. Ranks must ask together."""
+    return graph._degrees(end, graph.num_targets if end == "target" else graph.num_sources)
 
 
 def is_whole(graph: Graph) -> bool:

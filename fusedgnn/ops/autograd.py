@@ -152,6 +152,11 @@ def execute(
         plain = plain and _PLAIN_TYPES.issuperset(map(type, operands))
     if plain and not recording:
         return op.run(site, operands)
+    if plain and (unreached := derive.unreached(op.program)):  # autograd would visit their histories, with no gradient
+        operands = [
+            each.detach() if i in unreached and each is not None and each.requires_grad else each
+            for i, each in enumerate(operands)
+        ]
     wanted = tuple([recording and each is not None and each.requires_grad for each in operands])
     forward = op.forward(wanted)
     if not plain:

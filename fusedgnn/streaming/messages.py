@@ -53,7 +53,7 @@ def drive(name: str, layer: Any, driver: str, /, edge_index: Any, size: Any = No
     recorder = Recorder(tiled := _Tiled(graph), tiled, None, strict=True)
     recorder.operands.copy = nodes.kept  # type: ignore[method-assign]
     edges, ends = recorder.edge_set(graph.num_edges, graph.device), recorder.indices.ends_of(graph)
-    edges.is_given, edges.name = True, type(layer).__name__
+    recorder.layer = type(layer).__name__, edges
 
     def per_edge(argument: str) -> Any:
         if argument[-2:] not in _ENDS or argument in ("size_i", "size_j"):
@@ -79,7 +79,7 @@ def drive(name: str, layer: Any, driver: str, /, edge_index: Any, size: Any = No
         result = aggregate(reducer, stored(0, messages.value.node))
         reduce = {"max": "amax", "min": "amin"}.get(reducer, reducer)
         total = recorder.scatter(messages, ends[1], reduce, 0.0, "", include_self=False, counts_ties=False)
-        return _run_by(total, lambda rows: evaluate(graph, edges.name, [result], [rows])[0])
+        return _run_by(total, lambda rows: evaluate(graph, type(layer).__name__, [result], [rows])[0])
 
     if driver == "edge_updater":
         return mapped(Lazy, real, called("edge_update", per_edge))
