@@ -83,10 +83,10 @@ def drive(name: str, layer: Any, driver: str, /, edge_index: Any, size: Any = No
 
     if driver == "edge_updater":
         return mapped(Lazy, real, called("edge_update", per_edge))
-    messages: Any = called("message", per_edge)
+    messages = called("message", per_edge)
     if not isinstance(messages, Tensor) or not messages.is_floating_point() or layer.node_dim % messages.dim():
         refuse(name, "its message is not one floating-point tensor with the edges in dimension 0")
-    if not (recorder.owns(messages) and messages.value.node.domain in ("edge", *ENDS)):
+    if not (isinstance(messages, Lazy) and recorder.owns(messages) and messages.value.node.domain in ("edge", *ENDS)):
         messages = recorder.adopt(edges, structure.per_edge.rows("the message", messages))
     parts = [aggregated(messages, reducer) for reducer in reducers_of(layer.aggr_module)]
     del messages  # capture stores what the code can still reach
