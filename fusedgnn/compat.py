@@ -197,7 +197,9 @@ _FunctionBase = private("torch._C:_FunctionBase")
 #: From torch 2.14, an autograd.Function's `apply` has no Python in it.
 APPLIES_NATIVELY = not isinstance(vars(torch.autograd.Function).get("apply"), classmethod)
 #: The class in which the `apply` of every autograd.Function ends.
-FunctionRoot = torch.autograd.Function if APPLIES_NATIVELY else private("torch.autograd.function:_SingleLevelFunction")
+FunctionRoot: Any = (
+    torch.autograd.Function if APPLIES_NATIVELY else private("torch.autograd.function:_SingleLevelFunction")
+)
 #: Where a checkpoint that is not reentrant takes its inputs: a module, and a name in it.
 CHECKPOINT = (private("torch.utils.checkpoint"), "_checkpoint_without_reentrant_generator")
 private(f"torch.utils.checkpoint:{CHECKPOINT[1]}")

@@ -201,7 +201,7 @@ class Computer(Owner):
     def _bind(self, value: Value, tensor: Tensor, is_new: bool = True) -> None:
         """The lazy object itself becomes the tensor, wherever the code has put it."""
         self.holders.pop(id(value.holder), None)
-        if (holder := value.holder and value.holder()) is not None:
+        if (holder := value.holder() if value.holder else None) is not None:
             if is_new and self.regime.is_eager and self.regime.is_plain(tensor) and exchange(holder, tensor):
                 tensor = holder
             else:

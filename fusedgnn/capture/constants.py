@@ -28,6 +28,8 @@ class Constants:
         before = self._noted(args[0]) if self.fresh and args else None
         self.use(args, kwargs)
         result = function(*args, **kwargs)
+        if name in FILLED_BY and compat.is_profiling() and not ("out" in kwargs or result.requires_grad):
+            result = result.detach()  # the profiler holds the first, which could then not be exchanged
         if before is not None and name in _CONVERSIONS:
             self._note(result, before if result.dtype is args[0].dtype or before in _EXACT else None)
         elif (name in FILLED_BY and "out" not in kwargs) or (name in _REFILLS and before is not None):
@@ -59,7 +61,7 @@ class Constants:
                 del fresh[next(iter(fresh))]
 
     def _noted(self, tensor: Any) -> float | None:
-        reference, value, version = self.fresh.get(id(tensor), (type(None), None, None))
-        if value is None or reference() is not tensor:
+        if id(tensor) not in self.fresh:
             return None
+        _, value, version = self.fresh[id(tensor)]
         return value if version == compat.version(tensor) and not tensor.requires_grad else None

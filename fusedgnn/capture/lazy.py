@@ -48,9 +48,9 @@ class Lazy(Tensor):
     place: torch.device
 
     # Asked from C++, the device computes the tensor: native code looks at that before it takes the memory.
-    device = property(lambda self: self.place)  # type: ignore[assignment]
-    is_cpu = property(lambda self: self.place.type == "cpu")  # type: ignore[assignment]
-    is_cuda = property(lambda self: self.place.type == "cuda")  # type: ignore[assignment]
+    device = property(lambda self: self.place)
+    is_cpu = property(lambda self: self.place.type == "cpu")
+    is_cuda = property(lambda self: self.place.type == "cuda")
     is_meta = False
 
     def as_subclass(self, cls: type) -> Any:

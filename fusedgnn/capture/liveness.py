@@ -46,7 +46,7 @@ class _Flow:
         return named if isinstance(named, tuple) else (named,)
 
     def is_read_after(self, current: int, name: str) -> bool:
-        stack, seen = [current], set()
+        stack, seen = [current], set[int]()
         while stack:
             offset = self.steps[i := stack.pop()].offset
             raising = [self.place[each.target] for each in self.handlers if each.start <= offset < each.end]
@@ -113,7 +113,7 @@ def reachable(objects: Sequence[Any], outermost: FrameType) -> list[bool]:
     while IS_CHECKED and (frame := frame and frame.f_back) is not None and frame is not outermost:
         if not frame.f_globals.get("__name__", "").startswith(__package__):
             for found, more in zip((dead, lent), _locals(frame), strict=True):
-                found += more  # type: ignore[operator]
+                found += more
             del more
     # A dead reference counts twice: in its frame, and in `dead`.
     known = Counter(map(id, dead * 2))

@@ -135,7 +135,9 @@ class Recorder(Computer):
         own = [each.value for each in found(Lazy, (args, kwargs)) if each.recorder is self]
         self.before_use(args, kwargs)
         edges, in_place = own[0].edges, in_place or bool(kwargs.get("inplace"))
-        args, kwargs = mapped(Lazy, partial(self._of_set, edges), (args, kwargs))
+        args, kwargs = mapped(
+            Lazy, lambda each: each if self.owns(each) and each.value.edges is edges else real(each), (args, kwargs)
+        )
         first: Any = args[0] if args else None
         if Modes.now(edges.device.type) != edges.modes:
             raise TraceError(f"{name} under no_grad, in a checkpoint, or in another gradient or autocast mode")
@@ -151,13 +153,6 @@ class Recorder(Computer):
             return self._batch_norm(function, args, kwargs)
         return self._record(name, in_place, function, self.regime.with_free_numbers(name, args), kwargs)
 
-    def _of_set(self, edges: EdgeSet, tensor: Lazy) -> Tensor:
-        return tensor if self.owns(tensor) and tensor.value.edges is edges else self.outside(tensor)
-
-    def outside(self, tensor: Any) -> Tensor:
-        """The real tensor of another edge set's or recorder's lazy one. Streaming's have none, and stay."""
-        return real(tensor)
-
     def holds_edges(self, edges: EdgeSet) -> bool:
         """Work per node waits only for as long as it may yet join work per edge."""
         return any(value.edges is edges and not value.is_per_node for value in self.held())
@@ -169,12 +164,8 @@ class Recorder(Computer):
         if not (own := [value for value in own if value.call]):
             raise _Now
         first: Any = args[0] if args else None
-        call = Call(
-            name,
-            function,
-            *mapped(Lazy, lambda each: each.value if self.owns(each) else self.outside(each), (args, kwargs)),
-            in_place,
-        )
+        args, kwargs = mapped(Lazy, lambda each: each.value if self.owns(each) else real(each), (args, kwargs))
+        call = Call(name, function, args, kwargs, in_place)
         values = self._values(own[0].edges, call, {"target": target} if target else {}, copies=True)
         if in_place:
             values[0].layout, values[0].holder, first.value.holder = first.value.layout, first.value.holder, None
@@ -297,7 +288,7 @@ def _viewed(call: Call) -> Value | None:
 
 def _appended_rows(own: list[Value], args: Sequence[Any]) -> End | None:
     """A `cat` along the edges may append a row for each node, whose ids only a later scatter tells."""
-    parts, at = args[0] if args else (), nodes.edges_dim(own[0].node)
+    parts, at = list(args[0] if args else ()), nodes.edges_dim(own[0].node)
     return End(parts[1].shape[at]) if len(parts) == 2 and parts[1].dim() > at else None
 
 

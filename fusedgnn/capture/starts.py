@@ -77,9 +77,9 @@ class Starts:
         if None in ends:
             return None
         edges = recorder.edge_set(ids.shape[0], ids.device)
-        if _is_row_of(recorder, table, edges, ends) and not within and nodes.edges_dim(table.value.node) == dim:
+        if _has_rows_of(recorder, table, edges, ends, dim) and not within:
             return moved_back(recorder.gather(edges, table.movedim(dim, 0) if dim else table, ends[0], wraps), dim)
-        table = real(table, "indexing along the edges") if recorder.owns(table) else recorder.outside(table)
+        table = real(table, "indexing along the edges")
         if not self.regime.is_plain(table):
             return None
         if wraps and (dim or len(ends) > 1) and not is_in_order(table):
@@ -88,7 +88,7 @@ class Starts:
         table = table[(slice(None), *within)] if within else table
         if recorder.layer[1] is edges or costs.copying_the_table_pays(count, rows):
             copy = recorder.operands.copy(table, dim)
-            parts = [recorder.gather(edges, copy, end, wraps) for end in ends]
+            parts: list[Any] = [recorder.gather(edges, copy, end, wraps) for end in ends]
         else:
             table = table.movedim(dim, 0) if dim else table
             parts = [recorder.adopt(edges, table[end.ids] if wraps else table.index_select(0, end.ids)) for end in ends]
@@ -147,7 +147,7 @@ class Starts:
 
     def on_edges(self, spelled: str, name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Work on real features of the edges, which may end in a message."""
-        x = args[0] if args else None
+        x: Any = args[0] if args else None
         if given := [each for each in found(Tensor, args) if id(each) in self.per_edge] if self.per_edge else []:
             if name in VIEWS or name in CONVERSIONS:
                 result = self.constants.run(name, function, args, kwargs)
@@ -196,9 +196,10 @@ class Starts:
         return self.recorder.deferred(spelled, function, args, kwargs)
 
 
-def _is_row_of(recorder: Recorder, table: Any, edges: EdgeSet, ends: list[End]) -> bool:
-    value = table.value if recorder.owns(table) else None
-    return value is not None and value.is_per_node and value.edges is edges and ends == [value.target]
+def _has_rows_of(recorder: Recorder, table: Any, edges: EdgeSet, ends: list[End], dim: int) -> bool:
+    if not (recorder.owns(table) and (value := table.value).is_per_node):
+        return False
+    return value.edges is edges and ends == [value.target] and nodes.edges_dim(value.node) == dim
 
 
 def moved_back(tensor: Tensor, dim: int) -> Tensor:

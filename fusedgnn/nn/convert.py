@@ -105,7 +105,7 @@ def as_written(model: Module, twins: dict[Module, Module] | None = None) -> Modu
 
 
 class _AsWritten(entries.Entry):
-    def __call__(self) -> Module:  # type: ignore[override]
+    def __call__(self) -> Module:
         twin: Any = as_written(self.module())
         return twin.__prepare_scriptable__() if hasattr(twin, "__prepare_scriptable__") else twin
 

@@ -150,7 +150,7 @@ class FusedLayer(_Mixin):
         super().__init_subclass__(**options)
         if "_stock" in vars(cls):
             cls._stock_methods = tuple(unpatched(cls._stock, name) for name in (*_STAGES, "forward"))
-            cls.forward = _apart_from_the_watcher(cls.forward)  # type: ignore[method-assign]
+            cls.forward = _apart_from_the_watcher(cls.forward)
         for name in DRIVERS:
             if any(name in vars(base) and not is_pygs(name, vars(base)[name]) for base in cls.__mro__):
                 cls._own_driver = name

@@ -28,7 +28,7 @@ class Watch:
             return
 
         def set_state(module: Any, state: Any) -> None:
-            (own.__get__(module) if own else super(cls, module).__setstate__)(state)
+            (own.__get__(module) if own else super(cls, module).__setstate__)(state)  # type: ignore[misc]
             if type(module) is cls and (watch := vars(module).pop(_WATCH, None)):
                 vars(module).pop("__prepare_scriptable__", None)
                 vars(module)[OPTIONS] = watch.options

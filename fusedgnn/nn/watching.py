@@ -112,11 +112,10 @@ entries.KINDS[""] = WatchedMethod
 def methods_of(module: Module) -> list[str]:
     """`forward`, and what else the model's own package gives it for users to call, such as `decode`."""
     cls, is_layer = type(module), hasattr(module, "propagate")
-    if cls.__module__.startswith(_NEVER_GATHER):
-        return []
+    homes = [owner.__module__ for owner in cls.__mro__ if not owner.__module__.startswith(_NEVER_GATHER)]
 
     def is_entry(owner: type, name: str) -> bool:
-        own = not is_layer and owner.__module__.partition(".")[0] == cls.__module__.partition(".")[0]
+        own = not is_layer and owner.__module__.partition(".")[0] == homes[0].partition(".")[0]
         return name == "forward" or (own and not (name.startswith(("_", "reset_")) or hasattr(Module, name)))
 
     return [

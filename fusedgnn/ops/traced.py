@@ -9,7 +9,7 @@ import torch
 
 from fusedgnn import compat
 from fusedgnn.capture import stack
-from fusedgnn.capture.lazy import Lazy
+from fusedgnn.capture.lazy import Lazy, real
 from fusedgnn.capture.options import Options
 from fusedgnn.capture.recorder import Recorder
 from fusedgnn.capture.regime import Regime
@@ -103,7 +103,7 @@ class Function:
         if not self.is_eager:
             return self.recorder.call("fg.input", None, (self._checked(name, tensor, domain), domain), {})
         with stack.suspended():
-            copy = self.recorder.operands.copy(self.recorder.outside(self._checked(name, tensor, domain)))
+            copy = self.recorder.operands.copy(real(self._checked(name, tensor, domain)))
             if domain == "edge":
                 return self.recorder.adopt(self._edges, copy)
             return self.recorder.gather(self._edges, copy, self._ends[domain])

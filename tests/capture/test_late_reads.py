@@ -1,6 +1,7 @@
 """A value that is read late is the value that the code meant, and the code's own tensors stay as they are."""
 
 import ctypes
+from functools import partial
 
 import numpy as np
 import pytest
@@ -16,10 +17,10 @@ halve = torch.jit.CompilationUnit("def halve(x: Tensor):\n  x.zero_()\n").halve
 WRITERS = {
     "torch": lambda tensor: tensor.detach().zero_,
     "data": lambda tensor: tensor.data.zero_,
-    "numpy": lambda tensor: lambda array=tensor.detach().numpy(): array.fill(0),
+    "numpy": lambda tensor: partial(tensor.detach().numpy().fill, 0),
     "dlpack": lambda tensor: torch.from_dlpack(tensor.detach()).zero_,
     "script": lambda tensor: lambda: halve(tensor.data),
-    "pointer": lambda tensor: lambda at=tensor.data_ptr(): ctypes.memset(at, 0, tensor.nbytes),
+    "pointer": lambda tensor: partial(ctypes.memset, tensor.data_ptr(), 0, tensor.nbytes),
 }
 
 
@@ -70,7 +71,7 @@ def test_zeros_that_native_code_has_filled_are_not_taken_for_zeros():
         ctypes.memmove(torch.utils.dlpack.from_dlpack(torch.utils.dlpack.to_dlpack(out)).data_ptr(), x.data_ptr(), 64)
         return out.index_add_(0, edge_index[1], x[edge_index[0]].tanh())
 
-    same(lambda convert: convert(layer)(*graph()))
+    same(lambda convert: convert(layer)(*graph()), fuses=False)
 
 
 def test_stored_edge_state_may_be_updated_in_place():
