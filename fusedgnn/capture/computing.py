@@ -42,6 +42,9 @@ class Kernels(Protocol):
     ) -> list[Tensor]:
         """The code can write to the inputs at the `borrowed` positions."""
 
+    def spmm(self, graph: Graph, x: Tensor, reduce: str) -> Tensor:
+        """With the graph's own weights."""
+
     def serves_nodes(self) -> bool:
         """Whether work per node on the CPU is better done here than by torch."""
 
@@ -112,6 +115,7 @@ class Computer(Owner):
             wanted = [value for value in wanted if value.call is not None]
             live = self.live(wanted)
             visible = {value.root for value in (*live, *wanted)}
+            self._take_shortcuts(wanted, visible)
             waiting = storing.to_store([*wanted, *self.moments()], live, self._is_for_torch)
             lost = [value for value in waiting if value in wanted or value.layer] if reason else []
             if lost := list(filter(_is_worth_logging, lost)):
@@ -127,6 +131,15 @@ class Computer(Owner):
                     with value.edges.modes.restored():
                         value.real = memory.snapshot(value.real)
             self.operands.forget()
+
+    def _take_shortcuts(self, wanted: list[Value], visible: set[Value]) -> None:
+        for value in [each for each in reversed(pending(wanted)) if each.call.shortcut]:
+            try:
+                with value.edges.modes.restored():
+                    if value in pending(wanted) and (tensor := value.call.shortcut(visible)) is not None:
+                        self._bind(value, tensor)
+            except (TraceError, *BUGS) as error:
+                self.kernels.note(value.name, str(refusal(error)))
 
     def _is_for_torch(self, value: Value) -> bool:
         return storing.is_for_torch(value) if self.strict else value.base is not None

@@ -86,6 +86,12 @@ class Recorder(Computer):
         call = Call("a function of another library", function, (argument.value,), is_opaque=True)
         return self._lazy(Value(like.value.node.but(dtype=dtype), call, like.value.edges, target=like.value.target))
 
+    def apart(self, edges: EdgeSet, call: Call, form: Tensor, base: Value | None) -> Lazy:
+        """A result per node, of that shape and type, which no region computes. The call's tensors are copies."""
+        call.args, call.kwargs, call.is_opaque = *_frozen((call.args, call.kwargs), None), True
+        node = Node("input", (), 0, tuple(form.shape[1:]), "row", form.dtype, 1)
+        return self._lazy(Value(node, call, edges, target=End(len(form)), layout=Layout.UNKNOWN, base=base))
+
     # Calls
 
     def call(self, name: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

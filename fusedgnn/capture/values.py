@@ -69,6 +69,7 @@ class Call:
     kwargs: dict[str, Any] = field(default_factory=dict)
     in_place: bool = False
     is_opaque: bool = False  # only torch can run it
+    shortcut: Any = None  # given the values that the code can reach, the result without its arguments, or None
     arguments: list[Value] = field(init=False)
     results: Any = None
 

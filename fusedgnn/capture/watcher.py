@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fusedgnn import compat
-from fusedgnn.capture import dynamo, extremes, hooks, spellings, stack
+from fusedgnn.capture import compact, dynamo, extremes, hooks, sparse, spellings, stack
 from fusedgnn.capture.constants import FILLED_BY
 from fusedgnn.capture.lazy import FORWARDING, METADATA, Lazy, found, mapped, name_of, of_same_form, real
 from fusedgnn.capture.recorder import Recorder, operation_of
@@ -103,6 +103,7 @@ class Watcher(stack.Stacked):
         elif (name := name_of(function)) not in _FACTS:
             self._idle_calls += 1
             may_start = name in _MAY_START and not (name == "__getitem__" and type(args[1]) in (int, slice))
+            may_start = may_start or (name in sparse.NAMES and sparse.has_matrix(args))
             if self._idle_calls > costs.MOST_IDLE_CALLS:
                 self._give_up(args)
             elif may_start or self._holders or self._fresh or self._per_edge or self.recorder.updates:
@@ -129,6 +130,10 @@ class Watcher(stack.Stacked):
             if (result := self._started(starts.indexing, name, in_place, args, kwargs)) is not None:
                 return result
             lazies = found(Lazy, (args, kwargs))
+        if may_start and not in_place and (name in sparse.NAMES or (lazies and name in compact.NAMES)):
+            if (result := self._started(sparse.start, starts, name, function, args, kwargs)) is not None:
+                return result
+            lazies = lazies and found(Lazy, (args, kwargs))
         may_adopt = bool(self._per_edge) or name == "linear"
         if lazies:
             if not any(each.recorder is recorder for each in lazies):

@@ -14,7 +14,7 @@ from torch_geometric.utils import is_sparse
 
 from fusedgnn import compat
 from fusedgnn.backends.selection import current_key
-from fusedgnn.capture import dynamo, stack
+from fusedgnn.capture import dynamo, sparse, stack
 from fusedgnn.capture.lazy import Lazy, found, real
 from fusedgnn.capture.options import options_of
 from fusedgnn.capture.starts import moved_back
@@ -97,6 +97,8 @@ class _Call:
 
     def __init__(self, watcher: Watcher, layer: Any, driver: str, /, edge_index: Any, size: Any = None, **data: Any):
         self.watcher, self.layer, self.propagates = watcher, layer, driver == "propagate"
+        if self.propagates and layer.fuse and sparse.has_matrix([edge_index]):
+            raise _Unfit("")  # the watcher finds the product in message_and_aggregate
         if reason := _obstacle(layer, driver, edge_index):
             raise _Unfit(reason)
         self.given = given = _collected(layer, driver, edge_index, size, data)

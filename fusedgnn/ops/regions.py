@@ -13,7 +13,7 @@ from fusedgnn.capture.values import EdgeSet, End
 from fusedgnn.graph import Graph, internal
 from fusedgnn.graph.structure import HOST, plain_tensors
 from fusedgnn.native import find_compiler
-from fusedgnn.ops import dense, notes
+from fusedgnn.ops import dense, named, notes
 from fusedgnn.ops.plans import evaluate
 from fusedgnn.tape.form import Node, TraceError
 
@@ -37,6 +37,9 @@ class Regions:
 
     def note(self, name: str, reason: str) -> None:
         notes.note(name, "torch", reason)
+
+    def spmm(self, graph: Graph, x: Tensor, reduce: str) -> Tensor:
+        return named.spmm(graph, x, None, reduce)
 
     def serves_nodes(self) -> bool:
         return current_key(HOST) == "cpu" and find_compiler() is not None and not compat.dispatch_depth()

@@ -75,6 +75,35 @@ def layer_pays(edges: int, gathered: int, weights: int) -> bool:
     return not is_batch or edges * (_STEPS_PER_VALUE * gathered + weights // 16) >= _FEWEST_STEPS
 
 
+# Sparse matrices
+
+_FEWEST_SPARSE_STEPS = 1 << 20  # Timed on a matrix that is new, and so has to be grouped
+_STEPS_PER_ENTRY = 64  # beside one for each column. Timed: torch spends as long on finding an entry's rows
+_WIDE_FOR_CSR, _FEWEST_FOR_CSR = 128, 1 << 24  # Timed: with no transpose to make, MKL beats grouping a new matrix
+_FEWEST_SPREAD = 1 << 18  # values of a product. Timed: deferring costs as much as one small Linear on so many
+_PER_VALUE, _PER_TYPE = 32, 1 << 22  # multiplications in the time that a stored value, or one type's calls, take. Timed
+
+
+def sparse_product_pays(entries: int, width: int, is_csr_forward_only: bool) -> bool:
+    if is_csr_forward_only and not IGNORES_SIZES:
+        return width >= _WIDE_FOR_CSR and entries * width >= _FEWEST_FOR_CSR
+    return entries * (width + _STEPS_PER_ENTRY) >= (1 if IGNORES_SIZES else _FEWEST_SPARSE_STEPS)
+
+
+def compact_rows_pay(entries: int, rows: int, width: int) -> bool:
+    return 0 < 2 * entries <= rows and (IGNORES_SIZES or rows * width >= _FEWEST_SPREAD)
+
+
+def copying_the_weights_pays(weights: int, spread: int) -> bool:
+    return IGNORES_SIZES or 2 * weights <= spread
+
+
+def work_by_type_pays(rows: int, types: int, weights: int, steps: int, width: int, spread: int, work: int) -> bool:
+    """Each row takes so many steps to a result of that width. Otherwise torch does `work`, on `spread` values."""
+    ours = rows * (steps + 3 * _PER_VALUE * width) + types * (_PER_TYPE + _PER_VALUE * weights)
+    return IGNORES_SIZES or ours <= work + 2 * _PER_VALUE * spread
+
+
 # Work per node
 
 #: Timed: each of these is worth a kernel and the copy of its input. An activation is not, but joins a chain.
