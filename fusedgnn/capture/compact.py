@@ -14,8 +14,7 @@ import torch
 from torch import Tensor
 
 from fusedgnn import compat
-from fusedgnn.backends import memory
-from fusedgnn.capture.lazy import Lazy, found, mapped
+from fusedgnn.capture.lazy import found, mapped
 from fusedgnn.capture.recorder import Recorder
 from fusedgnn.capture.starts import Starts
 from fusedgnn.capture.values import Call, Value
@@ -60,14 +59,18 @@ class _Sum:
 
 def product(recorder: Recorder, matrix: Tensor, x: Tensor) -> Tensor | None:
     """None if an entry is outside the matrix."""
-    (targets, sources), values = compat.coo_parts(matrix if matrix.is_sparse else matrix.to_sparse_coo())
-    (ids, places), (lowest, highest) = targets.unique(return_inverse=True), sources.aminmax()
-    if not (0 <= ids[0].item() <= ids[-1].item() < matrix.shape[0] and 0 <= lowest.item() <= highest.item() < len(x)):
+    index, values = compat.coo_parts(matrix if matrix.is_sparse else matrix.to_sparse_coo())
+    (ids, sources), shape = index.clone(), (matrix.shape[0], x.shape[1])
+    lowest, highest = (each.tolist() for each in index.aminmax(dim=1))
+    if min(lowest) < 0 or highest[0] >= shape[0] or highest[1] >= len(x):
         return None
-    shape, graph = (matrix.shape[0], x.shape[1]), _graph(sources, places, len(x), len(ids))
-    graph.weight = values
-    total = _Sum(ids, recorder.kernels.spmm(graph, x, "sum"), x.new_empty(shape, device="meta"), shape)
-    return _deferred(recorder, Call("fg.spread", _spread, (total.ids, total.rows, shape)), total)
+    if costs.sparse_product_pays(len(ids), shape[1], False):
+        ids, places = ids.unique(return_inverse=True)
+        rows = recorder.kernels.spmm(_graph(sources, places, len(x), len(ids), values), x, "sum")
+    else:  # one for each entry
+        rows = x.index_select(0, sources).mul_(values[:, None].clone())
+    total = _Sum(ids, rows, torch.empty(shape, dtype=x.dtype, device="meta"), shape)
+    return _deferred(recorder, Call("fg.spread", partial(_spread, recorder), (ids, rows, shape[0])), total)
 
 
 def follow(starts: Starts, name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
@@ -188,6 +191,8 @@ def _contracted(total: _Sum, recorder: Recorder, has_memory: bool, visible: set[
         raise TraceError("a weight is not finite, so it reaches the rows of a sparse product that are zero")
 
     def keys(labels: Labels) -> Tensor:
+        if len(labels) == total.lead:
+            return total.ids
         key = torch.zeros_like(total.ids)
         for each in labels:
             key = key * total.sizes[each] + total.ids // total.count(lead[each + 1 :]) % total.sizes[each]
@@ -201,8 +206,9 @@ def _contracted(total: _Sum, recorder: Recorder, has_memory: bool, visible: set[
     matrices = matrices.reshape(-1, *matrices.shape[len(types) :]).contiguous()
     runs = zip(rows.split(kinds.bincount(minlength=len(matrices)).tolist()), matrices.unbind(), strict=True)
     parts = [torch.einsum(run, [_ROW, *columns], matrix, inner, [_ROW, *rest]) for run, matrix in runs if len(run)]
-    graph = _graph(torch.arange(len(rows), device=rows.device), targets, len(rows), total.count(kept))
-    out = recorder.kernels.spmm(graph, torch.cat(parts).reshape(len(rows), -1), "sum")
+    out = _spread(
+        recorder, targets, (torch.cat(parts) if parts[1:] else parts[0]).reshape(len(rows), -1), total.count(kept)
+    )
     if out.shape != total.form.shape or kept + rest != list(total.labels):
         out = out.view([total.sizes[each] for each in kept + rest]).permute([*map((kept + rest).index, total.labels)])
     if out.stride() != total.form.stride():
@@ -210,11 +216,13 @@ def _contracted(total: _Sum, recorder: Recorder, has_memory: bool, visible: set[
     return out if total.bias is None else out.add_(total.bias)
 
 
-def _spread(ids: Tensor, rows: Tensor, shape: tuple[int, int]) -> Tensor:
-    return memory.empty(shape, rows.dtype).zero_().index_put_((ids,), rows)
+def _spread(recorder: Recorder, ids: Tensor, rows: Tensor, count: int) -> Tensor:
+    """Add the rows onto that many of zeros."""
+    graph = _graph(torch.arange(len(ids), device=ids.device), ids, len(ids), count)
+    return recorder.kernels.spmm(graph, rows, "sum")
 
 
-def _graph(sources: Tensor, targets: Tensor, *size: int) -> Graph:
+def _graph(sources: Tensor, targets: Tensor, num_sources: int, num_targets: int, weight: Any = None) -> Graph:
     """Past the cache, since one relation's would push out the graphs that come again."""
     edges = torch.stack([sources.int(), targets.int()])
-    return internal.graph(Structure(edges.numpy(), size[0], size[1]), edges.device)
+    return internal.graph(Structure(edges.numpy(), num_sources, num_targets), edges.device, weight)
