@@ -64,7 +64,7 @@ def product(recorder: Recorder, matrix: Tensor, x: Tensor) -> Tensor | None:
     lowest, highest = (each.tolist() for each in index.aminmax(dim=1))
     if min(lowest) < 0 or highest[0] >= shape[0] or highest[1] >= len(x):
         return None
-    if costs.sparse_product_pays(len(ids), shape[1], False):
+    if costs.sparse_product_pays(len(ids), shape[1]):
         ids, places = ids.unique(return_inverse=True)
         rows = recorder.kernels.spmm(_graph(sources, places, len(x), len(ids), values), x, "sum")
     else:  # one for each entry

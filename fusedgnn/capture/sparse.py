@@ -80,7 +80,10 @@ def _product(recorder: Recorder, name: str, args: Any, options: dict[str, Any]) 
     is_bare = x.dim() == 2 and x.itemsize > 2 and not (learns or added or given or torch.is_autocast_enabled("cpu"))
     if is_bare and costs.compact_rows_pay(entries, shape[0], width):
         return compact.product(recorder, matrix, x)
-    if not costs.sparse_product_pays(entries, width, matrix.layout == torch.sparse_csr and not has_gradient):
+    steps = entries + costs.steps_of_a_dense_gradient(matrix.numel()) if learns and matrix.is_sparse else entries
+    if not (
+        entries and costs.sparse_product_pays(steps, width, matrix.layout == torch.sparse_csr and not has_gradient)
+    ):
         raise TraceError(f"torch is faster on a sparse matrix of {entries} entries and {width} columns of features")
     if learns:
         _note_owner(args[0])

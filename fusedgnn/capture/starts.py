@@ -107,6 +107,9 @@ class Starts:
         adds = constant is None and scatter.reduce == "sum" and scatter.include_self
         if not (adds or constant is not None):
             raise TraceError(f"a scatter with reduce={scatter.reduce} onto a tensor that is not freshly filled")
+        sizes = self.regime.edges_for_costs(value.edges.count), self.regime.estimate(start.shape[scatter.dim])
+        if adds and not (value.layer or self.recorder.saves_memory or costs.copying_the_table_pays(*sizes)):
+            raise TraceError("torch is faster at adding fewer edges than there are rows onto an earlier sum")
         if (end := self._target(ids, start.shape[scatter.dim], values)) is None:
             return None
         values = values.movedim(scatter.dim, 0) if scatter.dim else values

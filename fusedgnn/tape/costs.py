@@ -80,14 +80,19 @@ def layer_pays(edges: int, gathered: int, weights: int) -> bool:
 _FEWEST_SPARSE_STEPS = 1 << 20  # Timed on a matrix that is new, and so has to be grouped
 _STEPS_PER_ENTRY = 64  # beside one for each column. Timed: torch spends as long on finding an entry's rows
 _WIDE_FOR_CSR, _FEWEST_FOR_CSR = 128, 1 << 24  # Timed: with no transpose to make, MKL beats grouping a new matrix
-_FEWEST_SPREAD = 1 << 18  # values of a product. Timed: deferring costs as much as one small Linear on so many
+_FEWEST_SPREAD = 1 << 20  # values of a product. Timed: with fewer, deferring it loses unless a Linear follows
 _PER_VALUE, _PER_TYPE = 32, 1 << 22  # multiplications in the time that a stored value, or one type's calls, take. Timed
 
 
-def sparse_product_pays(entries: int, width: int, is_csr_forward_only: bool) -> bool:
+def sparse_product_pays(entries: int, width: int, is_csr_forward_only: bool = False) -> bool:
     if is_csr_forward_only and not IGNORES_SIZES:
         return width >= _WIDE_FOR_CSR and entries * width >= _FEWEST_FOR_CSR
     return entries * (width + _STEPS_PER_ENTRY) >= (1 if IGNORES_SIZES else _FEWEST_SPARSE_STEPS)
+
+
+def steps_of_a_dense_gradient(cells: int) -> int:
+    """In entries. Torch forms every cell of a COO matrix's gradient before it picks the entries. Timed."""
+    return cells // 64
 
 
 def compact_rows_pay(entries: int, rows: int, width: int) -> bool:
