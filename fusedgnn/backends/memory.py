@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from fusedgnn import compat
 from fusedgnn.backends import pool
-from fusedgnn.native import advise_huge_pages
+from fusedgnn.native import advise_huge_pages, ffi
 
 HUGE_PAGE = 2 << 20
 _CPU = torch.device("cpu")
@@ -40,6 +41,11 @@ def snapshot(tensor: torch.Tensor) -> torch.Tensor:
         return tensor[tuple(slice(1 if each else None) for each in repeats)].clone().expand(tensor.shape)
     is_large = repeats and tensor.is_cpu and compat.is_plain_eager() and tensor.nbytes >= HUGE_PAGE
     return empty(tensor.shape, tensor.dtype).copy_(tensor) if is_large and tensor.is_contiguous() else tensor.clone()
+
+
+def as_bytes(tensor: torch.Tensor, start: int = 0, short_by: int = 0) -> Any:
+    """The memory of a contiguous tensor on the host, for as long as that lives. Two compare by `memcmp`."""
+    return ffi().buffer(ffi().cast("char *", address(tensor) + start), tensor.nbytes - start - short_by)
 
 
 #: Where a tensor may be read. `data_ptr` announces a write, and so would copy a lazy clone of the user's.

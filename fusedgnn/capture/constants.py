@@ -4,9 +4,11 @@ import math
 import weakref
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fusedgnn import compat
+from fusedgnn.backends import memory
 from fusedgnn.capture.lazy import found
 from fusedgnn.capture.regime import Regime
 
@@ -50,7 +52,9 @@ class Constants:
             if not storage.resizable() or compat.storage_users(storage) != 1:
                 return None
         if self.regime.may_read(tensor) and tensor.numel():  # native code writes without a sign
-            return value if all(bound == value for bound in tensor.aminmax()) else None
+            one, step = torch.full((), value, dtype=tensor.dtype, device=tensor.device), tensor.itemsize
+            is_uniform = memory.as_bytes(tensor, 0, step) == memory.as_bytes(tensor, step)
+            return value if is_uniform and memory.as_bytes(tensor)[:step] == memory.as_bytes(one)[:] else None
         return value
 
     def _note(self, tensor: Any, value: Any) -> None:

@@ -16,7 +16,6 @@ from fusedgnn.backends import memory
 from fusedgnn.capture.regime import Regime
 from fusedgnn.capture.values import End
 from fusedgnn.graph import Graph, internal
-from fusedgnn.native import ffi
 
 _REMEMBERED = 8
 
@@ -47,8 +46,7 @@ class Operands:
             return False
         if len({(each.shape, each.dtype, each.is_neg(), compat.is_zero_tensor(each)) for each in pair}) > 1:
             return False
-        first, second = (ffi().buffer(ffi().cast("char *", memory.address(each)), each.nbytes) for each in pair)
-        return bool(first == second)
+        return bool(memory.as_bytes(pair[0]) == memory.as_bytes(pair[1]))
 
 
 @dataclass(eq=False, slots=True)
