@@ -62,6 +62,16 @@ start = {z}; {o} = torch.index_add(start, 0, {i}, {v}); self.note('start', start
 {o} = scatter({v}, {i}, 0, {n}, 'mean')
 {o} = {z}.index_add_(0, {i}, {v}) / torch.bincount({i}, minlength={n}).clamp(min=1)[:, None]
 {o} = {z}.index_add_(0, {i}, {v}) / {z}.index_add_(0, {i}, torch.ones_like({v})).clamp_(min=1)
+A = torch.sparse_coo_tensor(torch.stack([{i}, torch.arange(E)]), {v}.new_ones(E), ({n}, E)); {o} = A @ {v}
+A = torch.sparse_coo_tensor(torch.stack([torch.arange(E), {i}]), {v}[:, 0], (E, {n})); {o} = torch.spmm(A.t(), {v})
+A = torch.sparse_coo_tensor(torch.stack([{i}, torch.arange(E)]), {v}[:, 1], ({n}, E)).coalesce(); \
+{o} = torch.sparse.addmm({z} + 1, A, {v}, alpha=2)
+ids = torch.stack([{i} + torch.arange(E) % 40 * {n}, torch.arange(E)]); \
+{o} = torch.sparse.mm(torch.sparse_coo_tensor(ids, {v}.new_ones(E), (40 * {n}, E)), {v}).view(40, {n}, F); \
+{o} = torch.einsum('r,rnf->nf', torch.arange(40).to({v}.dtype) % 3, {o}).contiguous()
+ids = torch.stack([{i} * 40 + torch.arange(E) % 2, torch.arange(E)]); \
+wide = torch.sparse_coo_tensor(ids, {v}.new_ones(E), (40 * {n}, E)) @ {v}; {o} = wide.view({n}, 40, F).sum(1); \
+wide.mul_(2); self.note('wide', wide)
 {o} = scatter({v} * softmax({v}, {i}, num_nodes={n}), {i}, 0, {n})
 top = {z}.index_reduce_(0, {i}, {v}.detach(), 'amax', include_self=False); p = ({v} - top[{i}]).exp(); \
 {o} = {z}.index_add_(0, {i}, {v} * p / {z}.index_add_(0, {i}, p)[{i}])

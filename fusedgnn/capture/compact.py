@@ -82,12 +82,8 @@ def follow(starts: Starts, name: str, function: Any, args: Any, kwargs: dict[str
     value, others = lazy.value, [each for each in tensors if each is not lazy]
     total = value.call.shortcut.args[0]
     alike = all(recorder.regime.is_plain(each) and each.is_cpu and each.dtype is lazy.dtype for each in others)
-    if (
-        not alike
-        or len(tensors) > len(others) + 1
-        or total.bias is not None
-        or value.edges is not recorder.edge_set(_NO_EDGES, lazy.device)
-    ):
+    is_in_same_modes = value.edges is recorder.edge_set(_NO_EDGES, lazy.device)
+    if not (alike and is_in_same_modes and len(tensors) == len(others) + 1 and total.bias is None):
         return None
     if not costs.copying_the_weights_pays(sum(each.numel() for each in others), total.count(range(total.dims))):
         return None
@@ -165,11 +161,8 @@ def _composed(total: _Sum, name: str, args: Any, kwargs: dict[str, Any]) -> _Sum
     if len(set(own)) < len(own) or len(sizes) > _ROW:
         return None
     largest = max((math.prod(sizes[labels[each]] for each in {*own, *term}) for term in terms.values()), default=0)
-    result, bias = (
-        [labels[letter] for letter in equation[1]],
-        operands[2] if name == "linear" and operands[2:] else None,
-    )
-    work = total.work + largest
+    result, work = [labels[letter] for letter in equation[1]], total.work + largest
+    bias = operands[2] if name == "linear" and operands[2:] else None
     return replace(total, sizes=tuple(sizes), labels=result, weights=tuple(weights), bias=bias, work=work)
 
 
