@@ -138,7 +138,7 @@ def _equation(name: str, args: Any, kwargs: dict[str, Any], dims: int) -> tuple[
     if name in ("matmul", "mm", "bmm") and 2 <= ranks[1] <= dims:
         return [own, [*own[dims - ranks[1] : -2], own[-1], "out"]], [*own[:-1], "out"]
     if name == "transpose" and len(numbers) == 2:
-        return [own], [dict((numbers, numbers[::-1])).get(each, each) for each in own]  # type: ignore[arg-type]
+        return [own], [dict((numbers, numbers[::-1])).get(each, each) for each in own]
     if name in ("permute", "sum") and numbers:
         return [own], numbers if name == "permute" else [each for each in own if each not in numbers]
     return None

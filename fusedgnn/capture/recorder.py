@@ -88,7 +88,7 @@ class Recorder(Computer):
 
     def apart(self, edges: EdgeSet, call: Call, form: Tensor, base: Value | None) -> Lazy:
         """A result per node, of that shape and type, which no region computes. The call's tensors are copies."""
-        call.args, call.kwargs, call.is_opaque = *_frozen((call.args, call.kwargs), None), True
+        (call.args, call.kwargs), call.is_opaque = _frozen((call.args, call.kwargs), None), True
         node = Node("input", (), 0, tuple(form.shape[1:]), "row", form.dtype, 1)
         return self._lazy(Value(node, call, edges, target=End(len(form)), layout=Layout.UNKNOWN, base=base))
 

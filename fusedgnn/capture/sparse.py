@@ -19,7 +19,7 @@ from fusedgnn.tape.form import TraceError
 
 _MM, _ADDMM = torch.sparse.mm.__name__, torch.sparse.addmm.__name__  # only these give the matrix a sparse gradient
 _KEEP_THE_ENTRIES = ("coalesce", "t", "transpose")
-_ON_THE_WAY = ("CoalesceBackward0", "TBackward0", "TransposeBackward0", "ToCopyBackward0")
+_ON_THE_WAY = ("CoalesceBackward0", "TBackward0", "TransposeBackward0")
 _CONSTRUCTORS = ("SparseCooTensorWithDimsAndTensorsBackward0", "SparseCompressedTensorBackward0")
 _REDUCERS = {"sum": "sum", "mean": "mean", "amax": "max", "amin": "min", "max": "max", "min": "min"}
 _LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
@@ -37,13 +37,15 @@ def start(starts: Starts, name: str, function: Any, args: Any, kwargs: dict[str,
     if not (recorder.regime.is_eager and name in NAMES and has_matrix(args)):
         return compact.follow(starts, name, function, args, kwargs)
     if name in _KEEP_THE_ENTRIES:
-        return _note_owner(args[0])
+        _note_owner(args[0])
+        return None
     starts.constants.use(args, kwargs)
     starts.has_graph = True
     try:
         return _product(recorder, name, mapped(Lazy, real, args), dict(kwargs))
     except TraceError as error:
-        return recorder.kernels.note("spmm", str(error))
+        recorder.kernels.note("spmm", str(error))
+        return None
 
 
 def _product(recorder: Recorder, name: str, args: Any, options: dict[str, Any]) -> Tensor | None:
@@ -86,7 +88,6 @@ def _product(recorder: Recorder, name: str, args: Any, options: dict[str, Any]) 
     ):
         raise TraceError(f"torch is faster on a sparse matrix of {entries} entries and {width} columns of features")
     if learns:
-        _note_owner(args[0])
         _note_owner(matrix)
         node, matrix = matrix.grad_fn, matrix.clone()  # what autograd saves must not keep the code's own alive
     graph = _graph_of(matrix.coalesce() if learns and matrix.is_sparse else matrix, args[0])
@@ -114,9 +115,10 @@ def _graph_of(matrix: Tensor, holder: Tensor) -> Graph:
 
 def _note_owner(matrix: Tensor) -> None:
     """On its node of autograd's graph: the tensor, and the hooks that it has or will get."""
-    if matrix.grad_fn is not None:
+    node: Any = matrix.grad_fn
+    if node is not None:
         with matrix.register_hook(lambda _: None) as handle:
-            matrix.grad_fn.metadata[_OWNER] = weakref.ref(matrix), handle.hooks_dict_ref()
+            node.metadata[_OWNER] = weakref.ref(matrix), handle.hooks_dict_ref()
 
 
 def _only_entries_are_seen(node: Any) -> bool:
