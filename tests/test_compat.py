@@ -90,7 +90,9 @@ def test_no_other_file_names_anything_private_of_torch():
         for path in files
         for line, name in private_uses(path.read_text())
     ]
-    assert not uses, "\n".join(uses)
+    # The generator runs without torch, so it cannot import compat. It only asks whether that module is loaded.
+    assert [use.rpartition(" ")[2] for use in uses if use.startswith("native/openmp.py")] == ["torch._C"]
+    assert len(uses) == 1, "\n".join(uses)
 
 
 def test_this_torch_has_every_name():

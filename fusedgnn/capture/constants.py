@@ -1,4 +1,4 @@
-"""Tensors that this call has filled with one number, and has not used since. A scatter may start from one."""
+"""Tensors that this call has filled with one number, and has not written since. A scatter may start from one."""
 
 import math
 import weakref
@@ -16,6 +16,8 @@ _FILLS = {"zeros": 0.0, "ones": 1.0, "full": None, "empty": math.nan}
 FILLED_BY = {form.format(name): value for name, value in _FILLS.items() for form in ("{}", "new_{}", "{}_like")}
 _REFILLS = {"zero": 0.0, "fill": None}
 _CONVERSIONS = ("to", "type_as", "cuda", "cpu", "float", "double")
+_GIVE_AWAY = ("data", "data_ptr", "storage", "untyped_storage", "cuda_array_interface")
+NAMES = frozenset({*FILLED_BY, *_REFILLS, *_CONVERSIONS, *_GIVE_AWAY})
 _EXACT = (0, 1, math.inf, -math.inf)  # in every type
 _REMEMBERED = 8
 
@@ -26,9 +28,10 @@ class Constants:
         self.fresh: dict[int, tuple[weakref.ref[Tensor], float, int | None]] = {}
 
     def run(self, name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Make a call, and note what it uses and fills."""
+        """Make a call, and note what it fills or gives away."""
         before = self._noted(args[0]) if self.fresh and args else None
-        self.use(args, kwargs)
+        if self.fresh and (name in _GIVE_AWAY or not self.regime.is_eager):  # eagerly, `value_of` finds other uses
+            self.use(args, kwargs)
         result = function(*args, **kwargs)
         if name in FILLED_BY and compat.is_profiling() and not ("out" in kwargs or result.requires_grad):
             result = result.detach()  # the profiler holds the first, which could then not be exchanged
@@ -49,7 +52,7 @@ class Constants:
             return None
         if self.regime.is_eager:
             storage = tensor.untyped_storage()
-            if not storage.resizable() or compat.storage_users(storage) != 1:
+            if not storage.resizable() or (tensor.is_cpu and storage.is_shared()) or compat.storage_users(storage) != 1:
                 return None
         if self.regime.may_read(tensor) and tensor.numel():  # native code writes without a sign
             one, step = torch.full((), value, dtype=tensor.dtype, device=tensor.device), tensor.itemsize

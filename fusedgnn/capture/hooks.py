@@ -2,8 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import lru_cache, partial, wraps
 from typing import Any
 
@@ -102,12 +101,11 @@ def _remove() -> None:
                 delattr(cls, name) if before is None else setattr(cls, name, before)
 
 
-@contextmanager
-def installed() -> Iterator[None]:
-    _install()
-    try:
-        yield
-    finally:
+class installed:
+    def __enter__(self) -> None:
+        _install()
+
+    def __exit__(self, *error: object) -> None:
         _remove()
 
 

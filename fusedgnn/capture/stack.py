@@ -1,7 +1,5 @@
 """Which watcher sees this thread's torch calls. Torch's stack of function modes is the only record of that."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from torch.overrides import TorchFunctionMode
@@ -14,18 +12,22 @@ class Stacked(TorchFunctionMode):
 
     def enter(self, below: int = 0) -> None:
         """Under that many other modes."""
-        above = [compat.pop_function_mode() for _ in range(min(below, compat.function_depth()))]
+        above = [compat.pop_function_mode() for _ in range(min(below, compat.function_depth()))] if below else []
         for mode in (self, *reversed(above)):
             compat.push_function_mode(mode)
 
     def depth(self) -> int | None:
         """How many modes lie above it; None if it is not on the stack."""
         count = compat.function_depth()
-        return next((i for i in range(count) if compat.function_mode_at(count - 1 - i) is self), None)
+        for i in range(count):
+            if compat.function_mode_at(count - 1 - i) is self:
+                return i
+        return None
 
     def leave(self) -> int | None:
         if (depth := self.depth()) is not None:
-            above = [compat.pop_function_mode() for _ in range(depth + 1)][:-1]
+            above = [compat.pop_function_mode() for _ in range(depth)] if depth else []
+            compat.pop_function_mode()
             for mode in reversed(above):
                 compat.push_function_mode(mode)
         return depth
@@ -44,13 +46,13 @@ def has_other_modes() -> bool:
     return not all(isinstance(mode, (Stacked, compat.DeviceContext)) for mode in modes)
 
 
-@contextmanager
-def suspended() -> Iterator[None]:
+class suspended:
     """No watcher sees the block's calls."""
-    watcher = active()
-    depth = watcher and watcher.leave()
-    try:
-        yield
-    finally:
-        if watcher:
-            watcher.enter(depth)
+
+    def __enter__(self) -> None:
+        self._watcher = watcher = active()
+        self._depth = watcher and watcher.leave()
+
+    def __exit__(self, *error: object) -> None:
+        if self._watcher:
+            self._watcher.enter(self._depth)

@@ -50,6 +50,14 @@ class Starts:
             return None
         return self._gather(spelling) if isinstance(spelling, Gather) else self._scatter(spelling, name, in_place)
 
+    def may_gain(self, name: str, args: Any) -> bool:
+        """A cheap look at work per node, or at a Linear that may be on the edges."""
+        if not (self.regime.is_eager and self.has_graph and args and isinstance(x := args[0], Tensor)):
+            return False
+        if costs.work_per_node_pays(name, x.numel(), not self.kernels.options.exact_dropout):
+            return True
+        return name == "linear" and x.dim() > 1 and not x.is_nested and x.shape[0] in self.edge_counts
+
     def _pays(self, count: Any, width: int) -> bool:
         is_given = self.regime.is_eager and self.recorder.is_given(count)
         return is_given or costs.region_pays(self.regime.edges_for_costs(count), width, self.recorder.saves_memory)

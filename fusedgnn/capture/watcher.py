@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import gc
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fusedgnn import compat
-from fusedgnn.capture import dynamo, extremes, hooks, spellings, stack
+from fusedgnn.capture import constants, dynamo, extremes, hooks, spellings, stack
 from fusedgnn.capture.constants import FILLED_BY
 from fusedgnn.capture.lazy import FORWARDING, METADATA, Lazy, found, mapped, name_of, of_same_form, real
 from fusedgnn.capture.recorder import Recorder, operation_of
@@ -21,9 +21,7 @@ from fusedgnn.capture.values import Layout
 from fusedgnn.tape import costs
 from fusedgnn.tape.form import BUGS, TraceError, refusal
 
-_MAY_START = {
-    form.format(name) for name in (*spellings.NAMES, *PER_NODE, *FILLED_BY) for form in ("{}", "{}_", "__{}__")
-}
+_MAY_START = {form.format(name) for name in (*spellings.NAMES, *constants.NAMES) for form in ("{}", "{}_", "__{}__")}
 _MAY_START.add("__set__")  # as in `buffer.data = lazy`, where torch looks only at the buffer
 _READ_ONLY_THE_FORM = ("new_zeros", "new_ones", "new_full", "new_empty", "new_tensor")
 _READ_THE_LAYOUT = ("empty_like", "rand_like", "randn_like")
@@ -39,19 +37,27 @@ class Watcher(stack.Stacked):
 
     def __init__(self, recorder: Recorder, edge_counts: Sequence[Any] = ()) -> None:
         self.recorder, self.starts, self.context = recorder, Starts(recorder, edge_counts), compat.autograd_context()
-        self._holders, self._fresh, self._per_edge = recorder.holders, self.starts.constants.fresh, self.starts.per_edge
-        self._idle_calls, self._trigger = 0, list[Any]()
+        self._holders, self._per_edge = recorder.holders, self.starts.per_edge
+        self._idle_calls, self._trigger, self._sees_all = 0, list[Any](), not recorder.regime.is_eager
 
     def run(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         recorder = self.recorder
-        with hooks.installed(), _repeatable():
-            self.enter()
+        # A checkpoint's two runs must store the same values, so the garbage collector may not decide which are held.
+        pauses = self.context[0] is not None and gc.isenabled()
+        with hooks.installed():
             try:
-                result = function(*args, **kwargs)
-            except BaseException:
-                self._finish(has_failed=True)
-                raise
-            self._finish()
+                if pauses:
+                    gc.disable()
+                self.enter()
+                try:
+                    result = function(*args, **kwargs)
+                except BaseException:
+                    self._finish(has_failed=True)
+                    raise
+                self._finish()
+            finally:
+                if pauses:
+                    gc.enable()
         return mapped(Lazy, _forwarded, result) if recorder.has_deferred else result
 
     def _finish(self, has_failed: bool = False) -> None:
@@ -59,10 +65,10 @@ class Watcher(stack.Stacked):
         self.leave()
         recorder = self.recorder
         recorder.frame, self._trigger = None, []
-        self._fresh.clear()
-        if not has_failed:
+        self.starts.constants.fresh.clear()
+        if recorder.has_deferred and not has_failed:
             recorder.settle()
-        elif recorder.strict and recorder.regime.is_eager and compat.saved_tensor_hooks() is None:
+        elif has_failed and recorder.strict and recorder.regime.is_eager and self.context[0] is None:
             with suppress(Exception):
                 recorder.settle()
 
@@ -82,7 +88,8 @@ class Watcher(stack.Stacked):
             if self._holders or self.recorder.updates:
                 own = [each.value for each in found(Lazy, (args, kwargs)) if each.recorder is self.recorder]
                 self.recorder.compute([*own, *self.recorder.moments()], reason)
-            args, kwargs = mapped(Lazy, _forwarded, (args, kwargs))
+            if self.recorder.has_deferred:
+                args, kwargs = mapped(Lazy, _forwarded, (args, kwargs))
             self.starts.constants.use(args, kwargs)
             return function(*args, **kwargs)
 
@@ -102,10 +109,13 @@ class Watcher(stack.Stacked):
             dynamo.intercept_while_tracing()
         elif (name := name_of(function)) not in _FACTS:
             self._idle_calls += 1
-            may_start = name in _MAY_START and not (name == "__getitem__" and type(args[1]) in (int, slice))
+            if name in PER_NODE:
+                may_start = self.starts.may_gain(name, args)
+            else:
+                may_start = name in _MAY_START and not (name == "__getitem__" and type(args[1]) in (int, slice))
             if self._idle_calls > costs.MOST_IDLE_CALLS:
                 self._give_up(args)
-            elif may_start or self._holders or self._fresh or self._per_edge or self.recorder.updates:
+            elif may_start or self._holders or self._per_edge or self.recorder.updates or self._sees_all:
                 return self._call(name, function, args, kwargs or {})
         return function(*args, **kwargs) if kwargs else function(*args)
 
@@ -113,14 +123,15 @@ class Watcher(stack.Stacked):
         """Torch puts a mode back after each call, so this one leaves between two: when a temporary is freed."""
         if self._holders or self.recorder.updates:
             self.recorder.settle(f"more than {costs.MOST_IDLE_CALLS} other calls follow")
-        self._fresh.clear()
         temporaries = [each for each in args if type(each) is Tensor]
         self._trigger = [weakref.ref(each, lambda _: self.depth() == 0 and self.leave()) for each in temporaries]
 
     def _call(self, spelled: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         (name, in_place), recorder, starts = operation_of(spelled), self.recorder, self.starts
         recorder.before_use(args, kwargs)
-        lazies = found(Lazy, (args, kwargs))
+        lazies = found(Lazy, (args, kwargs)) if recorder.has_deferred or name == "set" else []
+        if not (lazies or self._per_edge or name in spellings.NAMES or name in PER_NODE):
+            return starts.constants.run(name, function, args, kwargs)
         if any(each.recorder is FORWARDING for each in lazies):
             args, kwargs = mapped(Lazy, _forwarded, (args, kwargs))
             lazies = found(Lazy, (args, kwargs))
@@ -160,7 +171,7 @@ class Watcher(stack.Stacked):
         return result
 
     def _on_lazy(self, spelled: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        recorder, constants, name = self.recorder, self.starts.constants, operation_of(spelled)[0]
+        recorder, filled, name = self.recorder, self.starts.constants, operation_of(spelled)[0]
         value = args[0].value if args and recorder.owns(args[0]) else None
         if value and recorder.strict:
             if name in extremes.SIGNS and len(args) == 5:
@@ -170,24 +181,11 @@ class Watcher(stack.Stacked):
             is_plain = value.layout is Layout.IN_ORDER
             fills = name in _READ_THE_LAYOUT or (name in FILLED_BY and value.is_per_node)
             if name in _READ_ONLY_THE_FORM or (fills and is_plain):
-                return constants.run(name, function, (of_same_form(args[0]), *args[1:]), kwargs)
+                return filled.run(name, function, (of_same_form(args[0]), *args[1:]), kwargs)
         elif name in ("to", "type_as") and recorder.regime.is_plain(args[0]):
-            return constants.run(name, function, *mapped(Lazy, of_same_form, (args, kwargs)))
-        constants.use(args, kwargs)
+            return filled.run(name, function, *mapped(Lazy, of_same_form, (args, kwargs)))
+        filled.use(args, kwargs)
         return recorder.deferred(spelled, function, args, kwargs)
-
-
-@contextmanager
-def _repeatable() -> Iterator[None]:
-    """A checkpoint's two runs must store the same values, so the garbage collector may not decide which are held."""
-    pauses = gc.isenabled() and compat.saved_tensor_hooks() is not None
-    if pauses:
-        gc.disable()
-    try:
-        yield
-    finally:
-        if pauses:
-            gc.enable()
 
 
 def _forwarded(tensor: Lazy) -> Tensor:

@@ -19,8 +19,7 @@ def open_library(path: str) -> ctypes.CDLL:
     Code from gcc runs on whichever runtime torch loaded, and code from clang does when that is LLVM's. Beside GNU's
     it brings LLVM's as a second one, whose idle threads would spin on torch's cores for 200 ms after each call.
     """
-    home = getattr(getattr(sys.modules.get("torch"), "Generator", None), "__module__", "")  # torch's native module
-    if extension := getattr(sys.modules.get(home), "__file__", None):
+    if extension := getattr(sys.modules.get("torch._C"), "__file__", None):
         _export_runtime_of(extension)
     library = ctypes.CDLL(path)
     brought_its_own = hasattr(library, "kmp_set_defaults") and not hasattr(ctypes.CDLL(None), "kmp_set_defaults")

@@ -55,12 +55,11 @@ def _apart_from_the_watcher(forward: Callable[..., Any]) -> Callable[..., Any]:
     def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or (watcher := stack.active()) is None:
             return forward(self, *args, **kwargs)
-        given = found(Tensor, (args, kwargs))
         with stack.suspended():
-            is_small = not any(costs.is_worth_watching(each.numel()) for each in given)
-        if is_small:
-            return watcher.beside(forward, self, *args, **kwargs)
-        watcher.beside(tuple, given)
+            given = found(Tensor, (*args, *kwargs.values()))
+            watcher.beside(tuple, given)
+            if not costs.is_worth_watching(max(map(Tensor.numel, given), default=0)):
+                return forward(self, *args, **kwargs)
         return forward(self, *args, **kwargs)
 
     return call

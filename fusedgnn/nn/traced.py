@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -26,6 +27,7 @@ from fusedgnn.nn.modules import reducers_of, unpatched
 from fusedgnn.ops import spmm
 from fusedgnn.ops.run import FLOATS
 from fusedgnn.tape import costs
+from fusedgnn.tape.form import TraceError
 from fusedgnn.tape.nodes import edges_dim
 
 _ENDS = ("_j", "_i")
@@ -156,12 +158,12 @@ class _Call:
             node = messages.value.node
             at = edges_dim(node)
             if node.floating and node.domain not in ("row", "looped") and layer.node_dim in (at, at - messages.dim()):
-                with stack.suspended():
+                with stack.suspended(), suppress(TraceError):  # PyG's own scatter then tells why
                     reducer = {"max": "amax", "min": "amin"}.get(self.reducer, self.reducer)
-                    messages = messages.movedim(at, 0) if at else messages
+                    rows = messages.movedim(at, 0) if at else messages
                     options = {"include_self": False, "counts_ties": False}
                     return moved_back(
-                        recorder.scatter(messages, self.ends["_i"], reducer, 0.0, "scatter_add", **options), at
+                        recorder.scatter(rows, self.ends["_i"], reducer, 0.0, "scatter_add", **options), at
                     )
         return layer.aggregate(messages, **self._arguments("aggregate"))
 
@@ -177,7 +179,13 @@ class _Call:
                     table, dim = value.tensor, self.layer.node_dim % value.tensor.dim()
                     if id(table) not in copies:
                         copies[id(table)] = recorder.operands.copy(table, dim)
-                    wanted[name] = moved_back(recorder.gather(self.edges, copies[id(table)], self.ends[name[-2:]]), dim)
+                    try:
+                        wanted[name] = moved_back(
+                            recorder.gather(self.edges, copies[id(table)], self.ends[name[-2:]]), dim
+                        )
+                    except TraceError as error:
+                        left_to_pyg(self.layer, str(error))
+                        wanted[name] = self._gathered(name, value)
                 elif name in ("index", "edge_index_i", "edge_index_j"):
                     wanted[name] = _plain(value)
                 elif recorder.regime.is_plain(value) and value.is_floating_point():

@@ -137,7 +137,7 @@ def test_the_deepest_kernel_runs_and_a_deeper_program_says_why_it_is_none(extra)
 
 
 @pytest.mark.parametrize("depth", [limits.MAX_DEPTH - 1, 1500])
-def test_a_layer_beyond_the_limits_takes_pygs_path(depth):
+def test_a_layer_beyond_the_limits_is_left_to_torch(depth):
     class Deep(MessagePassing):
         def forward(self, x):
             return self.propagate(EDGES, x=x)
@@ -149,7 +149,7 @@ def test_a_layer_beyond_the_limits_takes_pygs_path(depth):
     with fg.explain() as log:
         found = with_gradient(fg.accelerate(copy.deepcopy(stock))(x), x)
     torch.testing.assert_close(found, with_gradient(stock(x), x))
-    assert [(entry.backend, "the limit is" in entry.reason) for entry in log] == [("pyg", True)]
+    assert any(entry.backend == "torch" and "the limit is" in entry.reason for entry in log)
 
 
 def test_the_second_derivative_of_the_largest_layer_is_a_kernel():

@@ -113,11 +113,14 @@ def test_nodes_as_the_last_dimension():
         lambda layer, b, **_: b * b[:, :1],
         lambda layer, b, **_: F.normalize(b),
         lambda layer, b, **_: F.layer_norm(b, [EDGES, WIDTH]),
-        lambda layer, b, w, **_: b * (b[0, :, :1] * w).sum(1, keepdim=True),
     ],
 )
-def test_what_mixes_batched_edges_is_left_to_pyg(function):
+def test_what_mixes_batched_edges_is_left_to_torch(function):
     assert reasons(Layer(function), arguments(BATCH))
+
+
+def test_a_real_operand_per_edge_meets_one_member_of_the_batch():
+    assert not reasons(Layer(lambda layer, b, w, **_: b * (b[0, :, :1] * w).sum(1, keepdim=True)), arguments(BATCH))
 
 
 def test_a_batched_dropout_keeps_its_mask_when_the_layer_falls_back():

@@ -376,7 +376,8 @@ def test_a_compiled_function_inside_a_message(graph):
 @pytest.mark.needs_c
 def test_a_light_message_on_a_small_graph_is_left_to_pyg(graph):
     light = Custom(lambda layer, x_i, x_j, **_: (x_j + x_i).relu())
-    heavy = Custom(lambda layer, x_i, x_j, **_: layer.lin(layer.lin(x_j * x_i).tanh()).tanh().sin() * x_j)
+    heavy = Custom(lambda layer, x_i, x_j, **_: layer.wide(x_j * x_i).tanh()[:, :WIDTH] * x_j)
+    heavy.wide = nn.Linear(WIDTH, 128).double()
     small, large = (graph | {"edge_index": torch.randint(NODES, (2, edges))} for edges in (8000, 20000))
     fused = fg.accelerate(copy.deepcopy(light))
     reasons = [compare(light, each, fused) for each in (graph, small, large)]

@@ -298,7 +298,9 @@ def _changes_a_closed_over_tensor(x_j):
 
 
 def test_a_closed_over_tensor_is_read_when_the_function_uses_it(edge_index):
-    check(edge_index, _changes_a_closed_over_tensor, "sum", (), x=random(NODES, WIDTH))
+    graph, x = fg.Graph.from_edge_index(edge_index, NODES), random(NODES, WIDTH)
+    out = fg.propagate(graph, _changes_a_closed_over_tensor, x=x)
+    torch.testing.assert_close(out, gathered(edge_index, _changes_a_closed_over_tensor, "sum", x=x))
 
 
 def _changes_a_view(x_j):
