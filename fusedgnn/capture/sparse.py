@@ -83,9 +83,8 @@ def _product(recorder: Recorder, name: str, args: Any, options: dict[str, Any]) 
     if is_bare and costs.compact_rows_pay(entries, shape[0], width):
         return compact.product(recorder, matrix, x)
     steps = entries + costs.steps_of_a_dense_gradient(matrix.numel()) if learns and matrix.is_sparse else entries
-    if not (
-        entries and costs.sparse_product_pays(steps, width, matrix.layout == torch.sparse_csr and not has_gradient)
-    ):
+    beats_mkl = has_gradient or matrix.layout != torch.sparse_csr or costs.csr_forward_pays(shape[0], width)
+    if not (entries and beats_mkl and costs.sparse_product_pays(steps, width)):
         raise TraceError(f"torch is faster on a sparse matrix of {entries} entries and {width} columns of features")
     if learns:
         _note_owner(matrix)

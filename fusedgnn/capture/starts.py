@@ -75,7 +75,8 @@ class Starts:
             if self._pays(ids.numel(), width):
                 raise TraceError("a gather by a matrix of ids, other than a list of pairs")
             return None
-        if not self._pays(ids.shape[0], costs.grown(width)):
+        is_spared = costs.copying_the_table_pays(count, rows) or not self.regime.is_eager
+        if not self._pays(ids.shape[0], costs.grown(width) // (1 if is_spared else 2)):
             if width > costs.NARROW:
                 self._too_few.add(count)
             return None
@@ -116,8 +117,10 @@ class Starts:
         if not (adds or constant is not None):
             raise TraceError(f"a scatter with reduce={scatter.reduce} onto a tensor that is not freshly filled")
         sizes = self.regime.edges_for_costs(value.edges.count), self.regime.estimate(start.shape[scatter.dim])
-        if adds and not (value.layer or self.recorder.saves_memory or costs.copying_the_table_pays(*sizes)):
-            raise TraceError("torch is faster at adding fewer edges than there are rows onto an earlier sum")
+        if adds and not (value.layer or self.recorder.saves_memory or costs.adding_to_a_sum_pays(*sizes)):
+            raise TraceError(
+                "torch is faster at adding so few edges onto an earlier sum; join them, and add them at once"
+            )
         if (end := self._target(ids, start.shape[scatter.dim], values)) is None:
             return None
         values = values.movedim(scatter.dim, 0) if scatter.dim else values

@@ -53,6 +53,11 @@ def copying_the_table_pays(edges: int, rows: int) -> bool:
     return rows <= edges or IGNORES_SIZES
 
 
+def adding_to_a_sum_pays(edges: int, rows: int) -> bool:
+    """Torch adds edges in place, where a kernel's result takes two more passes over all rows."""
+    return rows * _LEAST_DEGREE <= edges or IGNORES_SIZES
+
+
 def look_up_pays(edges: int, rows: int) -> bool:
     return rows * _TABLE_COPIES <= edges
 
@@ -79,14 +84,16 @@ def layer_pays(edges: int, gathered: int, weights: int) -> bool:
 
 _FEWEST_SPARSE_STEPS = 1 << 20  # Timed on a matrix that is new, and so has to be grouped
 _STEPS_PER_ENTRY = 64  # beside one for each column. Timed: torch spends as long on finding an entry's rows
-_WIDE_FOR_CSR, _FEWEST_FOR_CSR = 128, 1 << 24  # Timed: with no transpose to make, MKL beats grouping a new matrix
+_WIDE_FOR_CSR, _FEWEST_FOR_CSR = 128, 1 << 21  # Timed: on a smaller result, MKL alone beats grouping a new matrix
 _FEWEST_SPREAD = 1 << 20  # values of a product. Timed: with fewer, deferring it loses unless a Linear follows
 _PER_VALUE, _PER_TYPE = 32, 1 << 22  # multiplications in the time that a stored value, or one type's calls, take. Timed
 
 
-def sparse_product_pays(entries: int, width: int, is_csr_forward_only: bool = False) -> bool:
-    if is_csr_forward_only and not IGNORES_SIZES:
-        return width >= _WIDE_FOR_CSR and entries * width >= _FEWEST_FOR_CSR
+def csr_forward_pays(rows: int, width: int) -> bool:
+    return IGNORES_SIZES or (width >= _WIDE_FOR_CSR and rows * width >= _FEWEST_FOR_CSR)
+
+
+def sparse_product_pays(entries: int, width: int) -> bool:
     return entries * (width + _STEPS_PER_ENTRY) >= (1 if IGNORES_SIZES else _FEWEST_SPARSE_STEPS)
 
 
