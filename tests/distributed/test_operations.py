@@ -196,6 +196,7 @@ def watch_a_step(rank, name):
     with join():
         case = Case(rank)
         layer, x = fg.accelerate(LAYERS[name][0]()), case.x[case.nodes].requires_grad_()
+        layer(x, case.graph)  # the first call may exchange degrees, once for the graph
         with mock.patch.object(dist, "all_to_all_single", sending), mock.patch.object(CpuBackend, "run", running):
             layer(x, case.graph).sum().backward()
     return events, sent, case.graph.volumes, case.edge_index, case.assignment
