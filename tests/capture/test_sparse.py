@@ -5,6 +5,7 @@ import torch
 import torch_geometric.nn as pyg
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 from tests.capture.twice import EDGES, NODES, WIDTH, graph, random, same, with_gradients
 
@@ -290,3 +291,53 @@ def written_back(model):
 @pytest.mark.parametrize("work", [accumulated, written_back])
 def test_masked_edges(work):
     typed(work)
+
+
+class Doubled(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x * 2)
+    backward = staticmethod(lambda ctx, grad: grad * 2)
+
+
+def without_gradients(rows):
+    with torch.no_grad():
+        total = rows.sum(0)
+    return rows.sum(0) * total
+
+
+def through_a_view(rows):
+    rows.transpose(0, 1)[0] += 1
+    return rows.sum(0)
+
+
+USES = {
+    "returned": lambda rows: rows,
+    "a permuted view": lambda rows: rows.permute(2, 0, 1),
+    "flattened": lambda rows: rows.transpose(0, 1).reshape(NODES, -1),
+    "with itself": lambda rows: torch.einsum("rni,rni->n", rows, rows),
+    "a function": lambda rows: Doubled.apply(rows.sum(0)),
+    "a checkpoint": lambda rows: checkpoint(torch.sin, rows.sum(0), use_reentrant=False),
+    "gathered": lambda rows: rows.sum(0)[torch.arange(EDGES) % NODES].sin() * 2,
+    "without gradients": without_gradients,
+    "through a view": through_a_view,
+}
+
+
+@small
+@pytest.mark.parametrize("use", USES)
+def test_other_uses_of_a_compact_product(use):
+    typed(lambda model: USES[use](model.stacked()))
+
+
+@small
+@pytest.mark.parametrize("layout", ["coo", "csr", "csc"])
+@pytest.mark.parametrize("rows", [NODES, 20 * NODES])
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_layouts_and_modes(layout, rows, mode):
+    def experiment(convert):
+        (x, index), weight = graph(), random(WIDTH, 3)
+        with mode():
+            matrix = getattr(coo(index, rows=rows), f"to_sparse_{layout}")()
+            out = convert(lambda: matrix @ x @ weight)()
+        return with_gradients(out, x, weight) if out.requires_grad else out
+
+    assert not reasons(same(experiment))
