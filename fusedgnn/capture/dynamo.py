@@ -35,6 +35,7 @@ def intercept_while_tracing() -> None:
 
 
 @cache
+@compat.never_compiled
 def intercept() -> None:
     def on_entry(enter: Callable[[Any], Any], callback: Any) -> Any:
         if callback is not None and (watcher := stack.active()) and watcher.recorder.regime.is_eager:
