@@ -201,7 +201,10 @@ FunctionRoot: Any = (
     torch.autograd.Function if APPLIES_NATIVELY else private("torch.autograd.function:_SingleLevelFunction")
 )
 #: Where a checkpoint that is not reentrant takes its inputs: a module, and a name in it.
-CHECKPOINT = (private("torch.utils.checkpoint"), "_checkpoint_without_reentrant_generator")
+CHECKPOINT = (
+    private("torch.utils.checkpoint"),
+    "_checkpoint_without_reentrant_generator" + ("_impl" if torch.__version__ >= "2.14" else ""),
+)
 private(f"torch.utils.checkpoint:{CHECKPOINT[1]}")
 graph_task = private("torch._C:_current_graph_task_id", _always(-1))
 
