@@ -79,6 +79,21 @@ def autograd_context() -> tuple[Any, ...]:
     return _top_hooks(True), _forward_mode_is_enabled(), _transform_level(), dual_level()
 
 
+def has_gradient_hooks(tensor: torch.Tensor) -> bool:
+    return bool(getattr(tensor, "_backward_hooks", True))
+
+
+def was_expanded(tensor: torch.Tensor, dim: int) -> bool:
+    """Whether the call that made it is an `expand` along that dimension, which counts from the end."""
+    is_expand = tensor.grad_fn is not None and tensor.grad_fn.name().startswith("ExpandBackward")
+    sizes = getattr(tensor.grad_fn, "_saved_self_sym_sizes", None) if is_expand else None
+    return sizes is not None and (len(sizes) < -dim or sizes[dim] == 1)
+
+
+#: A view that autograd takes for a new tensor.
+unsafe_view = private("torch:ops.aten._unsafe_view", torch.Tensor.view)
+
+
 # Guards
 
 without_function_modes = private("torch._C:DisableTorchFunction", _no_guard)

@@ -15,6 +15,7 @@ from typing import Protocol
 
 from torch import Tensor
 
+from fusedgnn import compat
 from fusedgnn.backends import memory
 from fusedgnn.capture import liveness, stack, storing
 from fusedgnn.capture.copies import Indices, Operands
@@ -67,6 +68,7 @@ class Computer(Owner):
         self.operands, self.indices = Operands(regime), Indices(regime)
         self.holders: dict[int, weakref.ref[Lazy]] = {}  # of pending values, by the id of the reference
         self.updates: list[Update] = []
+        self.expanded: dict[int, tuple[Tensor, list[Value]]] = {}  # operands that are gathered, by their ids
         self.lock = threading.RLock()
 
     def hold(self, value: Value, tensor: Lazy) -> None:
@@ -110,6 +112,7 @@ class Computer(Owner):
             return
         with self.lock, stack.suspended():
             wanted = [value for value in wanted if value.call is not None]
+            self._keep_expanded_gradients()
             live = self.live(wanted)
             visible = {value.root for value in (*live, *wanted)}
             waiting = storing.to_store([*wanted, *self.moments()], live, self._is_for_torch)
@@ -127,6 +130,15 @@ class Computer(Owner):
                     with value.edges.modes.restored():
                         value.real = memory.snapshot(value.real)
             self.operands.forget()
+
+    def _keep_expanded_gradients(self) -> None:
+        """A kernel gives an expanded operand's gradient already summed, which only code that has lost it cannot tell."""
+        if self.expanded:
+            tensors, users = map(list, zip(*self.expanded.values(), strict=True))
+            self.expanded = {}
+            flags = liveness.reachable(tensors, self.frame) if self.frame else [True] * len(tensors)
+            for tensor, values, flag in zip(tensors, users, flags, strict=True):
+                self._replay(pending(values) if flag or compat.has_gradient_hooks(tensor) else [])
 
     def _is_for_torch(self, value: Value) -> bool:
         return storing.is_for_torch(value) if self.strict else value.base is not None
@@ -169,7 +181,7 @@ class Computer(Owner):
             graph = self.kernels.graph(edges, ends)
         tensors = self.kernels.evaluate(graph, outputs[-1].name, tape, taping.inputs, borrowed)
         for value in outputs:
-            self._bind(value, tensors.pop(0))
+            self._bind(value, value.lead.placed(tensors.pop(0)) if value.lead else tensors.pop(0))
         return True
 
     def given_ends(self) -> dict[str, End]:

@@ -20,6 +20,9 @@ def is_in_order(tensor: Tensor) -> bool:
 
 def layout_of(call: Call, result: Node, operands: list[Tensor]) -> Layout:
     """`operands` are the call's real tensors."""
+    if call.name not in _CONTIGUOUS and (call.lead or any(value.lead for value in call.arguments)):
+        is_kept = all(map(is_in_order, operands)) and not any(value.layout for value in call.arguments)
+        return Layout.IN_ORDER if is_kept and call.name not in PERMUTING else Layout.UNKNOWN
     if call.name in _CONTIGUOUS or not result.shape:
         return Layout.IN_ORDER
     layout = max([Layout.IN_ORDER, *(value.layout for value in call.arguments)])

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedgnn.capture import hooks, stack, statistics
+from fusedgnn.capture import hooks, neighbours, stack, statistics
 from fusedgnn.capture.computing import Computer
 from fusedgnn.capture.layouts import layout_of
 from fusedgnn.capture.lazy import Lazy, found, lazy, mapped, of_same_form, real
@@ -84,7 +84,8 @@ class Recorder(Computer):
         if not (self.owns(like) and self.owns(argument)):
             return function(real(argument))
         call = Call("a function of another library", function, (argument.value,), is_opaque=True)
-        return self._lazy(Value(like.value.node.but(dtype=dtype), call, like.value.edges, target=like.value.target))
+        like = like.value
+        return self._lazy(Value(like.node.but(dtype=dtype), call, like.edges, target=like.target, lead=like.lead))
 
     # Calls
 
@@ -134,7 +135,8 @@ class Recorder(Computer):
                 return function(*args, **kwargs)
         own = [each.value for each in found(Lazy, (args, kwargs)) if each.recorder is self]
         self.before_use(args, kwargs)
-        edges, in_place = own[0].edges, in_place or bool(kwargs.get("inplace"))
+        matrix = next((value for value in own if value.lead), None)
+        edges, in_place = (matrix or own[0]).edges, in_place or bool(kwargs.get("inplace"))
         args, kwargs = mapped(
             Lazy, lambda each: each if self.owns(each) and each.value.edges is edges else real(each), (args, kwargs)
         )
@@ -151,6 +153,10 @@ class Recorder(Computer):
             return self._dropout(in_place, function, args, kwargs)
         if name == "batch_norm" and kwargs.get("training"):
             return self._batch_norm(function, args, kwargs)
+        if matrix and matrix.call:
+            if (result := neighbours.reduction(self, name, function, args, kwargs)) is not None:
+                return result
+            args, kwargs = neighbours.with_centres(self, name, args, kwargs)
         return self._record(name, in_place, function, self.regime.with_free_numbers(name, args), kwargs)
 
     def holds_edges(self, edges: EdgeSet) -> bool:
@@ -194,14 +200,14 @@ class Recorder(Computer):
             target = target or next((each.target for each in call.arguments if each.call and each.target), None)
             layout = layout_of(call, node, operands)
             values.append(Value(node, call, edges, position, target, layout, learns and node.floating, layer))
+            values[-1].lead = call.lead
         return values
 
     def _lazy(self, value: Value) -> Lazy:
         edges, rows = value.edges, value.target.rows if value.target else 0
         counts = {"edge": edges.count, "target": rows, "looped": edges.count + rows}
-        self.hold(
-            value, tensor := lazy(self, value, nodes.full_shape(value.node, counts), value.node.dtype, edges.device)
-        )
+        shape = value.shape if value.lead else nodes.full_shape(value.node, counts)
+        self.hold(value, tensor := lazy(self, value, shape, value.node.dtype, edges.device))
         return tensor
 
     def _may_overwrite(self, value: Value) -> bool:
@@ -233,7 +239,7 @@ class Recorder(Computer):
         edges, rate = tensor.value.edges, args[1] if args[1:] else kwargs.get("p", 0.5)
         if not self.kernels.options.exact_dropout:
             kwargs = {**kwargs, "seed": torch.randint(1 << 62, (), device=edges.device)}
-            replay = partial(_drop_as_a_kernel, self.kernels, edges, tensor.value.node, rate, in_place)
+            replay = partial(_drop_as_a_kernel, self.kernels, edges, tensor.value.node, tensor.value.lead, rate, in_place)
             return self._record("dropout", in_place, replay, args, kwargs)
         if tensor.value.layout is not Layout.IN_ORDER and self.strict:
             raise TraceError("dropout of a transposed value, whose mask follows its layout in memory")
@@ -242,7 +248,7 @@ class Recorder(Computer):
             mask.bernoulli_(1 - rate).div_(1 - rate)
         else:
             mask = function(mask.fill_(1), *args[1:], **kwargs)
-        if tensor.value.node.op not in ("moved", "looped"):
+        if tensor.value.node.op not in ("moved", "looped") and not tensor.value.lead:
             mask = self.adopt(edges, mask)
         return tensor.mul_(mask) if in_place else tensor * mask
 
@@ -312,9 +318,10 @@ def _scatter(spelt: str, values: Tensor, end: End, reduce: str, start: float, in
 
 
 def _drop_as_a_kernel(
-    kernels: Any, edges: EdgeSet, like: Node, rate: float, in_place: bool, tensor: Tensor, *_: Any, **options: Any
+    kernels: Any, edges: EdgeSet, like: Node, lead: Any, rate: float, in_place: bool, tensor: Tensor, *_: Any, **options: Any
 ) -> Tensor:
     """With the program's own mask, which results that are already computed may have used."""
     factors = nodes.factors_of(like, form.node("input", (), 0, (), "param", torch.int64), rate)
     (factor,) = kernels.evaluate(kernels.graph(edges, {}), "dropout", [factors], [options["seed"]], ())
+    factor = lead.placed(factor) if lead else factor
     return tensor.mul_(factor) if in_place else tensor * factor

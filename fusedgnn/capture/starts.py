@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedgnn.capture import spellings
+from fusedgnn.capture import neighbours, spellings
 from fusedgnn.capture.constants import Constants
 from fusedgnn.capture.layouts import is_in_order
 from fusedgnn.capture.lazy import Lazy, exchange, found, mapped, real
@@ -46,11 +46,13 @@ class Starts:
                 self.kernels.note("region", f"torch is faster on {count} edges")
                 self._too_few.remove(count)
         spelling = spellings.read(name, args, kwargs)
+        if self.regime.is_eager and (spelling is None or spelling.ids.shape[1:] not in ((), (2,))):
+            return neighbours.gathered(self, name, args, kwargs)
         if spelling is None or not self.regime.is_plain(spelling.ids):
             return None
         return self._gather(spelling) if isinstance(spelling, Gather) else self._scatter(spelling, name, in_place)
 
-    def _pays(self, count: Any, width: int) -> bool:
+    def pays(self, count: Any, width: int) -> bool:
         is_given = self.regime.is_eager and self.recorder.is_given(count)
         return is_given or costs.region_pays(self.regime.edges_for_costs(count), width, self.recorder.saves_memory)
 
@@ -64,10 +66,8 @@ class Starts:
             return None
         width = estimate(table.numel()) // rows
         if ids.dim() == 2 and (type(ids.shape[1]) is not int or ids.shape[1] != 2):
-            if self._pays(ids.numel(), width):
-                raise TraceError("a gather by a matrix of ids, other than a list of pairs")
             return None
-        if not self._pays(ids.shape[0], costs.grown(width)):
+        if not self.pays(ids.shape[0], costs.grown(width)):
             if width > costs.NARROW:
                 self._too_few.add(count)
             return None
@@ -97,7 +97,7 @@ class Starts:
     def _scatter(self, scatter: Scatter, name: str, in_place: bool) -> Tensor | None:
         start, ids, recorder = scatter.start, scatter.ids, self.recorder
         values: Any = scatter.values
-        if not recorder.owns(values) or (value := values.value).is_per_node or value.edges.is_chain:
+        if not recorder.owns(values) or (value := values.value).is_per_node or value.edges.is_chain or value.lead:
             return None
         if Modes.now(ids.device.type) != value.edges.modes or ids.device != values.device:
             return None
@@ -175,7 +175,7 @@ class Starts:
             return False
         if not any(self.regime.are_equal(x.shape[0], count) for count in self.edge_counts):
             return False
-        return self._pays(x.shape[0], costs.spared_by_a_network(*map(self.regime.estimate, weight.shape)))
+        return self.pays(x.shape[0], costs.spared_by_a_network(*map(self.regime.estimate, weight.shape)))
 
     def on_nodes(self, spelled: str, name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         x, regime = args[0], self.regime
@@ -197,7 +197,7 @@ class Starts:
 
 
 def _has_rows_of(recorder: Recorder, table: Any, edges: EdgeSet, ends: list[End], dim: int) -> bool:
-    if not (recorder.owns(table) and (value := table.value).is_per_node):
+    if not (recorder.owns(table) and (value := table.value).is_per_node) or value.lead:
         return False
     return value.edges is edges and ends == [value.target] and nodes.edges_dim(value.node) == dim
 

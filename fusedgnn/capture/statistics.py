@@ -10,7 +10,8 @@ from fusedgnn.capture.values import Value
 
 
 def moments(batch: Tensor) -> tuple[Tensor, Tensor]:
-    return torch.var_mean(batch.detach().to(torch.promote_types(batch.dtype, torch.float32)), 0, correction=0)
+    batch = batch.detach().to(torch.promote_types(batch.dtype, torch.float32))
+    return torch.var_mean(batch, (0, *range(2, batch.dim())), correction=0)
 
 
 def may_wait(*running: Tensor) -> bool:

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusedgnn.capture import matrices
 from fusedgnn.capture.regime import Regime
-from fusedgnn.capture.values import GATHER, Call, EdgeSet, End, Value
+from fusedgnn.capture.values import GATHER, Call, EdgeSet, End, Lead, Value
 from fusedgnn.tape import form, nodes
 from fusedgnn.tape.calls import Describer, node_of
 from fusedgnn.tape.form import Node, TraceError, refusal
@@ -29,21 +30,46 @@ class Taping(Describer):
         self.stored: dict[int, Value] = {}
         self._nodes: dict[Value, Node] = {}
         self._slots: dict[int, int] = {}
+        self._flat: dict[tuple[int, Lead, int], tuple[Tensor, Tensor]] = {}
 
     def node(self, call: Call) -> Any:
         """The node or nodes of its results."""
         args = call.args
         if call.is_opaque:
             raise TraceError(f"{call.name} has no fused form")
-        if call.name == GATHER and type(args[0]) is Value and args[0].call is None:
-            self.describe(args[0])
-            args = [args[0].real, *args[1:]]
         try:
-            return node_of(self.describe_call(call.name, args, call.kwargs, call.in_place))
+            if call.flat or call.lead or any(value.lead for value in call.arguments):
+                return matrices.node(self, call)
+            if call.name == GATHER and type(args[0]) is Value and args[0].call is None:
+                args = [self.input_of(args[0]), *args[1:]]
+            try:
+                return self.run(call.name, args, call.kwargs, call.in_place)
+            except TraceError:
+                if call.name in matrices.RESHAPES and self._may_split(call.arguments[0]):
+                    return matrices.node(self, call)
+                raise
         except TraceError:
             raise
         except Exception as error:
             raise refusal(error) from error
+
+    def run(self, name: str, args: Any, kwargs: Any = None, in_place: bool = False) -> Any:
+        return node_of(self.describe_call(name, args, kwargs or {}, in_place))
+
+    def _may_split(self, value: Value) -> bool:
+        is_region = self.strict and not (value.layer or value.edges.is_chain) and value.node.domain != "looped"
+        return is_region and self.regime.is_eager and self.device.type == "cpu"
+
+    def flattened(self, tensor: Tensor, lead: Lead, rank: int) -> Tensor:
+        """The same object each time, so that it is one input."""
+        if (key := (id(tensor), lead, rank)) not in self._flat:
+            self._flat[key] = tensor, lead.flattened(tensor[(None,) * (rank - tensor.dim())])
+        return self._flat[key][1]
+
+    def input_of(self, value: Value) -> Tensor:
+        tensor = self.flattened(value.real, value.lead, len(value.shape)) if value.lead else value.real
+        self.stored[self.slot_of(tensor)] = value
+        return tensor
 
     def tape(self, cone: Iterable[Value], outputs: Iterable[Value]) -> list[Node]:
         for value in cone:
@@ -57,12 +83,13 @@ class Taping(Describer):
                 if self.ends.get(name) is value:
                     return form.node("ids", (), name, (), "edge", torch.int64)
             return form.node("input", (), self.slot_of(value.ids), (), "edge", value.ids.dtype)
+        if type(value) is Node:
+            return value
         if type(value) is not Value:
             return super().describe(self.regime.fixed(value))
         if value.call is not None:
             return self._nodes.get(value, value.node)
-        self.stored[slot := self.slot_of(value.real)] = value
-        return nodes.stored(slot, value.node)
+        return nodes.stored(self.slot_of(self.input_of(value)), value.node)
 
     def slot_of(self, tensor: Tensor) -> int:
         if id(tensor) not in self._slots:

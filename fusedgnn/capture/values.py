@@ -7,14 +7,16 @@ from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from fusedgnn import compat
 from fusedgnn.capture.lazy import Lazy, found
 from fusedgnn.capture.modes import Modes
-from fusedgnn.tape.form import Node
+from fusedgnn.tape.form import Node, TraceError
+from fusedgnn.tape.nodes import edges_dim
 
 #: Calls of this library's own: rows of a table, rows onto their targets, and a real tensor with a row per edge.
 GATHER, SCATTER, INPUT = "fg.gather", "fg.scatter", "fg.input"
@@ -59,9 +61,52 @@ class Layout(IntEnum):
     UNKNOWN = 2
 
 
+class Lead(NamedTuple):
+    """The dimensions that together count a value's edges or nodes, slowest first. None has size one."""
+
+    sizes: tuple[int, ...]
+    at: tuple[int, ...]
+
+    @staticmethod
+    def of(shape: Sequence[int]) -> Lead:
+        at = tuple(i for i, size in enumerate(shape) if size != 1)
+        return Lead(tuple(shape[i] for i in at), at)
+
+    def shifted(self, by: int) -> Lead:
+        return Lead(self.sizes, tuple(at + by for at in self.at))
+
+    def item_dim(self, dim: int) -> int:
+        """Where another dimension is once these are one, and the first."""
+        return 1 + dim - sum(at < dim for at in self.at)
+
+    def item(self, shape: Sequence[int], checks: bool = True) -> tuple[int, ...]:
+        if checks and tuple(shape[at] for at in self.at) != self.sizes:
+            raise TraceError(f"a tensor of shape {list(shape)} has other neighbours than before")
+        return tuple(size for i, size in enumerate(shape) if i not in self.at)
+
+    def shape(self, item: Sequence[int]) -> tuple[int, ...]:
+        own, rest = dict(zip(self.at, self.sizes, strict=True)), iter(item)
+        return tuple(own[i] if i in own else next(rest) for i in range(len(own) + len(item)))
+
+    def flattened(self, tensor: Tensor) -> Tensor:
+        """Each of these dimensions is first cut or expanded to its size."""
+        count = len(self.at)
+        front = tensor.movedim(self.at, tuple(range(count)))[tuple(map(slice, self.sizes))]
+        return front.expand(*self.sizes, *front.shape[count:]).flatten(0, count - 1)
+
+    def placed(self, rows: Tensor) -> Tensor:
+        tensor = rows.unflatten(0, self.sizes).movedim(tuple(range(len(self.at))), self.at).contiguous()
+        return compat.unsafe_view(tensor, tensor.shape)
+
+
 @dataclass(slots=True)
 class Call:
-    """With values in place of its lazy tensors."""
+    """With values in place of its lazy tensors.
+
+    Attributes:
+        flat: Gives the node and the lead of a call between nodes and their matrix of neighbours.
+        over: The end over whose edges it reduces, even if its result is per edge.
+    """
 
     name: str
     function: Any
@@ -71,6 +116,9 @@ class Call:
     is_opaque: bool = False  # only torch can run it
     arguments: list[Value] = field(init=False)
     results: Any = None
+    flat: Any = None
+    lead: Lead | None = None
+    over: End | None = None
 
     def __post_init__(self) -> None:
         self.arguments = found(Value, (self.args, self.kwargs))
@@ -84,6 +132,7 @@ class Value:
         node: Gives its shape, type and domain. The tape that is run is recorded anew, once the ends are chosen.
         position: Among the results of a call that has several.
         target: The end whose nodes its rows are, or those of a pending value that it is made from.
+        lead: Where its edges or nodes are, if they fill several dimensions. The node has them as one.
         base: The value whose memory it may share.
         learns: Whether it may need a gradient.
         layer: The layer or the operation that it comes from, which has named its graph and found it worth fusing.
@@ -97,6 +146,7 @@ class Value:
     layout: Layout = Layout.IN_ORDER
     learns: bool = False
     layer: str = ""
+    lead: Lead | None = None
     base: Value | None = None
     is_writable: bool = True
     real: Any = None
@@ -110,6 +160,15 @@ class Value:
     @property
     def name(self) -> str:
         return self.layer or ("chain" if self.edges.is_chain else "region")
+
+    @property
+    def places(self) -> Lead:
+        rows = self.target.rows if self.target and self.is_per_node else self.edges.count
+        return self.lead or Lead((rows,), (edges_dim(self.node),))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.places.shape(self.node.shape)
 
     @property
     def is_per_node(self) -> bool:
@@ -136,4 +195,4 @@ def gathers(values: Iterable[Value]) -> list[tuple[Tensor, End]]:
 
 
 def target_of(cone: Iterable[Value]) -> End | None:
-    return next((value.target for value in cone if value.is_per_node), None)
+    return next((value.target for value in cone if value.is_per_node or value.call.over), None)

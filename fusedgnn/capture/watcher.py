@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fusedgnn import compat
-from fusedgnn.capture import dynamo, extremes, hooks, spellings, stack
+from fusedgnn.capture import dynamo, extremes, hooks, neighbours, spellings, stack
 from fusedgnn.capture.constants import FILLED_BY
 from fusedgnn.capture.lazy import FORWARDING, METADATA, Lazy, found, mapped, name_of, of_same_form, real
 from fusedgnn.capture.recorder import Recorder, operation_of
@@ -24,6 +24,7 @@ from fusedgnn.tape.form import BUGS, TraceError, refusal
 _MAY_START = {
     form.format(name) for name in (*spellings.NAMES, *PER_NODE, *FILLED_BY) for form in ("{}", "{}_", "__{}__")
 }
+_MAY_START.update(neighbours.COPYING)
 _MAY_START.add("__set__")  # as in `buffer.data = lazy`, where torch looks only at the buffer
 _READ_ONLY_THE_FORM = ("new_zeros", "new_ones", "new_full", "new_empty", "new_tensor")
 _READ_THE_LAYOUT = ("empty_like", "rand_like", "randn_like")
@@ -144,6 +145,8 @@ class Watcher(stack.Stacked):
         result, call = None, (spelled, name, function, args, kwargs)
         if may_adopt:
             result = self._started(starts.on_edges, *call)
+        if result is None and name in neighbours.COPYING and recorder.regime.is_eager:
+            result = self._started(neighbours.copied, starts, *call)
         if result is None and starts.has_graph and name in PER_NODE:
             result = self._started(starts.on_nodes, *call)
         if result is not None:

@@ -16,7 +16,7 @@ IGNORES_SIZES = False
 
 # Regions
 
-PRODUCTS = frozenset({"linear", "matmul", "mm", "bmm", "einsum", "bilinear"})
+PRODUCTS = frozenset({"linear", "matmul", "mm", "bmm", "einsum", "bilinear", "conv1d", "conv2d"})
 NARROW = 4  # values per edge, such as a weight or an offset. Timed: a region that spares fewer never gains
 UNKNOWN_SIZE = 1 << 20  # edges in compiled code, which serves every size. Reasoned: above every threshold
 MOST_IDLE_CALLS = 256  # in a row, in one method. Timed: watching adds 45% to a call on tiny tensors

@@ -16,11 +16,11 @@ from fusedgnn.tape.ops import pointwise, shapes
 
 Run = Callable[..., Any]  # an operation on ordinary nodes
 
-_OF_ONE = frozenset(
+OF_ONE = frozenset(
     {"to", "type_as", "type", "float", "double", "long", "int", "bool", "pos", "positive", "dropout", "clone"}
     | {"detach", "contiguous", "zeros_like", "ones_like", "full_like", "fg.aggregate"}
 )
-_ON_LAST_DIMS = ("linear", "matmul", "layer_norm", "rms_norm")
+ON_LAST_DIMS = ("linear", "matmul", "layer_norm", "rms_norm")
 PERMUTING = ("permute", "transpose", "swapaxes", "swapdims", "movedim", "moveaxis", "mT")
 _DIMS = ("dim", "start_dim", "end_dim")
 
@@ -44,7 +44,7 @@ def apply(name: str, operation: Run, run: Run, args: list[Any], kwargs: dict[str
         return _indexed(run, *args)
     if name == "index_select":
         return _taken(run, *args, **kwargs)
-    if name in _OF_ONE or (name in _ON_LAST_DIMS and _takes_last_dims(name, *args)):
+    if name in OF_ONE or (name in ON_LAST_DIMS and _takes_last_dims(name, *args)):
         return moved(run(unmoved(first), *args[1:], **kwargs), edges_dim(first))
     is_binary = name in ("max", "min") and isinstance(args[-1], (Node, Given)) and len(args) == 2
     if name in pointwise.OPERATIONS or name == "expand_as" or is_binary:

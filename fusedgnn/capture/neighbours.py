@@ -1,0 +1,238 @@
+"""Lists of neighbours as matrices: the calls that make one, bring in its centres, and reduce over its last dimension."""
+
+import math
+from functools import lru_cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedgnn import compat
+from fusedgnn.capture import matrices
+from fusedgnn.capture.layouts import is_in_order
+from fusedgnn.capture.lazy import Lazy, found, mapped, real
+from fusedgnn.capture.values import GATHER, SCATTER, Call, EdgeSet, End, Layout, Lead, Value
+from fusedgnn.graph.structure import plain_tensors
+from fusedgnn.tape import costs
+from fusedgnn.tape.calls import packed
+from fusedgnn.tape.ops.shapes import listed, spelt_out
+
+_REDUCTIONS = ("sum", "mean", "amax", "amin", "max", "min", "softmax", "log_softmax")
+
+
+def _is_ids(ids: Any) -> bool:
+    return type(ids) is Tensor and ids.is_cpu and ids.dtype in (torch.int64, torch.int32) and not ids.is_nested
+
+
+# Each reader gives the table, its dimensions that are picked from, the ids for each, and where theirs go in the result.
+
+
+def _getitem(table: Tensor, key: Any) -> Any:
+    given = key if type(key) is tuple else (key,)
+    ids = [each for each in given if not (each is Ellipsis or (type(each) is slice and each == slice(None)))]
+    if not (ids and all(_is_ids(each) and is_in_order(each) for each in ids) and is_in_order(table)):
+        return None
+    keys = spelt_out(tuple(0 if isinstance(each, Tensor) else each for each in given), table.dim())
+    dims = [dim for dim, each in enumerate(keys) if each == 0]
+    first = dims[0] if dims[-1] - dims[0] < len(dims) else 0
+    if (rank := max(each.dim() for each in ids)) < 2:
+        return None
+    ids = [torch.where(each < 0, each + table.shape[dim], each) for each, dim in zip(ids, dims, strict=True)]
+    return table, dims, ids, range(first, first + rank)
+
+
+def _gather(input: Tensor, dim: int, index: Tensor) -> Any:
+    """The index is repeated along the features. Any other dimension is a batch, with a table for each of its items."""
+    dim = range(input.dim())[dim]
+    if not (_is_ids(index) and index.dtype is torch.int64 and index.dim() == input.dim() and index.numel()):
+        return None
+    if any(index.shape[i] != input.shape[i] for i in range(input.dim()) if i != dim):
+        return None
+    dims = list(range(input.dim()))
+    for i in reversed(range(input.dim())):
+        if i != dim and (index.stride(i) == 0 or torch.equal(index, index.narrow(i, 0, 1).expand_as(index))):
+            index = index.select(i, 0)
+            dims.remove(i)
+    batches = [torch.arange(input.shape[i]).view(-1, *[1] * (len(dims) - 1 - at)) for at, i in enumerate(dims)]
+    return input, dims, [index if i == dim else each for i, each in zip(dims, batches, strict=True)], dims
+
+
+def _take_along_dim(input: Tensor, indices: Tensor, dim: int) -> Any:
+    sizes = [-1 if i == dim % input.dim() else size for i, size in enumerate(input.shape)]
+    return _gather(input, dim, indices.expand(sizes)) if _is_ids(indices) and indices.dim() == len(sizes) else None
+
+
+def _embedding(input: Tensor, weight: Tensor, *, norm_type: float = 2.0, **options: Any) -> Any:
+    is_plain = all(each is None or each is False for each in options.values()) and weight.dim() == 2
+    return (weight, [0], [input], range(input.dim())) if is_plain and _is_ids(input) and input.dim() > 1 else None
+
+
+_READERS: dict[str, Any] = {
+    "getitem": _getitem,
+    "gather": _gather,
+    "take_along_dim": _take_along_dim,
+    "embedding": _embedding,
+}
+#: These start a region if they copy a row for each of its neighbours.
+COPYING = ("cat", "concat", "concatenate", "repeat")
+
+
+def gathered(starts: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    recorder, table = starts.recorder, args[name == "embedding"] if len(args) > 1 else None
+    if name not in _READERS or not (type(table) is Lazy or starts.regime.is_plain(table)):
+        return None
+    if not (table.is_cpu and table.is_floating_point() and table.numel()):  # elsewhere a look at the ids would wait
+        return None
+    sizes = [each.numel() for each in found(Tensor, (args, kwargs)) if _is_ids(each)]
+    if not (sizes and starts.pays(max(sizes), costs.grown(table.shape[-1] if name != "gather" else 1))):
+        return None
+    try:
+        _, dims, ids, at = _READERS[name](*args, **kwargs)
+        shape = torch.broadcast_shapes(*(each.shape for each in ids))
+    except (TypeError, IndexError, ValueError, RuntimeError):  # such as `out=`, or arguments that torch will refuse
+        return None
+    count, rows = math.prod(shape), math.prod(table.shape[dim] for dim in dims)
+    if count < 2 or not (costs.copying_the_table_pays(count, rows) and starts.pays(count, 2 * table.numel() // rows)):
+        return None
+    flat: Any = 0
+    for each, dim in zip(ids, dims, strict=True):
+        if not 0 <= each.min() <= each.max() < table.shape[dim]:
+            return None
+        flat = flat * table.shape[dim] + each.long()
+    is_lazy, table = type(table) is Lazy, real(table, "indexing along the edges")
+    end = recorder.indices.end(flat.flatten(), rows)
+    if end is None or not starts.regime.is_plain(table) or (is_lazy and name == "getitem" and not is_in_order(table)):
+        return None
+    starts.constants.use(table, {})
+    copy = recorder.operands.copy(table).movedim(dims, list(range(len(dims)))).flatten(0, len(dims) - 1)
+    result = recorder.gather(recorder.edge_set(count, table.device), copy.contiguous(), end).unflatten(0, shape)
+    return result if at[-1] < len(at) else result.movedim(tuple(range(len(at))), tuple(at)).contiguous()
+
+
+def copied(starts: Any, spelled: str, name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """`repeat` along one dimension, or `cat` with a part that is expanded along the last but one."""
+    recorder, x = starts.recorder, args[0]
+    if name == "repeat":
+        times = list(listed([tuple(each) if isinstance(each, (list, tuple)) else each for each in args[1:]]))
+        k = next((i for i, each in enumerate(times) if each != 1), 0)
+        if kwargs or not (0 < k < len(times) - 1 == x.dim() - 1 and x.shape[k] == 1 < times[k] == math.prod(times)):
+            return None
+        shape = *x.shape[:k], times[k]
+    else:
+        parts = [each for each in found(Tensor, x) if starts.regime.is_plain(each) and each.dim() > 2]
+        x = next((each for each in parts if each.stride(-2) == 0 and each.shape[-2] > 1), None)
+        if x is None or kwargs.get("dim", args[-1]) not in (-1, x.dim() - 1):
+            return None
+        shape = x.shape[:-1]
+    lead, count = Lead.of(shape), math.prod(shape)
+    if not (starts.regime.is_plain(x) and x.is_cpu and x.is_floating_point() and len(lead.at) > 1):
+        return None
+    if not starts.pays(count, math.prod(x.shape[len(shape) :])):
+        return None
+    starts.constants.use(args, kwargs)
+    edges = recorder.edge_set(count, x.device)
+    if name == "repeat":
+        return _spread(recorder, edges, lead, x.dim(), x, lambda copy, *_: function(copy, *times))
+    rows = _spread(recorder, edges, lead, x.dim(), x)
+    args = mapped(Tensor, lambda each: rows if each is x else each, args)
+    return None if rows is x else recorder.deferred(spelled, function, args, kwargs)
+
+
+@lru_cache(maxsize=8)
+def _targets(rows: int, k: int) -> tuple[Tensor, Tensor]:
+    """Each edge's, and its place among that target's edges."""
+    with plain_tensors():
+        numbers = torch.arange(rows * k, device="cpu")
+        return numbers // k, (numbers % k).float()
+
+
+def _end(recorder: Any, lead: Lead) -> End:
+    rows = math.prod(lead.sizes[:-1])
+    end = recorder.indices.end(_targets(rows, lead.sizes[-1])[0], rows)
+    end.is_target = True
+    return end
+
+
+class _Expanded(torch.autograd.Function):
+    """A copy of an expanded tensor that is still expanded, and passes on a gradient for each position."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, dim: int) -> Tensor:
+        return tensor.narrow(dim, 0, 1).clone().expand(tensor.shape)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        return gradient, None
+
+
+def _spread(recorder: Any, edges: EdgeSet, lead: Lead, rank: int, operand: Any, replay: Any = None) -> Any:
+    """An operand that is the same for all of a node's neighbours becomes lazy. Any other is given back."""
+    k, table = lead.at[-1] - rank, None
+    if operand.dim() > rank or all(operand.shape[at - rank] == 1 for at in lead.at if rank - at <= operand.dim()):
+        return operand
+    if recorder.owns(operand):
+        if not (value := operand.value).is_per_node:
+            return operand
+        fits = value.places.shifted(rank - operand.dim()) == (lead.sizes[:-1], lead.at[:-1])
+        if fits and operand.dim() >= -k and operand.shape[k] == 1 and value.target is _end(recorder, lead):
+            table = value
+        else:
+            operand = real(operand)
+    if table is None:
+        sizes = (1,) * (rank - operand.dim()) + operand.shape
+        fits = all(sizes[at] in (1, size) for size, at in zip(*lead, strict=True))
+        if not (fits and recorder.regime.is_plain(operand) and operand.is_floating_point() and operand.is_cpu):
+            return operand
+        if sizes[k] == 1 or (operand.stride(k) == 0 and not operand.requires_grad):
+            table = recorder.operands.copy(operand)
+        elif operand.stride(k) == 0 and (not edges.modes.grad or compat.was_expanded(operand, k)):
+            table = _Expanded.apply(operand, k)
+        else:
+            return operand
+    call = Call(GATHER, replay or (lambda table, *_: table), (table, _end(recorder, lead), False))
+    call.flat = partial(matrices.spread, lead, rank)
+    (value,) = recorder._values(edges, call, {"target": call.args[1]} if type(table) is Value else {})
+    value.layout = Layout.IN_ORDER if replay else value.layout
+    if value.learns and type(table) is not Value and sizes[k] > 1:
+        recorder.expanded.setdefault(id(operand), (operand, []))[1].append(value)
+    return recorder._lazy(value)
+
+
+def with_centres(recorder: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    own = [each.value for each in found(Lazy, (args, kwargs)) if recorder.owns(each)]
+    like = max(own, key=lambda value: (not value.is_per_node, len(value.shape)))
+    if like.is_per_node or like.lead is None or name not in matrices.BROADCASTING:
+        return args, kwargs
+    return mapped(Tensor, partial(_spread, recorder, like.edges, like.lead, len(like.shape)), (args, kwargs))
+
+
+def _over(input: Any, dim: Any = None, keepdim: Any = False, *, axis: Any = None, **options: Any) -> Any:
+    dims = listed([axis if dim is None else tuple(dim) if type(dim) is list else dim])
+    is_plain = len(dims) == 1 and type(dims[0]) is int and type(keepdim) is bool and options.get("dtype") is None
+    return dims[0] if is_plain and options.keys() <= {"dtype", "_stacklevel"} else None, keepdim
+
+
+def reduction(recorder: Any, name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """None unless the call is one over each node's neighbours."""
+    if name not in _REDUCTIONS or not recorder.owns(args[0]) or not (value := args[0].value).lead:
+        return None
+    (dim, keepdim), lead, rest = _over(*args, **kwargs), value.lead, [tuple(a) if type(a) is list else a for a in args]
+    if value.is_per_node or not value.node.floating or dim not in (lead.at[-1], lead.at[-1] - len(value.shape)):
+        return None
+    end, is_pair = _end(recorder, lead), name in ("max", "min")
+    recorder._leave_one_target([value], end)
+    options = {key: tuple(each) if type(each) is list else each for key, each in kwargs.items()}
+    run = partial(_replay, function, rest[1:], options)
+    numbers = _targets(end.rows, lead.sizes[-1])[1] if is_pair and value.learns else None
+    call = Call(name if "softmax" in name else SCATTER, partial(run, 0 if is_pair else None), (value, end, numbers))
+    call.flat, call.over = partial(matrices.reduced, name, keepdim), end
+    result = recorder._lazy(recorder._values(value.edges, call, {"target": end})[0])
+    result.value.layout = Layout.IN_ORDER if "softmax" in name else result.value.layout
+    if not is_pair:
+        return result
+    return packed(name, (result, recorder.by_torch(partial(run, 1), args[0], result, torch.int64)))
+
+
+def _replay(function: Any, rest: Any, options: dict[str, Any], position: int | None, tensor: Tensor, *_: Any) -> Any:
+    result = function(tensor, *rest, **options)
+    return result if position is None else result[position]
