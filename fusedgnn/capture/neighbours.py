@@ -1,6 +1,7 @@
 """Lists of neighbours as matrices: the calls that make one, bring in its centres, and reduce over its last dimension."""
 
 import math
+import re
 from functools import lru_cache, partial
 from typing import Any
 
@@ -204,6 +205,29 @@ def with_centres(recorder: Any, name: str, args: Any, kwargs: dict[str, Any]) ->
     if like.is_per_node or like.lead is None or name not in matrices.BROADCASTING:
         return args, kwargs
     return mapped(Tensor, partial(_spread, recorder, like.edges, like.lead, len(like.shape)), (args, kwargs))
+
+
+def contraction(name: str, args: Any) -> Tensor | None:
+    """A product with a vector for each node or edge, as a multiplication and a sum. Its result is laid out in order."""
+    tensors = found(Tensor, args)
+    if name not in ("matmul", "bmm", "einsum") or len(tensors) != 2 or tensors[0].dtype is not tensors[1].dtype:
+        return None
+    a, b = tensors
+    if name != "einsum":
+        fits = a.dim() == b.dim() > 2 and a.shape[:-2] == b.shape[:-2] and a.shape[-1] == b.shape[-2]
+        if not (fits and 1 in (a.shape[-2], b.shape[-1]) and (name != "bmm" or a.dim() == 3)):
+            return None
+        return (a * b.mT).sum(-1, keepdim=True) if b.shape[-1] == 1 else (a.mT * b).sum(-2, keepdim=True)
+    if not (terms := re.fullmatch(r"([a-z]+),([a-z]+)->([a-z]+)", str(args[0]).replace(" ", ""))):
+        return None
+    (b, short), (a, full) = sorted(zip(tensors, terms.groups(), strict=False), key=lambda pair: len(pair[1]))
+    is_ordered = all("".join(filter(term.__contains__, full)) == term for term in (short, terms[3]))
+    shared = "".join(filter(short.__contains__, terms[3]))
+    dims = [i for i, letter in enumerate(full) if letter not in terms[3]]
+    if not (is_ordered and terms[3].startswith(shared) and dims and a.dim() == len(set(full)) == len(full)):
+        return None
+    fits = b.shape == tuple(a.shape[full.index(letter)] for letter in short)
+    return (a * b[tuple(slice(None) if letter in short else None for letter in full)]).sum(dims) if fits else None
 
 
 def _over(input: Any, dim: Any = None, keepdim: Any = False, *, axis: Any = None, **options: Any) -> Any:

@@ -156,6 +156,9 @@ class Recorder(Computer):
         if matrix and matrix.call:
             if (result := neighbours.reduction(self, name, function, args, kwargs)) is not None:
                 return result
+            is_plain = matrix.node.floating and not (kwargs or edges.modes.autocast)
+            if is_plain and (result := neighbours.contraction(name, args)) is not None:
+                return result
             args, kwargs = neighbours.with_centres(self, name, args, kwargs)
         return self._record(name, in_place, function, self.regime.with_free_numbers(name, args), kwargs)
 

@@ -46,7 +46,7 @@ class Starts:
                 self.kernels.note("region", f"torch is faster on {count} edges")
                 self._too_few.remove(count)
         spelling = spellings.read(name, args, kwargs)
-        if self.regime.is_eager and (spelling is None or spelling.ids.shape[1:] not in ((), (2,))):
+        if self.regime.is_eager and not _is_of_a_list(name, spelling):
             return neighbours.gathered(self, name, args, kwargs)
         if spelling is None or not self.regime.is_plain(spelling.ids):
             return None
@@ -194,6 +194,13 @@ class Starts:
         rows = self.recorder.adopt(edges, self.recorder.operands.copy(x))
         args = mapped(Tensor, lambda each: rows if each is x else each, args)
         return self.recorder.deferred(spelled, function, args, kwargs)
+
+
+def _is_of_a_list(name: str, spelling: Gather | Scatter | None) -> bool:
+    if not isinstance(spelling, Gather):
+        return spelling is not None
+    has_channels_first = name == "gather" and 1 < spelling.dim == spelling.table.dim() - 1
+    return spelling.ids.shape[1:] in ((), (2,)) and not has_channels_first
 
 
 def _has_rows_of(recorder: Recorder, table: Any, edges: EdgeSet, ends: list[End], dim: int) -> bool:

@@ -221,6 +221,21 @@ def add_products_per_node(each: Node) -> Node | None:
     return reduce(add, [reduce(add, group) for group in groups if group] + rest)
 
 
+def weigh_before_the_product(each: Node) -> Node | None:
+    """`sum a (W h + b)` is `W sum a h + b sum a`, if `a` is one number for each edge, such as a mask."""
+    if each.op != "aggregate" or each.attr not in ("sum", "mean") or each.args[0].op != "mul":
+        return None
+    product, factor = sorted(each.args[0].args, key=lambda arg: -math.prod(arg.shape))
+    if (product.op, product.domain, product.shape, math.prod(factor.shape)) != ("linear", "edge", each.shape, 1):
+        return None
+    inner, weight, *bias = product.args
+    if factor.domain == "param" or not (inner.dtype is product.dtype is each.dtype and each.dtype.itemsize >= 4):
+        return None
+    factor = nodes.cast(factor, each.dtype)
+    result = linear(nodes.aggregate(each.attr, nodes.mul(factor, inner)), weight)
+    return add(result, nodes.mul(nodes.aggregate(each.attr, factor), bias[0])) if bias else result
+
+
 def aggregate_on_the_narrower_side(each: Node) -> Node | None:
     """A last product moves behind a sum or a mean: it then runs per node, or the edges carry fewer columns."""
     if each.op != "aggregate" or each.attr not in ("sum", "mean") or each.args[0].op != "linear":
@@ -263,6 +278,7 @@ REWRITES: tuple[Rule, ...] = (
     split_product_over_concatenation,
     split_product_over_ends,
     add_products_per_node,
+    weigh_before_the_product,
     aggregate_on_the_narrower_side,
     multiply_in_kernel,
     recognise_plain_sums,
