@@ -30,6 +30,11 @@ torch.gather({t}, 0, {i}.view(-1, 1).repeat(1, F))
 torch.take_along_dim({t}, {i}[:, None].expand(-1, F), 0)
 nn.functional.embedding({i}, {t})
 {t}[None][:, {i}][0]
+{t}[torch.stack([{i}] * 4, 1)].mean(1)
+({t}[torch.stack([{i}] * 3, 1) - {n}] + {t}.new_zeros(E, 1, 1)).max(1)[0]
+nn.functional.embedding({i}.view(1, -1, 1).repeat(1, 1, 4), {t}).mul(0.25).sum(-2).view(E, F)
+{t}[{i}.repeat_interleave(2)].view(E, 2, F).amax(1)
+({t}[{i}.view(-1, 1).repeat(1, 4)] + {t}[{i}][:, None].expand(-1, 4, -1)).sum(1) / 8
 {t}.view(-1, 2, D).transpose(0, 1)[..., {i}, :].transpose(0, 1).reshape(-1, F)
 torch.stack([{t}, {t} * 0]).index_select(-2, {i}).mul_(2).sum(0)
 torch.stack([{t}, {t}]).gather(1, {i}.view(1, -1, 1).expand(2, -1, F)).view(2, E, 2, D)[1].flatten(1) * 1
@@ -56,6 +61,7 @@ start = {z}; {o} = torch.index_add(start, 0, {i}, {v}); self.note('start', start
 {o} = {z}.fill_(3).scatter_reduce(0, {I}, {v}, 'mean', include_self=False)
 {o} = {z}.index_reduce_(0, {i}, {v}, 'mean', include_self=False)
 {o} = scatter({v}, {i}, 0, {n})
+{o} = scatter(torch.cat([{v}[:, None].repeat(1, 2, 1), {v}[:, None].expand(-1, 2, -1)], -1).sum(1)[:, F:], {i}, 0, {n})
 {o} = scatter(torch.stack([{v}, {v} * 2]), {i}, -2, {n}, 'mean').view(2, -1).sum(0).view({n}, F)
 {o} = {v}.new_zeros(1, {n}, F); {o}.index_add_(1, {i}, {v}[None]); {o} = {o}[0]
 {o} = {v}.new_ones(F, {n}).index_add(-1, {i}, {v}.t()).t()

@@ -7,6 +7,7 @@ hooks, kept tensors and their gradients behave as in stock.
 from __future__ import annotations
 
 import math
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Collection, Sequence
@@ -136,7 +137,7 @@ class Computer(Owner):
         if self.expanded:
             tensors, users = map(list, zip(*self.expanded.values(), strict=True))
             self.expanded = {}
-            flags = liveness.reachable(tensors, self.frame) if self.frame else [True] * len(tensors)
+            flags = liveness.reachable(tensors, self.frame or sys._getframe(1))
             for tensor, values, flag in zip(tensors, users, flags, strict=True):
                 self._replay(pending(values) if flag or compat.has_gradient_hooks(tensor) else [])
 
