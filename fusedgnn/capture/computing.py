@@ -133,7 +133,7 @@ class Computer(Owner):
             self.operands.forget()
 
     def _keep_expanded_gradients(self) -> None:
-        """A kernel gives an expanded operand's gradient already summed, which only code that has lost it cannot tell."""
+        """A kernel sums an expanded operand's gradient at once, so code that can still see it gets torch's."""
         if self.expanded:
             tensors, users = map(list, zip(*self.expanded.values(), strict=True))
             self.expanded = {}

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedgnn.capture.lazy import mapped
+from fusedgnn.capture.lazy import found, mapped
 from fusedgnn.capture.values import GATHER, Call, Lead, Value
 from fusedgnn.tape import nodes
 from fusedgnn.tape.form import Node, TraceError
@@ -21,33 +21,37 @@ from fusedgnn.tape.ops.loops import CATS
 from fusedgnn.tape.ops.table import OPERATIONS
 
 RESHAPES = ("view", "reshape", "view_as", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze")
-BROADCASTING = frozenset({*pointwise.OPERATIONS, *CATS, "stack", "cosine_similarity", "pairwise_distance"})
+BROADCASTING = frozenset({*pointwise.OPERATIONS, *CATS, "stack", "cosine_similarity", "cross", "linalg_cross"})
 _PER_CHANNEL = ("conv1d", "conv2d", "batch_norm", "fg.moments")
 _signature = lru_cache(maxsize=256)(inspect.signature)
 
 
 def node(taping: Any, call: Call) -> Any:
     """The node or nodes of the results. It sets the call's `lead`."""
-    if call.flat:
-        result, lead = call.flat(taping, *call.args)
-    else:
-        like = max(call.arguments, key=lambda value: (not value.is_per_node, len(value.shape)))
-        result, lead = _translated(taping, call, like, like.places)
+    try:
+        result, lead = call.flat(taping, *call.args) if call.flat else _translated(taping, call)
+    except (TypeError, IndexError, RuntimeError) as error:
+        raise TraceError(f"{call.name} has no fused form for these arguments ({error})") from error
     if lead is None or len(lead.at) > 1:
         call.lead = lead
         return result
     return mapped(Node, partial(nodes.moved, dim=lead.at[0]), result)
 
 
-def _translated(taping: Any, call: Call, like: Value, lead: Lead) -> tuple[Any, Lead | None]:
-    name, (first, *rest), kwargs, rank = call.name, call.args, call.kwargs, len(like.shape)
+def widest(values: list[Value]) -> Value:
+    return max(values, key=lambda value: (not value.is_per_node, len(value.shape)))
+
+
+def _translated(taping: Any, call: Call) -> tuple[Any, Lead | None]:
+    like = widest(call.arguments)
+    name, rest, kwargs, lead, rank = call.name, call.args[1:], call.kwargs, like.places, len(like.shape)
     run, own = partial(taping.run, name, in_place=call.in_place), nodes.unmoved(taping.describe(like))
     if name not in OPERATIONS and name not in _PER_CHANNEL:
         raise TraceError(f"{name} has no fused form")
     if name in BROADCASTING:
         args, kwargs = mapped((Value, Tensor), partial(_operand, taping, like), (call.args, kwargs))
         return (run(args, kwargs), lead) if name in pointwise.OPERATIONS else _along_dims(run, name, like, args, kwargs)
-    if call.arguments == [first]:
+    if len(call.arguments) == 1 and call.args[0] is like:
         if name in (*RESHAPES, *placement.PERMUTING, "expand", "expand_as") and not call.in_place:
             return _viewed(call, own, like)
         if name == "getitem":
@@ -56,11 +60,12 @@ def _translated(taping: Any, call: Call, like: Value, lead: Lead) -> tuple[Any, 
             return _per_channel(taping, call, own, like)
         if name in placement.OF_ONE:
             return run([own, *rest], kwargs), lead
-        if name not in placement.ON_LAST_DIMS:
+        if name in placement.ON_LAST_DIMS:
+            is_product = isinstance(rest[0], Tensor)
+            if max(lead.at) < rank - (1 if is_product else len(rest[0])) and not (is_product and rest[0].dim() != 2):
+                return run([own, *rest], kwargs), lead
+        elif not found(Tensor, (rest, kwargs)):
             return _along_dims(run, name, like, [own, *rest], kwargs)
-        is_product = isinstance(rest[0], Tensor)
-        if max(lead.at) < rank - (1 if is_product else len(rest[0])) and not (is_product and rest[0].dim() != 2):
-            return run([own, *rest], kwargs), lead
     raise TraceError(f"{name} mixes neighbours; multiply, and then sum over their dimension")
 
 
@@ -120,19 +125,24 @@ def _indexed(run: Any, own: Node, lead: Lead, keys: list[Any]) -> tuple[Node, Le
 
 def _per_channel(taping: Any, call: Call, own: Node, like: Value) -> tuple[Any, Lead | None]:
     """The channels are dimension 1, and all others count edges."""
-    (_, *rest), name, lead = call.args, call.name, like.places
+    rest, kwargs, name, lead = call.args[1:], call.kwargs, call.name, like.places
     if 1 in lead.at or math.prod(own.shape) != like.shape[1]:
         raise TraceError(f"{name} of {list(like.shape)} does not keep its channels apart from its neighbours")
     if name.startswith("conv"):
-        weight, bias, *options = rest
-        is_plain = [set(each) if type(each) is tuple else {each} for each in options] == [{1}, {0}, {1}, {1}]
-        if not (is_plain and set(weight.shape[2:]) == {weight.stride(-1)} == {1} and weight.dim() == len(like.shape)):
-            raise TraceError(f"{name} with a window, a stride, padding or groups")
-        name, rest = "linear", [weight.flatten(1), bias]
-    result = taping.run(name, [nodes.reshape(own, like.shape[1:2]), *rest], call.kwargs)
+        name, rest, kwargs = "linear", _as_linear(len(like.shape), *rest, **kwargs), {}
+    result = taping.run(name, [nodes.reshape(own, like.shape[1:2]), *rest], kwargs)
     if name == "fg.moments":
         return result, None
     return nodes.reshape(result, nodes.resized(own.shape, lead.item_dim(1) - 1, result.shape[0])), lead
+
+
+def _as_linear(
+    rank: int, weight: Tensor, bias: Any = None, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1
+) -> Any:
+    is_plain = set(shapes.listed([stride])) == {groups} == {1} and set(shapes.listed([padding])) == {0}
+    if not (is_plain and set(weight.shape[2:]) == {weight.stride(-1)} == {1} and weight.dim() == rank):
+        raise TraceError("a convolution with a window, a stride, padding or groups")
+    return weight.flatten(1), bias
 
 
 def _along_dims(run: Any, name: str, like: Value, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Lead]:
@@ -159,7 +169,7 @@ def spread(lead: Lead, rank: int, taping: Any, table: Any, end: Any, _: bool) ->
     if type(table) is Value and table.call:
         rows = nodes.unmoved(taping.describe(table))
     elif type(table) is Value:
-        rows = taping.input_of(table).movedim(nodes.edges_dim(table.node), 0)
+        rows = taping.input_of(table, table.places)
     else:
         rows = taping.flattened(table, Lead((*lead.sizes[:-1], 1), lead.at), rank)
     result = taping.run(GATHER, [rows, end])

@@ -1,4 +1,4 @@
-"""Lists of neighbours as matrices: the calls that make one, bring in its centres, and reduce over its last dimension."""
+"""Lists of neighbours as matrices: the calls that make one, bring in its centres, and reduce over it."""
 
 import math
 import re
@@ -16,6 +16,8 @@ from fusedgnn.capture.values import GATHER, SCATTER, Call, EdgeSet, End, Layout,
 from fusedgnn.graph.structure import plain_tensors
 from fusedgnn.tape import costs
 from fusedgnn.tape.calls import packed
+from fusedgnn.tape.form import TraceError
+from fusedgnn.tape.ops.loops import CATS
 from fusedgnn.tape.ops.shapes import listed, spelt_out
 
 _REDUCTIONS = ("sum", "mean", "amax", "amin", "max", "min", "softmax", "log_softmax")
@@ -31,7 +33,7 @@ def _is_ids(ids: Any) -> bool:
 def _getitem(table: Tensor, key: Any) -> Any:
     given = key if type(key) is tuple else (key,)
     ids = [each for each in given if not (each is Ellipsis or (type(each) is slice and each == slice(None)))]
-    if not (ids and all(_is_ids(each) and is_in_order(each) for each in ids) and is_in_order(table)):
+    if not (ids and all(_is_ids(each) and each.dim() and is_in_order(each) for each in ids) and is_in_order(table)):
         return None
     keys = spelt_out(tuple(0 if isinstance(each, Tensor) else each for each in given), table.dim())
     dims = [dim for dim, each in enumerate(keys) if each == 0]
@@ -75,7 +77,7 @@ _READERS: dict[str, Any] = {
     "embedding": _embedding,
 }
 #: These start a region if they copy a row for each of its neighbours.
-COPYING = ("cat", "concat", "concatenate", "repeat")
+COPYING = (*CATS, "repeat")
 
 
 def gathered(starts: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
@@ -114,6 +116,8 @@ def copied(starts: Any, spelled: str, name: str, function: Any, args: Any, kwarg
     """`repeat` along one dimension, or `cat` with a part that is expanded along the last but one."""
     recorder, x = starts.recorder, args[0]
     if name == "repeat":
+        if not recorder.has_deferred:
+            return None
         times = list(listed([tuple(each) if isinstance(each, (list, tuple)) else each for each in args[1:]]))
         k = next((i for i, each in enumerate(times) if each != 1), 0)
         if kwargs or not (0 < k < len(times) - 1 == x.dim() - 1 and x.shape[k] == 1 < times[k] == math.prod(times)):
@@ -199,11 +203,16 @@ def _spread(recorder: Any, edges: EdgeSet, lead: Lead, rank: int, operand: Any, 
     return recorder._lazy(value)
 
 
-def with_centres(recorder: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+def with_centres(recorder: Any, name: str, in_place: bool, args: Any, kwargs: dict[str, Any]) -> Any:
     own = [each.value for each in found(Lazy, (args, kwargs)) if recorder.owns(each)]
-    like = max(own, key=lambda value: (not value.is_per_node, len(value.shape)))
+    like = matrices.widest(own)
     if like.is_per_node or like.lead is None or name not in matrices.BROADCASTING:
         return args, kwargs
+    if in_place and any(value.is_per_node for value in own):
+        return args, kwargs
+    for part in found(Tensor, args[:1]) if name in (*CATS, "stack") else ():
+        if part.dim() != len(like.shape) or tuple(part.shape[at] for at in like.lead.at) != like.lead.sizes:
+            raise TraceError(f"{name} along the nodes or their neighbours")
     return mapped(Tensor, partial(_spread, recorder, like.edges, like.lead, len(like.shape)), (args, kwargs))
 
 
@@ -213,6 +222,8 @@ def contraction(name: str, args: Any) -> Tensor | None:
     if name not in ("matmul", "bmm", "einsum") or len(tensors) != 2 or tensors[0].dtype is not tensors[1].dtype:
         return None
     a, b = tensors
+    if not any(type(each) is Lazy and each.numel() == max(a.numel(), b.numel()) for each in tensors):
+        return None
     if name != "einsum":
         fits = a.dim() == b.dim() > 2 and a.shape[:-2] == b.shape[:-2] and a.shape[-1] == b.shape[-2]
         if not (fits and 1 in (a.shape[-2], b.shape[-1]) and (name != "bmm" or a.dim() == 3)):

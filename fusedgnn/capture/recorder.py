@@ -156,10 +156,10 @@ class Recorder(Computer):
         if matrix and matrix.call:
             if (result := neighbours.reduction(self, name, function, args, kwargs)) is not None:
                 return result
-            is_plain = matrix.node.floating and not (kwargs or edges.modes.autocast)
+            is_plain = matrix.node.floating and not (in_place or kwargs or edges.modes.autocast)
             if is_plain and (result := neighbours.contraction(name, args)) is not None:
                 return result
-            args, kwargs = neighbours.with_centres(self, name, args, kwargs)
+            args, kwargs = neighbours.with_centres(self, name, in_place, args, kwargs)
         return self._record(name, in_place, function, self.regime.with_free_numbers(name, args), kwargs)
 
     def holds_edges(self, edges: EdgeSet) -> bool:
@@ -242,7 +242,9 @@ class Recorder(Computer):
         edges, rate = tensor.value.edges, args[1] if args[1:] else kwargs.get("p", 0.5)
         if not self.kernels.options.exact_dropout:
             kwargs = {**kwargs, "seed": torch.randint(1 << 62, (), device=edges.device)}
-            replay = partial(_drop_as_a_kernel, self.kernels, edges, tensor.value.node, tensor.value.lead, rate, in_place)
+            replay = partial(
+                _drop_as_a_kernel, self.kernels, edges, tensor.value.node, tensor.value.lead, rate, in_place
+            )
             return self._record("dropout", in_place, replay, args, kwargs)
         if tensor.value.layout is not Layout.IN_ORDER and self.strict:
             raise TraceError("dropout of a transposed value, whose mask follows its layout in memory")
@@ -321,7 +323,15 @@ def _scatter(spelt: str, values: Tensor, end: End, reduce: str, start: float, in
 
 
 def _drop_as_a_kernel(
-    kernels: Any, edges: EdgeSet, like: Node, lead: Any, rate: float, in_place: bool, tensor: Tensor, *_: Any, **options: Any
+    kernels: Any,
+    edges: EdgeSet,
+    like: Node,
+    lead: Any,
+    rate: float,
+    in_place: bool,
+    tensor: Tensor,
+    *_: Any,
+    **options: Any,
 ) -> Tensor:
     """With the program's own mask, which results that are already computed may have used."""
     factors = nodes.factors_of(like, form.node("input", (), 0, (), "param", torch.int64), rate)

@@ -46,8 +46,9 @@ class Starts:
                 self.kernels.note("region", f"torch is faster on {count} edges")
                 self._too_few.remove(count)
         spelling = spellings.read(name, args, kwargs)
-        if self.regime.is_eager and not _is_of_a_list(name, spelling):
-            return neighbours.gathered(self, name, args, kwargs)
+        may_be_matrix = self.regime.is_eager and not _is_of_a_list(name, spelling)
+        if may_be_matrix and (result := neighbours.gathered(self, name, args, kwargs)) is not None:
+            return result
         if spelling is None or not self.regime.is_plain(spelling.ids):
             return None
         return self._gather(spelling) if isinstance(spelling, Gather) else self._scatter(spelling, name, in_place)
@@ -66,6 +67,8 @@ class Starts:
             return None
         width = estimate(table.numel()) // rows
         if ids.dim() == 2 and (type(ids.shape[1]) is not int or ids.shape[1] != 2):
+            if self.pays(ids.numel(), width):
+                raise TraceError("a matrix of ids needs the CPU, no torch.compile, and a table no longer than itself")
             return None
         if not self.pays(ids.shape[0], costs.grown(width)):
             if width > costs.NARROW:

@@ -58,7 +58,7 @@ class Taping(Describer):
 
     def _may_split(self, value: Value) -> bool:
         is_region = self.strict and not (value.layer or value.edges.is_chain) and value.node.domain != "looped"
-        return is_region and self.regime.is_eager and self.device.type == "cpu"
+        return is_region and self.regime.is_eager and self.device.type == "cpu" and 0 not in value.shape
 
     def flattened(self, tensor: Tensor, lead: Lead, rank: int) -> Tensor:
         """The same object each time, so that it is one input."""
@@ -66,8 +66,8 @@ class Taping(Describer):
             self._flat[key] = tensor, lead.flattened(tensor[(None,) * (rank - tensor.dim())])
         return self._flat[key][1]
 
-    def input_of(self, value: Value) -> Tensor:
-        tensor = self.flattened(value.real, value.lead, len(value.shape)) if value.lead else value.real
+    def input_of(self, value: Value, lead: Lead | None = None) -> Tensor:
+        tensor = self.flattened(value.real, lead, len(value.shape)) if lead else value.real
         self.stored[self.slot_of(tensor)] = value
         return tensor
 
@@ -89,7 +89,7 @@ class Taping(Describer):
             return super().describe(self.regime.fixed(value))
         if value.call is not None:
             return self._nodes.get(value, value.node)
-        return nodes.stored(self.slot_of(self.input_of(value)), value.node)
+        return nodes.stored(self.slot_of(self.input_of(value, value.lead)), value.node)
 
     def slot_of(self, tensor: Tensor) -> int:
         if id(tensor) not in self._slots:
