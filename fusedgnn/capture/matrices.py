@@ -101,8 +101,8 @@ def _viewed(call: Call, own: Node, like: Value) -> tuple[Node, Lead]:
         return nodes.expand(nodes.reshape(own, (1,) * new + own.shape), lead.item(after.shape)), lead
     # A dimension spans a range of strides. Those of the edges may be cut anywhere, and joined to each other.
     spans: list[list[int]] = []
-    for at in sorted(lead.at, reverse=True):
-        low, high = math.prod(like.shape[at + 1 :]), math.prod(like.shape[at:])
+    for dim in sorted(lead.at, reverse=True):
+        low, high = math.prod(like.shape[dim + 1 :]), math.prod(like.shape[dim:])
         spans.append([spans.pop()[0] if spans and spans[-1][1] == low else low, high])
     steps = [(math.prod(after.shape[i + 1 :]), math.prod(after.shape[i:])) for i in range(after.dim())]
     at = tuple(i for i, (a, b) in enumerate(steps) if a < b and any(a % low == high % b == 0 for low, high in spans))

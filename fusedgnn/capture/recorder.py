@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedgnn.capture import hooks, neighbours, stack, statistics
+from fusedgnn.capture import centres, hooks, stack, statistics
 from fusedgnn.capture.computing import Computer
 from fusedgnn.capture.layouts import layout_of
 from fusedgnn.capture.lazy import Lazy, found, lazy, mapped, of_same_form, real
@@ -154,12 +154,12 @@ class Recorder(Computer):
         if name == "batch_norm" and kwargs.get("training"):
             return self._batch_norm(function, args, kwargs)
         if matrix and matrix.call:
-            if (result := neighbours.reduction(self, name, function, args, kwargs)) is not None:
+            if (result := centres.reduction(self, name, function, args, kwargs)) is not None:
                 return result
             is_plain = matrix.node.floating and not (in_place or kwargs or edges.modes.autocast)
-            if is_plain and (result := neighbours.contraction(name, args)) is not None:
+            if is_plain and (result := centres.contraction(name, args)) is not None:
                 return result
-            args, kwargs = neighbours.with_centres(self, name, in_place, args, kwargs)
+            args, kwargs = centres.with_centres(self, name, in_place, args, kwargs)
         return self._record(name, in_place, function, self.regime.with_free_numbers(name, args), kwargs)
 
     def holds_edges(self, edges: EdgeSet) -> bool:
