@@ -74,11 +74,11 @@ def spread(recorder: Any, edges: EdgeSet, lead: Lead, rank: int, operand: Any, r
             return operand
     call = Call(GATHER, replay or (lambda table, *_: table), (table, _end(recorder, lead), False))
     call.flat = partial(matrices.spread, lead, rank)
-    (value,) = recorder._values(edges, call, {"target": call.args[1]} if type(table) is Value else {})
+    value = (result := recorder.own_call(edges, call, table.target if type(table) is Value else None)).value
     value.layout = Layout.IN_ORDER if replay else value.layout
     if value.learns and type(table) is not Value and sizes[k] > 1:
         recorder.expanded.setdefault(id(operand), (operand, []))[1].append(value)
-    return recorder._lazy(value)
+    return result
 
 
 def with_centres(recorder: Any, name: str, in_place: bool, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -133,13 +133,12 @@ def reduction(recorder: Any, name: str, function: Any, args: Any, kwargs: dict[s
     if value.is_per_node or not value.node.floating or dim not in (lead.at[-1], lead.at[-1] - len(value.shape)):
         return None
     end, is_pair = _end(recorder, lead), name in ("max", "min")
-    recorder._leave_one_target([value], end)
     options = {key: tuple(each) if type(each) is list else each for key, each in kwargs.items()}
     run = partial(_replay, function, rest[1:], options)
     numbers = _targets(end.rows, lead.sizes[-1])[1] if is_pair and value.learns else None
     call = Call(name if "softmax" in name else SCATTER, partial(run, 0 if is_pair else None), (value, end, numbers))
     call.flat, call.over = partial(matrices.reduced, name, keepdim), end
-    result = recorder._lazy(recorder._values(value.edges, call, {"target": end})[0])
+    result = recorder.own_call(value.edges, call, end)
     result.value.layout = Layout.IN_ORDER if "softmax" in name else result.value.layout
     if not is_pair:
         return result

@@ -79,6 +79,11 @@ class Recorder(Computer):
         call = Call(SCATTER, partial(_scatter, spelt), (values.value, end, reduce), {"start": start, **options})
         return self._lazy(self._values(edges, call, {"target": end})[0])
 
+    def own_call(self, edges: EdgeSet, call: Call, target: End | None) -> Lazy:
+        """One that brings its own `flat` form."""
+        self._leave_one_target(call.arguments, target)
+        return self._lazy(self._values(edges, call, {"target": target} if target else {})[0])
+
     def by_torch(self, function: Any, argument: Any, like: Any, dtype: torch.dtype) -> Tensor:
         """A result per target with no fused form, which code seldom reads, so that the argument may never be stored."""
         if not (self.owns(like) and self.owns(argument)):
