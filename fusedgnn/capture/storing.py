@@ -75,7 +75,7 @@ def pays(cone: list[Value], outputs: list[Value], regime: Regime, saves_memory: 
         return not costs.CHAIN_STARTS.isdisjoint(names)
     if not (names[GATHER] or names[SCATTER] or names[INPUT] > 1):
         return False
-    is_unreduced_network = outputs[-1].lead and not names[SCATTER] and not costs.PRODUCTS.isdisjoint(names)
+    is_unreduced_network = outputs[-1].lead and target_of(cone) is None and not costs.PRODUCTS.isdisjoint(names)
     if is_unreduced_network and len({end for _, end in gathers(cone)}) < 2:  # a batch of sequences, not a graph
         return False
     if outputs[-1].layer:
