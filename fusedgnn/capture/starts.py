@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedgnn.capture import spellings
+from fusedgnn.capture import neighbours, spellings
 from fusedgnn.capture.constants import Constants
 from fusedgnn.capture.layouts import is_in_order
 from fusedgnn.capture.lazy import Lazy, exchange, found, mapped, real
@@ -46,6 +46,9 @@ class Starts:
                 self.kernels.note("region", f"torch is faster on {count} edges")
                 self._too_few.remove(count)
         spelling = spellings.read(name, args, kwargs)
+        may_be_matrix = self.regime.is_eager and not _is_of_a_list(name, spelling)
+        if may_be_matrix and (result := neighbours.gathered(self, name, args, kwargs)) is not None:
+            return result
         if spelling is None or not self.regime.is_plain(spelling.ids):
             return None
         return self._gather(spelling) if isinstance(spelling, Gather) else self._scatter(spelling, name, in_place)
@@ -58,7 +61,7 @@ class Starts:
             return True
         return name == "linear" and x.dim() > 1 and not x.is_nested and x.shape[0] in self.edge_counts
 
-    def _pays(self, count: Any, width: int) -> bool:
+    def pays(self, count: Any, width: int) -> bool:
         is_given = self.regime.is_eager and self.recorder.is_given(count)
         return is_given or costs.region_pays(self.regime.edges_for_costs(count), width, self.recorder.saves_memory)
 
@@ -72,11 +75,11 @@ class Starts:
             return None
         width = estimate(table.numel()) // rows
         if ids.dim() == 2 and (type(ids.shape[1]) is not int or ids.shape[1] != 2):
-            if self._pays(ids.numel(), width):
-                raise TraceError("a gather by a matrix of ids, other than a list of pairs")
+            if self.pays(ids.numel(), width):
+                raise TraceError("a matrix of ids needs the CPU, no torch.compile, and a table no longer than itself")
             return None
         is_spared = costs.copying_the_table_pays(count, rows) or not self.regime.is_eager
-        if not self._pays(ids.shape[0], costs.grown(width) // (1 if is_spared else 2)):
+        if not self.pays(ids.shape[0], costs.grown(width) // (1 if is_spared else 2)):
             if width > costs.NARROW:
                 self._too_few.add(count)
             return None
@@ -106,7 +109,7 @@ class Starts:
     def _scatter(self, scatter: Scatter, name: str, in_place: bool) -> Tensor | None:
         start, ids, recorder = scatter.start, scatter.ids, self.recorder
         values: Any = scatter.values
-        if not recorder.owns(values) or (value := values.value).is_per_node or value.edges.is_chain:
+        if not recorder.owns(values) or (value := values.value).is_per_node or value.edges.is_chain or value.lead:
             return None
         if Modes.now(ids.device.type) != value.edges.modes or ids.device != values.device:
             return None
@@ -189,7 +192,7 @@ class Starts:
             return False
         if not any(self.regime.are_equal(x.shape[0], count) for count in self.edge_counts):
             return False
-        return self._pays(x.shape[0], costs.spared_by_a_network(*map(self.regime.estimate, weight.shape)))
+        return self.pays(x.shape[0], costs.spared_by_a_network(*map(self.regime.estimate, weight.shape)))
 
     def on_nodes(self, spelled: str, name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         x, regime = args[0], self.regime
@@ -210,8 +213,15 @@ class Starts:
         return self.recorder.deferred(spelled, function, args, kwargs)
 
 
+def _is_of_a_list(name: str, spelling: Gather | Scatter | None) -> bool:
+    if not isinstance(spelling, Gather):
+        return spelling is not None
+    has_channels_first = name == "gather" and 1 < spelling.dim == spelling.table.dim() - 1
+    return spelling.ids.shape[1:] in ((), (2,)) and not has_channels_first
+
+
 def _has_rows_of(recorder: Recorder, table: Any, edges: EdgeSet, ends: list[End], dim: int) -> bool:
-    if not (recorder.owns(table) and (value := table.value).is_per_node):
+    if not (recorder.owns(table) and (value := table.value).is_per_node) or value.lead:
         return False
     return value.edges is edges and ends == [value.target] and nodes.edges_dim(value.node) == dim
 
