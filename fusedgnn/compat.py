@@ -209,6 +209,31 @@ def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     return vars(_FunctionBase)["apply"].__get__(None, function) if _FunctionBase else function.apply
 
 
+# TorchScript
+
+_SCRIPT_PASSES = [private(f"torch._C:_jit_pass_{name}") for name in ("constant_propagation_immutable_types", "dce")]
+_parse_schema = private("torch._C:parse_schema")
+
+
+def simplify_script(graph: Any) -> None:
+    """As its executor does, which never runs what is unused, even if that draws random numbers."""
+    for simplify in _SCRIPT_PASSES:
+        simplify(graph)
+
+
+def schema_of(node: Any) -> Any:
+    return None if (text := node.schema()) == "(no schema)" else _parse_schema(text)
+
+
+def script_object(module: torch.nn.Module) -> Any:
+    """What holds a ScriptModule's attributes and methods."""
+    return module._c
+
+
+script_method = private("torch._C:ScriptModule._get_method")
+script_method_names = private("torch._C:ScriptModule._method_names", _always(()))
+
+
 # Dynamo
 
 _set_strategy = private("torch._dynamo.eval_frame:set_code_exec_strategy")

@@ -53,9 +53,9 @@ def _untracked(method: Callable[..., Any]) -> Callable[..., Any]:
     def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or (watcher := stack.active()) is None:
             return method(self, *args, **kwargs)
-        return watcher.untracked(
-            partial(method, self), args, kwargs, "a checkpoint, TorchScript or an attention module takes it"
-        )
+        if isinstance(self, (torch.jit.ScriptFunction, torch.ScriptMethod)):
+            return watcher.script(method, self, args, kwargs)
+        return watcher.untracked(partial(method, self), args, kwargs, "a checkpoint or an attention module takes it")
 
     return call
 

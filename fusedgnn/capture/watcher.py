@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fusedgnn import compat
-from fusedgnn.capture import dynamo, extremes, hooks, spellings, stack
+from fusedgnn.capture import dynamo, extremes, hooks, scripts, spellings, stack
 from fusedgnn.capture.constants import FILLED_BY
 from fusedgnn.capture.lazy import FORWARDING, METADATA, Lazy, found, mapped, name_of, of_same_form, real
 from fusedgnn.capture.recorder import Recorder, operation_of
@@ -85,6 +85,8 @@ class Watcher(stack.Stacked):
             args, kwargs = mapped(Lazy, _forwarded, (args, kwargs))
             self.starts.constants.use(args, kwargs)
             return function(*args, **kwargs)
+
+    script = scripts.call
 
     def beside(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """The same for code of this library's that has a graph already."""

@@ -9,7 +9,7 @@ from torch_geometric.nn import MessagePassing
 
 from fusedgnn import compat
 from fusedgnn.capture.options import OPTIONS, Options
-from fusedgnn.nn import compiling, entries, searching, traced, typed, watching  # noqa: F401
+from fusedgnn.nn import compiling, entries, scripted, searching, traced, typed, watching  # noqa: F401
 from fusedgnn.nn.gat import GATConv, GATv2Conv
 from fusedgnn.nn.gcn import GCNConv
 from fusedgnn.nn.layer import FusedLayer, change_class
@@ -45,6 +45,7 @@ def accelerate(model: Model, *, prefer: str = "speed", exact_dropout: bool = Tru
     for module in model.modules():
         searching.attach(module)
         typed.attach(module)
+        scripted.attach(module, options)
         if type(module) in _FUSED:
             change_class(module, _FUSED[type(module)])
         if attach_entries(module) or isinstance(module, FusedLayer):
@@ -81,6 +82,7 @@ def restore(model: Model) -> Model:
 def _restore_one(module: Module) -> None:
     searching.detach(module)
     typed.detach(module)
+    scripted.detach(module)
     if isinstance(module, MessagePassing):
         traced.detach(module)
     entries.detach(module)

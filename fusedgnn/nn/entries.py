@@ -119,11 +119,11 @@ KINDS: dict[str, type[Entry]] = {}
 
 def rebuilt(build: Callable[..., Module], arguments: Any, names: list[str]) -> Module:
     """Pickles name this function."""
-    attach(module := build(*arguments), {name: KINDS.get(name, KINDS[""]) for name in names} | _scripting())
+    attach(module := build(*arguments), {name: KINDS.get(name, KINDS[""]) for name in names} | scripting())
     return module
 
 
-def _scripting() -> dict[str, type[Entry]]:
+def scripting() -> dict[str, type[Entry]]:
     return {"__prepare_scriptable__": KINDS["__prepare_scriptable__"]}
 
 

@@ -61,6 +61,17 @@ def repeating_products_pays(edges: int, rows: Sequence[int], indices: int) -> bo
     return IGNORES_SIZES or (any(count * _LEAST_DEGREE <= edges for count in rows) and indices <= _MOST_INDICES)
 
 
+# TorchScript
+
+_FEWEST_IDS = 1 << 12  # in one tensor. Reasoned: no region of up to 128 features starts on fewer edges than half of it
+_FEWEST_POINTS = 1 << 7  # Reasoned: as many edges, if a search finds 16 neighbours for each
+
+
+def following_pays(ids: int, points: int) -> bool:
+    """For a script that gathers, and is given so many ids, or finds its own among so many points."""
+    return IGNORES_SIZES or ids >= _FEWEST_IDS or points >= _FEWEST_POINTS
+
+
 # Layers
 
 _TOY_EDGES = 1 << 10  # Reasoned: a smaller graph is a test, which should take the path of real ones
