@@ -1,6 +1,7 @@
 """TorchScript's operators as the public calls that the watcher knows. Any other runs as it is, on real tensors."""
 
 import operator
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
@@ -16,6 +17,7 @@ from fusedgnn.capture import stack
 from fusedgnn.capture.lazy import Lazy, found, mapped, of_same_form
 
 _MEMORY_FORMATS = (torch.contiguous_format, torch.preserve_format, torch.channels_last, torch.channels_last_3d)
+_ANY_TYPE = re.compile(r"\b(t|t\d|tVal|Any\w*|__torch__)\b")
 _READ_ONLY_THE_FORM = ("dtype", "layout", "device", "is_cpu", "is_cuda", "is_sparse", "is_sparse_csr", "is_nested")
 _FACTS: dict[str, Callable[..., Any]] = {
     "size": lambda x, dim=None: list(x.shape) if dim is None else x.size(dim),
@@ -76,13 +78,14 @@ def function_of(schema: Any) -> Callable[..., Any] | None:
     home, _, name = schema.name.partition("::")
     op = getattr(getattr(getattr(torch.ops, home), name, None), schema.overload_name or "default", None)
     given, results = ([str(each.type) for each in part] for part in (schema.arguments, schema.returns))
-    if op is None or any(each.alias_info and each.alias_info.is_write for each in schema.arguments if _is_bag(each)):
+    changed = [each.type.kind() for each in schema.arguments if each.alias_info and each.alias_info.is_write]
+    if op is None or {*changed} - {"TensorType"} or _ANY_TYPE.search(" ".join(given + results)) or "..." in str(schema):
         return None
     keywords = [each.name for each in schema.arguments if each.kwarg_only]
     if home in ("aten", "prim"):
         if name in _FACTS and given[0] == "Tensor":
             return _FACTS[name]
-        if name in _READ_ONLY_THE_FORM or not any("Tensor" in each or each == "Any" for each in given + results):
+        if name in _READ_ONLY_THE_FORM or not any("Tensor" in each for each in given + results):
             return partial(_unseen, op, keywords)
     exact = partial(_on_real_tensors, op, keywords, f"TorchScript's {schema.name} has no fused form")
     is_tensor_work = home == "aten" and results and {*results} <= {"Tensor", "List[Tensor]"}
@@ -90,10 +93,6 @@ def function_of(schema: Any) -> Callable[..., Any] | None:
         return exact
     forms = [(each.name, each.kwarg_only, each.has_default_value(), each.default_value) for each in schema.arguments]
     return partial(_spelt, public, exact, forms, results == ["List[Tensor]"])
-
-
-def _is_bag(argument: Any) -> bool:
-    return argument.type.kind() in ("ListType", "DictType")
 
 
 def _public(name: str, arguments: list[Any]) -> Callable[..., Any] | None:

@@ -22,7 +22,7 @@ _SEARCHES = {f"aten::{name}" for name in ("nonzero", "nonzero_numpy", "topk", "t
 _IDS = (torch.int64, torch.int32)
 _ADVICE = {
     "prim::PythonOp": "it calls back into Python; call that part outside the script",
-    "prim::CreateObject": "it makes an object, as `with torch.no_grad()` does; move that out of the script",
+    "prim::Exit": "it has a `with` block, such as `torch.no_grad()`; move that out of the script",
     "prim::CallMethod": "it calls a module through an interface; call that module directly",
 }
 
@@ -33,6 +33,11 @@ class _Unfollowed(Exception):
 
 def _raise(message: str, name: str | None = None) -> None:
     raise torch.jit.Error(f"{name or 'RuntimeError'}: {message}")
+
+
+def _formatted(text: str, *items: Any) -> str:
+    first, *rest = text.split("{}")
+    return first + "".join(f"{item}{part}" for item, part in zip(items, rest, strict=False))
 
 
 _PLAIN: dict[str, Callable[..., Any]] = {
@@ -115,8 +120,8 @@ class Script:
             self.searches = bool(kinds & _SEARCHES) or not all(kind.startswith(("aten::", "prim::")) for kind in kinds)
             self._held = {str(n.output().type()) for n in nodes if n.kind() == "prim::GetAttr"}
             self._note_operands(nodes, graph, script.owner if self.is_method else None)
-            if "NamedTuple" in str(script.schema.returns[0].type):
-                raise _Unfollowed("it returns a named tuple; return a plain one")
+            if "__torch__" in script.schema.returns[0].type.annotation_str:
+                raise _Unfollowed("it returns a named tuple or an object; return a plain tuple")
             self.body = self._block(graph, set(self.constants))
         except (_Unfollowed, RuntimeError, *BUGS) as error:
             self.refusal = f"TorchScript runs as it is, because {error}"
@@ -163,6 +168,10 @@ class Script:
             return lambda items: (lambda item: item)(*items)
         if kind in _PLAIN:
             return _PLAIN[kind]
+        if kind in ("aten::format", "aten::str"):
+            ends_in_a_message = {"prim::RaiseException", "aten::warn"} & {n.kind() for n in node.owningBlock().nodes()}
+            if ends_in_a_message or {*map(str, types)} <= {"str", "int", "List[int]"}:  # floats are printed otherwise
+                return str if kind == "aten::str" else _formatted
         if kind == "prim::TupleSlice":
             return operator.itemgetter(slice(node.i("beg"), node.i("end")))
         if kind == "prim::GetAttr":

@@ -91,7 +91,7 @@ def _kinds(state: dict[str, Any]) -> dict[str, type[Entry]]:
     return {name: type(value) for name, value in state.items() if isinstance(value, Entry)}
 
 
-def _without_entries(state: Any) -> Any:
+def without_entries(state: Any) -> Any:
     if type(state) is not dict:
         return state
     return {name: value for name, value in state.items() if not isinstance(value, Entry)}
@@ -103,8 +103,8 @@ class _Reducer(Entry):
     def run(self, module: Any, method: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         build, arguments, *rest = method(module, *args)
         names = [name for name in _kinds(vars(module)) if not name.startswith("_")]
-        bare = tuple(map(_without_entries, arguments))
-        return rebuilt, (build, bare, names), *map(_without_entries, rest)
+        bare = tuple(map(without_entries, arguments))
+        return rebuilt, (build, bare, names), *map(without_entries, rest)
 
 
 class _Replicator(Entry):
@@ -130,7 +130,7 @@ def scripting() -> dict[str, type[Entry]]:
 def shallow_twin(module: Module) -> Module:
     """It shares the parameters and buffers, but has containers of its own for its children and hooks."""
     twin = object.__new__(type(module))
-    for name, value in _without_entries(vars(module)).items():
+    for name, value in without_entries(vars(module)).items():
         is_own = name == compat.CHILDREN or name.endswith("_hooks")
         vars(twin)[name] = copy.copy(value) if is_own else value
     return twin

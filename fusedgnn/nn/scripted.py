@@ -53,6 +53,18 @@ class _Copier(entries.Entry):
         return copy
 
 
+class _Reducer(entries.Entry):
+    def run(self, module: Any, method: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        build, arguments = method(module, *args)
+        return rebuilt, (build, tuple(map(entries.without_entries, arguments)), options_of(module))
+
+
+def rebuilt(build: Callable[..., Module], arguments: Any, options: Options) -> Module:
+    """Pickles name this function."""
+    attach(module := build(*arguments), options)
+    return module
+
+
 def _shallow_copy(module: Any) -> Any:
     attach(copy := super(type(module), module).__copy__(), options_of(module))
     return copy
@@ -67,6 +79,7 @@ def attach(module: Module, options: Options) -> None:
     if isinstance(module, fx.GraphModule):
         typed.attach(module)
         entries.attach(module, {"forward": watching.WatchedMethod} | entries.scripting())
+        vars(module)["__reduce_ex__"] = _Reducer(module, "__reduce_ex__")
         type(module).__copy__ = _shallow_copy  # type: ignore[method-assign]  # each has a class of its own
         return
     for name in compat.script_method_names(compat.script_object(module)):
