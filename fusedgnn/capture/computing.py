@@ -18,7 +18,7 @@ from torch import Tensor
 from fusedgnn.backends import memory
 from fusedgnn.capture import liveness, stack, storing
 from fusedgnn.capture.copies import Indices, Operands
-from fusedgnn.capture.lazy import Lazy, exchange, forward_to, found, mapped
+from fusedgnn.capture.lazy import Lazy, Owner, exchange, forward_to, found, mapped
 from fusedgnn.capture.options import Options
 from fusedgnn.capture.regime import Regime
 from fusedgnn.capture.statistics import Update
@@ -52,7 +52,7 @@ class Kernels(Protocol):
         """Why something was left to torch."""
 
 
-class Computer:
+class Computer(Owner):
     """The values of one call, and the lazy tensors that hold them.
 
     Args:
@@ -201,7 +201,7 @@ class Computer:
     def _bind(self, value: Value, tensor: Tensor, is_new: bool = True) -> None:
         """The lazy object itself becomes the tensor, wherever the code has put it."""
         self.holders.pop(id(value.holder), None)
-        if (holder := value.holder and value.holder()) is not None:
+        if (holder := value.holder() if value.holder else None) is not None:
             if is_new and self.regime.is_eager and self.regime.is_plain(tensor) and exchange(holder, tensor):
                 tensor = holder
             else:

@@ -42,7 +42,7 @@ def watch(options: Options, function: Callable[..., Any], args: Any, kwargs: dic
         return function(*args, **kwargs)
     with stack.suspended():
         if lazies := found(Lazy, (args, kwargs)):
-            if not all(hasattr(each.recorder, "real_of") for each in lazies):  # another front end's
+            if not all(each.recorder.computes for each in lazies):  # another front end's
                 return function(*args, **kwargs)
             args, kwargs = mapped(Lazy, real, (args, kwargs))
         if not may_watch():
@@ -112,11 +112,10 @@ entries.KINDS[""] = WatchedMethod
 def methods_of(module: Module) -> list[str]:
     """`forward`, and what else the model's own package gives it for users to call, such as `decode`."""
     cls, is_layer = type(module), hasattr(module, "propagate")
-    if cls.__module__.startswith(_NEVER_GATHER):
-        return []
+    homes = [owner.__module__ for owner in cls.__mro__ if not owner.__module__.startswith(_NEVER_GATHER)]
 
     def is_entry(owner: type, name: str) -> bool:
-        own = not is_layer and owner.__module__.partition(".")[0] == cls.__module__.partition(".")[0]
+        own = not is_layer and owner.__module__.partition(".")[0] == homes[0].partition(".")[0]
         return name == "forward" or (own and not (name.startswith(("_", "reset_")) or hasattr(Module, name)))
 
     return [
