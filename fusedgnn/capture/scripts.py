@@ -1,6 +1,7 @@
 """Follow TorchScript: where that can matter, its graph is run step by step, so that the watcher sees each call."""
 
 import operator
+import re
 import warnings
 import weakref
 from collections.abc import Callable
@@ -13,12 +14,14 @@ from torch import Tensor
 
 from fusedgnn import compat
 from fusedgnn.capture import aten, spellings, stack
-from fusedgnn.capture.lazy import Lazy, found, real
+from fusedgnn.capture.lazy import Lazy, found, mapped, real
 from fusedgnn.tape import costs
 from fusedgnn.tape.form import BUGS
 
 _GATHERS = {f"aten::{name}" for name in ("index", *spellings.NAMES - spellings.SCATTERS)}
 _SEARCHES = {f"aten::{name}" for name in ("nonzero", "nonzero_numpy", "topk", "triu_indices", "tril_indices")}
+_NEW = ("prim::ListConstruct", "prim::DictConstruct", "aten::list", "aten::dict", "aten::size", "aten::mul")
+_CLASSES = {"Tensor": Tensor, "tuple": tuple, "list": list, "str": str, "float": float}
 _IDS = (torch.int64, torch.int32)
 _ADVICE = {
     "prim::PythonOp": "it calls back into Python; call that part outside the script",
@@ -58,6 +61,7 @@ class _Block(NamedTuple):
     inputs: list[int]
     steps: list[tuple[Any, list[int], list[int], set[int], bool]]
     outputs: list[int]
+    dead: set[int]
 
     def run(self, values: dict[int, Any], given: list[Any]) -> list[Any]:
         """No reference outlives its last use, since a value that can still be reached is stored."""
@@ -73,7 +77,10 @@ class _Block(NamedTuple):
             del args, result
             for each in dead:
                 values.pop(each, None)
-        return [values[each] for each in self.outputs]
+        results = [values[each] for each in self.outputs]
+        for each in self.dead:
+            del values[each]
+        return results
 
 
 def _branch(blocks: list[_Block], values: dict[int, Any], args: list[Any]) -> list[Any]:
@@ -113,12 +120,13 @@ class Script:
         self.refusal, self.is_method = "", isinstance(script, torch.ScriptMethod)
         self.arguments, graph = script.schema.arguments[self.is_method :], script.inlined_graph
         try:
+            _settle_classes(graph)
             compat.simplify_script(graph)
             nodes = list(_nodes(graph))
             kinds = {node.kind() for node in nodes}
             self.gathers = bool(kinds & _GATHERS)
             self.searches = bool(kinds & _SEARCHES) or not all(kind.startswith(("aten::", "prim::")) for kind in kinds)
-            self._held = {str(n.output().type()) for n in nodes if n.kind() == "prim::GetAttr"}
+            self._held = " ".join({str(n.output().type()) for n in nodes if n.kind() == "prim::GetAttr"})
             self._note_operands(nodes, graph, script.owner if self.is_method else None)
             if "__torch__" in script.schema.returns[0].type.annotation_str:
                 raise _Unfollowed("it returns a named tuple or an object; return a plain tuple")
@@ -135,31 +143,33 @@ class Script:
                 self.constants[node.output().unique()] = node.output().toIValue()
             elif node.kind() == "prim::GetAttr" and (path := paths.get(node.input().unique())) is not None:
                 paths[number := node.output().unique()] = path = (*path, node.s("name"))
-                if _are_ids(reduce(_attribute, path, owner)):
+                if _are_ids(value := reduce(_attribute, path, owner)):
                     self.attributes[number] = path
+                elif not isinstance(value, torch.ScriptModule) and "__torch__" in node.output().type().annotation_str:
+                    if value is not None:  # Python gets a copy
+                        raise _Unfollowed(f"its attribute {path[-1]} is an object; keep plain tensors")
 
     def _block(self, block: Any, live: set[int]) -> _Block:
         """`live` are the values that are read behind the block. It gains those that the block reads."""
-        steps = []
-        live.update(outputs := _numbers(block.outputs()))
+        steps, outputs = [], _numbers(block.outputs())
+        dead = {*outputs} - live
+        live.update(outputs)
         for node in reversed(list(block.nodes())):
             if (kind := node.kind()) == "prim::Constant":
                 continue
-            inputs, results = _numbers(node.inputs()), _numbers(node.outputs())
-            inner = [each for part in node.blocks() for each in (*_nodes(part), part.returnNode())]
-            made = {*(n for each in inner for n in _numbers(each.outputs()))}
-            made.update(n for part in node.blocks() for n in _numbers(part.inputs()))
+            inputs, results, inner = _numbers(node.inputs()), _numbers(node.outputs()), _within(node)
+            made = {n for each in inner for n in _numbers(each.outputs())}
             read = {*inputs, *(n for each in inner for n in _numbers(each.inputs()))}
             if kind in ("prim::If", "prim::Loop"):
-                blocks = [self._block(part, live | (read - made if kind == "prim::Loop" else set())) for part in node.blocks()]
-                function: Any = partial(_loop if kind == "prim::Loop" else _branch, blocks)
+                run, again = (_loop, read - made) if kind == "prim::Loop" else (_branch, set())
+                function: Any = partial(run, [self._block(part, live | again) for part in node.blocks()])
             else:
                 function = self._function(node)
             if kind in _GATHERS:
                 function, inputs = partial(_gather, function), [_WATCHER, *inputs]
             steps.append((function, inputs, results, {*read, *results} - live, bool(inner)))
             live |= read - made
-        return _Block(_numbers(block.inputs()), steps[::-1], outputs)
+        return _Block(_numbers(block.inputs()), steps[::-1], outputs, dead)
 
     def _function(self, node: Any) -> Callable[..., Any]:
         kind, types = node.kind(), [each.type() for each in node.inputs()]
@@ -172,15 +182,18 @@ class Script:
             ends_in_a_message = {"prim::RaiseException", "aten::warn"} & {n.kind() for n in node.owningBlock().nodes()}
             if ends_in_a_message or {*map(str, types)} <= {"str", "int", "List[int]"}:  # floats are printed otherwise
                 return str if kind == "aten::str" else _formatted
+        if kind == "prim::isinstance" and (names := _classes(node)) <= _CLASSES.keys():
+            return lambda value: isinstance(value, tuple(_CLASSES[each] for each in names))
         if kind == "prim::TupleSlice":
             return operator.itemgetter(slice(node.i("beg"), node.i("end")))
         if kind == "prim::GetAttr":
             return partial(_attribute, name=node.s("name"))
-        if kind == "prim::SetAttr" and types[1].kind() in ("TensorType", "IntType", "FloatType", "BoolType"):
+        if kind == "prim::SetAttr" and not re.search("List|Dict|__torch__", types[1].annotation_str):
             return partial(_set_attribute, node.s("name"))
         if not node.hasAttributes() and (schema := compat.schema_of(node)):
             if is_bag and kind.startswith("aten::") and name in aten.ON_CONTAINERS:
-                if schema.is_mutable and any(str(types[0]) in each for each in self._held):  # Python gets a copy
+                may_be_held = node.inputsAt(0).node().kind() not in _NEW and str(types[0]) in self._held
+                if schema.is_mutable and may_be_held:  # Python gets a copy
                     raise _Unfollowed("it may change a list or dict of a module; keep that state in a tensor")
                 return aten.ON_CONTAINERS[name]
             if function := aten.function_of(schema):
@@ -248,8 +261,27 @@ def _followed(steps: Script, watcher: Any, given: list[Any]) -> Any:
 def _nodes(block: Any) -> Any:
     for node in block.nodes():
         yield node
-        for part in node.blocks():
-            yield from _nodes(part)
+        yield from _within(node)
+
+
+def _within(node: Any) -> list[Any]:
+    return [each for part in node.blocks() for each in (part.paramNode(), *_nodes(part), part.returnNode())]
+
+
+def _classes(node: Any) -> set[str]:
+    """That an `isinstance` asks for. No object of a script's own class gets into a graph that is followed."""
+    names = str(node).partition("[types=[")[2].partition("]](")[0].split(", ")
+    return {each for each in names if not each.startswith("__torch__")}
+
+
+def _settle_classes(graph: Any) -> None:
+    """So that the branches for such objects are dropped."""
+    for node in graph.findAllNodes("prim::isinstance"):
+        kind, names = node.input().type(), _classes(node)
+        kinds = kind.containedTypes() if kind.kind() == "UnionType" else [kind]
+        if not names or {each.kind() for each in kinds} - {"ClassType"} == {"TensorType"}:
+            (answer := graph.insertConstant("Tensor" in names)).node().moveBefore(node)
+            node.output().replaceAllUsesWith(answer)
 
 
 def _are_ids(value: Any) -> bool:
@@ -261,7 +293,7 @@ def _attribute(owner: Any, name: str) -> Any:
 
 
 def _set_attribute(name: str, owner: Any, value: Any) -> None:
-    owner.setattr(name, real(value, "a scripted module keeps it in an attribute"))
+    owner.setattr(name, mapped(Lazy, partial(real, reason="a scripted module keeps it in an attribute"), value))
 
 
 def _converted(kind: Any, value: Any) -> Any:
@@ -269,6 +301,8 @@ def _converted(kind: Any, value: Any) -> Any:
     match kind.kind(), value:
         case "OptionalType", _:
             return None if value is None else _converted(kind.getElementType(), value)
+        case "UnionType", Tensor() if torch.TensorType.get() in kind.containedTypes():
+            return _converted(torch.TensorType.get(), value)
         case "ListType", list() | tuple():
             return [_converted(kind.getElementType(), each) for each in value]
         case "TupleType", tuple():

@@ -45,7 +45,6 @@ def accelerate(model: Model, *, prefer: str = "speed", exact_dropout: bool = Tru
     for module in model.modules():
         searching.attach(module)
         typed.attach(module)
-        scripted.attach(module, options)
         if type(module) in _FUSED:
             change_class(module, _FUSED[type(module)])
         if attach_entries(module) or isinstance(module, FusedLayer):
@@ -53,6 +52,8 @@ def accelerate(model: Model, *, prefer: str = "speed", exact_dropout: bool = Tru
     if not isinstance(model, torch.jit.ScriptModule):
         entries.attach(model, {"__prepare_scriptable__": _AsWritten})
         watching.warn_if_idle(model)
+    for module in model.modules():
+        scripted.attach(module, options)
     return model
 
 

@@ -47,10 +47,7 @@ class _Copier(entries.Entry):
     """Torch builds a copy anew from the graph."""
 
     def run(self, module: Any, method: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        copy = method(module, *args)
-        for each in copy.modules() if isinstance(copy, torch.jit.ScriptModule) else [copy]:
-            attach(each, options_of(module))
-        return copy
+        return rebuilt(method, (module, *args), options_of(module))
 
 
 class _Reducer(entries.Entry):
@@ -61,13 +58,14 @@ class _Reducer(entries.Entry):
 
 def rebuilt(build: Callable[..., Module], arguments: Any, options: Options) -> Module:
     """Pickles name this function."""
-    attach(module := build(*arguments), options)
+    typed.attach(module := build(*arguments))
+    for each in module.modules() if isinstance(module, torch.jit.ScriptModule) else [module]:
+        attach(each, options)
     return module
 
 
 def _shallow_copy(module: Any) -> Any:
-    attach(copy := super(type(module), module).__copy__(), options_of(module))
-    return copy
+    return rebuilt(super(type(module), module).__copy__, (), options_of(module))
 
 
 def attach(module: Module, options: Options) -> None:
@@ -77,7 +75,6 @@ def attach(module: Module, options: Options) -> None:
     if hasattr(type(module), "__deepcopy__"):
         vars(module)["__deepcopy__"] = _Copier(module, "__deepcopy__")
     if isinstance(module, fx.GraphModule):
-        typed.attach(module)
         entries.attach(module, {"forward": watching.WatchedMethod} | entries.scripting())
         vars(module)["__reduce_ex__"] = _Reducer(module, "__reduce_ex__")
         type(module).__copy__ = _shallow_copy  # type: ignore[method-assign]  # each has a class of its own
