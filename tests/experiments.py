@@ -80,6 +80,19 @@ def scripted_write(x):
     return x.mul_(0.5)
 
 
+@torch.jit.script
+def scripted_rows(table, ids):
+    return table[ids, :]
+
+
+@torch.jit.script
+def scripted_total(values, ids, rows: int, turns: int = 1):
+    out = torch.zeros([rows] + list(values.shape[1:]), dtype=values.dtype, device=values.device)
+    for turn in range(turns):
+        out.index_add_(0, ids, values if turn == 0 else values * turn)
+    return out
+
+
 def grid(*shape):
     """Few values, so that ties and bounds are met, and with few digits, so that every type holds them."""
     return torch.randint(-4, 5, shape) / 4

@@ -47,7 +47,8 @@ IMPORTS = {
     "from torch.utils.dlpack import": "to_dlpack",
     "from torch_geometric.nn import": "aggr",
     "from torch_geometric.utils import": "scatter softmax",
-    "\nfrom tests.experiments import": "Base Reverse exported grid hooked listed scripted scripted_write weighed",
+    "\nfrom tests.experiments import": "Base Reverse exported grid hooked listed scripted scripted_write weighed"
+    " scripted_rows scripted_total",
 }
 
 

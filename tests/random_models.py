@@ -24,6 +24,7 @@ GATHERS = """
 {t}[{i}, None].squeeze(1)
 {t}[torch.stack([{i}, {i}], 1)][:, 1] * 1
 {t}.index_select(0, {i})
+scripted_rows({t}, {i})
 torch.index_select({t}, dim=-2, index={i})
 {t}.gather(0, {i}[:, None].expand(-1, F))
 torch.gather({t}, 0, {i}.view(-1, 1).repeat(1, F))
@@ -56,6 +57,8 @@ start = {z}; {o} = torch.index_add(start, 0, {i}, {v}); self.note('start', start
 {o} = {z}.fill_(3).scatter_reduce(0, {I}, {v}, 'mean', include_self=False)
 {o} = {z}.index_reduce_(0, {i}, {v}, 'mean', include_self=False)
 {o} = scatter({v}, {i}, 0, {n})
+{o} = scripted_total({v}, {i}, {n})
+{o} = scripted_total({v}, {i}, rows={n}, turns=3)
 {o} = scatter(torch.stack([{v}, {v} * 2]), {i}, -2, {n}, 'mean').view(2, -1).sum(0).view({n}, F)
 {o} = {v}.new_zeros(1, {n}, F); {o}.index_add_(1, {i}, {v}[None]); {o} = {o}[0]
 {o} = {v}.new_ones(F, {n}).index_add(-1, {i}, {v}.t()).t()

@@ -22,6 +22,7 @@ _GATHERS = {f"aten::{name}" for name in ("index", *spellings.NAMES - spellings.S
 _SEARCHES = {f"aten::{name}" for name in ("nonzero", "nonzero_numpy", "topk", "triu_indices", "tril_indices")}
 _NEW = ("prim::ListConstruct", "prim::DictConstruct", "aten::list", "aten::dict", "aten::size", "aten::mul")
 _CLASSES = {"Tensor": Tensor, "tuple": tuple, "list": list, "str": str, "float": float}
+_PRINTED_ALIKE = {"str", "bool", "int", "Optional[int]", "List[int]"}
 _IDS = (torch.int64, torch.int32)
 _ADVICE = {
     "prim::PythonOp": "it calls back into Python; call that part outside the script",
@@ -180,7 +181,7 @@ class Script:
             return _PLAIN[kind]
         if kind in ("aten::format", "aten::str"):
             ends_in_a_message = {"prim::RaiseException", "aten::warn"} & {n.kind() for n in node.owningBlock().nodes()}
-            if ends_in_a_message or {*map(str, types)} <= {"str", "int", "List[int]"}:  # floats are printed otherwise
+            if ends_in_a_message or {*map(str, types)} <= _PRINTED_ALIKE:  # floats are printed otherwise
                 return str if kind == "aten::str" else _formatted
         if kind == "prim::isinstance" and (names := _classes(node)) <= _CLASSES.keys():
             return lambda value: isinstance(value, tuple(_CLASSES[each] for each in names))

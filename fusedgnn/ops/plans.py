@@ -85,6 +85,12 @@ def _follow(plan: Plan | str, graph: Graph, inputs: list[Tensor], borrowed: Coll
             for i, tensor in enumerate((_program if op == "program" else _spmm)(graph, attr, given, private)):
                 slots[results[i]] = tensor
             continue
+        if op == "split":
+            parts = given[0].split([*attr[1], given[0].shape[attr[0]] - sum(attr[1])], attr[0])
+            for i, slot in enumerate(results):
+                slots[slot] = parts[i]
+            shared += results if args[0] in shared else ()
+            continue
         if shared and op in _MAY_VIEW and args[0] in shared:
             shared.append(results[0])
         elif shared and op in _MAY_SAVE and torch.is_grad_enabled():

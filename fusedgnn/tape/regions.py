@@ -249,6 +249,21 @@ class _Planner:
         return self._add("tie", [slot, *sorted(lost)]) if lost else slot
 
     def finished(self, outputs: list[int]) -> tuple[tuple[Step, ...], tuple[int, ...]]:
+        self.steps = _with_splits(self.steps)
         last_use = {slot: i for i, step in enumerate(self.steps) for slot in step[1] if slot not in outputs}
         dead = [tuple(slot for slot in set(step[1]) if last_use.get(slot) == i) for i, step in enumerate(self.steps)]
         return tuple((*step, dead[i]) for i, step in enumerate(self.steps)), tuple(outputs)
+
+
+def _with_splits(steps: list[Any]) -> list[Any]:
+    """Slices that tile a tensor become one split. Its gradient is one tensor, where each slice's is as large."""
+    groups: dict[tuple[Any, int], list[Any]] = {}
+    for step in steps:
+        if step[0] == "slice" and step[2][3] == 1:
+            groups.setdefault((step[1], step[2][0]), []).append(step)
+    for (args, dim), group in groups.items():
+        parts = sorted(group, key=lambda step: step[2])
+        if len(parts) > 1 and [step[2][1] for step in parts] == [0, *(step[2][2] for step in parts[:-1])]:
+            split = "split", args, (dim, tuple(step[2][2] - step[2][1] for step in parts)), tuple(p[3][0] for p in parts)
+            steps = [split if step is group[0] else step for step in steps if step not in group[1:]]
+    return steps

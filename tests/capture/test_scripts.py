@@ -329,6 +329,16 @@ def test_a_small_graph_is_left_to_torchscript(monkeypatch):
         assert any(entry.fused for entry in log) == bool(log) == (edges > EDGES)
 
 
+def test_parts_of_a_stored_operand_get_one_gradient():
+    weights = torch.randn(EDGES, 4 * WIDTH, dtype=torch.float64)
+
+    def model(x, index):
+        first, second, third, _ = ((weights * x.sum()).sin() * x.repeat(1, 4)[index[0]]).chunk(4, 1)
+        return total(first * second + third, index[1], NODES)
+
+    assert not check(model)
+
+
 class Symbolic(nn.Module):
     def __init__(self):
         super().__init__()
