@@ -87,7 +87,7 @@ def scripted_rows(table, ids):
 
 @torch.jit.script
 def scripted_total(values, ids, rows: int, turns: int = 1):
-    out = torch.zeros([rows] + list(values.shape[1:]), dtype=values.dtype, device=values.device)
+    out = torch.zeros([rows, values.size(1)], dtype=values.dtype, device=values.device)
     for turn in range(turns):
         out.index_add_(0, ids, values if turn == 0 else values * turn)
     return out

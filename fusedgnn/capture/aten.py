@@ -55,7 +55,7 @@ _RESPELT: dict[str, Callable[..., Any]] = {
     "frobenius_norm": lambda x, dim, keepdim=False: x.norm(2, dim or None, keepdim),
     "embedding": lambda weight, indices: functional.embedding(indices, weight),
     "layer_norm": lambda *args, cudnn_enable=True, **kwargs: functional.layer_norm(*args, **kwargs),
-    "batch_norm": lambda x, weight, bias, *rest: functional.batch_norm(x, *rest[:2], weight, bias, *rest[2:5]),
+    "batch_norm": lambda *args: functional.batch_norm(*[args[i] for i in (0, 3, 4, 1, 2, 5, 6, 7)]),
 }
 #: An operator would be given a copy of the list or dict.
 ON_CONTAINERS: dict[str, Callable[..., Any]] = {
@@ -69,7 +69,7 @@ ON_CONTAINERS: dict[str, Callable[..., Any]] = {
     "pop": lambda items, *args: items.pop(*args),
     "slice": lambda items, *bounds: items[slice(*bounds)],
     "append": lambda items, item: operator.iadd(items, [item]),
-    "_set_item": lambda items, key, item: operator.setitem(items, key, item) or items,  # type: ignore[func-returns-value]
+    "_set_item": lambda items, key, item: operator.setitem(items, key, item) or items,
 }
 
 
@@ -99,9 +99,9 @@ def _public(name: str, arguments: list[Any]) -> Callable[..., Any] | None:
     """Only native bindings are sure to take an operator's arguments."""
     if name in _RESPELT or name.startswith("_") != name.startswith("__") or name in ("tensor", "as_tensor"):
         return _RESPELT.get(name)
-    if arguments and arguments[0].name == "self" and str(arguments[0].type) == "Tensor":
-        if ismethoddescriptor(method := getattr(Tensor, name, None)):
-            return method
+    is_method = arguments and arguments[0].name == "self" and str(arguments[0].type) == "Tensor"
+    if is_method and ismethoddescriptor(method := getattr(Tensor, name, None)):
+        return method
     homes = [(torch, name), (functional, name), (torch.linalg, name.removeprefix("linalg_"))]
     return next((each for home, key in homes if isbuiltin(each := vars(home).get(key))), None)
 

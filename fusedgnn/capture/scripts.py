@@ -89,7 +89,7 @@ def _branch(blocks: list[_Block], values: dict[int, Any], args: list[Any]) -> li
 
 
 def _loop(blocks: list[_Block], values: dict[int, Any], state: list[Any]) -> list[Any]:
-    """The state is the trip's number, or else whether to go on, and then what is carried."""
+    """The state is whether to go on, which the trip's number replaces, and then what is carried."""
     for trip in range(state.pop(0)):
         if not state[0]:
             break
@@ -112,8 +112,10 @@ class Script:
 
     Attributes:
         refusal: Why the graph cannot be followed, if so.
-        attributes: The names that lead from `self` to each module and tensor that the graph reads.
+        attributes: The names that lead from `self` to each tensor of ids that the graph reads.
     """
+
+    gathers = searches = False
 
     def __init__(self, script: Any) -> None:
         self.constants: dict[int, Any] = {}
@@ -135,8 +137,6 @@ class Script:
         except (_Unfollowed, RuntimeError, *BUGS) as error:
             self.refusal = f"TorchScript runs as it is, because {error}"
 
-    gathers = searches = False
-
     def _note_operands(self, nodes: list[Any], graph: Any, owner: Any) -> None:
         paths: dict[int, tuple[str, ...]] = {next(graph.inputs()).unique(): ()} if self.is_method else {}
         for node in nodes:
@@ -146,9 +146,9 @@ class Script:
                 paths[number := node.output().unique()] = path = (*path, node.s("name"))
                 if _are_ids(value := reduce(_attribute, path, owner)):
                     self.attributes[number] = path
-                elif not isinstance(value, torch.ScriptModule) and "__torch__" in node.output().type().annotation_str:
-                    if value is not None:  # Python gets a copy
-                        raise _Unfollowed(f"its attribute {path[-1]} is an object; keep plain tensors")
+                is_copy = value is not None and not isinstance(value, torch.ScriptModule)
+                if is_copy and "__torch__" in node.output().type().annotation_str:
+                    raise _Unfollowed(f"its attribute {path[-1]} is an object; keep plain tensors")
 
     def _block(self, block: Any, live: set[int]) -> _Block:
         """`live` are the values that are read behind the block. It gains those that the block reads."""

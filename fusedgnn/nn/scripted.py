@@ -37,9 +37,9 @@ class _Method(entries.Entry):
     @compat.passed_through
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         method = self.__wrapped__
-        if not torch.compiler.is_compiling() and stack.active() is None and watching.may_watch():
-            if scripts.script_of(method).has_large_gathers(method, args, kwargs):
-                return watching.watch(self.options, method, args, kwargs)
+        may_watch = not torch.compiler.is_compiling() and stack.active() is None and watching.may_watch()
+        if may_watch and scripts.script_of(method).has_large_gathers(method, args, kwargs):
+            return watching.watch(self.options, method, args, kwargs)
         return method(*args, **kwargs)
 
 
@@ -77,7 +77,7 @@ def attach(module: Module, options: Options) -> None:
     if isinstance(module, fx.GraphModule):
         entries.attach(module, {"forward": watching.WatchedMethod} | entries.scripting())
         vars(module)["__reduce_ex__"] = _Reducer(module, "__reduce_ex__")
-        type(module).__copy__ = _shallow_copy  # type: ignore[method-assign]  # each has a class of its own
+        type(module).__copy__ = _shallow_copy  # type: ignore[method-assign,assignment]  # each has a class of its own
         return
     for name in compat.script_method_names(compat.script_object(module)):
         if not name.startswith("_") and isinstance(getattr(module, name), (torch.ScriptMethod, _Method)):

@@ -264,6 +264,11 @@ def _with_splits(steps: list[Any]) -> list[Any]:
     for (args, dim), group in groups.items():
         parts = sorted(group, key=lambda step: step[2])
         if len(parts) > 1 and [step[2][1] for step in parts] == [0, *(step[2][2] for step in parts[:-1])]:
-            split = "split", args, (dim, tuple(step[2][2] - step[2][1] for step in parts)), tuple(p[3][0] for p in parts)
+            split = (
+                "split",
+                args,
+                (dim, tuple(step[2][2] - step[2][1] for step in parts)),
+                tuple(p[3][0] for p in parts),
+            )
             steps = [split if step is group[0] else step for step in steps if step not in group[1:]]
     return steps

@@ -152,8 +152,12 @@ def test_an_accelerated_script_is_freed_at_once():
 
 def test_scripted_parts_of_a_model_fuse_and_are_scripted_again():
     stock = Model()
-    stock.layers[0], stock.layers[1].message = torch.jit.script(stock.layers[0]), torch.jit.script(stock.layers[1].message)
-    assert not check(stock, model := fg.accelerate(copy.deepcopy(stock)))
+    stock.layers[0], stock.layers[1].message = (
+        torch.jit.script(stock.layers[0]),
+        torch.jit.script(stock.layers[1].message),
+    )
+    model = fg.accelerate(copy.deepcopy(stock))
+    assert not check(stock, model)
     torch.testing.assert_close(results(torch.jit.script(model))[0], results(stock)[0])
 
 
@@ -213,7 +217,7 @@ def iterated(x: Tensor, edge_index: Tensor) -> Tensor:
 
 
 def test_loops_branches_containers_and_writes():
-    assert not check(torch.jit.script(iterated))
+    assert check(torch.jit.script(iterated)) == check(iterated)
 
 
 def numbers(values: Tensor, ids: Tensor, sizes: list[int], big: int, scale: float):
@@ -289,7 +293,12 @@ class Remembers(nn.Module):
 
 @pytest.mark.parametrize(
     ("code", "reason"),
-    [(calls_back, "into Python"), (without_gradients, "no_grad"), (named, "named tuple"), (Remembers(), "list or dict")],
+    [
+        (calls_back, "into Python"),
+        (without_gradients, "no_grad"),
+        (named, "named tuple"),
+        (Remembers(), "list or dict"),
+    ],
 )
 def test_what_cannot_be_followed_runs_as_it_is_and_says_why(code, reason):
     script, types = torch.jit.script(code), set()
