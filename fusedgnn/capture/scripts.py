@@ -4,7 +4,7 @@ import operator
 import re
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -116,6 +116,7 @@ class Script:
     """
 
     gathers = searches = False
+    _constant_ids: Sequence[Tensor] = ()
 
     def __init__(self, script: Any) -> None:
         self.constants: dict[int, Any] = {}
@@ -131,6 +132,7 @@ class Script:
             self.searches = bool(kinds & _SEARCHES) or not all(kind.startswith(("aten::", "prim::")) for kind in kinds)
             self._held = " ".join({str(n.output().type()) for n in nodes if n.kind() == "prim::GetAttr"})
             self._note_operands(nodes, graph, script.owner if self.is_method else None)
+            self._constant_ids = list(filter(_are_ids, self.constants.values()))
             if "__torch__" in script.schema.returns[0].type.annotation_str:
                 raise _Unfollowed("it returns a named tuple or an object; return a plain tuple")
             self.body = self._block(graph, set(self.constants))
@@ -144,7 +146,7 @@ class Script:
                 self.constants[node.output().unique()] = node.output().toIValue()
             elif node.kind() == "prim::GetAttr" and (path := paths.get(node.input().unique())) is not None:
                 paths[number := node.output().unique()] = path = (*path, node.s("name"))
-                if _are_ids(value := reduce(_attribute, path, owner)):
+                if _are_ids(value := reduce(_attribute, path, owner)) and value.dim():
                     self.attributes[number] = path
                 is_copy = value is not None and not isinstance(value, torch.ScriptModule)
                 if is_copy and "__torch__" in node.output().type().annotation_str:
@@ -207,7 +209,7 @@ class Script:
         with compat.without_function_modes():
             given = found(Tensor, (args, kwargs))
             held = [reduce(_attribute, path, script.owner) for path in self.attributes.values()]
-            ids = [each.numel() for each in (*given, *held, *self.constants.values()) if _are_ids(each)]
+            ids = [each.numel() for each in (*given, *held, *self._constant_ids) if _are_ids(each)]
             points = [len(each) for each in given if self.searches and each.dim() and not each.is_nested]
         return costs.following_pays(max(ids, default=0), max(points, default=0))
 

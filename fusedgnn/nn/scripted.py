@@ -37,7 +37,7 @@ class _Method(entries.Entry):
     @compat.passed_through
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         method = self.__wrapped__
-        may_watch = not torch.compiler.is_compiling() and stack.active() is None and watching.may_watch()
+        may_watch = not torch.compiler.is_compiling() and stack.active() is None and not compat.is_jit_tracing()
         if may_watch and scripts.script_of(method).has_large_gathers(method, args, kwargs):
             return watching.watch(self.options, method, args, kwargs)
         return method(*args, **kwargs)
