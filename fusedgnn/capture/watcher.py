@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fusedgnn import compat
-from fusedgnn.capture import constants, dynamo, extremes, hooks, scripts, spellings, stack
+from fusedgnn.capture import constants, dynamo, extremes, hooks, neighbours, scripts, spellings, stack
 from fusedgnn.capture.constants import FILLED_BY
 from fusedgnn.capture.lazy import FORWARDING, METADATA, Lazy, found, mapped, name_of, of_same_form, real
 from fusedgnn.capture.recorder import Recorder, operation_of
@@ -22,6 +22,7 @@ from fusedgnn.tape import costs
 from fusedgnn.tape.form import BUGS, TraceError, refusal
 
 _MAY_START = {form.format(name) for name in (*spellings.NAMES, *constants.NAMES) for form in ("{}", "{}_", "__{}__")}
+_MAY_START.update(neighbours.COPYING)
 _MAY_START.add("__set__")  # as in `buffer.data = lazy`, where torch looks only at the buffer
 _READ_ONLY_THE_FORM = ("new_zeros", "new_ones", "new_full", "new_empty", "new_tensor")
 _READ_THE_LAYOUT = ("empty_like", "rand_like", "randn_like")
@@ -132,7 +133,7 @@ class Watcher(stack.Stacked):
         (name, in_place), recorder, starts = operation_of(spelled), self.recorder, self.starts
         recorder.before_use(args, kwargs)
         lazies = found(Lazy, (args, kwargs)) if recorder.has_deferred or name == "set" else []
-        if not (lazies or self._per_edge or name in spellings.NAMES or name in PER_NODE):
+        if not (lazies or self._per_edge or name in spellings.NAMES or name in PER_NODE or name in neighbours.COPYING):
             return starts.constants.run(name, function, args, kwargs)
         if any(each.recorder is FORWARDING for each in lazies):
             args, kwargs = mapped(Lazy, _forwarded, (args, kwargs))
@@ -157,6 +158,8 @@ class Watcher(stack.Stacked):
         result, call = None, (spelled, name, function, args, kwargs)
         if may_adopt:
             result = self._started(starts.on_edges, *call)
+        if result is None and name in neighbours.COPYING and recorder.regime.is_eager:
+            result = self._started(neighbours.copied, starts, *call)
         if result is None and starts.has_graph and name in PER_NODE:
             result = self._started(starts.on_nodes, *call)
         if result is not None:
