@@ -9,7 +9,7 @@ from torch_geometric.nn import MessagePassing
 
 from fusedgnn import compat
 from fusedgnn.capture.options import OPTIONS, Options
-from fusedgnn.nn import compiling, entries, searching, traced, typed, watching  # noqa: F401
+from fusedgnn.nn import compiling, entries, scripted, searching, traced, typed, watching  # noqa: F401
 from fusedgnn.nn.gat import GATConv, GATv2Conv
 from fusedgnn.nn.gcn import GCNConv
 from fusedgnn.nn.layer import FusedLayer, change_class
@@ -52,6 +52,8 @@ def accelerate(model: Model, *, prefer: str = "speed", exact_dropout: bool = Tru
     if not isinstance(model, torch.jit.ScriptModule):
         entries.attach(model, {"__prepare_scriptable__": _AsWritten})
         watching.warn_if_idle(model)
+    for module in model.modules():
+        scripted.attach(module, options)
     return model
 
 
@@ -81,6 +83,7 @@ def restore(model: Model) -> Model:
 def _restore_one(module: Module) -> None:
     searching.detach(module)
     typed.detach(module)
+    scripted.detach(module)
     if isinstance(module, MessagePassing):
         traced.detach(module)
     entries.detach(module)
