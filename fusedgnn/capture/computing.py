@@ -157,7 +157,9 @@ class Computer(Owner):
                 return False
             ends = storing.choose_ends(cone, self.indices.given, self.regime)  # type: ignore[arg-type]
             if large := [value for value in cone if self._is_large_table(value, ends)]:
-                self._replay(large)
+                part = storing.over_two_ends(cone, large[0])
+                if part is None or part in outputs or not self._fuse([part], visible):
+                    self._replay(large)
                 return True
         else:
             ends = self.given_ends()

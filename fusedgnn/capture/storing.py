@@ -68,6 +68,17 @@ def choose_ends(cone: list[Value], given: dict[End, tuple[End, End, object]], re
     return {"source": source, "target": target} if source and target else {}
 
 
+def over_two_ends(cone: list[Value], gather: Value) -> Value | None:
+    """The last value that joins a gather with that of one other index. A kernel with those two ends can compute it."""
+    for value in reversed(cone):
+        own = pending([value])
+        if gather not in own or is_for_torch(value) or len({end for _, end in gathers(own)}) != 2:
+            continue
+        if not any(each.is_per_node or each.call.name in costs.PRODUCTS for each in own):
+            return value
+    return None
+
+
 def pays(cone: list[Value], outputs: list[Value], regime: Regime, saves_memory: bool) -> bool:
     """Whether the per-edge tensors that are never made outweigh a kernel's set-up."""
     edges, names = outputs[0].edges, Counter(value.call.name for value in cone)
@@ -78,6 +89,7 @@ def pays(cone: list[Value], outputs: list[Value], regime: Regime, saves_memory: 
     if outputs[-1].layer:
         return True
     count, spared = regime.estimate(edges.count), _width(v for v in cone if v.base is None and v not in outputs)
+    spared += costs.spared_by_a_scatter(sum(math.prod(each.node.shape) for each in cone if each.call.name == SCATTER))
     if edges.modes.grad and not saves_memory and any(value.node.op == "linear" for value in cone):
         ends = {end for _, end in gathers(cone)}
         rows = [regime.estimate(end.rows) for end in (*ends, target_of(cone)) if end]

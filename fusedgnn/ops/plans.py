@@ -16,12 +16,12 @@ from fusedgnn.ops import dense
 from fusedgnn.ops.run import Scalar, run_in_order, signature
 from fusedgnn.program import catalogue
 from fusedgnn.tape.calls import PINNED
-from fusedgnn.tape.costs import MOST_OF_A_GPU, Setting, stored_bytes
+from fusedgnn.tape.costs import MOST_OF_A_GPU, Setting, sized, stored_bytes
 from fusedgnn.tape.form import ENDS, Node, TraceError
 from fusedgnn.tape.regions import Plan, plan
 
 _SAMPLED_EDGES = 256
-_MAY_VIEW = ("reshape", "permute", "slice", "front", "half", "cast", "expand", "apart")
+_MAY_VIEW = ("reshape", "permute", "slice", "front", "half", "cast", "expand", "apart", "read")
 _MAY_SAVE = ("linear", "call", "fold", "rows")
 _MOST_CANCELLED = 100  # features may be this many times their differences: seven bits of a float's 24
 
@@ -54,6 +54,9 @@ def evaluate(
     if not on_cpu:  # a hybrid splits a program into passes, which have no chunked form
         saves_memory = (saves_memory or _outgrows_gpu(graph, outputs)) and current_key(graph.device).startswith("cuda")
     setting = Setting(on_cpu, saves_memory, on_cpu and internal.is_whole(graph) and not torch.compiler.is_compiling())
+    if not torch.compiler.is_compiling() and internal.is_whole(graph):  # else one plan serves every size, or rank
+        nodes = max(graph.num_sources, graph.num_targets)
+        setting = sized(setting, tuple(outputs), graph.num_edges, nodes, lambda slot: len(inputs[slot]))
     try:
         return _follow(plan(name, tuple(outputs), setting), graph, inputs, borrowed)
     except _TooClose:
@@ -103,17 +106,22 @@ def _left_to_torch(name: str, reason: str) -> None:
         record(name, "torch", reason)
 
 
+def _read(x: Tensor, ids: Callable[[], Tensor]) -> Tensor:
+    """A row that no edge reads must not reach a gradient. Where looking for a NaN would wait, one is assumed."""
+    if x.is_cpu and is_plain_eager() and math.isfinite(x.detach().sum()):
+        return x
+    rows = ids().to(x.device, torch.int64).clamp(0, x.shape[0])  # the kernel reports a bad id
+    used = torch.zeros(x.shape[0] + 1, dtype=torch.bool, device=x.device).index_fill(0, rows, True)
+    return torch.where(used[:-1].view(-1, *[1] * (x.dim() - 1)), x, 0)
+
+
 def _linear(graph: Graph, attr: Any, x: Tensor, *parameters: Tensor) -> Tensor:
     name, domain, dtype = attr
     if domain == "edge":
         _left_to_torch(name, f"torch is faster at a product of {list(parameters[0].shape)} for each edge")
     if parameters[0].requires_grad and torch.is_grad_enabled():
-        # A node without edges must not reach the gradient. Where looking for a NaN would wait, it is taken to be there.
-        per_node = domain in ENDS and internal.is_whole(graph)
-        if per_node and not (x.is_cpu and is_plain_eager() and math.isfinite(x.detach().sum())):
-            ids = internal.index(graph)[int(domain == "target")].to(x.device, torch.int64)
-            used = torch.zeros(x.shape[0], dtype=torch.bool, device=x.device).index_fill(0, ids, True)
-            x = torch.where(used.view(-1, *[1] * (x.dim() - 1)), x, 0)
+        if domain in ENDS and internal.is_whole(graph):
+            x = _read(x, lambda: internal.index(graph)[int(domain == "target")])
     return dense.linear(*[each if each.dtype is dtype else each.to(dtype) for each in (x, *parameters)])
 
 
@@ -191,6 +199,7 @@ _STEPS: dict[str, Callable[..., Any]] = {
     "cat": lambda graph, dim, *parts: torch.cat(parts, dim),
     "at": lambda graph, end, x: internal.rows_at(graph, end, x),
     "wrap": lambda graph, _, index, table: torch.where(index < 0, index + table.shape[0], index),
+    "read": lambda graph, _, table, index: _read(table, lambda: index),
     "rows": _rows,
     "call": _call,
     "expand": _expand,

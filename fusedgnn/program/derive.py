@@ -8,6 +8,7 @@ from fusedgnn.program import expr
 from fusedgnn.program.expr import SIDES, Axis, Domain, Expr, expand, fold, operand, substitute, walk
 from fusedgnn.program.form import Program
 from fusedgnn.program.limits import check_differentiable
+from fusedgnn.program.products import as_product
 from fusedgnn.program.rules import ELEMENTWISE_RULES, folded_axes, split_scale, through_reduction, times
 
 Mask = tuple[bool, ...]
@@ -118,7 +119,7 @@ def _adjoints(program: Program, wanted: Mask, given: Mask) -> tuple[list[Expr], 
 
 @lru_cache(maxsize=4096)
 def saving(program: Program, wanted: Mask) -> Program:
-    """The program, with the reductions that its gradient would otherwise recompute as private outputs."""
+    """The program, with the reductions and products that its gradient would otherwise recompute as private outputs."""
     cotangents, gradients = _adjoints(program, wanted, (True,) * len(program.outputs))
     late = set(cotangents)
     roots = [gradient for gradient in gradients if gradient]
@@ -127,7 +128,7 @@ def saving(program: Program, wanted: Mask) -> Program:
             late.add(value)
 
     def is_saved(value: Expr) -> bool:
-        return value.op == "reduce" and value not in late
+        return value not in late and (value.op == "reduce" or (program.saves_products and bool(as_product(value))))
 
     saved = tuple(filter(is_saved, walk(roots, stop=is_saved)))
     return replace(program, outputs=program.outputs + saved, saved=len(saved))
@@ -146,6 +147,7 @@ def gradient(program: Program, wanted: Mask, given: Mask) -> tuple[Program, tupl
     outputs = substitute((value for value in gradients if value), saved)
     operands = (*program.operands, *saved.values(), *cotangents)
     backward = replace(program, name=f"{program.name}.backward", operands=operands, outputs=outputs, saved=0)
+    backward = replace(backward, saves_products=False)
     return backward, tuple(i for i, value in enumerate(gradients) if value)
 
 

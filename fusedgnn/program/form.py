@@ -21,6 +21,7 @@ class Program:
     The last `saved` outputs are private to the backward pass and stay in accumulation precision.
     With `stores_terms`, a pass may store a wide value per edge so that no later one repeats its matrix products.
     With `in_chunks`, a GPU runs it as a library's products over chunks of edges, and not as generated kernels.
+    With `saves_products`, the backward pass reads each edge's matrix products instead of computing them again.
     """
 
     name: str
@@ -29,6 +30,7 @@ class Program:
     saved: int = 0
     stores_terms: bool = False
     in_chunks: bool = False
+    saves_products: bool = False
 
     def __hash__(self) -> int:
         return self._hash
@@ -38,7 +40,13 @@ class Program:
 
     @cached_property
     def _hash(self) -> int:
-        return hash((self.name, self.operands, self.outputs, self.saved, self.stores_terms, self.in_chunks))
+        return hash((self.name, self.operands, self.outputs, *self._flags))
+
+    @property
+    def _flags(self) -> list[int]:
+        """Stored tuning results name programs by a text without the last flags that are off."""
+        flags = [self.saved, self.stores_terms, self.in_chunks, self.saves_products]
+        return flags[: 1 + max((i for i, flag in enumerate(flags) if flag), default=0)]
 
     @cached_property
     def nodes(self) -> list[Expr]:
@@ -67,9 +75,7 @@ class Program:
         position = {value: index for index, value in enumerate(nodes)}
         rows = [[n.op, [position[arg] for arg in n.args], n.attr, n.domain, n.axes] for n in nodes]
         operands, outputs = ([position[value] for value in values] for values in (self.operands, self.outputs))
-        # Stored tuning results name programs by a text without the flags that are off.
-        flags = [self.saved, self.stores_terms, self.in_chunks][: 3 if self.in_chunks else 1 + self.stores_terms]
-        return json.dumps([__version__, self.name, rows, operands, outputs, *flags], separators=(",", ":"))
+        return json.dumps([__version__, self.name, rows, operands, outputs, *self._flags], separators=(",", ":"))
 
     @cached_property
     def digest(self) -> str:

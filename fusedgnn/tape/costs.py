@@ -5,7 +5,7 @@ comparison of whole steps on two x86 cores, and "reasoned" has not been timed.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -24,6 +24,7 @@ _FEWEST_VALUES = 1 << 19  # spared. Timed: torch makes fewer in less time than r
 _USUAL_WIDTH = 32  # that a narrow gather is taken to grow to. Reasoned: the smallest common hidden width
 _LEAST_DEGREE = 1.5  # Timed: a product that the gradient repeats loses on rows that are picked once, as by experts
 _MOST_INDICES = 3  # of a decoder. Timed: a network on more embeddings, as in click models, loses
+_WIDE_SCATTER = 128  # values per edge. Timed: torch adds narrower ones in less time than grouping the edges takes
 _TABLE_COPIES = 8  # that a kernel sums a table's gradient in, and so has to clear and add up
 
 
@@ -36,6 +37,11 @@ def region_pays(edges: int, width: int, saves_memory: bool) -> bool:
 
 def spares_enough(edges: int, spared: int, written: int, saves_memory: bool) -> bool:
     return spared >= 2 * written and region_pays(edges, spared, saves_memory)
+
+
+def spared_by_a_scatter(width: int) -> int:
+    """Besides the values that lead to it."""
+    return width if width >= _WIDE_SCATTER else 0
 
 
 def grown(width: int) -> int:
@@ -102,6 +108,10 @@ _MOST_WEIGHTS = 384 * 384  # Timed: beyond this, storing a product beats computi
 _MOST_WEIGHTS_ON_A_GPU = 1024  # Reasoned from the registers that Triton's compiler reports
 _WORTH_STORING = 1024  # weights. Timed: with fewer, the second pass repeats its products faster than it reads them
 NARROW_INPUT = 16  # columns. Timed: a product with no more costs less per edge than two per node and their check
+_MOST_SAVED_BYTES = 1 << 25  # of products, by one layer. Reasoned: on more edges, memory is what runs out
+_EDGES_PER_ROW = 2  # Reasoned: with fewer, a product per node or per type saves less than its extra pass costs
+MOST_MAPPED_INPUTS = 32  # that move out of attention. Reasoned: each costs a value per node and head
+FEWEST_PER_HEAD = 4  # channels. Reasoned: the multiplications per edge fall by this factor
 MOST_OF_A_GPU = 1 / 8  # of its memory, that one layer may store of its edges. Reasoned: room for a few layers
 
 
@@ -111,6 +121,35 @@ class Setting(NamedTuple):
     on_cpu: bool
     saves_memory: bool  # rather than time
     may_look: bool  # at the data, which compiled code cannot, nor a rank that sees only its part
+    has_few_edges: bool = False  # so that a value for each may be kept until the backward pass
+    has_few_nodes: bool = True  # for its edges, which is not so if one end's rows are edges themselves
+    has_small_tables: bool = False
+
+
+def sized(setting: Setting, outputs: tuple[Node, ...], edges: int, nodes: int, rows: Callable[[int], int]) -> Setting:
+    """`nodes` counts the rows of the larger end, and `rows` those of an input."""
+    return setting._replace(
+        has_few_edges=0 < edges * _product_bytes(outputs) <= _MOST_SAVED_BYTES,
+        has_few_nodes=IGNORES_SIZES or nodes * _EDGES_PER_ROW <= edges,
+        has_small_tables=IGNORES_SIZES or all(rows(slot) * _EDGES_PER_ROW <= edges for slot in _tables(outputs)),
+    )
+
+
+@lru_cache(maxsize=1024)
+def _product_bytes(outputs: tuple[Node, ...]) -> int:
+    products = [each for each in walk(outputs) if (each.op, each.domain) == ("linear", "edge")]
+    return sum(math.prod(each.shape) * each.dtype.itemsize for each in products)
+
+
+@lru_cache(maxsize=1024)
+def _tables(outputs: tuple[Node, ...]) -> list[int]:
+    return [each.attr for each in walk(outputs) if (each.op, each.domain) == ("input", "table")]
+
+
+def saves_products(region: Sequence[Node], setting: Setting) -> bool:
+    """Whether the forward pass keeps its products, which spares the backward pass a third of its multiplications."""
+    is_deep = any(each.op == "product" and each.args[0].shape[-1] > NARROW_INPUT for each in region)
+    return is_deep and setting.on_cpu and setting.has_few_edges and not setting.saves_memory
 
 
 def multiplies_in_kernel(outputs: Sequence[Node], setting: Setting) -> bool:
@@ -120,12 +159,12 @@ def multiplies_in_kernel(outputs: Sequence[Node], setting: Setting) -> bool:
     More go to its library: over all edges at once, or over chunks of them to save memory.
     """
     if setting.on_cpu:
-        return setting.saves_memory or max(_weights(outputs), default=0) <= _MOST_WEIGHTS
+        return setting.saves_memory or max(weights_per_edge(outputs), default=0) <= _MOST_WEIGHTS
     return setting.saves_memory or not needs_library(outputs, setting)
 
 
 def needs_library(outputs: Sequence[Node], setting: Setting) -> bool:
-    sizes = _weights(outputs)
+    sizes = weights_per_edge(outputs)
     return not setting.on_cpu and (len(sizes) > 1 or sum(sizes) > _MOST_WEIGHTS_ON_A_GPU)
 
 
@@ -138,9 +177,9 @@ def stored_bytes(outputs: tuple[Node, ...]) -> int:
 
 def stores_terms(outputs: Sequence[Node], setting: Setting) -> bool:
     """Whether one transient tensor per edge should spare the gradient's second pass its products."""
-    return not setting.saves_memory and sum(_weights(outputs)) >= _WORTH_STORING
+    return not setting.saves_memory and sum(weights_per_edge(outputs)) >= _WORTH_STORING
 
 
-def _weights(outputs: Sequence[Node]) -> list[int]:
+def weights_per_edge(outputs: Sequence[Node]) -> list[int]:
     products = [each for each in walk(outputs) if each.op in ("linear", "product") and each.domain == "edge"]
     return [math.prod(each.args[1].shape) for each in products]

@@ -152,4 +152,4 @@ def _has_right_domain(each: Node) -> bool:
     if each.op == "gather":
         return (each.domain, domains) == ("edge", {"row"})
     allowed = {"edge", *ENDS} if each.domain == "edge" else {each.domain}
-    return each.op in ("apart", "looped", "half") or domains <= allowed
+    return each.op in ("apart", "looped", "half", "read") or domains <= allowed

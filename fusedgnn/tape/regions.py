@@ -16,7 +16,7 @@ import torch
 from fusedgnn.program import dump
 from fusedgnn.program.form import signature_of
 from fusedgnn.tape import form, nodes
-from fusedgnn.tape.costs import Setting, needs_library, stores_terms
+from fusedgnn.tape.costs import Setting, needs_library, saves_products, stores_terms
 from fusedgnn.tape.form import VIEWS, Node, refusal, walk
 from fusedgnn.tape.integers import is_exact_in_kernel
 from fusedgnn.tape.lowering import lower
@@ -27,7 +27,7 @@ Step = tuple[str, tuple[int, ...], Any, tuple[int, ...], tuple[int, ...]]
 # The steps, the slots of the outputs, and the tape's numbers. Number i is in slot -1 - i, and input i in slot i.
 Plan = tuple[tuple[Step, ...], tuple[int, ...], tuple[float, ...]]
 
-_TORCHS_OWN = ("input", "linear", "spmm", "rows", "wrap", "apart", "slice", "positions", "narrowed")
+_TORCHS_OWN = ("input", "linear", "spmm", "rows", "wrap", "apart", "slice", "positions", "narrowed", "read")
 _AS_GIVEN, _AS_RETURNED = ("front", "half"), ("moved",)  # to and from the layouts that programs have
 _MOST_CHOICES = 4  # a kernel that concatenates computes every part at each position
 _FIRST_TEMPORARY = 1 << 20
@@ -87,7 +87,7 @@ def _root(each: Node) -> Node:
 class _Planner:
     def __init__(self, name: str, outputs: Sequence[Node], setting: Setting) -> None:
         self.name, self.stores_terms, self.on_cpu = name, stores_terms(outputs, setting), setting.on_cpu
-        self.needs_library = needs_library(outputs, setting)
+        self.needs_library, self.setting = needs_library(outputs, setting), setting
         self.steps: list[tuple[str, tuple[int, ...], Any, tuple[int, ...]]] = []
         self.slots: dict[Node, int] = {}
         self.by_torch: set[Node] = set()
@@ -181,7 +181,7 @@ class _Planner:
                 return self._add(op, args, (self.name, each.domain, each.dtype))
             case "half":
                 return self._add(op, args, each.domain)
-            case "spmm" | "rows" | "wrap" | "apart" | "front" | "moved":
+            case "spmm" | "rows" | "read" | "wrap" | "apart" | "front" | "moved":
                 return self._add(op, args, each.attr)
             case "aggregate":
                 return self._add(op, [self._aligned(each.args[0], "edge", each.shape)], (self.name, each.attr))
@@ -222,7 +222,7 @@ class _Planner:
                 slot = self._add("reshape", [slot], (lead, extents))
             operands.append(self._ordered(slot, lead, order))
         in_chunks = self.needs_library and any(each.op == "product" for each in inside)
-        program = replace(lowered.program, in_chunks=in_chunks)
+        program = replace(lowered.program, in_chunks=in_chunks, saves_products=saves_products(inside, self.setting))
         first = self._add("program", operands, (signature_of(program), dtype, lowered.extents), len(outputs))
         extent_of = dict(zip(lowered.program.axes, lowered.extents, strict=True))
         for slot, (output, order) in enumerate(zip(outputs, lowered.orders, strict=True), first):

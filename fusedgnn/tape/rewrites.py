@@ -13,7 +13,7 @@ import numpy as np
 
 from fusedgnn.program.functions import FUNCTIONS, REDUCERS
 from fusedgnn.program.limits import MAX_OPERATIONS
-from fusedgnn.tape import nodes
+from fusedgnn.tape import costs, nodes
 from fusedgnn.tape.costs import NARROW_INPUT, Setting, multiplies_in_kernel
 from fusedgnn.tape.form import ENDS, Node, Shape, TraceError, walk
 from fusedgnn.tape.nodes import add, concatenate, linear, resized
@@ -206,6 +206,30 @@ def split_product_over_ends(each: Node) -> Node | None:
     )
 
 
+def merge_products(each: Node) -> Node | None:
+    """`B (A x)` is `(B A) x`. Unless A narrows, that takes fewer multiplications even if `A x` is needed too."""
+    if (each.op, each.domain, each.args and each.args[0].op) != ("linear", "edge", "linear"):
+        return None
+    (x, first, *inner), (_, second, *outer) = each.args[0].args, each.args
+    if x.shape[-1] > first.shape[0] or not _has_one_full_type(each, x, first, second, *inner, *outer):
+        return None
+    bias = [linear(inner[0], second, *outer)] if inner else outer
+    return linear(x, linear(second, nodes.permute(first, (1, 0))), *bias)
+
+
+def _has_one_full_type(first: Node, *others: Node) -> bool:
+    return first.floating and first.dtype.itemsize >= 4 and all(each.dtype is first.dtype for each in others)
+
+
+def multiply_the_table(each: Node) -> Node | None:
+    """A product of a looked-up row is done once for each row of the table."""
+    if each.op != "linear" or each.args[0].op != "lookup" or not _has_one_full_type(each, *each.args):
+        return None
+    (table, index), parameters = each.args[0].args, each.args[1:]
+    read = table.but(op="read", args=(table, index), attr=None)
+    return each.but(op="lookup", args=(linear(read, *parameters), index))
+
+
 def _terms(each: Node, levels: int = 4) -> list[Node]:
     alike = each.op == "add" and all((arg.shape, arg.dtype) == (each.shape, each.dtype) for arg in each.args)
     return [term for arg in each.args for term in _terms(arg, levels - 1)] if alike and levels else [each]
@@ -232,6 +256,63 @@ def aggregate_on_the_narrower_side(each: Node) -> Node | None:
     ones = nodes.filled(1, (1,) * len(each.shape), "edge", each.dtype)
     product = linear(nodes.aggregate(each.attr, inner), weight)
     return add(product, nodes.mul(nodes.aggregate(each.attr, ones), bias[0])) if bias else product
+
+
+def _factors(each: Node, levels: int = 3) -> list[Node]:
+    if each.op == "div" and each.args[1].domain == "param" and levels:
+        return [*_factors(each.args[0], levels - 1), nodes.div(nodes.filled(1, (), "param", each.dtype), each.args[1])]
+    is_product = each.op == "mul" and each.domain == "edge" and levels
+    return [factor for arg in each.args for factor in _factors(arg, levels - 1)] if is_product else [each]
+
+
+@lru_cache(maxsize=16384)
+def _as_map(each: Node) -> tuple[Node, Node, list[Node]] | None:
+    """A few inputs per edge, a row of weights for each, and the other terms, if the value is the sum of all that."""
+    if (each.op, each.domain) == ("linear", "edge") and len(each.shape) == 1:
+        x, weight, *bias = each.args
+        fits = x.shape[0] <= costs.MOST_MAPPED_INPUTS and _has_one_full_type(each, *each.args)
+        return (x, nodes.permute(weight, (1, 0)), bias) if fits else None
+    if each.op == "reshape" and (found := _as_map(each.args[0])):
+        x, weights, rest = found
+        return x, nodes.reshape(weights, x.shape + each.shape), [nodes.reshape(term, each.shape) for term in rest]
+    for term in terms if len(terms := _terms(each)) > 1 else ():
+        if term.op != "add" and (found := _as_map(term)):
+            terms.remove(term)
+            return found[0], found[1], terms + found[2]
+    return None
+
+
+def move_map_out_of_attention(each: Node) -> Node | None:
+    """For each head, `q . (W e)` is `(W^T q) . e` and `sum a (W e)` is `W sum a e`, so W is applied per node."""
+    sums_edges = each.op == "aggregate" and each.attr in ("sum", "mean")
+    if not (sums_edges or (each.op, each.domain, each.attr) == ("fold", "edge", ("sum", (len(each.shape) - 1,)))):
+        return None
+    (inner,), shape = each.args, each.args[0].shape
+    if sums_edges and inner.op == "reshape":
+        moved = move_map_out_of_attention(nodes.aggregate(each.attr, inner.args[0]))
+        return moved and nodes.reshape(moved, each.shape)
+    factors = _factors(inner)
+    mapped = next((factor for factor in factors if factor.shape == shape and _as_map(factor)), None)
+    if mapped is None or len(factors) < 2 or shape[-1] < costs.FEWEST_PER_HEAD or not _has_one_full_type(each, mapped):
+        return None
+    factors.remove(mapped)
+    x, weights, rest = _as_map(mapped)  # type: ignore[misc]
+    # The inputs become a first dimension.
+    wide, narrow = [], [nodes.reshape(x, x.shape + (1,) * len(shape))]
+    for factor in factors:
+        padded = nodes.reshape(factor, (1,) * (1 + len(shape) - len(factor.shape)) + factor.shape)
+        (wide if padded.shape[-1] > 1 else narrow).append(padded if factor.shape else factor)
+    if sums_edges and not wide:
+        terms = nodes.mul(weights, nodes.aggregate(each.attr, reduce(nodes.mul, narrow)))
+    elif wide and not sums_edges and nodes.join(wide) in ENDS:
+        terms = reduce(nodes.mul, narrow, nodes.fold("sum", reduce(nodes.mul, wide, weights), [len(shape)], True))
+    else:
+        return None
+    result = nodes.fold("sum", terms, [0], False)
+    if rest:
+        others = reduce(nodes.mul, factors, nodes.expand(reduce(add, rest), shape, "edge"))
+        result = add(each.but(args=(others,)), result)
+    return result if result.dtype is each.dtype else None
 
 
 def multiply_in_kernel(each: Node) -> Node | None:
@@ -262,7 +343,10 @@ REWRITES: tuple[Rule, ...] = (
     lift_concatenations,
     split_product_over_concatenation,
     split_product_over_ends,
+    merge_products,
+    multiply_the_table,
     add_products_per_node,
+    move_map_out_of_attention,
     aggregate_on_the_narrower_side,
     multiply_in_kernel,
     recognise_plain_sums,
@@ -272,4 +356,10 @@ REWRITES: tuple[Rule, ...] = (
 def applies(rule: Rule, outputs: Sequence[Node], setting: Setting) -> bool:
     if rule is multiply_in_kernel:
         return multiplies_in_kernel(outputs, setting)
-    return setting.may_look or rule is not split_product_over_ends
+    if rule is move_map_out_of_attention:  # it gains nothing while something else needs the map
+        if not (setting.on_cpu and setting.has_few_nodes):
+            return False
+        return sum(costs.weights_per_edge(rewritten(outputs, rule))) < sum(costs.weights_per_edge(outputs))
+    if rule is split_product_over_ends:
+        return setting.may_look and setting.has_few_nodes
+    return setting.has_small_tables or rule is not multiply_the_table
