@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fusedgnn.capture.lazy import Lazy
+from fusedgnn.tape import costs
 
 
 class Gather(NamedTuple):
@@ -57,6 +58,14 @@ def column(index: Any, like: Tensor, dim: int | None = 0) -> Tensor | None:
         return ids
     readable = type(index) is Tensor and index.is_cpu  # and made by `repeat`, perhaps
     return ids if readable and torch.equal(index, ids.view(-1, *[1] * (index.dim() - 1)).expand_as(index)) else None
+
+
+def is_wide(values: Any) -> bool:
+    """Whether a kernel would scatter these stored values faster than `scatter_reduce` and its gradient do."""
+    if type(values) is not Tensor or not (values.is_cpu and values.dim() == 2 and values.requires_grad):
+        return False
+    count, width = values.shape
+    return type(count) is type(width) is int and costs.region_pays(count, costs.spared_by_a_scatter(width), False)
 
 
 def _getitem(table: Tensor, key: Any) -> Gather | None:
@@ -108,7 +117,7 @@ def _index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha:
 def _scatter_reduce(
     input: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True
 ) -> Scatter | None:
-    ids = column(index, input, _position(dim, input)) if type(src) is Lazy else None
+    ids = column(index, input, _position(dim, input)) if type(src) is Lazy or is_wide(src) else None
     return None if ids is None else _index_reduce(input, dim, ids, src, reduce, include_self=include_self)
 
 

@@ -97,6 +97,9 @@ class Starts:
     def _scatter(self, scatter: Scatter, name: str, in_place: bool) -> Tensor | None:
         start, ids, recorder = scatter.start, scatter.ids, self.recorder
         values: Any = scatter.values
+        if name == "scatter_reduce" and not scatter.dim and self.regime.is_plain(values) and is_in_order(values):
+            if self.regime.is_eager and self.constants.value_of(start) is not None:
+                values = recorder.adopt(recorder.edge_set(len(values), values.device), recorder.operands.copy(values))
         if not recorder.owns(values) or (value := values.value).is_per_node or value.edges.is_chain:
             return None
         if Modes.now(ids.device.type) != value.edges.modes or ids.device != values.device:

@@ -40,8 +40,8 @@ def spares_enough(edges: int, spared: int, written: int, saves_memory: bool) -> 
 
 
 def spared_by_a_scatter(width: int) -> int:
-    """Besides the values that lead to it."""
-    return width if width >= _WIDE_SCATTER else 0
+    """On the CPU, even if its values are stored."""
+    return width if width >= _WIDE_SCATTER or IGNORES_SIZES else 0
 
 
 def grown(width: int) -> int:
