@@ -131,6 +131,10 @@ self.lin(torch.ones_like({A}))
 self.lin({A})[:, :1] * {b}
 self.lin({A} + self.shift)
 self.lin(self.lin({A}))
+self.lin(self.embedding(k)) * {a}
+self.lin(self.lin(self.table[k - 3])) + {a}
+{a} * (x_i * (x_j + self.lin({A}))).sum(-1, keepdim=True)
+(x_j + self.lin({A})) * w.view(-1, 1) / 2
 self.wide(torch.cat([{A}, self.embedding(k)], 1))
 self.wide(torch.cat([{A}, {B}], 1).tanh())
 nn.functional.linear({A}, self.matrix * 2, self.shift)

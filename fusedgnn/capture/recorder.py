@@ -53,6 +53,9 @@ class Recorder(Computer):
     def has_deferred(self) -> bool:
         return bool(self._sets)
 
+    def gathered_counts(self) -> list[Any]:
+        return [edges.count for edges in self._sets if not edges.is_chain]
+
     def is_given(self, count: Any) -> bool:
         return self.layer[1] is not None and self.layer[1].count == count
 

@@ -20,6 +20,7 @@ from fusedgnn.tape.ops.shapes import VIEWS
 from fusedgnn.tape.ops.table import CONVERSIONS, OPERATIONS, is_random
 
 PER_NODE = costs.CHAIN_STARTS | {"linear", "relu"}
+_GATHERED_AGAIN = "indexing along the edges: a result per edge is stored once, for the next region to gather from"
 _CHAIN_TYPES = (torch.float32, torch.float64, torch.bfloat16)
 
 
@@ -79,7 +80,7 @@ class Starts:
         edges = recorder.edge_set(ids.shape[0], ids.device)
         if _has_rows_of(recorder, table, edges, ends, dim) and not within:
             return moved_back(recorder.gather(edges, table.movedim(dim, 0) if dim else table, ends[0], wraps), dim)
-        table = real(table, "indexing along the edges")
+        table = real(table, _GATHERED_AGAIN)
         if not self.regime.is_plain(table):
             return None
         if wraps and (dim or len(ends) > 1) and not is_in_order(table):
@@ -97,9 +98,9 @@ class Starts:
     def _scatter(self, scatter: Scatter, name: str, in_place: bool) -> Tensor | None:
         start, ids, recorder = scatter.start, scatter.ids, self.recorder
         values: Any = scatter.values
-        if name == "scatter_reduce" and not scatter.dim and self.regime.is_plain(values) and is_in_order(values):
-            if self.regime.is_eager and self.constants.value_of(start) is not None:
-                values = recorder.adopt(recorder.edge_set(len(values), values.device), recorder.operands.copy(values))
+        is_stored = name == "scatter_reduce" and self.regime.is_eager and self.regime.is_plain(values)
+        if is_stored and not scatter.dim and is_in_order(values) and self.constants.value_of(start) is not None:
+            values = recorder.adopt(recorder.edge_set(len(values), values.device), recorder.operands.copy(values))
         if not recorder.owns(values) or (value := values.value).is_per_node or value.edges.is_chain:
             return None
         if Modes.now(ids.device.type) != value.edges.modes or ids.device != values.device:
@@ -176,7 +177,8 @@ class Starts:
     def _may_start_a_network(self, x: Any, weight: Tensor) -> bool:
         if not (self.regime.is_plain(x) and x.dim() > 1 and (x.is_cpu or x.is_cuda) and weight.dim() == 2):
             return False
-        if not any(self.regime.are_equal(x.shape[0], count) for count in self.edge_counts):
+        counts = [*self.edge_counts, *(self.recorder.gathered_counts() if self.has_graph else ())]
+        if not any(self.regime.are_equal(x.shape[0], count) for count in counts):
             return False
         return self._pays(x.shape[0], costs.spared_by_a_network(*map(self.regime.estimate, weight.shape)))
 

@@ -119,9 +119,8 @@ def _linear(graph: Graph, attr: Any, x: Tensor, *parameters: Tensor) -> Tensor:
     name, domain, dtype = attr
     if domain == "edge":
         _left_to_torch(name, f"torch is faster at a product of {list(parameters[0].shape)} for each edge")
-    if parameters[0].requires_grad and torch.is_grad_enabled():
-        if domain in ENDS and internal.is_whole(graph):
-            x = _read(x, lambda: internal.index(graph)[int(domain == "target")])
+    if parameters[0].requires_grad and torch.is_grad_enabled() and domain in ENDS and internal.is_whole(graph):
+        x = _read(x, lambda: internal.index(graph)[int(domain == "target")])
     return dense.linear(*[each if each.dtype is dtype else each.to(dtype) for each in (x, *parameters)])
 
 

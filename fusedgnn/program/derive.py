@@ -128,7 +128,8 @@ def saving(program: Program, wanted: Mask) -> Program:
             late.add(value)
 
     def is_saved(value: Expr) -> bool:
-        return value not in late and (value.op == "reduce" or (program.saves_products and bool(as_product(value))))
+        is_costly = program.saves_products and as_product(value) and any(axis.wide for axis in folded_axes(value))
+        return value not in late and (value.op == "reduce" or bool(is_costly))
 
     saved = tuple(filter(is_saved, walk(roots, stop=is_saved)))
     return replace(program, outputs=program.outputs + saved, saved=len(saved))

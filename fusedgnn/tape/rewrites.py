@@ -258,10 +258,18 @@ def aggregate_on_the_narrower_side(each: Node) -> Node | None:
     return add(product, nodes.mul(nodes.aggregate(each.attr, ones), bias[0])) if bias else product
 
 
+def _times(first: Node, second: Node) -> Node:
+    """In the first's type. `nodes.mul` would promote a number, whose value a tape no longer holds here."""
+    pair = (first, second)
+    return first.but(op="mul", args=pair, attr=None, shape=nodes.broadcast("mul", pair), domain=nodes.join(pair))
+
+
 def _factors(each: Node, levels: int = 3) -> list[Node]:
     if each.op == "div" and each.args[1].domain == "param" and levels:
-        return [*_factors(each.args[0], levels - 1), nodes.div(nodes.filled(1, (), "param", each.dtype), each.args[1])]
-    is_product = each.op == "mul" and each.domain == "edge" and levels
+        value, divisor = each.args
+        inverse = each.but(args=(nodes.number(1.0), divisor), shape=divisor.shape, domain="param")
+        return [*_factors(value, levels - 1), inverse]
+    is_product = (each.op, each.domain) == ("mul", "edge") and each.floating and levels
     return [factor for arg in each.args for factor in _factors(arg, levels - 1)] if is_product else [each]
 
 
@@ -300,19 +308,19 @@ def move_map_out_of_attention(each: Node) -> Node | None:
     # The inputs become a first dimension.
     wide, narrow = [], [nodes.reshape(x, x.shape + (1,) * len(shape))]
     for factor in factors:
-        padded = nodes.reshape(factor, (1,) * (1 + len(shape) - len(factor.shape)) + factor.shape)
-        (wide if padded.shape[-1] > 1 else narrow).append(padded if factor.shape else factor)
+        padding = () if factor.domain == "param" else (1,) * (1 + len(shape) - len(factor.shape))
+        (wide if factor.shape[-1:] > (1,) else narrow).append(nodes.reshape(factor, padding + factor.shape))
     if sums_edges and not wide:
-        terms = nodes.mul(weights, nodes.aggregate(each.attr, reduce(nodes.mul, narrow)))
+        terms = nodes.mul(weights, nodes.aggregate(each.attr, reduce(_times, narrow)))
     elif wide and not sums_edges and nodes.join(wide) in ENDS:
-        terms = reduce(nodes.mul, narrow, nodes.fold("sum", reduce(nodes.mul, wide, weights), [len(shape)], True))
+        terms = reduce(_times, narrow, nodes.fold("sum", reduce(_times, wide, weights), [len(shape)], True))
     else:
         return None
     result = nodes.fold("sum", terms, [0], False)
-    if rest:
-        others = reduce(nodes.mul, factors, nodes.expand(reduce(add, rest), shape, "edge"))
-        result = add(each.but(args=(others,)), result)
-    return result if result.dtype is each.dtype else None
+    if not rest:
+        return result
+    others = reduce(_times, factors, nodes.expand(reduce(add, rest), shape, "edge"))
+    return add(each.but(args=(others,)), result)
 
 
 def multiply_in_kernel(each: Node) -> Node | None:
