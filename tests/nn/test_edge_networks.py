@@ -95,11 +95,13 @@ def test_other_aggregators_with_a_hub(aggr):
 
 
 @pytest.mark.needs_c
-def test_the_backward_pass_does_each_product_once_unless_memory_comes_first():
+def test_the_backward_pass_does_each_product_once_unless_memory_comes_first(monkeypatch):
     x, edge_index = graph(130)
     quick, lean = (passes_of(fg.accelerate(network(130), prefer=each), x, edge_index) for each in ("speed", "memory"))
-    assert quick == [("Layer", "target", 2, 0), ("Layer.backward", "target", 4, 2), ("Layer.backward", "source", 0, 0)]
-    assert lean == [*quick[:2], ("Layer.backward", "source", 4, 0)]
+    assert quick == [("Layer", "target", 2, 0), ("Layer.backward", "target", 2, 2), ("Layer.backward", "source", 0, 0)]
+    assert lean == [quick[0], ("Layer.backward", "target", 4, 2), ("Layer.backward", "source", 4, 0)]
+    monkeypatch.setattr("fusedgnn.tape.costs._MOST_SAVED_BYTES", 0)
+    assert passes_of(fg.accelerate(network(130)), x, edge_index) == [*lean[:2], quick[2]]
     check(network(130), x, edge_index, prefer="memory")
     with pytest.raises(ValueError, match="prefer must be one of speed, memory"):
         fg.accelerate(network(3), prefer="both")
