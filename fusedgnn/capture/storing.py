@@ -89,8 +89,8 @@ def pays(cone: list[Value], outputs: list[Value], regime: Regime, saves_memory: 
     if outputs[-1].layer:
         return True
     count, spared = regime.estimate(edges.count), _width(v for v in cone if v.base is None and v not in outputs)
-    for value in cone:
-        if value.call.name == SCATTER and edges.device.type == "cpu":
+    for value in cone if edges.device.type == "cpu" else ():
+        if value.call.name == SCATTER and "scatter_reduce" in value.call.function.args:
             spared = max(spared, costs.spared_by_a_scatter(math.prod(value.node.shape)))
     if edges.modes.grad and not saves_memory and any(value.node.op == "linear" for value in cone):
         ends = {end for _, end in gathers(cone)}

@@ -24,7 +24,7 @@ _FEWEST_VALUES = 1 << 19  # spared. Timed: torch makes fewer in less time than r
 _USUAL_WIDTH = 32  # that a narrow gather is taken to grow to. Reasoned: the smallest common hidden width
 _LEAST_DEGREE = 1.5  # Timed: a product that the gradient repeats loses on rows that are picked once, as by experts
 _MOST_INDICES = 3  # of a decoder. Timed: a network on more embeddings, as in click models, loses
-_WIDE_SCATTER = 128  # values per edge. Timed: torch adds narrower ones in less time than grouping the edges takes
+_WIDE_SCATTER = 128  # values per edge. Timed: at this width a kernel is 1.4 to 2.9 times as fast as torch
 _TABLE_COPIES = 8  # that a kernel sums a table's gradient in, and so has to clear and add up
 
 
@@ -40,7 +40,7 @@ def spares_enough(edges: int, spared: int, written: int, saves_memory: bool) -> 
 
 
 def spared_by_a_scatter(width: int) -> int:
-    """On the CPU, even if its values are stored."""
+    """For `scatter_reduce` on the CPU, even of stored values. Timed: a kernel does not beat a lone `index_add`."""
     return width if width >= _WIDE_SCATTER or IGNORES_SIZES else 0
 
 

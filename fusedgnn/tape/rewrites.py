@@ -306,7 +306,7 @@ def move_map_out_of_attention(each: Node) -> Node | None:
     factors.remove(mapped)
     x, weights, rest = _as_map(mapped)  # type: ignore[misc]
     # The inputs become a first dimension.
-    wide, narrow = [], [nodes.reshape(x, x.shape + (1,) * len(shape))]
+    wide, narrow = list[Node](), [nodes.reshape(x, x.shape + (1,) * len(shape))]
     for factor in factors:
         padding = () if factor.domain == "param" else (1,) * (1 + len(shape) - len(factor.shape))
         (wide if factor.shape[-1:] > (1,) else narrow).append(nodes.reshape(factor, padding + factor.shape))
