@@ -245,6 +245,21 @@ def add_products_per_node(each: Node) -> Node | None:
     return reduce(add, [reduce(add, group) for group in groups if group] + rest)
 
 
+def weigh_before_the_product(each: Node) -> Node | None:
+    """`sum a (W h + b)` is `W sum a h + b sum a`, if `a` is one number for each edge, such as a mask."""
+    if each.op != "aggregate" or each.attr not in ("sum", "mean") or each.args[0].op != "mul":
+        return None
+    product, factor = sorted(each.args[0].args, key=lambda arg: -math.prod(arg.shape))
+    if (product.op, product.domain, product.shape, math.prod(factor.shape)) != ("linear", "edge", each.shape, 1):
+        return None
+    inner, weight, *bias = product.args
+    if factor.domain == "param" or not (inner.dtype is product.dtype is each.dtype and each.dtype.itemsize >= 4):
+        return None
+    factor = nodes.cast(factor, each.dtype)
+    result = linear(nodes.aggregate(each.attr, nodes.mul(factor, inner)), weight)
+    return add(result, nodes.mul(nodes.aggregate(each.attr, factor), bias[0])) if bias else result
+
+
 def aggregate_on_the_narrower_side(each: Node) -> Node | None:
     """A last product moves behind a sum or a mean: it then runs per node, or the edges carry fewer columns."""
     if each.op != "aggregate" or each.attr not in ("sum", "mean") or each.args[0].op != "linear":
@@ -354,6 +369,7 @@ REWRITES: tuple[Rule, ...] = (
     merge_products,
     multiply_the_table,
     add_products_per_node,
+    weigh_before_the_product,
     move_map_out_of_attention,
     aggregate_on_the_narrower_side,
     multiply_in_kernel,
