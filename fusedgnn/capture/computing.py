@@ -44,6 +44,9 @@ class Kernels(Protocol):
     ) -> list[Tensor]:
         """The code can write to the inputs at the `borrowed` positions."""
 
+    def spmm(self, graph: Graph, x: Tensor, reduce: str) -> Tensor:
+        """With the graph's own weights."""
+
     def serves_nodes(self) -> bool:
         """Whether work per node on the CPU is better done here than by torch."""
 
@@ -116,6 +119,7 @@ class Computer(Owner):
             self._keep_expanded_gradients()
             live = self.live(wanted)
             visible = {value.root for value in (*live, *wanted)}
+            self._take_shortcuts(wanted, visible)
             waiting = storing.to_store([*wanted, *self.moments()], live, self._is_for_torch)
             lost = [value for value in waiting if value in wanted or value.layer] if reason else []
             if lost := list(filter(_is_worth_logging, lost)):
@@ -131,6 +135,15 @@ class Computer(Owner):
                     with value.edges.modes.restored():
                         value.real = memory.snapshot(value.real)
             self.operands.forget()
+
+    def _take_shortcuts(self, wanted: list[Value], visible: set[Value]) -> None:
+        for value in [each for each in reversed(pending(wanted)) if each.call.shortcut]:
+            try:
+                with value.edges.modes.restored():
+                    if value in pending(wanted) and (tensor := value.call.shortcut(visible)) is not None:
+                        self._bind(value, tensor)
+            except (TraceError, *BUGS) as error:
+                self.kernels.note(value.name, str(refusal(error)))
 
     def _keep_expanded_gradients(self) -> None:
         """A kernel sums an expanded operand's gradient at once, so code that can still see it gets torch's."""

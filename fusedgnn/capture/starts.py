@@ -79,7 +79,8 @@ class Starts:
             if self.pays(ids.numel(), width):
                 raise TraceError("a matrix of ids needs the CPU, no torch.compile, and a table no longer than itself")
             return None
-        if not self.pays(ids.shape[0], costs.grown(width)):
+        is_spared = costs.copying_the_table_pays(count, rows) or not self.regime.is_eager
+        if not self.pays(ids.shape[0], costs.grown(width) // (1 if is_spared else 2)):
             if width > costs.NARROW:
                 self._too_few.add(count)
             return None
@@ -122,6 +123,11 @@ class Starts:
         adds = constant is None and scatter.reduce == "sum" and scatter.include_self
         if not (adds or constant is not None):
             raise TraceError(f"a scatter with reduce={scatter.reduce} onto a tensor that is not freshly filled")
+        sizes = self.regime.edges_for_costs(value.edges.count), self.regime.estimate(start.shape[scatter.dim])
+        if adds and not (value.layer or self.recorder.saves_memory or costs.adding_to_a_sum_pays(*sizes)):
+            raise TraceError(
+                "torch is faster at adding so few edges onto an earlier sum; join them, and add them at once"
+            )
         if (end := self._target(ids, start.shape[scatter.dim], values)) is None:
             return None
         values = values.movedim(scatter.dim, 0) if scatter.dim else values

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fusedgnn import compat
-from fusedgnn.capture import constants, dynamo, extremes, hooks, neighbours, spellings, stack
+from fusedgnn.capture import compact, constants, dynamo, extremes, hooks, neighbours, sparse, spellings, stack
 from fusedgnn.capture.constants import FILLED_BY
 from fusedgnn.capture.lazy import FORWARDING, METADATA, Lazy, found, mapped, name_of, of_same_form, real
 from fusedgnn.capture.recorder import Recorder, operation_of
@@ -24,6 +24,7 @@ from fusedgnn.tape.form import BUGS, TraceError, refusal
 _MAY_START = {form.format(name) for name in (*spellings.NAMES, *constants.NAMES) for form in ("{}", "{}_", "__{}__")}
 _MAY_START.update(neighbours.COPYING)
 _MAY_START.add("__set__")  # as in `buffer.data = lazy`, where torch looks only at the buffer
+_HAS_A_START = frozenset({*spellings.NAMES, *PER_NODE, *neighbours.COPYING, *sparse.NAMES})
 _READ_ONLY_THE_FORM = ("new_zeros", "new_ones", "new_full", "new_empty", "new_tensor")
 _READ_THE_LAYOUT = ("empty_like", "rand_like", "randn_like")
 _FACTS = METADATA | {"device", "is_cpu", "is_cuda"}
@@ -112,6 +113,8 @@ class Watcher(stack.Stacked):
             self._idle_calls += 1
             if name in PER_NODE:
                 may_start = self.starts.may_gain(name, args)
+            elif name in sparse.NAMES:
+                may_start = sparse.has_matrix(args)
             else:
                 may_start = name in _MAY_START and not (name == "__getitem__" and type(args[1]) in (int, slice))
             if self._idle_calls > costs.MOST_IDLE_CALLS:
@@ -131,7 +134,7 @@ class Watcher(stack.Stacked):
         (name, in_place), recorder, starts = operation_of(spelled), self.recorder, self.starts
         recorder.before_use(args, kwargs)
         lazies = found(Lazy, (args, kwargs)) if recorder.has_deferred or name == "set" else []
-        if not (lazies or self._per_edge or name in spellings.NAMES or name in PER_NODE or name in neighbours.COPYING):
+        if not (lazies or self._per_edge or name in _HAS_A_START):
             return starts.constants.run(name, function, args, kwargs)
         if any(each.recorder is FORWARDING for each in lazies):
             args, kwargs = mapped(Lazy, _forwarded, (args, kwargs))
@@ -141,6 +144,10 @@ class Watcher(stack.Stacked):
             if (result := self._started(starts.indexing, name, in_place, args, kwargs)) is not None:
                 return result
             lazies = found(Lazy, (args, kwargs))
+        if may_start and not in_place and (name in sparse.NAMES or (lazies and name in compact.NAMES)):
+            if (result := self._started(sparse.start, starts, name, function, args, kwargs)) is not None:
+                return result
+            lazies = lazies and found(Lazy, (args, kwargs))
         may_adopt = bool(self._per_edge) or name == "linear"
         if lazies:
             if not any(each.recorder is recorder for each in lazies):

@@ -59,6 +59,11 @@ def copying_the_table_pays(edges: int, rows: int) -> bool:
     return rows <= edges or IGNORES_SIZES
 
 
+def adding_to_a_sum_pays(edges: int, rows: int) -> bool:
+    """Torch adds edges in place, where a kernel's result takes two more passes over all rows."""
+    return rows * _LEAST_DEGREE <= edges or IGNORES_SIZES
+
+
 def look_up_pays(edges: int, rows: int) -> bool:
     return rows * _TABLE_COPIES <= edges
 
@@ -79,6 +84,42 @@ def layer_pays(edges: int, gathered: int, weights: int) -> bool:
     """For a message that gathers so many values for each edge, and multiplies by so many weights."""
     is_batch = _TOY_EDGES < edges <= _BATCH_EDGES and not IGNORES_SIZES
     return not is_batch or edges * (_STEPS_PER_VALUE * gathered + weights // 16) >= _FEWEST_STEPS
+
+
+# Sparse matrices
+
+_FEWEST_SPARSE_STEPS = 1 << 20  # Timed on a matrix that is new, and so has to be grouped
+_STEPS_PER_ENTRY = 64  # beside one for each column. Timed: torch spends as long on finding an entry's rows
+_WIDE_FOR_CSR, _FEWEST_FOR_CSR = 128, 1 << 21  # Timed: on a smaller result, MKL alone beats grouping a new matrix
+_FEWEST_SPREAD = 1 << 20  # values of a product. Timed: with fewer, deferring it loses unless a Linear follows
+_PER_VALUE, _PER_TYPE = 32, 1 << 22  # multiplications in the time that a stored value, or one type's calls, take. Timed
+
+
+def csr_forward_pays(rows: int, width: int) -> bool:
+    return IGNORES_SIZES or (width >= _WIDE_FOR_CSR and rows * width >= _FEWEST_FOR_CSR)
+
+
+def sparse_product_pays(entries: int, width: int) -> bool:
+    return entries * (width + _STEPS_PER_ENTRY) >= (1 if IGNORES_SIZES else _FEWEST_SPARSE_STEPS)
+
+
+def steps_of_a_dense_gradient(cells: int) -> int:
+    """In entries. Torch forms every cell of a COO matrix's gradient before it picks the entries. Timed."""
+    return cells // 64
+
+
+def compact_rows_pay(entries: int, rows: int, width: int) -> bool:
+    return 0 < 2 * entries <= rows and (IGNORES_SIZES or rows * width >= _FEWEST_SPREAD)
+
+
+def copying_the_weights_pays(weights: int, spread: int) -> bool:
+    return IGNORES_SIZES or 2 * weights <= spread
+
+
+def work_by_type_pays(rows: int, types: int, weights: int, steps: int, width: int, spread: int, work: int) -> bool:
+    """Each row takes so many steps to a result of that width. Otherwise torch does `work`, on `spread` values."""
+    ours = rows * (steps + 3 * _PER_VALUE * width) + types * (_PER_TYPE + _PER_VALUE * weights)
+    return IGNORES_SIZES or ours <= work + 2 * _PER_VALUE * spread
 
 
 # Work per node
