@@ -92,7 +92,7 @@ def some(kernels):
 @pytest.fixture
 def thresholds_off(monkeypatch):
     """Tiny graphs are fused as large ones are."""
-    monkeypatch.setattr("fusedgnn.tape.costs.IGNORES_SIZES", True, raising=False)
+    monkeypatch.setattr("fusedgnn.tape.costs.IGNORES_SIZES", True)
 
 
 @pytest.fixture

@@ -46,7 +46,7 @@ def _accelerate_every_module(monkeypatch):
 
         return restoring
 
-    monkeypatch.setattr("fusedgnn.tape.costs.IGNORES_SIZES", True, raising=False)
+    monkeypatch.setattr("fusedgnn.tape.costs.IGNORES_SIZES", True)
     monkeypatch.setattr(Module, "__call__", accelerating_call)
     monkeypatch.setattr(torch.jit, "script", on_stock(torch.jit.script))
     monkeypatch.setattr(torch.jit, "trace", on_stock(torch.jit.trace))

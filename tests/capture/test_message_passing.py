@@ -8,6 +8,7 @@ from torch_geometric.utils import scatter
 
 from tests.capture.twice import EDGES, NODES, WIDTH, random, same, with_gradients
 
+pytestmark = pytest.mark.usefixtures("thresholds_off")
 TARGETS = 12
 
 
