@@ -171,7 +171,7 @@ def read_back(x_i, x_j, lin, norm):
         (gate, {}, True),
         (gate, {"momentum": None}, True),
         slow(gate, {"track_running_stats": False, "affine": False}, True),
-        slow(lambda x_i, x_j, lin, norm: norm(x_j) * norm(x_i + 3), {}, True),
+        slow(lambda x_i, x_j, lin, norm: norm(x_j) * norm(x_i + 3), {}, False),
         slow(lambda x_i, x_j, lin, norm: (norm(x_j * x_i), x_j.sin())[1] + lin.bias, {"affine": False}, True),
         (read_back, {}, False),
         (lambda x_i, x_j, lin, norm: gate(x_i, x_j, lin, norm) + norm.running_var, {}, False),
