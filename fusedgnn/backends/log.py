@@ -124,10 +124,19 @@ def users_line() -> Place:
     return "", 0
 
 
+def _self_in(frame: FrameType) -> object:
+    """Before Python 3.13 the frame keeps the copy of its locals. That would keep tensors alive."""
+    variables = frame.f_locals
+    owner = variables.get("self")
+    if type(variables) is dict and not frame.f_trace and {"locals", "vars"}.isdisjoint(frame.f_code.co_names):
+        variables.clear()
+    return owner
+
+
 def _path_of(module: object) -> str | None:
     """Within the outermost model on the stack. The default is the innermost module there."""
     methods = [frame for frame in _frames() if frame.f_code.co_varnames[:1] == ("self",)]
-    running = [owner for frame in methods if isinstance(owner := frame.f_locals.get("self"), torch.nn.Module)]
+    running = [owner for frame in methods if isinstance(owner := _self_in(frame), torch.nn.Module)]
     for model in reversed(running):
         for path, each in model.named_modules():
             if each is (running[0] if module is None else module):

@@ -87,7 +87,10 @@ class Watcher(stack.Stacked):
     def untracked(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], reason: str) -> Any:
         """Call code that must get real tensors, and that the watcher need not or cannot see."""
         with stack.suspended():
-            if self._holders or self.recorder.updates:
+            # A checkpoint's second run ends at its last saved tensor. That may not move behind a checkpoint within it.
+            if reason and self.context[0] is not None:
+                self.recorder.settle(reason)
+            elif self._holders or self.recorder.updates:
                 own = [each.value for each in found(Lazy, (args, kwargs)) if each.recorder is self.recorder]
                 self.recorder.compute([*own, *self.recorder.moments()], reason)
             if self.recorder.has_deferred:

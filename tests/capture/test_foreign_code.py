@@ -136,3 +136,17 @@ def test_another_function_mode_sees_every_call(is_inside):
         return call
 
     same(lambda convert: (convert(swapped(layer)) if is_inside else swapped(convert(layer)))(*graph()), is_inside)
+
+
+def test_a_second_run_ends_before_an_inner_checkpoint_as_in_stock():
+    def experiment(convert):
+        (x, edge_index), norm = graph(), nn.BatchNorm1d(WIDTH).double()
+
+        def layer(x, i):
+            total = summed(x[i[0]].sin() * x[i[1]], i[1])
+            return total + checkpoint(norm, x, use_reentrant=False)
+
+        out = checkpoint(convert(layer), x, edge_index, use_reentrant=False)
+        return with_gradients(out, x, norm), list(norm.buffers())
+
+    same(experiment)

@@ -1,8 +1,10 @@
 """Guesses and our own bugs cost time, never a result. What runs depends on the call alone."""
 
 import dataclasses
+import gc
 import subprocess
 import sys
+import weakref
 
 import pytest
 import torch
@@ -154,3 +156,21 @@ graph = fg.Graph.from_edge_index(edges, 30)
 torch.testing.assert_close(fg.propagate(graph, lambda x_j: x_j * 2, x=x), fg.spmm(graph, x) * 2)
 """
     subprocess.run([sys.executable, "-W", "ignore", "-c", code], check=True)
+
+
+def test_a_logged_refusal_keeps_no_local_alive(thresholds_off):
+    class Layer(torch.nn.Module):
+        def forward(self, x, i):
+            local, index = x + 1, i[1][:, None].expand(-1, x.shape[1])
+            self.reference = weakref.ref(local)
+            return local.scatter_reduce(0, index, x[i[0]].sin(), "amax").detach()
+
+    layer = fg.accelerate(Layer())
+    gc.disable()
+    try:
+        with fg.explain() as log:
+            layer(*graph())
+        assert layer.reference() is None
+    finally:
+        gc.enable()
+    assert any("freshly filled" in entry.reason for entry in log)
