@@ -103,7 +103,7 @@ _FEWEST_SPARSE_STEPS = 1 << 20  # Timed on a matrix that is new, and so has to b
 _STEPS_PER_ENTRY = 64  # beside one for each column. Timed: torch spends as long on finding an entry's rows
 _WIDE_FOR_CSR, _FEWEST_FOR_CSR = 128, 1 << 21  # Timed: on a smaller result, MKL alone beats grouping a new matrix
 _FEWEST_SPREAD = 1 << 20  # values of a product. Timed: with fewer, deferring it loses unless a Linear follows
-_PER_VALUE, _PER_TYPE = 32, 1 << 22  # multiplications in the time that a stored value, or one type's calls, take. Timed
+_PER_VALUE, _PER_TYPE = 32, 1 << 22  # multiplications that last as long as a stored value, or a type's calls. Reasoned
 
 
 def csr_forward_pays(rows: int, width: int) -> bool:
