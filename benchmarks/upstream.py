@@ -73,6 +73,10 @@ def measure(case: Case, timed: bool) -> list[object]:
         with fg.explain() as log:
             results = ours.results()
         errors += map(difference, results, stock.results())
+        stock.optimiser.step()  # new weights, the same in both copies, expose anything stale
+        for weight, updated in zip(ours.model.parameters(), stock.model.parameters(), strict=True):
+            with torch.no_grad():
+                weight.copy_(updated)
     left = Counter(
         f"{entry.op} at {Path(entry.file or '').name}:{entry.line}: {entry.reason}" for entry in log if not entry.fused
     )
