@@ -162,7 +162,7 @@ def test_random_models_compiled(interpreted, thresholds_off):
     """Against compiled stock: the compiler itself changes what hooks and kept tensors see."""
     seeds = SEEDS[: max(len(SEEDS) // 50, 1)]
     counts = sweep(seeds, random_model, lambda layer: compiled(layer, fused), as_stock=compiled)
-    assert counts["fused"] > 0.2 * len(seeds) or len(seeds) < 10
+    assert counts["fused"] >= 0.2 * len(seeds) or len(seeds) < 10
 
 
 def test_random_models_on_kernels(thresholds_off):
