@@ -38,14 +38,14 @@ class Starts:
         self.edge_counts, self.has_graph = list(edge_counts), bool(edge_counts)
         self.constants = Constants(self.regime)
         self.per_edge: dict[int, Tensor] = {}
-        self._too_few: set[int] = set()  # numbers of edges
+        self.too_few: set[int] = set()  # numbers of edges
 
     def indexing(self, name: str, in_place: bool, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
-        if self._too_few and name in spellings.SCATTERS:
+        if self.too_few and name in spellings.SCATTERS:
             given = found(Tensor, (args[1:], kwargs))
-            for count in self._too_few.intersection(self.regime.estimate(t.shape[0]) for t in given if t.dim()):
+            for count in self.too_few.intersection(self.regime.estimate(t.shape[0]) for t in given if t.dim()):
                 self.kernels.note("region", f"torch is faster on {count} edges")
-                self._too_few.remove(count)
+                self.too_few.remove(count)
         spelling = spellings.read(name, args, kwargs)
         may_be_matrix = self.regime.is_eager and not _is_of_a_list(name, spelling)
         if may_be_matrix and (result := neighbours.gathered(self, name, args, kwargs)) is not None:
@@ -82,7 +82,7 @@ class Starts:
         is_spared = costs.copying_the_table_pays(count, rows) or not self.regime.is_eager
         if not self.pays(ids.shape[0], costs.grown(width) // (1 if is_spared else 2)):
             if width > costs.NARROW:
-                self._too_few.add(count)
+                self.too_few.add(count)
             return None
         ends: Any = [
             recorder.indices.end(each, table.shape[dim]) for each in (ids.unbind(1) if ids.dim() == 2 else [ids])

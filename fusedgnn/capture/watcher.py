@@ -24,6 +24,7 @@ from fusedgnn.tape.form import BUGS, TraceError, refusal
 _MAY_START = {form.format(name) for name in (*spellings.NAMES, *constants.NAMES) for form in ("{}", "{}_", "__{}__")}
 _MAY_START.update(neighbours.COPYING)
 _MAY_START.add("__set__")  # as in `buffer.data = lazy`, where torch looks only at the buffer
+_NEED_A_LAZY_VALUE = frozenset({"index_add", "index_add_", "scatter_add", "scatter_add_"})
 _HAS_A_START = frozenset({*spellings.NAMES, *PER_NODE, *neighbours.COPYING, *sparse.NAMES})
 _READ_ONLY_THE_FORM = ("new_zeros", "new_ones", "new_full", "new_empty", "new_tensor")
 _READ_THE_LAYOUT = ("empty_like", "rand_like", "randn_like")
@@ -120,6 +121,8 @@ class Watcher(stack.Stacked):
                 may_start = self.starts.may_gain(name, args)
             elif name in sparse.NAMES:
                 may_start = sparse.has_matrix(args)
+            elif name in _NEED_A_LAZY_VALUE:
+                may_start = bool(self.starts.too_few)  # which the log is told here
             else:
                 may_start = name in _MAY_START and not (name == "__getitem__" and type(args[1]) in (int, slice))
             if self._idle_calls > costs.MOST_IDLE_CALLS:

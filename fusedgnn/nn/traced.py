@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch_geometric.nn import MessagePassing
 from torch_geometric.nn.aggr import MultiAggregation
 from torch_geometric.utils import is_sparse
@@ -101,30 +102,39 @@ class _Call:
         self.watcher, self.layer, self.propagates = watcher, layer, driver == "propagate"
         if self.propagates and layer.fuse and sparse.has_matrix([edge_index]):
             raise _Unfit("")  # the watcher finds the product in message_and_aggregate
+        is_list = type(edge_index) is Tensor and edge_index.layout is torch.strided and edge_index.dim() == 2
+        if is_list and not self._pays(edge_index, data):
+            raise _Unfit(f'{_TORCH_IS_FASTER} on {edge_index.shape[1]} edges; prefer="memory" fuses them too')
         if reason := _obstacle(layer, driver, edge_index):
             raise _Unfit(reason)
         self.given = given = _collected(layer, driver, edge_index, size, data)
         self.reducer, x_j = _plain_reducer(layer) if self.propagates else None, given.get("x_j")
         self.is_spmm = bool(self.reducer) and _is_stock(layer, "message") and _has_rows_of_floats(layer, x_j)
-        if not (self.is_spmm or found(Lazy, data) or self._pays(count := len(given["edge_index_i"]))):
-            raise _Unfit(f'{_TORCH_IS_FASTER} on {count} edges; prefer="memory" fuses them too')
         self.graph = _graph_of(layer, given)
 
-    def _pays(self, count: int) -> bool:
-        """Only the CPU's kernels compete with torch, and only for speed."""
-        if self.watcher.recorder.saves_memory or current_key(self.given["edge_index_i"].device) != "cpu":
+    def _pays(self, edge_index: Tensor, data: dict[str, Any]) -> bool:
+        """Only the CPU's kernels compete with torch, and only for speed. Asked first, since a no must be cheap."""
+        layer, count = self.layer, edge_index.shape[1]
+        if (
+            costs.layer_pays(count, 0, 0)
+            or self.watcher.recorder.saves_memory
+            or current_key(edge_index.device) != "cpu"
+        ):
             return True
-
-        def weights() -> int:
-            """Those that the methods for the nodes do not name."""
-            methods = type(self.layer).forward, type(self.layer).update
-            named = {name for each in methods for name in getattr(getattr(each, "__code__", None), "co_names", ())}
-            own = [each for name, each in self.layer.named_parameters() if name.partition(".")[0] not in named]
-            return sum(each.numel() for each in own if not torch.nn.parameter.is_lazy(each))
-
-        tables = [each.tensor for each in self.given.values() if type(each) is _Gather]
-        gathered = sum(each.numel() // max(each.shape[self.layer.node_dim], 1) for each in tables)
-        return costs.layer_pays(count, gathered, 0) or costs.layer_pays(count, gathered, weights())
+        if found(Lazy, data) or (self.propagates and _is_stock(layer, "message") and _plain_reducer(layer)):
+            return True
+        gathered = 0
+        for name in layer._user_args if self.propagates else layer._edge_user_args:
+            table = data.get(name[:-2]) if name[-2:] in _ENDS else None
+            table = table[-(name[-2:] == "_i")] if isinstance(table, (tuple, list)) and table else table
+            if isinstance(table, Tensor) and -table.dim() <= layer.node_dim < table.dim():
+                gathered += table.numel() // max(table.shape[layer.node_dim], 1)
+        # The weights on the edges are those that the methods for the nodes do not name.
+        methods = type(layer).forward, type(layer).update
+        named = {name for each in methods for name in getattr(getattr(each, "__code__", None), "co_names", ())}
+        own = [each for name, each in layer.named_parameters(recurse=False) if name not in named]
+        own += [each for name, child in layer.named_children() if name not in named for each in child.parameters()]
+        return costs.layer_pays(count, gathered, sum(each.numel() for each in own if not is_lazy(each)))
 
     def run(self) -> Any:
         layer, given, starts = self.layer, self.given, self.watcher.starts
