@@ -78,7 +78,7 @@ test-compat: .compat/.floors
 test-newest: export PYTHONPATH := $(CURDIR)
 test-newest: $(NEWEST:=/.installed)
 	.newest/bin/python -c '$(BUILD_KERNELS)'
-	.newest/bin/python -m pytest $(PARALLEL) -m '$(MARKS)' $(CAPTURE_TESTS)
+	.newest/bin/python -m pytest $(PARALLEL) -m '$(MARKS)' $(CAPTURE_TESTS) $(addprefix --ignore=tests/capture/test_,matrices.py sparse.py products.py)
 	.newest-torch/bin/python -m pytest $(PARALLEL) -m '$(MARKS)' $(CAPTURE_TESTS)
 
 # Rewrites the tables and pictures of the docs. ONLY="spmm layers" picks scripts.
