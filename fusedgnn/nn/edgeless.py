@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fusedgnn import compat
+from fusedgnn.capture import stack
 from fusedgnn.graph import Graph, internal
 
 
@@ -26,9 +27,14 @@ def edgeless(graph: Graph, end: str) -> Tensor | None:
 
 def cleared(x: Tensor, rows: Tensor | None) -> Tensor:
     """`x`, or a copy with zeros in those rows unless they are known to be finite."""
-    if rows is None or (_can_be_read(x) and math.isfinite(x.detach().index_select(-2, rows.nonzero()[:, 0]).sum())):
+    if rows is None or (_can_be_read(x) and _are_finite(x, rows)):
         return x
     return x.masked_fill(rows[:, None], 0)
+
+
+def _are_finite(x: Tensor, rows: Tensor) -> bool:
+    with stack.suspended():  # a watcher would take this for the start of a region
+        return math.isfinite(x.detach().index_select(-2, rows.nonzero()[:, 0]).sum())
 
 
 def _can_be_read(x: Tensor) -> bool:

@@ -15,7 +15,8 @@ import fusedgnn as fg
 from tests.slow import slow
 
 NODES, WIDTH = 300, 20
-X, EDGES = torch.randn(NODES, WIDTH, dtype=torch.float64), torch.randint(NODES, (2, 2000))
+X = torch.randn(NODES, WIDTH, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+EDGES = torch.randint(NODES - 1, (2, 2000), generator=torch.Generator().manual_seed(0))  # the last node has none
 
 
 @pytest.fixture(autouse=True)
@@ -63,7 +64,7 @@ def test_chains_match_stock_with_its_masks_and_statistics(make, training):
         got = step(fg.accelerate(copy.deepcopy(stock)))
     torch.testing.assert_close(got, step(stock))
     assert {"chain", "chain.backward"} <= {entry.op for entry in log}
-    assert all(entry.fused for entry in log)
+    assert not [entry.reason for entry in log if not entry.fused]
 
 
 @pytest.mark.parametrize("training", [True, slow(False)])

@@ -9,7 +9,8 @@ from torch import nn
 
 import fusedgnn as fg
 
-X, EDGES = torch.randn(9, 6), torch.randint(9, (2, 40))
+X = torch.randn(9, 6, generator=torch.Generator().manual_seed(0))
+EDGES = torch.randint(9, (2, 40), generator=torch.Generator().manual_seed(0))
 
 
 class Mixed(nn.Module):
