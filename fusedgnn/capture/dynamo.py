@@ -22,6 +22,7 @@ _MARK = "_fusedgnn_fuses"
 
 
 @torch.compiler.assume_constant_result
+@compat.never_compiled
 def fuse_this_graph() -> None:
     """Called by accelerated code while Dynamo traces it. An exported graph stays as it is."""
     if (output := compat.graph_being_traced()) is not None:

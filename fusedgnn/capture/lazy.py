@@ -84,7 +84,10 @@ class Lazy(Tensor):
                 raise RuntimeError(f"native code writes a per-edge tensor with {function}; use fusedgnn.restore")
             # `reshape` chooses a view, since lazy tensors look contiguous.
             function = torch.ops.aten.reshape.default if function is torch.ops.aten.view.default else function
-            result = function(*given[0], **given[1])
+            # The caller makes a view of the result, which therefore may not be one already.
+            learns = torch.is_grad_enabled() and any(each.requires_grad for each in found(Tensor, given))
+            with compat.autograd(learns or not getattr(function, "is_view", False)):
+                result = function(*given[0], **given[1])
         # The autograd above this call would overwrite the results' history.
         return mapped(Tensor, lambda tensor: _forwarding(tensor) if tensor.requires_grad else tensor, result)
 

@@ -138,16 +138,22 @@ def test_an_accelerated_script_is_saved_copied_and_restored(form):
     assert isinstance(model.forward, torch.ScriptMethod)
 
 
-def test_an_accelerated_script_is_freed_at_once():
-    model = fg.accelerate(torch.jit.script(Model()))
+def is_freed_at_once(convert):
+    model = convert(torch.jit.script(Model()))
     model(*inputs())
     weight = weakref.ref(next(model.parameters()).untyped_storage())
     gc.disable()
     try:
         del model
-        assert weight() is None
+        return weight() is None
     finally:
         gc.enable()
+
+
+def test_an_accelerated_script_is_freed_at_once():
+    if not is_freed_at_once(lambda model: model):
+        pytest.skip("this torch leaves a script to the garbage collector")
+    assert is_freed_at_once(fg.accelerate)
 
 
 def test_scripted_parts_of_a_model_fuse_and_are_scripted_again():
@@ -369,4 +375,5 @@ def test_an_fx_module_its_copies_and_its_edits_fuse(copied):
     torch.testing.assert_close(results(torch.jit.script(model)), results(stock))
     fg.restore(model)
     assert vars(model).keys() == vars(stock).keys()
-    assert vars(type(model)).keys() - {"__slotnames__"} <= vars(type(stock)).keys() | {"__annotations__"}
+    added = vars(type(model)).keys() - vars(type(stock)).keys()
+    assert all(name.startswith(("__slotnames", "__annotat")) for name in added)  # which Python caches there
