@@ -26,6 +26,8 @@ from fusedgnn.capture.watcher import Watcher
 from fusedgnn.ops.regions import Regions
 from fusedgnn.tape.calls import operation_name
 
+_REPLACE_MEMORY = ("set_", "shallow_copy_data_")
+
 
 def backend(graph: fx.GraphModule, example_inputs: Sequence[Any], **options: Any) -> Callable[..., Any]:
     """`torch.compile(model, backend="fusedgnn")`. It takes Inductor's `mode` and `options`."""
@@ -60,8 +62,8 @@ def fused(module: fx.GraphModule) -> fx.GraphModule:
 
 
 def _hides_effects(node: fx.Node) -> bool:
-    """No torch function mode sees `set_`, which is also how Dynamo spells an assignment to `.data`."""
-    return node.op == "call_module" or getattr(node.target, "__name__", node.target) == "set_"
+    """No torch function mode sees `set_`, or Dynamo's spellings of an assignment to `.data`."""
+    return node.op == "call_module" or getattr(node.target, "__name__", node.target) in _REPLACE_MEMORY
 
 
 def _is_tensor(module: fx.GraphModule, node: fx.Node) -> bool:
