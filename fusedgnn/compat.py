@@ -162,6 +162,17 @@ private("torch:Tensor._version")
 private("torch:Tensor._base")
 
 
+def referent(reference: Callable[[], Any] | None) -> Any:
+    """Of a weak reference to a tensor. Older torch must be told if that revives an object which only C++ held."""
+    if (tensor := reference() if reference else None) is not None and _fix_weakref:
+        with without_function_modes():
+            _fix_weakref(tensor)
+    return tensor
+
+
+_fix_weakref = getattr(torch._C.TensorBase, "_fix_weakref", None)
+
+
 def version(tensor: Tensor) -> int | None:
     """It rises with each write by torch, except through `.data`. None if nothing counts them."""
     return None if tensor.is_inference() else getattr(tensor, "_version", None)

@@ -31,7 +31,7 @@ class Operands:
             return tensor.movedim(dim, 0).clone(memory_format=torch.contiguous_format)
         state = compat.version(tensor), tensor.requires_grad, torch.is_grad_enabled()
         original, before, held = self._copies.get(id(tensor), (None, None, None))
-        copy = held() if original and held and original() is tensor and before == state else None
+        copy = compat.referent(held) if original and original() is tensor and before == state else None
         if copy is not None and (not self.regime.is_eager or self._has_same_bytes(tensor, copy)):
             return copy
         copy = memory.snapshot(tensor)

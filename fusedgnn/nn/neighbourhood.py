@@ -2,12 +2,13 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, is_grad_enabled
 from torch.nn import functional
 from torch_geometric import nn as pyg
 
 from fusedgnn.backends.memory import snapshot
-from fusedgnn.graph import Graph
+from fusedgnn.graph import Graph, internal
 from fusedgnn.nn.edgeless import cleared, edgeless
 from fusedgnn.nn.edges import Features, Size, graph_of, is_matrix, node_counts, pair, weights_of
 from fusedgnn.nn.layer import FusedLayer, unlisted
@@ -15,8 +16,17 @@ from fusedgnn.nn.modules import commutes, is_plain, is_saved, project, reducers_
 from fusedgnn.ops.dense import linear
 from fusedgnn.ops.run import run, signature
 from fusedgnn.program import layers
+from fusedgnn.tape import costs
 
 __all__ = ["GINConv", "GraphConv", "SAGEConv"]
+
+
+def _narrows_first(weight: Tensor, x: Tensor, graph: Graph) -> bool:
+    if weight.shape[0] >= x.shape[-1]:
+        return False
+    if x.is_cpu or torch.compiler.is_compiling() or not (is_grad_enabled() and internal.is_whole(graph)):
+        return True
+    return costs.narrowing_first_pays_on_a_gpu(graph.num_edges, x.shape[-1])
 
 
 def _saved_by_messages(x: Tensor) -> tuple[str, ...]:
@@ -49,7 +59,7 @@ class _Neighbourhood(FusedLayer):
         # PyG saves x for the root's gradient alone. Otherwise the caller may change it before the backward pass.
         stays = made_x or (x is x_dst and plain_root and is_saved(x, root.weight))
         private = _saved_by_messages(x)
-        if commutes(lin, reducers_of(self.aggr_module), x, weight) and (left := lin.weight).shape[0] < x.shape[-1]:
+        if commutes(lin, reducers_of(self.aggr_module), x, weight) and _narrows_first(left := lin.weight, x, graph):
             if is_grad_enabled() and left.requires_grad:
                 read = cleared(x, edgeless(graph, "source"))
                 x = snapshot(x) if read is x and not stays else read

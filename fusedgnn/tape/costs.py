@@ -97,6 +97,11 @@ def layer_pays(edges: int, gathered: int, weights: int) -> bool:
     return not is_batch or edges * (_STEPS_PER_VALUE * gathered + weights // 16) >= _FEWEST_STEPS
 
 
+def narrowing_first_pays_on_a_gpu(edges: int, width: int) -> bool:
+    """In training, where it takes ten more launches to mask the rows that no edge reads. Reasoned."""
+    return edges * width >= 1 << 22
+
+
 # Sparse matrices
 
 _FEWEST_SPARSE_STEPS = 1 << 20  # Timed on a matrix that is new, and so has to be grouped

@@ -57,7 +57,8 @@ def test_a_gpu_that_prefers_memory(name, edges, device):
         pytest.skip("BatchNorm has no statistics of no edges")
     with fg.backend("cuda"):
         log = check(NETWORKS[name]().to(device), *(each.to(device) for each in graph(12, edges)), 2, "memory")
-    assert {entry.tier for entry in log if entry.op.startswith("Layer")} == {"library"}
+    tiers = {entry.tier for entry in log if entry.op.startswith("Layer")}
+    assert tiers == {"library"} or (not edges and tiers == {"jit"})  # where there is nothing to multiply
 
 
 class LargestTensor(TorchDispatchMode):
