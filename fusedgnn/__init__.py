@@ -24,6 +24,8 @@ _HOMES = {
     "empty_cache": "backends.pool",
     "accelerate": "nn",
     "restore": "nn",
+    "export": "deploy.exporting",
+    "load_exported": "deploy",
     "compare": "bench.comparison",
 }
 _PACKAGES = ("algorithms", "data", "distributed", "nn", "partition", "sampling", "sim", "streaming", "training")

@@ -347,6 +347,22 @@ def passed_through(function: Function) -> Function:
     return never_compiled(function, "DEFAULT")
 
 
+@contextmanager
+def outside_export() -> Iterator[None]:
+    """For a trace of our own within that of `torch.export`, whose tracer and function modes must not see it."""
+    modes = [pop_function_mode() for _ in range(function_depth())]
+    try:
+        with without_dispatch_modes(), as_compiling():
+            yield
+    finally:
+        for mode in reversed(modes):
+            push_function_mode(mode)
+
+
+def load_aoti_package(path: str) -> Callable[..., Any]:
+    return pkgutil.resolve_name("torch._inductor:aoti_load_package")(path)
+
+
 #: Within a backward pass: call a function at its end, and hold that function until then.
 after_backward = private("torch.autograd:Variable._execution_engine.queue_callback")
 
@@ -356,6 +372,7 @@ TorchDispatchMode: Any = private("torch.utils._python_dispatch:TorchDispatchMode
 BatchNormRoot = private("torch.nn.modules.batchnorm:_BatchNorm", ())
 COMPOSITE_KEY = private("torch._C:DispatchKey.CompositeImplicitAutograd")
 tree_leaves, tree_map = (private(f"torch.utils._pytree:tree_{name}") for name in ("leaves", "map"))
+tree_flatten, tree_unflatten = (private(f"torch.utils._pytree:tree_{name}") for name in ("flatten", "unflatten"))
 is_profiling = private("torch.autograd:_profiler_enabled", _always(False))
 cuda_sleep = private("torch.cuda:_sleep")
 

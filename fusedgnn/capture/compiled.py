@@ -1,11 +1,11 @@
-"""The regime of a graph from Dynamo, while the compiler traces it: sizes are symbols, and tensors hold no data."""
+"""The regimes of code that the compiler or `export` traces: sizes are symbols, and tensors hold no data."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import guard_or_false, guard_scalar, has_static_value
+from torch.fx.experimental.symbolic_shapes import guard_or_false, guard_scalar, has_static_value, statically_known_true
 
 from fusedgnn import compat
 from fusedgnn.capture.regime import Regime
@@ -58,3 +58,31 @@ class Compiled(Regime):
         known = self.interpreter.env
         known.update({node: result for node, value in known.items() if value is tensor})
         return True
+
+
+class Exported(Compiled):
+    """The model's own code runs, once, for all sizes. Capture narrows no size that the user has left free."""
+
+    is_exported = True
+
+    def __init__(self) -> None:
+        pass
+
+    def is_plain(self, tensor: Any) -> bool:
+        return super().is_plain(tensor) or Regime.is_plain(self, tensor)
+
+    def are_equal(self, first: Any, second: Any) -> bool:
+        """Two free sizes that the example has equal, such as the rows of two inputs, must stay so."""
+        if not isinstance(second, (int, torch.SymInt)):
+            return False
+        are_free = not (has_static_value(first) or has_static_value(second))
+        may_guard = are_free and self.estimate(first) == self.estimate(second)
+        return guard_or_false(first == second) if may_guard else statically_known_true(first == second)
+
+    def fixed(self, value: Any) -> Any:
+        if isinstance(value, _SYMBOLS) and not has_static_value(value):
+            raise TraceError("a width or a number is among the sizes that vary")
+        return super().fixed(value)
+
+    def replaced(self, tensor: Tensor, result: Tensor) -> bool:
+        return False

@@ -38,9 +38,16 @@ def _unwatched(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
 
 
 @compat.passed_through
+def _watcher() -> Any:
+    """That of the code itself, rather than of Dynamo's graph."""
+    watcher = None if torch.compiler.is_dynamo_compiling() else stack.active()
+    return watcher if watcher and (watcher.recorder.regime.is_exported or not torch.compiler.is_compiling()) else None
+
+
+@compat.passed_through
 def _attribute(cls: type, name: str) -> Any:
     """A native `apply` that was bound earlier shows only that it has begun. Any lazy tensor may be its argument."""
-    if name == "setup_context" and not torch.compiler.is_compiling() and (watcher := stack.active()):
+    if name == "setup_context" and (watcher := _watcher()):
         watcher.recorder.settle("an autograd.Function may take a per-edge tensor")
     return type.__getattribute__(cls, name)
 
@@ -50,7 +57,7 @@ def _untracked(method: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(method)
     @compat.passed_through
     def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or (watcher := stack.active()) is None:
+        if (watcher := _watcher()) is None:
             return method(self, *args, **kwargs)
         if isinstance(self, (torch.jit.ScriptFunction, torch.ScriptMethod)):
             return watcher.script(method, self, args, kwargs)

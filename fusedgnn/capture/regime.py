@@ -9,6 +9,7 @@ from torch import Tensor
 
 class Regime:
     is_eager = True
+    is_exported = False
 
     def is_plain(self, tensor: Any) -> bool:
         return type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout is torch.strided and not tensor.is_nested

@@ -241,7 +241,8 @@ def call(watcher: Any, method: Callable[..., Any], script: Any, args: Any, kwarg
     recorder, steps = watcher.recorder, script_of(script)
     is_lazy, reason = any(map(recorder.owns, found(Lazy, (args, kwargs)))), "TorchScript takes it"
     may_start = recorder.strict and recorder.regime.is_eager and compat.autograd_context() == watcher.context
-    if may_start and (is_lazy or steps.has_large_gathers(script, args, kwargs)):
+    # In an export, TorchScript's executor would fix every size that it reads.
+    if recorder.regime.is_exported or (may_start and (is_lazy or steps.has_large_gathers(script, args, kwargs))):
         if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
             reason = "TorchScript has its own rules for autocast; call the unscripted code, or leave autocast"
         elif not steps.refusal and (given := steps.bound(args, kwargs)) is not None:
@@ -312,7 +313,9 @@ def _converted(kind: Any, value: Any) -> Any:
             return tuple(_converted(*pair) for pair in zip(kind.elements(), value, strict=True))
         case "DictType", dict():
             return {_converted(kind.getKeyType(), k): _converted(kind.getValueType(), v) for k, v in value.items()}
-        case "TensorType", Tensor() if type(value) in (Tensor, torch.nn.Parameter, Lazy):
+        case "TensorType", Tensor() if type(value) in (Tensor, torch.nn.Parameter, Lazy, *compat.TRACED_TENSORS):
+            return value
+        case ("IntType", torch.SymInt()) | ("FloatType", torch.SymFloat()):
             return value
         case "IntType", Integral() | Tensor(ndim=0, dtype=torch.int64):
             return int(value)

@@ -125,7 +125,7 @@ class Watcher(stack.Stacked):
                 may_start = bool(self.starts.too_few)  # which the log is told here
             else:
                 may_start = name in _MAY_START and not (name == "__getitem__" and type(args[1]) in (int, slice))
-            if self._idle_calls > costs.MOST_IDLE_CALLS:
+            if self._idle_calls > costs.MOST_IDLE_CALLS and not self.recorder.regime.is_exported:
                 self._give_up(args)
             elif may_start or self._holders or self._per_edge or self.recorder.updates or self._sees_all:
                 return self._call(name, function, args, kwargs or {})

@@ -9,7 +9,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any, Literal
 
-from fusedgnn.native import jit, sources
+from fusedgnn.native import carried, jit, sources
 from fusedgnn.native.compiler import Compiler, Unavailable
 from fusedgnn.native.hardware import core_count
 from fusedgnn.native.openmp import links_openmp, open_library, warn_of_one_thread
@@ -22,7 +22,7 @@ class Kernel:
     """A loaded kernel. `function` takes a pointer to an `fg_call`, releases the GIL and returns a status."""
 
     function: Callable[[Any], int]
-    tier: Literal["prebuilt", "jit"]
+    tier: Literal["prebuilt", "carried", "jit"]
 
 
 _ffi: Any = None
@@ -94,6 +94,8 @@ def load_kernel(source: str, target: Target) -> Kernel:
     symbol = sources.kernel_symbol(source, target)
     if is_prebuilt(source, target):
         return Kernel(_function(_prebuilt_library(target), symbol), "prebuilt")
+    if library := carried.library(symbol):
+        return Kernel(_function(library, symbol), "carried")
     build = partial(jit.build_kernel, sources.kernel_unit(source, target), target)
     return Kernel(_function(jit.load_or_build(symbol, build, open_library), symbol), "jit")
 

@@ -243,7 +243,7 @@ class _Transformable(torch.autograd.Function):
     @staticmethod
     def forward(boxed: _Boxed, index: torch.Tensor, *operands: Any) -> tuple[torch.Tensor, ...]:
         op, site = boxed.forward.operator, boxed.site
-        dtypes = [_DTYPES.index(dtype) for dtype in op.dtypes]
+        dtypes = [DTYPES.index(dtype) for dtype in op.dtypes]
         return tuple(torch.ops.fusedgnn.run(op.program.text, site.key, index, *site.size, op.extents, dtypes, operands))
 
     @staticmethod
@@ -304,7 +304,7 @@ def execute_compiled(
     return tuple(execute(op, Site(None, index, size, backend_key, by_key(backend_key)), operands))
 
 
-_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 
 # A bare operator: under torch.library.custom_op, jvp silently gives zeros.
 _library = torch.library.Library("fusedgnn", "DEF")
@@ -315,22 +315,22 @@ _library.define(
 )
 
 
-def _run(text: str, key: str, index: torch.Tensor, *rest: Any) -> list[torch.Tensor]:
+def run_opaque(text: str, key: str, index: torch.Tensor, *rest: Any) -> list[torch.Tensor]:
     *size, extents, dtypes, operands = rest
-    job = Job(parse(text), _find_structure(index, *size), tuple(extents), tuple(_DTYPES[i] for i in dtypes))
+    job = Job(parse(text), _find_structure(index, *size), tuple(extents), tuple(DTYPES[i] for i in dtypes))
     return by_key(key).run(job, operands)
 
 
-def _run_fake(text: str, key: str, index: torch.Tensor, *rest: Any) -> list[torch.Tensor]:
+def run_fake(text: str, key: str, index: torch.Tensor, *rest: Any) -> list[torch.Tensor]:
     program, (sources, targets, loops, extents, dtypes, operands) = parse(text), rest
     edges = index.shape[1] + (torch.sym_min(sources, targets) if loops else 0)
     counts = {Domain.SOURCE: sources, Domain.TARGET: targets, Domain.EDGE: edges}
     like = next((operand for operand in operands if operand is not None), index)
     return [
-        like.new_empty(output_shape(program, output, counts, extents, operands), dtype=_DTYPES[dtype])
+        like.new_empty(output_shape(program, output, counts, extents, operands), dtype=DTYPES[dtype])
         for output, dtype in zip(program.outputs, dtypes, strict=True)
     ]
 
 
-_library.impl("run", _run, "CompositeExplicitAutograd")
-torch.library.register_fake("fusedgnn::run", _run_fake, lib=_library)
+_library.impl("run", run_opaque, "CompositeExplicitAutograd")
+torch.library.register_fake("fusedgnn::run", run_fake, lib=_library)

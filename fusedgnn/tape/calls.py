@@ -63,9 +63,9 @@ class Describer:
             if self.strict and (at := self._counting(args[0], sizes)):
                 sizes, kwargs["edges_at"] = [sizes[at], *sizes[:at], *sizes[at + 1 :]], at
             args = [args[0], ("any",) if sizes[0] == -1 else self.domains_with(sizes[0]), *sizes[1:]]
-        elif name == "squeeze" and self.strict and len(args) + len(kwargs) == 1 and 1 in self.counts.values():
+        elif name == "squeeze" and self.strict and len(args) + len(kwargs) == 1 and self.domains_with(1):
             raise TraceError("squeeze removes the dimension of a lone edge or node")
-        elif name == "cross" and len(args) < 3 and kwargs.get("dim") is None and 3 in self.counts.values():
+        elif name == "cross" and len(args) < 3 and kwargs.get("dim") is None and self.domains_with(3):
             raise TraceError("cross without a dim, over three edges or nodes")
         elif name == "batch_norm" and kwargs.get("training") and self.counts["edge"] < 2:
             raise TraceError("batch_norm over fewer than two edges")

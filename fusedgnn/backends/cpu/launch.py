@@ -10,7 +10,7 @@ import torch
 from fusedgnn.backends import memory
 from fusedgnn.backends.buffers import Buffer, check_index, readable, snapshots
 from fusedgnn.backends.cpu.extents import compiled_extents
-from fusedgnn.backends.cpu.passes import TypedPass, kernel_of
+from fusedgnn.backends.cpu.passes import TypedPass, carried_kernel, kernel_of
 from fusedgnn.backends.cpu.schedule import Schedule, default_schedule
 from fusedgnn.backends.winners import GraphKind, Winners, key_of
 from fusedgnn.graph.layout import Layout
@@ -139,10 +139,12 @@ class Launch:
     ) -> tuple[tuple[Any, ...], Kernel]:
         """The fields of an `fg_pass`, which own the arrays that it points to; and its kernel."""
         step, c = self.step, ffi()
-        if schedule.specialised:
-            contiguous = extents == step.extents and all(
-                stride == buffer.size for stride, buffer in zip(strides, step.inputs, strict=False)
-            )
+        contiguous = extents == step.extents and all(
+            stride == buffer.size for stride, buffer in zip(strides, step.inputs, strict=False)
+        )
+        if extents == step.extents and (carried := carried_kernel(step, schedule.prefetch > 0, contiguous)):
+            kernel = carried
+        elif schedule.specialised:
             known = compiled_extents(step) if extents == step.extents else extents
             kernel = kernel_of(step, schedule.tile, known, schedule.prefetch > 0 or None in known, contiguous)
         else:

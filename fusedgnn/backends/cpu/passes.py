@@ -11,7 +11,8 @@ import torch
 from fusedgnn.backends.buffers import Buffer, lookups
 from fusedgnn.backends.protocol import Job, accumulation_dtype
 from fusedgnn.codegen.c import DEFAULT_TILE, Variant, kernel_source
-from fusedgnn.native import Kernel, Target, Unavailable, load_kernel
+from fusedgnn.native import Kernel, Target, Unavailable, carried, load_kernel
+from fusedgnn.native.sources import kernel_symbol
 from fusedgnn.program import dump
 from fusedgnn.program.expr import SIDES, Domain, Expr
 from fusedgnn.program.form import Program
@@ -92,6 +93,24 @@ def kernel_of(step: TypedPass, tile: int, extents: Extents, prefetch: bool, cont
             return load_kernel(source_of(step.program, step.side, variant), step.target)
         tile, extents, prefetch = DEFAULT_TILE, None, True
     return load_kernel(source_of(step.program, step.side, step.variant(tile, extents, prefetch)), step.target)
+
+
+def carried_sources(step: TypedPass, has_fixed_extents: bool, contiguous: bool) -> list[str]:
+    """The kernels that serve a graph of any size at full speed, for a model to carry."""
+    variants = [step.variant(DEFAULT_TILE, step.extents, prefetch, contiguous) for prefetch in (False, True)]
+    if not has_fixed_extents:
+        variants.append(step.variant(DEFAULT_TILE, None, True))
+    return [source_of(step.program, step.side, variant) for variant in variants]
+
+
+def carried_kernel(step: TypedPass, prefetch: bool, contiguous: bool) -> Kernel | None:
+    """One for strided inputs serves the others too."""
+    for flag in (True, False)[not contiguous :] if carried.LIBRARIES else ():
+        source = source_of(step.program, step.side, step.variant(DEFAULT_TILE, step.extents, prefetch, flag))
+        if kernel_symbol(source, step.target) in carried.LIBRARIES:
+            with suppress(Unavailable):
+                return load_kernel(source, step.target)
+    return None
 
 
 def typed_passes(job: Job, operand_dtypes: tuple[torch.dtype | None, ...], target: Target) -> tuple[TypedPass, ...]:

@@ -1,0 +1,56 @@
+"""How an exported graph holds a program: the stored format, and the operator that runs it.
+
+Version 1 is this operator's schema, the text of `Program`, and the archive of `native/carried.py`.
+"""
+
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedgnn.backends.selection import current_key
+from fusedgnn.native import carried
+from fusedgnn.ops import autograd
+from fusedgnn.program.expr import Domain
+from fusedgnn.program.form import parse
+
+VERSION = 1
+#: During the first call of a model whose kernels the user trusts, until they are loaded.
+trusting = ContextVar("trusting", default=False)
+
+
+def _run(version: int, kernels: Tensor | None, text: str, index: Tensor, *rest: Any) -> list[Tensor]:
+    if version != VERSION:
+        raise ValueError(f"the model was exported in format {version}, and this fusedgnn reads {VERSION}; upgrade it")
+    if kernels is not None and trusting.get():
+        carried.adopt(kernels.cpu().numpy().tobytes())
+        trusting.set(False)
+    _check_shapes(text, index, *rest)
+    return autograd.run_opaque(text, current_key(index.device), index, *rest)
+
+
+def _check_shapes(text: str, index: Tensor, sources: int, targets: int, loops: bool, extents: Any, *rest: Any) -> None:
+    """Kernels trust them, and torch does not check every size that an exported graph assumes."""
+    program, edges = parse(text), index.shape[1] + (min(sources, targets) if loops else 0)
+    rows = {Domain.SOURCE: [sources], Domain.TARGET: [targets], Domain.EDGE: [edges], Domain.PARAM: []}
+    extent_of = dict(zip(program.axes, extents, strict=True))
+    for value, tensor in zip(program.operands, rest[-1], strict=True):
+        if tensor is not None:
+            shape = [*rows.get(value.domain, tensor.shape[:1]), *map(extent_of.get, value.axes)]
+            if list(tensor.shape) != shape:
+                raise ValueError(f"the inputs' sizes do not fit: {program.name} needs {shape}, not {[*tensor.shape]}")
+
+
+def _run_fake(version: int, kernels: Tensor | None, text: str, *rest: Any) -> list[Tensor]:
+    return autograd.run_fake(text, "", *rest)
+
+
+_library = torch.library.Library("fusedgnn", "FRAGMENT")
+_library.define(
+    "exported(int version, Tensor? kernels, str program, Tensor index, SymInt sources, SymInt targets, bool loops, "
+    "SymInt[] extents, int[] dtypes, Tensor?[] operands) -> Tensor[]",
+    tags=(torch.Tag.cudagraph_unsafe,),
+)
+_library.impl("exported", _run, "CompositeExplicitAutograd")
+torch.library.register_fake("fusedgnn::exported", _run_fake, lib=_library)
