@@ -27,7 +27,9 @@ _FACTS: dict[str, Callable[..., Any]] = {
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 #: TorchScript's arithmetic would fix a symbolic size to the example's.
 _ON_SYMBOLS: dict[str, Callable[..., Any]] = {
-    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "floordiv", "eq", "ne", "lt", "le", "gt")},
+    **{
+        name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "floordiv", "eq", "ne", "lt", "le", "gt")
+    },
     **{"ge": operator.ge, "div": operator.truediv, "remainder": operator.mod, "__and__": operator.and_},
     **{"__or__": operator.or_, "Int": torch.sym_int, "Float": torch.sym_float, "Bool": bool, "sqrt": torch.sym_sqrt},
     "max": lambda *items: reduce(torch.sym_max, items if items[1:] else items[0]),

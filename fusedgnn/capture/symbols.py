@@ -14,6 +14,7 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value
 
 from fusedgnn import compat
 from fusedgnn.capture import hooks
+from fusedgnn.capture.compiled import Exported
 from fusedgnn.capture.lazy import spelling
 from fusedgnn.program.limits import MAX_TRACED
 from fusedgnn.tape.calls import IN_PLACE_OPERATORS, PINNED, TAKE_ANY_NUMBER, Describer, node_of, operation_name, packed
@@ -118,6 +119,11 @@ class Symbols(Describer):
         if isinstance(value, bool) or not isinstance(value, (int, float)) or has_static_value(value):
             return value
         return torch.full((), value, dtype=torch.int64 if isinstance(value, int) else None, device=self.device)
+
+    def domains_with(self, count: Any) -> tuple[str, ...]:
+        if torch.compiler.is_dynamo_compiling() or not torch.compiler.is_exporting():
+            return super().domains_with(count)
+        return tuple([domain for domain, items in self.counts.items() if Exported().are_equal(items, count)])
 
     def describe(self, value: Any) -> Any:
         if isinstance(value, Symbol):

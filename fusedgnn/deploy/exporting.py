@@ -8,8 +8,9 @@ stand-in then replays that graph.
 import copy
 import inspect
 import sys
+import traceback
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import chain
 from operator import attrgetter
 from typing import Any
@@ -17,21 +18,20 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import PropagateUnbackedSymInts, statically_known_true
+from torch.fx.experimental.symbolic_shapes import (
+    GuardOnDataDependentSymNode,
+    statically_known_true,
+)
 from torch.nn import Module, Parameter
 
 from fusedgnn import compat
-from fusedgnn.backends.cpu.passes import carried_sources, typed_passes
-from fusedgnn.backends.protocol import Job
 from fusedgnn.capture.compiled import Exported
+from fusedgnn.capture.lazy import found
 from fusedgnn.capture.recorder import Recorder
 from fusedgnn.capture.watcher import Watcher
-from fusedgnn.deploy.stored import VERSION
-from fusedgnn.native import carried, current_target
+from fusedgnn.deploy.replay import Replay
 from fusedgnn.nn import accelerate, watching
-from fusedgnn.ops.autograd import DTYPES, dtypes_of
 from fusedgnn.ops.regions import Regions
-from fusedgnn.program.form import parse
 
 _TRACED = (Tensor, torch.SymInt)
 
@@ -84,7 +84,10 @@ def _copied(inputs: Any) -> Any:
 
 
 def _frozen(model: Module) -> Module:
-    twin, options = copy.deepcopy(model), watching.options_within(model)
+    """An accelerated copy. What the model has kept of earlier calls loses its history, which torch cannot copy."""
+    kept = [each for module in model.modules() for each in found(Tensor, vars(module)) if not each.is_leaf]
+    twin = copy.deepcopy(model, {id(each): each.detach().clone() for each in kept})
+    options = watching.options_within(model)
     for parameter in twin.parameters():
         parameter.detach_()
     watching.stop_listening(accelerate(twin, prefer=options.prefer, exact_dropout=options.exact_dropout))
@@ -107,10 +110,9 @@ def _stand_in(model: Module, learns: list[bool], carry_kernels: bool) -> Module:
         leaves, form = compat.tree_flatten((args, kwargs))
         with compat.outside_export():
             graph, results = _traced(model, leaves, form, learns)
-            packed = _packed(graph) if carry_kernels else None
         inputs = [_detached(leaf) for leaf in leaves if isinstance(leaf, _TRACED)]
         state = {key: attrgetter(name)(stand_in) for key, name in names.items()}
-        return compat.tree_unflatten(_Replay(graph, state, packed).run(*inputs), results)
+        return compat.tree_unflatten(Replay(graph, state, carry_kernels).run(*inputs), results)
 
     forward.__signature__ = _signature(model)  # type: ignore[attr-defined]
     stand_in.forward = forward
@@ -121,7 +123,9 @@ def _signature(model: Module) -> inspect.Signature:
     if not isinstance(model, torch.jit.ScriptModule):
         return inspect.signature(model.forward)
     kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
-    return inspect.Signature([inspect.Parameter(a.name, kind, default=None) for a in model.forward.schema.arguments[1:]])
+    return inspect.Signature(
+        [inspect.Parameter(a.name, kind, default=None) for a in model.forward.schema.arguments[1:]]
+    )
 
 
 def _detached(leaf: Any) -> Any:
@@ -148,38 +152,14 @@ def _traced(model: Module, leaves: list[Any], form: Any, learns: list[bool]) -> 
         recorder = Recorder(Regions(watching.options_within(model)), Exported(), sys._getframe(), strict=True)
         return Watcher(recorder, counts).run(flat, (inputs,), {})
 
-    graph = make_fx(watched, tracing_mode="symbolic", _allow_non_fake_inputs=True)(*[leaves[i] for i in places])
-    graph.graph.eliminate_dead_code()
+    try:
+        graph = make_fx(watched, tracing_mode="symbolic", _allow_non_fake_inputs=True)(*[leaves[i] for i in places])
+    except GuardOnDataDependentSymNode as error:
+        frames = traceback.walk_tb(error.__traceback__)
+        homes = [(f.f_globals.get("__name__", "").partition(".")[0], f.f_code.co_filename, n) for f, n in frames]
+        *_, place = [f"{file}:{line}" for home, file, line in homes if home not in ("torch", "fusedgnn")] or ["it"]
+        raise ValueError(
+            f"the model cannot be exported, since {place} takes a size or a branch from a tensor's values; "
+            "take it from an input's shape, such as the `size` of a pooling from `ptr.shape[0] - 1`"
+        ) from error
     return graph, forms[0]
-
-
-def _packed(graph: fx.GraphModule) -> Tensor:
-    def sources() -> Iterator[str]:
-        for node in graph.graph.find_nodes(op="call_function", target=torch.ops.fusedgnn.run.default):
-            text, _, index, *_, extents, dtypes, operands = fx.map_arg(node.args, lambda each: each.meta["val"])
-            if not index.is_cpu:
-                raise ValueError(f"only the CPU's kernels can be carried, and the graph is on {index.device}")
-            sizes = tuple(map(Exported().estimate, extents))
-            job = Job(parse(text), None, sizes, tuple(DTYPES[i] for i in dtypes))  # type: ignore[arg-type]
-            strided = {i for i, each in enumerate(operands) if each is not None and not each.is_contiguous()}
-            for step in typed_passes(job, dtypes_of(operands), current_target()) if 0 not in sizes else ():
-                yield from carried_sources(step, all(type(n) is int for n in extents), strided.isdisjoint(step.reads))
-
-    packed = carried.pack(sources(), current_target())
-    with compat.without_dispatch_modes():
-        return torch.frombuffer(bytearray(packed), dtype=torch.uint8).clone()
-
-
-class _Replay(PropagateUnbackedSymInts):
-    def __init__(self, graph: fx.GraphModule, state: dict[int, Tensor], kernels: Tensor | None) -> None:
-        super().__init__(graph)
-        self.state, self.kernels = state, kernels
-
-    def get_attr(self, target: Any, args: Any, kwargs: Any) -> Any:
-        value = self.fetch_attr(target)
-        return self.state.get(id(value), value)
-
-    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-        if target is torch.ops.fusedgnn.run.default:
-            return torch.ops.fusedgnn.exported.default(VERSION, self.kernels, args[0], *args[2:])
-        return args[0] if target is torch.ops.aten.detach.default else target(*args, **kwargs)

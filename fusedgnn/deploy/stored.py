@@ -1,17 +1,19 @@
-"""How an exported graph holds a program: the stored format, and the operator that runs it.
+"""How an exported graph holds a program: the stored format, and the operators that run it.
 
-Version 1 is this operator's schema, the text of `Program`, and the archive of `native/carried.py`.
+Version 1 is these operators' schemas, the text of `Program`, and the archive of `native/carried.py`.
 """
 
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fusedgnn import compat
 from fusedgnn.backends.selection import current_key
 from fusedgnn.native import carried
-from fusedgnn.ops import autograd
+from fusedgnn.ops import autograd, dense
 from fusedgnn.program.expr import Domain
 from fusedgnn.program.form import parse
 
@@ -26,8 +28,24 @@ def _run(version: int, kernels: Tensor | None, text: str, index: Tensor, *rest: 
     if kernels is not None and trusting.get():
         carried.adopt(kernels.cpu().numpy().tobytes())
         trusting.set(False)
+    _check_frozen(*rest[-1])
     _check_shapes(text, index, *rest)
     return autograd.run_opaque(text, current_key(index.device), index, *rest)
+
+
+def _linear(x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
+    _check_frozen(x, matrix, bias)
+    return dense.linear(x, matrix.T, bias)
+
+
+def _relu(x: Tensor) -> Tensor:
+    _check_frozen(x)
+    return dense.relu(x.contiguous())
+
+
+def _check_frozen(*tensors: Tensor | None) -> None:
+    if torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in tensors):
+        raise RuntimeError("an exported model has no gradient; leave its parameters frozen, or call it under no_grad")
 
 
 def _check_shapes(text: str, index: Tensor, sources: int, targets: int, loops: bool, extents: Any, *rest: Any) -> None:
@@ -42,15 +60,20 @@ def _check_shapes(text: str, index: Tensor, sources: int, targets: int, loops: b
                 raise ValueError(f"the inputs' sizes do not fit: {program.name} needs {shape}, not {[*tensor.shape]}")
 
 
-def _run_fake(version: int, kernels: Tensor | None, text: str, *rest: Any) -> list[Tensor]:
-    return autograd.run_fake(text, "", *rest)
-
-
 _library = torch.library.Library("fusedgnn", "FRAGMENT")
-_library.define(
+
+
+def _define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> None:
+    name = _library.define(schema, tags=(torch.Tag.cudagraph_unsafe,))
+    _library.impl(name, compat.never_compiled(run), "CompositeExplicitAutograd")
+    torch.library.register_fake(f"fusedgnn::{name}", fake, lib=_library)
+
+
+_define(
     "exported(int version, Tensor? kernels, str program, Tensor index, SymInt sources, SymInt targets, bool loops, "
     "SymInt[] extents, int[] dtypes, Tensor?[] operands) -> Tensor[]",
-    tags=(torch.Tag.cudagraph_unsafe,),
+    _run,
+    lambda version, kernels, text, *rest: autograd.run_fake(text, "", *rest),
 )
-_library.impl("exported", _run, "CompositeExplicitAutograd")
-torch.library.register_fake("fusedgnn::exported", _run_fake, lib=_library)
+_define("linear(Tensor x, Tensor matrix, Tensor? bias) -> Tensor", _linear, lambda x, matrix, bias: x @ matrix)
+_define("relu(Tensor x) -> Tensor", _relu, lambda x: x.new_empty(x.shape))

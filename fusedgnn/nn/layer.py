@@ -66,8 +66,9 @@ def _apart_from_the_watcher(forward: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @torch.compiler.assume_constant_result
-def _exports_onnx() -> bool:
-    return torch.onnx.is_in_onnx_export()
+def _exports_plain_torch() -> bool:
+    is_ours = (watcher := stack.active()) is not None and watcher.recorder.regime.is_exported
+    return torch.onnx.is_in_onnx_export() or (torch.compiler.is_exporting() and not is_ours)
 
 
 def has_kernels(tensor: Tensor) -> bool:
@@ -163,8 +164,8 @@ class FusedLayer(_Mixin):
             return reason
         if not reducers_of(self.aggr_module):
             return "the aggregator is not a plain sum, mean, max or min, or a list of those"
-        if _exports_onnx() if torch.compiler.is_compiling() else compat.is_jit_tracing():
-            return "torch.jit.trace and ONNX cannot record kernels"
+        if _exports_plain_torch() if torch.compiler.is_compiling() else compat.is_jit_tracing():
+            return "torch.jit.trace, torch.export and ONNX record plain torch; fusedgnn.export keeps the kernels"
         if not isinstance(x_src, Tensor) or not has_kernels(x_src):
             return "the features are not a tensor on the CPU or a CUDA device"
         if x_src.dtype not in FLOATS or (self._aggregates_input and x_src.layout != torch.strided):

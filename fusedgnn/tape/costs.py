@@ -159,6 +159,11 @@ def work_per_node_pays(name: str, values: int, kernels_draw: bool) -> bool:
     return values >= (1 if IGNORES_SIZES else fewest)
 
 
+def stored_work_per_node_pays(rows: int, width: int) -> bool:
+    """For a product or a ReLU in an exported graph, which calls Python for it at every size. Reasoned."""
+    return width >= _USUAL_WIDTH and rows * width >= FEWEST_PER_NODE
+
+
 # Products per edge
 
 _MOST_WEIGHTS = 384 * 384  # Timed: beyond this, storing a product beats computing it again for the gradient
