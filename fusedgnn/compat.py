@@ -348,6 +348,17 @@ def passed_through(function: Function) -> Function:
 
 
 #: Within a backward pass: call a function at its end, and hold that function until then.
+_will_be_run = private("torch._C:_will_engine_execute_node", _always(True))
+
+
+def will_be_run(node: Any) -> bool:
+    """Whether the running backward pass needs the gradient that goes to a node."""
+    try:
+        return node is not None and _will_be_run(node)
+    except RuntimeError:  # for a leaf whose gradient `torch.autograd.grad` returns
+        return True
+
+
 after_backward = private("torch.autograd:Variable._execution_engine.queue_callback")
 
 # Profiling, simulation and other work beside a model

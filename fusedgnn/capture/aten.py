@@ -51,6 +51,7 @@ _RESPELT: dict[str, Callable[..., Any]] = {
     **{"slice": _slice, "select": _along, "index": _index, "einsum": _einsum},
     **dict.fromkeys(("split", "split_with_sizes"), Tensor.split),
     "unflatten": Tensor.unflatten,
+    "tensordot": lambda a, b, *dims: torch.tensordot(a, b, dims),
     "norm": lambda x, p=2, dim=None, keepdim=False: x.norm(2 if p is None else p, dim or None, keepdim),
     "frobenius_norm": lambda x, dim, keepdim=False: x.norm(2, dim or None, keepdim),
     "embedding": lambda weight, indices: functional.embedding(indices, weight),

@@ -5,10 +5,11 @@ from torch import Tensor
 from fusedgnn.capture.values import SCATTER, Call, Layout
 from fusedgnn.tape.form import Node
 from fusedgnn.tape.nodes import edges_dim
+from fusedgnn.tape.ops.loops import CATS
 from fusedgnn.tape.ops.placement import PERMUTING
 
 _CONTIGUOUS = frozenset({SCATTER, "contiguous", "linear", "mm", "bmm", "sum", "mean", "softmax", "layer_norm"})
-_ANY_ORDER = frozenset({"einsum", "bilinear", "scaled_dot_product_attention", "t", "T"})
+_ANY_ORDER = frozenset({"einsum", "tensordot", "bilinear", "scaled_dot_product_attention", "t", "T"})
 
 
 def is_in_order(tensor: Tensor) -> bool:
@@ -23,7 +24,7 @@ def layout_of(call: Call, result: Node, operands: list[Tensor]) -> Layout:
     if call.name not in _CONTIGUOUS and (call.lead or any(value.lead for value in call.arguments)):
         is_kept = all(map(is_in_order, operands)) and not any(value.layout for value in call.arguments)
         return Layout.IN_ORDER if is_kept and call.name not in PERMUTING else Layout.UNKNOWN
-    if call.name in _CONTIGUOUS or not result.shape:
+    if call.name in _CONTIGUOUS or not result.shape or (call.name in CATS and len(result.shape) < 3):
         return Layout.IN_ORDER
     layout = max([Layout.IN_ORDER, *(value.layout for value in call.arguments)])
     permutes = call.name in PERMUTING or call.name == "diagonal"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
 
@@ -41,10 +42,12 @@ class Recorder(Computer):
     def owns(self, tensor: Any) -> bool:
         return type(tensor) is Lazy and tensor.recorder is self
 
-    def edge_set(self, count: Any, device: torch.device, is_chain: bool = False) -> EdgeSet:
-        kind = device, Modes.now(device.type), is_chain
+    def edge_set(self, count: Any, device: torch.device, is_chain: bool = False, contracts: bool = False) -> EdgeSet:
+        kind = device, Modes.now(device.type), is_chain, contracts
         for edges in self._sets:
-            if (edges.device, edges.modes, edges.is_chain) == kind and self.regime.are_equal(edges.count, count):
+            if (edges.device, edges.modes, edges.is_chain, edges.contracts) == kind and self.regime.are_equal(
+                edges.count, count
+            ):
                 return edges
         self._sets = (EdgeSet(count, *kind), *self._sets[:63])
         return self._sets[0]
@@ -100,6 +103,16 @@ class Recorder(Computer):
         (call.args, call.kwargs), call.is_opaque = _frozen((call.args, call.kwargs), None), True
         node = Node("input", (), 0, tuple(form.shape[1:]), "row", form.dtype, 1)
         return self._lazy(Value(node, call, edges, target=End(len(form)), layout=Layout.UNKNOWN, base=base))
+
+    def formed(self, call: Call, value: Value) -> Lazy:
+        """The call brings its own `form`, and its tensors are still the code's own."""
+        given = mapped(Lazy, lambda each: each.value, (call.args, call.kwargs))
+        value.call = replace(call, args=_frozen(given[0], self.operands.copy), kwargs=_frozen(given[1], None))
+        learns = any(
+            each.learns if type(each) is Value else each.requires_grad for each in found((Tensor, Value), given)
+        )
+        value.learns = learns and value.edges.modes.grad
+        return self._lazy(value)
 
     # Calls
 
@@ -157,7 +170,7 @@ class Recorder(Computer):
         first: Any = args[0] if args else None
         if Modes.now(edges.device.type) != edges.modes:
             raise TraceError(f"{name} under no_grad, in a checkpoint, or in another gradient or autocast mode")
-        if edges.is_chain and name in _END_A_CHAIN:
+        if edges.is_chain and name in (PRODUCTS if edges.contracts else _END_A_CHAIN):
             raise _Now
         if self.strict and all(value.is_per_node for value in own) and not self.holds_edges(edges):
             raise _Now
@@ -198,7 +211,10 @@ class Recorder(Computer):
             return first
         if viewed := _viewed(call):
             for value in values:
-                value.base, value.is_writable = viewed.root, viewed.is_writable and "expand" not in name
+                value.base, value.is_writable = (
+                    viewed.root,
+                    viewed.is_writable and not name.startswith(("expand", "broadcast")),
+                )
         tensors = tuple(map(self._lazy, values))
         return tensors[0] if values[0].position is None else packed(name, tensors)
 

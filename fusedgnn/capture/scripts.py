@@ -115,7 +115,7 @@ class Script:
         attributes: The names that lead from `self` to each tensor of ids that the graph reads.
     """
 
-    gathers = searches = False
+    gathers = searches = contracts = False
     _constant_ids: Sequence[Tensor] = ()
 
     def __init__(self, script: Any) -> None:
@@ -128,7 +128,7 @@ class Script:
             compat.simplify_script(graph)
             nodes = list(_nodes(graph))
             kinds = {node.kind() for node in nodes}
-            self.gathers = bool(kinds & _GATHERS)
+            self.gathers, self.contracts = bool(kinds & _GATHERS), "aten::einsum" in kinds
             self.searches = bool(kinds & _SEARCHES) or not all(kind.startswith(("aten::", "prim::")) for kind in kinds)
             self._held = " ".join({str(n.output().type()) for n in nodes if n.kind() == "prim::GetAttr"})
             self._note_operands(nodes, graph, script.owner if self.is_method else None)
@@ -213,6 +213,10 @@ class Script:
             points = [len(each) for each in given if self.searches and each.dim() and not each.is_nested]
         return costs.following_pays(max(ids, default=0), max(points, default=0))
 
+    def has_large_contractions(self, args: Any, kwargs: dict[str, Any]) -> bool:
+        with compat.without_function_modes():
+            return self.contracts and any(costs.may_spread(each.numel()) for each in found(Tensor, (args, kwargs)))
+
     def bound(self, args: Any, kwargs: dict[str, Any]) -> list[Any] | None:
         """The arguments as the script would get them. None if only TorchScript can convert them, or refuse them."""
         names = [each.name for each in self.arguments]
@@ -241,7 +245,8 @@ def call(watcher: Any, method: Callable[..., Any], script: Any, args: Any, kwarg
     recorder, steps = watcher.recorder, script_of(script)
     is_lazy, reason = any(map(recorder.owns, found(Lazy, (args, kwargs)))), "TorchScript takes it"
     may_start = recorder.strict and recorder.regime.is_eager and compat.autograd_context() == watcher.context
-    if may_start and (is_lazy or steps.has_large_gathers(script, args, kwargs)):
+    contracts = may_start and watcher.starts.has_graph and steps.has_large_contractions(args, kwargs)
+    if may_start and (is_lazy or contracts or steps.has_large_gathers(script, args, kwargs)):
         if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
             reason = "TorchScript has its own rules for autocast; call the unscripted code, or leave autocast"
         elif not steps.refusal and (given := steps.bound(args, kwargs)) is not None:

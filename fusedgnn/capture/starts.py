@@ -20,6 +20,7 @@ from fusedgnn.tape.ops.shapes import VIEWS
 from fusedgnn.tape.ops.table import CONVERSIONS, OPERATIONS, is_random
 
 PER_NODE = costs.CHAIN_STARTS | {"linear", "relu"}
+WITH_A_WEIGHT = frozenset({"linear", "matmul", "__matmul__", "mm"})
 _GATHERED_AGAIN = "indexing along the edges: a result per edge is stored once, for the next region to gather from"
 _CHAIN_TYPES = (torch.float32, torch.float64, torch.bfloat16)
 
@@ -39,6 +40,7 @@ class Starts:
         self.constants = Constants(self.regime)
         self.per_edge: dict[int, Tensor] = {}
         self.too_few: set[int] = set()  # numbers of edges
+        self._last_gather: tuple[int, ...] = ()
 
     def indexing(self, name: str, in_place: bool, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
         if self.too_few and name in spellings.SCATTERS:
@@ -58,9 +60,9 @@ class Starts:
         """A cheap look at work per node, or at a Linear that may be on the edges."""
         if not (self.regime.is_eager and self.has_graph and args and isinstance(x := args[0], Tensor)):
             return False
-        if costs.work_per_node_pays(name, x.numel(), not self.kernels.options.exact_dropout):
+        if name in PER_NODE and costs.work_per_node_pays(name, x.numel(), not self.kernels.options.exact_dropout):
             return True
-        return name == "linear" and x.dim() > 1 and not x.is_nested and x.shape[0] in self.edge_counts
+        return name in WITH_A_WEIGHT and x.dim() > 1 and not x.is_nested and x.shape[0] in self.edge_counts
 
     def pays(self, count: Any, width: int) -> bool:
         is_given = self.regime.is_eager and self.recorder.is_given(count)
@@ -74,7 +76,9 @@ class Starts:
         count, rows = estimate(ids.shape[0]), estimate(table.shape[dim])
         if rows == 0 or (dim and dim == table.dim() - 1):  # the last dimension is features more often than nodes
             return None
-        width = estimate(table.numel()) // rows
+        if self._last_gather == (last := (id(table), count, rows)) and ids.dim() == 1 and rows < count:
+            self.note_graph(ids.shape[0])  # as in `positions[targets] - positions[sources]`
+        self._last_gather, width = last, estimate(table.numel()) // rows
         if ids.dim() == 2 and (type(ids.shape[1]) is not int or ids.shape[1] != 2):
             if self.pays(ids.numel(), width):
                 raise TraceError("a matrix of ids needs the CPU, no torch.compile, and a table no longer than itself")
@@ -187,17 +191,18 @@ class Starts:
             ):
                 return None
             x = given[0]
-        elif not (name == "linear" and len(args) > 1 and self._may_start_a_network(x, args[1])):
+        elif not (name in WITH_A_WEIGHT and len(args) > 1 and self._may_start_a_network(name, x, args[1])):
             return None
         return self._adopted(self.recorder.edge_set(x.shape[0], x.device), x, spelled, function, args, kwargs)
 
-    def _may_start_a_network(self, x: Any, weight: Tensor) -> bool:
+    def _may_start_a_network(self, name: str, x: Any, weight: Tensor) -> bool:
         if not (self.regime.is_plain(x) and x.dim() > 1 and (x.is_cpu or x.is_cuda) and weight.dim() == 2):
             return False
         counts = [*self.edge_counts, *(self.recorder.gathered_counts() if self.has_graph else ())]
         if not any(self.regime.are_equal(x.shape[0], count) for count in counts):
             return False
-        return self.pays(x.shape[0], costs.spared_by_a_network(*map(self.regime.estimate, weight.shape)))
+        sizes = map(self.regime.estimate, weight.shape[:: 1 if name == "linear" else -1])
+        return self.pays(x.shape[0], costs.spared_by_a_network(*sizes))
 
     def on_nodes(self, spelled: str, name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         x, regime = args[0], self.regime

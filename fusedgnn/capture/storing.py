@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable
 
+from fusedgnn.capture import contractions
 from fusedgnn.capture.regime import Regime
 from fusedgnn.capture.values import GATHER, INPUT, SCATTER, End, Layout, Value, gathers, pending, target_of
 from fusedgnn.tape import costs
@@ -82,6 +83,8 @@ def over_two_ends(cone: list[Value], gather: Value) -> Value | None:
 def pays(cone: list[Value], outputs: list[Value], regime: Regime, saves_memory: bool) -> bool:
     """Whether the per-edge tensors that are never made outweigh a kernel's set-up."""
     edges, names = outputs[0].edges, Counter(value.call.name for value in cone)
+    if edges.contracts:
+        return contractions.has_a_constant(cone)
     if edges.is_chain:
         return not costs.CHAIN_STARTS.isdisjoint(names)
     if not (names[GATHER] or names[SCATTER] or names[INPUT] > 1):

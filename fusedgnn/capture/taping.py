@@ -29,6 +29,7 @@ class Taping(Describer):
         self.regime, self.ends = regime, ends
         self.stored: dict[int, Value] = {}
         self._nodes: dict[Value, Node] = {}
+        self._is_whole = False
         self._slots: dict[int, int] = {}
         self._flat: dict[tuple[int, Lead, int], tuple[Tensor, Tensor]] = {}
 
@@ -72,10 +73,12 @@ class Taping(Describer):
         return tensor
 
     def tape(self, cone: Iterable[Value], outputs: Iterable[Value]) -> list[Node]:
+        self._is_whole = True
         for value in cone:
-            result = self.node(value.call)
-            self._nodes[value] = result if value.position is None else result[value.position]
-        return [nodes.in_full(self._nodes[value]) for value in outputs]
+            if not value.call.form:
+                result = self.node(value.call)
+                self._nodes[value] = result if value.position is None else result[value.position]
+        return [nodes.in_full(self.describe(value)) for value in outputs]
 
     def describe(self, value: Any) -> Any:
         if type(value) is End:
@@ -88,6 +91,8 @@ class Taping(Describer):
         if type(value) is not Value:
             return super().describe(self.regime.fixed(value))
         if value.call is not None:
+            if value.call.form and self._is_whole and value not in self._nodes:
+                self._nodes[value] = value.call.form(self, value.call)
             return self._nodes.get(value, value.node)
         return nodes.stored(self.slot_of(self.input_of(value, value.lead)), value.node)
 

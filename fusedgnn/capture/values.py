@@ -45,12 +45,14 @@ class EdgeSet:
 
     Attributes:
         is_chain: Its items are nodes, recorded as if they were edges.
+        contracts: It is a chain that starts at contractions (`contractions.py`).
     """
 
     count: Any
     device: torch.device
     modes: Modes
     is_chain: bool = False
+    contracts: bool = False
 
 
 class Layout(IntEnum):
@@ -105,6 +107,7 @@ class Call:
 
     Attributes:
         flat: Gives the node and the lead of a call between nodes and their matrix of neighbours.
+        form: Gives the node of a contraction, from those of its arguments that are not contractions too.
         over: The end over whose edges it reduces, even if its result is per edge.
     """
 
@@ -118,6 +121,7 @@ class Call:
     arguments: list[Value] = field(init=False)
     results: Any = None
     flat: Any = None
+    form: Any = None
     lead: Lead | None = None
     over: End | None = None
 

@@ -12,11 +12,23 @@ import torch
 from torch import Tensor
 
 from fusedgnn import compat
-from fusedgnn.capture import compact, constants, dynamo, extremes, hooks, neighbours, scripts, sparse, spellings, stack
+from fusedgnn.capture import (
+    compact,
+    constants,
+    contractions,
+    dynamo,
+    extremes,
+    hooks,
+    neighbours,
+    scripts,
+    sparse,
+    spellings,
+    stack,
+)
 from fusedgnn.capture.constants import FILLED_BY
 from fusedgnn.capture.lazy import FORWARDING, METADATA, Lazy, found, mapped, name_of, of_same_form, real
 from fusedgnn.capture.recorder import Recorder, operation_of
-from fusedgnn.capture.starts import PER_NODE, Starts
+from fusedgnn.capture.starts import PER_NODE, WITH_A_WEIGHT, Starts
 from fusedgnn.capture.values import Layout
 from fusedgnn.tape import costs
 from fusedgnn.tape.form import BUGS, TraceError, refusal
@@ -24,8 +36,9 @@ from fusedgnn.tape.form import BUGS, TraceError, refusal
 _MAY_START = {form.format(name) for name in (*spellings.NAMES, *constants.NAMES) for form in ("{}", "{}_", "__{}__")}
 _MAY_START.update(neighbours.COPYING)
 _MAY_START.add("__set__")  # as in `buffer.data = lazy`, where torch looks only at the buffer
+_SPREADING = contractions.NAMES - {"permute"}
 _NEED_A_LAZY_VALUE = frozenset({"index_add", "index_add_", "scatter_add", "scatter_add_"})
-_HAS_A_START = frozenset({*spellings.NAMES, *PER_NODE, *neighbours.COPYING, *sparse.NAMES})
+_HAS_A_START = frozenset({*spellings.NAMES, *PER_NODE, *WITH_A_WEIGHT, *neighbours.COPYING, *sparse.NAMES, *_SPREADING})
 _READ_ONLY_THE_FORM = ("new_zeros", "new_ones", "new_full", "new_empty", "new_tensor")
 _READ_THE_LAYOUT = ("empty_like", "rand_like", "randn_like")
 _FACTS = METADATA | {"device", "is_cpu", "is_cuda"}
@@ -117,10 +130,12 @@ class Watcher(stack.Stacked):
             dynamo.intercept_while_tracing()
         elif (name := name_of(function)) not in _FACTS:
             self._idle_calls += 1
-            if name in PER_NODE:
+            if name in PER_NODE or name in WITH_A_WEIGHT:
                 may_start = self.starts.may_gain(name, args)
             elif name in sparse.NAMES:
                 may_start = sparse.has_matrix(args)
+            elif name in _SPREADING:
+                may_start = self.starts.has_graph
             elif name in _NEED_A_LAZY_VALUE:
                 may_start = bool(self.starts.too_few)  # which the log is told here
             else:
@@ -156,7 +171,14 @@ class Watcher(stack.Stacked):
             if (result := self._started(sparse.start, starts, name, function, args, kwargs)) is not None:
                 return result
             lazies = lazies and found(Lazy, (args, kwargs))
-        may_adopt = bool(self._per_edge) or name == "linear"
+        may_spread = may_start and name in contractions.NAMES and starts.has_graph and recorder.regime.is_eager
+        if (
+            may_spread
+            and (result := self._started(contractions.start, starts, name, function, args, kwargs)) is not None
+        ):
+            return result
+        lazies = lazies and found(Lazy, (args, kwargs)) if may_spread else lazies
+        may_adopt = bool(self._per_edge) or name in WITH_A_WEIGHT
         if lazies:
             if not any(each.recorder is recorder for each in lazies):
                 return function(*args, **kwargs)

@@ -7,7 +7,7 @@ program as text and finds the graph from its index tensor.
 
 from __future__ import annotations
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -27,6 +27,7 @@ from fusedgnn.program.expr import Domain
 from fusedgnn.program.form import Program, parse
 
 Dtypes = tuple[Any, ...]
+ALL = -1
 _MANY_NODES = 4096
 _PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter, type(None)})
 
@@ -78,7 +79,7 @@ class Forward:
         self.varying = derive.varying_outputs(program, wanted)
         self.retained = derive.gradient(program, wanted, self.varying)[0].reads[: len(wanted)]
         self.first_saved = len(dtypes) - program.saved
-        self._backwards: dict[tuple[Dtypes, bool, Dtypes | None], _Backward] = {}
+        self._backwards: dict[tuple[Any, ...], _Backward] = {}
 
     def remember(self, ctx: Any, site: Site, operands: Tensors, outputs: Sequence[torch.Tensor]) -> None:
         ctx.forward, ctx.site = self, site
@@ -86,14 +87,23 @@ class Forward:
         ctx.save_for_backward(*kept, *outputs[self.first_saved :], None if site.structure else site.edges)
         ctx.set_materialize_grads(False)
 
-    def backward(self, cotangents: Tensors, site: Site, saved: Dtypes | None = None) -> _Backward:
+    def asked(self, histories: Iterable[Any]) -> derive.Mask:
+        """The gradients that this backward pass needs, given each operand's node in autograd's graph.
+
+        Forces need none for the weights. Other programs keep to one gradient, which may be prebuilt.
+        """
+        if not self.operator.program.in_one_walk:
+            return self.wanted
+        return tuple(flag and compat.will_be_run(node) for flag, node in zip(self.wanted, histories, strict=True))
+
+    def backward(self, cotangents: Tensors, site: Site, asked: derive.Mask, saved: Dtypes | None = None) -> _Backward:
         """`saved` has the types of the saved tensors, if they are not all that `remember` saves."""
         given = dtypes_of(cotangents)
         may_pass = type(site.structure) is Structure and not site.structure.loops  # else some edges get zeros
-        if (key := (given, may_pass, saved)) not in self._backwards:
+        if (key := (given, may_pass, asked, saved)) not in self._backwards:
             own = self.operator
             used = tuple(varies and dtype is not None for varies, dtype in zip(self.varying, given, strict=True))
-            program, positions = derive.gradient(own.program, self.wanted, used)
+            program, positions = derive.gradient(own.program, asked, used)
             outputs, inputs = dict(zip(positions, program.outputs, strict=True)), program.operands[-len(given) :]
             passed = {position: inputs.index(out) for position, out in outputs.items() if out in inputs}
             passed = {position: i for position, i in passed.items() if given[i] is own.operand_dtypes[position]}
@@ -107,9 +117,11 @@ class Forward:
             self._backwards[key] = _Backward(operator, tuple(outputs), passed)
         return self._backwards[key]
 
-    def gradients(self, site: Site, saved: Tensors, cotangents: Tensors) -> tuple[list[Any], Sequence[int]]:
+    def gradients(
+        self, site: Site, saved: Tensors, cotangents: Tensors, histories: Sequence[Any]
+    ) -> tuple[list[Any], Sequence[int]]:
         """For `separate`, which has only the saved tensors that these cotangents need."""
-        backward = self.backward(cotangents, site, dtypes_of(saved))
+        backward = self.backward(cotangents, site, self.asked(histories), dtypes_of(saved))
         return backward.run(site, saved, cotangents, len(self.wanted)), backward.positions
 
 
@@ -133,13 +145,13 @@ def _find_structure(index: torch.Tensor, sources: int, targets: int, loops: bool
 
 
 def execute(
-    op: Operator, site: Site, operands: Any, private: Container[int] | None = None, combined: bool = True
+    op: Operator, site: Site, operands: Any, private: Container[int] | None = None, groups: Sequence[int] = (ALL,)
 ) -> Sequence[torch.Tensor]:
     """The program's outputs, differentiable in every way.
 
     Args:
         private: The positions of the operands that nobody can change before the backward pass. By default, all.
-        combined: Whether the caller uses all outputs or none. They are then one node of autograd's graph.
+        groups: The lengths of the runs of outputs of which the caller uses all or none. Each has one history.
     """
     borrowed = private is not None
     structure, recording, plain = site[0], torch.is_grad_enabled(), False
@@ -167,13 +179,16 @@ def execute(
         read = {id(each): each for i, each in enumerate(operands) if forward.retained[i] and i not in private}  # type: ignore[operator]
         copies = {key: snapshot(each) for key, each in read.items()}
         operands = [copies.get(id(each), each) for each in operands]
-    if combined or len(op.dtypes) == 1:
+    if len(groups) == 1 or len(op.dtypes) == 1:
         return _apply_eager(forward, site, *operands)[: len(op.dtypes)]
     if compat.after_backward is None:
         return interpret(op.job(site), operands, "this torch cannot keep the gradients of several outputs apart")
     with torch.no_grad():
         outputs = forward.operator.run(site, operands)
-    return separate.attach(forward.operator.program, wanted, operands, outputs, partial(forward.gradients, site))
+    lengths = tuple(groups) or (1,) * len(op.dtypes)
+    return separate.attach(
+        forward.operator.program, wanted, lengths, operands, outputs, partial(forward.gradients, site)
+    )
 
 
 def _beyond_kernels(operands: Tensors) -> str:
@@ -196,8 +211,17 @@ class _Boxed:
         self.forward, self.site = forward, site
 
 
+def _histories(ctx: Any) -> Iterator[Any]:
+    edges = iter(ctx.next_functions)
+    for dtype in ctx.forward.operator.operand_dtypes:
+        yield None if dtype is None else next(edges)[0]
+
+
 def _backward(ctx: Any, *cotangents: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-    backward, structure, count = ctx.forward.backward(cotangents, ctx.site), ctx.site.structure, len(ctx.forward.wanted)
+    forward, structure, count = ctx.forward, ctx.site.structure, len(ctx.forward.wanted)
+    backward = forward.backward(
+        cotangents, ctx.site, forward.asked(_histories(ctx)) if ctx.is_eager else forward.wanted
+    )
     if not backward.positions:
         return (None,) * (2 + count)
     *saved, index = ctx.saved_tensors

@@ -12,7 +12,7 @@ from fusedgnn.backends.memory import snapshot
 from fusedgnn.backends.selection import current_key
 from fusedgnn.compat import is_plain_eager
 from fusedgnn.graph import Graph, internal
-from fusedgnn.ops import dense
+from fusedgnn.ops import dense, unrolled
 from fusedgnn.ops.run import Scalar, run_in_order, signature
 from fusedgnn.program import catalogue
 from fusedgnn.tape.calls import PINNED
@@ -55,6 +55,8 @@ def evaluate(
         saves_memory = (saves_memory or _outgrows_gpu(graph, outputs)) and current_key(graph.device).startswith("cuda")
     setting = Setting(on_cpu, saves_memory, on_cpu and internal.is_whole(graph) and not torch.compiler.is_compiling())
     if not torch.compiler.is_compiling() and internal.is_whole(graph):  # else one plan serves every size, or rank
+        if is_plain_eager() and (results := unrolled.evaluate(graph, name, tuple(outputs), inputs, borrowed, on_cpu)):
+            return results
         nodes = max(graph.num_sources, graph.num_targets)
         setting = sized(setting, tuple(outputs), graph.num_edges, nodes, lambda slot: len(inputs[slot]))
     try:

@@ -13,7 +13,7 @@ from fusedgnn.backends.selection import by_key, current_key
 from fusedgnn.capture import stack
 from fusedgnn.graph import Graph, internal
 from fusedgnn.graph.structure import HOST, plain_tensors
-from fusedgnn.ops.autograd import Operator, Site, execute, execute_compiled
+from fusedgnn.ops.autograd import ALL, Operator, Site, execute, execute_compiled
 from fusedgnn.program.form import Program, Signature, parse, signature_of
 
 FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
@@ -61,7 +61,7 @@ def run(
     """
     names = [operand[0] for operand in program[2]]
     positions = [i for i, name in enumerate(names) if name in private] if private else ()
-    return run_in_order(program, graph, [tensors[name] for name in names], dtype, None, positions, combined=True)
+    return run_in_order(program, graph, [tensors[name] for name in names], dtype, None, positions, [ALL])
 
 
 def run_in_order(
@@ -71,14 +71,14 @@ def run_in_order(
     dtype: torch.dtype | None = None,
     extents: Any = None,
     private: Collection[int] = (),
-    combined: bool = False,
+    groups: Sequence[int] = (),
 ) -> Sequence[torch.Tensor]:
     """`run`, with a list of operands that it may change.
 
     Args:
         extents: For axes that no operand has.
         private: The positions of the operands that the caller cannot change. Any other is saved as a copy.
-        combined: Whether the caller uses all outputs or none, as the built-in layers do.
+        groups: As for `execute`. By default, each output stands alone.
     """
     text = program[0]
     device, sources, targets = graph.device, graph.num_sources, graph.num_targets
@@ -89,7 +89,7 @@ def run_in_order(
         return execute_compiled(text, key, internal.index(graph), size, found, common, *tensors)
 
     if (watcher := stack.active()) is not None:
-        return watcher.beside(run_in_order, program, graph, operands, dtype, extents, private, combined)
+        return watcher.beside(run_in_order, program, graph, operands, dtype, extents, private, groups)
     structure = internal.structure(graph)
     try:  # the layers of a model repeat one another
         call = (text, dtype, extents, *map(_FORM, operands))
@@ -105,7 +105,7 @@ def run_in_order(
         else:  # one that was kept would tie streams and captures together
             operands[i] = torch.full((), value, dtype=op.real, device=device)
     site = Site(structure, internal.index(graph), size, key, by_key(key))
-    return execute(op, site, operands, (*private, *numbers), combined)
+    return execute(op, site, operands, (*private, *numbers), groups)
 
 
 def _operator(program: Signature, graph: Graph, operands: list[Any], *options: Any) -> tuple[Operator, list[int]]:

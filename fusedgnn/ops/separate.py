@@ -12,30 +12,33 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 
 from fusedgnn import compat
 from fusedgnn.program import derive
 from fusedgnn.program.form import Program
 
-#: From the saved tensors and the cotangents: gradients by operand, and the positions of those that are new tensors.
-Gradients = Callable[[Sequence[Any], Sequence[Any]], tuple[list[Any], Sequence[int]]]
+#: From the saved tensors, the cotangents and the operands' nodes in autograd's graph:
+#: gradients by operand, and the positions of those that are new tensors.
+Gradients = Callable[[Sequence[Any], Sequence[Any], Sequence[Any]], tuple[list[Any], Sequence[int]]]
 
 
 class _Share(NamedTuple):
-    """One public output's part in the gradient."""
+    """The part in the gradient of some public outputs that are used together."""
 
-    outputs: tuple[int, ...]  # itself, then the private outputs that its higher derivatives pass through
+    outputs: tuple[int, ...]  # those, then the private outputs that their higher derivatives pass through
     reads: tuple[int, ...]  # among the operands and then the private outputs
     reaches: tuple[int, ...]  # the operands that it gives a gradient
 
 
 @lru_cache(maxsize=4096)
-def _shares(program: Program, wanted: derive.Mask) -> list[_Share]:
+def _shares(program: Program, wanted: derive.Mask, groups: tuple[int, ...]) -> list[_Share]:
     varying, public = derive.varying_outputs(program, wanted), len(program.outputs) - program.saved
     private = {i: len(wanted) + i - public for i in range(public, len(varying)) if varying[i]}
 
@@ -47,7 +50,8 @@ def _shares(program: Program, wanted: derive.Mask) -> list[_Share]:
                 return share(*outputs, output)
         return _Share(outputs, tuple(i for i in range(len(wanted) + program.saved) if backward.reads[i]), reaches)
 
-    return [share(i) for i in range(public) if varying[i]]
+    runs = [[i for i in range(*bounds) if varying[i]] for bounds in pairwise(accumulate(groups, initial=0))]
+    return [share(*run) for run in runs if run]
 
 
 @dataclass(eq=False)
@@ -57,6 +61,7 @@ class _Call:
     program: Program
     gradients: Gradients
     first: list[int]  # for each operand, the first position of the same tensor
+    histories: list[Any]  # the operands'
     nothing: Tensor  # the gradient of a token, which keeps the gates on their device's thread
 
 
@@ -71,7 +76,7 @@ class _Task:
     def run(self, call: _Call) -> None:
         saved = [self.saved.pop(i, None) for i in range(len(call.first) + call.program.saved)]
         cotangents = [self.cotangents.pop(i, None) for i in range(len(call.program.outputs))]
-        gradients, new = call.gradients(saved, cotangents)
+        gradients, new = call.gradients(saved, cotangents, call.histories)
         for i, gradient in enumerate(gradients):
             if gradient is not None:
                 if (before := self.sums.get(call.first[i])) is not None:
@@ -112,11 +117,12 @@ class _Output(torch.autograd.Function):
         ctx.call, ctx.share, count = call, share, len(call.first)
         first_private = len(tensors) - call.program.saved
         # A private output may serve several nodes, and each gives it a history.
-        own = {count + i: tensors[count + i].detach() for i in share.outputs[1:]}
+        public = [tensors[count + i] for i in share.outputs if count + i < first_private]
+        own = {count + i: tensors[count + i].detach() for i in share.outputs[len(public) :]}
         reads = [i if i < count else first_private + i - count for i in share.reads]
         ctx.save_for_backward(*[own.get(i, tensors[i]) for i in reads])
         ctx.set_materialize_grads(False)
-        return tensors[count + share.outputs[0]], *own.values()
+        return *public, *own.values()
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -134,22 +140,33 @@ _gate, _output = compat.direct_apply(_Gate), compat.direct_apply(_Output)
 
 
 def attach(
-    program: Program, wanted: derive.Mask, operands: Sequence[Any], outputs: list[Tensor], gradients: Gradients
+    program: Program,
+    wanted: derive.Mask,
+    groups: tuple[int, ...],
+    operands: Sequence[Any],
+    outputs: list[Tensor],
+    gradients: Gradients,
 ) -> list[Tensor]:
     """The public ones of `outputs`, which `program` has computed outside autograd, with their histories."""
-    shares, seen = _shares(program, wanted), dict[int, int]()
+    shares, seen = _shares(program, wanted, groups), dict[int, int]()
     first = [seen.setdefault(id(operand), i) for i, operand in enumerate(operands)]
-    call = _Call(program, gradients, first, torch.empty(0, device=outputs[0].device))
+    histories = [
+        get_gradient_edge(each).node if flag and program.in_one_walk else None
+        for each, flag in zip(operands, wanted, strict=True)
+    ]
+    call = _Call(program, gradients, first, histories, torch.empty(0, device=outputs[0].device))
     users: dict[int, int] = {}  # by operand, a bit for each share that reaches it
     for bit, share in enumerate(shares):
         for i in share.reaches:
             users[first[i]] = users.get(first[i], 0) | 1 << bit
-    groups: dict[int, list[int]] = {}
+    gated: dict[int, list[int]] = {}
     for i, bits in users.items():
-        groups.setdefault(bits, []).append(i)
-    tokens = {bits: _gate(call, group, *[operands[i] for i in group]) for bits, group in groups.items()}
+        gated.setdefault(bits, []).append(i)
+    tokens = {bits: _gate(call, group, *[operands[i] for i in group]) for bits, group in gated.items()}
     tensors, public = [*operands, *outputs], outputs[: len(outputs) - program.saved]
     for bit, share in enumerate(shares):
         own = [token for bits, token in tokens.items() if bits >> bit & 1]
-        public[share.outputs[0]] = _output(call, share, tensors, *own)[0]
+        for i, tensor in zip(share.outputs, _output(call, share, tensors, *own), strict=True):
+            if i < len(public):
+                public[i] = tensor
     return public

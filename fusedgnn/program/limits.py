@@ -9,7 +9,10 @@ MAX_DEPTH = 200  # operations, each on the result of the one before
 MAX_OPERATIONS = 2000  # in one program; also the pieces of a concatenation or a split
 MAX_TRACED = 50_000  # operations in one call, whether or not a result needs them
 MAX_ITEM_VALUES = 2**26  # in one edge's tensor
-MAX_STEPS = 30_000  # expressions in a program that is lowered or differentiated
+MAX_STEPS = 30_000  # expressions in a program that is lowered
+MAX_UNROLLED = 20_000  # the same for one whose small axes are unrolled
+MAX_UNROLLED_VALUES = 2**24  # in one edge's tensor of such a program
+MAX_COMPONENTS = 512  # rows of channels in one of its results
 
 # A program beyond one of these runs, but not as kernels.
 MAX_KERNEL_DEPTH = 180  # the generators recurse, four frames to a level
@@ -18,9 +21,10 @@ MAX_KERNEL_WORK = 20_000  # steps times rounds: each round of dependent reductio
 
 def check_differentiable(program: Program) -> None:
     """Each order of derivative is several times the size of the one before."""
-    if len(program.nodes) > MAX_STEPS:
+    limit = 16 * MAX_UNROLLED if program.in_one_walk else MAX_STEPS
+    if len(program.nodes) > limit:
         raise ValueError(
-            f"{program.name} has {len(program.nodes)} steps, too many to differentiate; the limit is {MAX_STEPS}"
+            f"{program.name} has {len(program.nodes)} steps, too many to differentiate; the limit is {limit}"
         )
 
 

@@ -9,6 +9,10 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
+import numpy as np
+import torch
+from torch import Tensor
+
 from fusedgnn.tape.form import Node, walk
 
 #: For tests: fuse whatever can be fused, however small.
@@ -16,7 +20,7 @@ IGNORES_SIZES = False
 
 # Regions
 
-PRODUCTS = frozenset({"linear", "matmul", "mm", "bmm", "einsum", "bilinear", "conv1d", "conv2d"})
+PRODUCTS = frozenset({"linear", "matmul", "mm", "bmm", "einsum", "tensordot", "bilinear", "conv1d", "conv2d"})
 NARROW = 4  # values per edge, such as a weight or an offset. Timed: a region that spares fewer never gains
 UNKNOWN_SIZE = 1 << 20  # edges in compiled code, which serves every size. Reasoned: above every threshold
 MOST_IDLE_CALLS = 256  # in a row, in one method. Timed: watching adds 45% to a call on tiny tensors
@@ -51,6 +55,8 @@ def grown(width: int) -> int:
 
 def spared_by_a_network(outputs: int, inputs: int) -> int:
     """The same for one that starts at a Linear on the edges. A wide input costs more to copy than that."""
+    if outputs >= 4 * inputs:
+        return outputs
     return outputs // 8 + NARROW if inputs <= 2 * outputs else 0
 
 
@@ -157,6 +163,52 @@ def work_per_node_pays(name: str, values: int, kernels_draw: bool) -> bool:
     for_a_norm = FEWEST_PER_NODE if kernels_draw else _FEWEST_FOR_A_NORM
     fewest = {"dropout": _FEWEST_DRAWS, "relu": _FEWEST_FOR_RELU, "linear": FEWEST_PER_NODE}.get(name, for_a_norm)
     return values >= (1 if IGNORES_SIZES else fewest)
+
+
+# Small axes and sparse constants
+
+_FEWEST_SPREAD_OUT = 1 << 17  # values of a contraction's result. Reasoned: torch makes fewer faster than it is deferred
+_WIDE_ROW = 256  # values. Reasoned: 16 channels of 16 components
+_MOST_DENSE = 1 << 14  # values per edge, of a product with a constant that is not folded. Reasoned: they stay in L2
+_MOST_UNROLLED_ON_A_GPU = 500  # steps. Reasoned: the second derivative is ten times as long, and has to be one kernel
+
+
+def is_sparse(tensor: Tensor) -> bool:
+    """Whether it is a constant whose contents are compiled in. A matrix may be data that changes, such as a cell."""
+    if (
+        tensor.dim() < 3
+        or tensor.requires_grad
+        or not tensor.is_cpu
+        or tensor.dtype not in (torch.float32, torch.float64)
+    ):
+        return False
+    return 0 < 2 * np.count_nonzero(tensor.numpy(force=True) != 0) <= tensor.numel()
+
+
+def may_spread(values: int) -> bool:
+    """For a script with contractions that is given a tensor of that size."""
+    return IGNORES_SIZES or values >= _FEWEST_SPREAD_OUT
+
+
+def spreading_pays(shape: Sequence[int], largest: int) -> bool:
+    """For a contraction with a result of that shape, and that many values in its largest operand."""
+    size = math.prod(shape)
+    return size > largest if IGNORES_SIZES else size >= max(4 * largest, _FEWEST_SPREAD_OUT, _WIDE_ROW * shape[0])
+
+
+@lru_cache(maxsize=1024)
+def has_small_axes(outputs: tuple[Node, ...]) -> bool:
+    import os
+
+    return os.environ.get("UNROLL", "1") == "1" and any(weights_per_edge(outputs))
+
+
+def may_stay_dense(outputs: Sequence[Node]) -> bool:
+    return all(math.prod(each.shape) <= _MOST_DENSE for each in walk(outputs) if each.domain != "param")
+
+
+def unrolling_pays_on_a_gpu(steps: int) -> bool:
+    return steps <= _MOST_UNROLLED_ON_A_GPU
 
 
 # Products per edge

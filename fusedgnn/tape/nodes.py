@@ -18,7 +18,7 @@ from fusedgnn.tape.form import ENDS, Node, Shape, TraceError, node
 _COMPILED_IN = {number.hex() for number in (0.0, 1.0, -1.0, 2.0, 0.5, math.inf, -math.inf)}
 _KEEP_INTEGERS = ("add", "sub", "mul", "neg", "square", "pow", "max", "min", "abs", "relu", "floor", "detach", "where")
 #: Operations that take sizes, of which the recorder puts first the one that counts nodes or edges.
-SIZED = ("view", "reshape", "expand", "new_zeros", "new_ones", "new_full")
+SIZED = ("view", "reshape", "expand", "broadcast_to", "new_zeros", "new_ones", "new_full")
 _SELECTING = COMPARISONS | {"where", "max", "min"}
 
 

@@ -36,6 +36,15 @@ _FIRST_TEMPORARY = 1 << 20
 @lru_cache(maxsize=1024)
 def plan(name: str, outputs: tuple[Node, ...], setting: Setting) -> Plan | str:
     """Or why there is none. Finding that out again would take longer than torch does to run the calls."""
+    try:
+        tape, numbers = with_numbers_apart(outputs)
+        return *_steps(name, tape, setting), tuple(numbers)
+    except Exception as error:
+        return str(refusal(error))
+
+
+def with_numbers_apart(outputs: Sequence[Node]) -> tuple[tuple[Node, ...], list[float]]:
+    """The tape with each number's position in place of its value, so that changing one changes no plan."""
     numbers: list[float] = []
 
     def numbered(each: Node) -> Node | None:
@@ -44,10 +53,7 @@ def plan(name: str, outputs: tuple[Node, ...], setting: Setting) -> Plan | str:
         numbers.append(nodes.value_of(each))
         return each.but(attr=len(numbers) - 1)
 
-    try:
-        return *_steps(name, rewritten(outputs, numbered), setting), tuple(numbers)
-    except Exception as error:
-        return str(refusal(error))
+    return rewritten(outputs, numbered), numbers
 
 
 @lru_cache(maxsize=1024)

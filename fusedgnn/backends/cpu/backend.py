@@ -13,6 +13,7 @@ from fusedgnn.backends.buffers import check_index, readable
 from fusedgnn.backends.cpu.launch import WINNERS, Launch, layout_of, new_output
 from fusedgnn.backends.cpu.passes import TypedPass, typed_passes
 from fusedgnn.backends.cpu.search import CpuSearcher
+from fusedgnn.backends.cpu.walk import Walker
 from fusedgnn.backends.log import record
 from fusedgnn.backends.protocol import Executable, Job, Tensors
 from fusedgnn.backends.reference import fall_back, interpret
@@ -146,4 +147,6 @@ class _Executable:
         return [slots[len(self.operand_dtypes) + i] for i in range(len(self.job.dtypes))], min(tiers)
 
 
-_executable = lru_cache(maxsize=4096)(_Executable)
+@lru_cache(maxsize=4096)
+def _executable(job: Job, operand_dtypes: tuple[torch.dtype | None, ...]) -> Executable:
+    return Walker.of(job, operand_dtypes) or _Executable(job, operand_dtypes)

@@ -16,10 +16,10 @@ from fusedgnn.program.products import with_products
 
 
 @cache
-def _template() -> jinja2.Template:
+def template(name: str) -> jinja2.Template:
     loader = jinja2.FileSystemLoader(CSRC / "templates")
     options = {"trim_blocks": True, "lstrip_blocks": True, "keep_trailing_newline": True}
-    return jinja2.Environment(loader=loader, undefined=jinja2.StrictUndefined, **options).get_template("kernel.c.j2")  # type: ignore[arg-type]
+    return jinja2.Environment(loader=loader, undefined=jinja2.StrictUndefined, **options).get_template(name)  # type: ignore[arg-type]
 
 
 @lru_cache(maxsize=1024)
@@ -62,7 +62,7 @@ def kernel_source(program: Program, side: Domain, variant: Variant) -> str:
         }
         for i, value in enumerate(order.areas[Area.CARRY])
     ]
-    return _template().render(
+    return template("kernel.c.j2").render(
         bits=variant.bits,
         num_extents=0 if variant.extents and all(variant.extents) else len(program.axes),
         bodies=bodies,

@@ -10,7 +10,7 @@ from fusedgnn.codegen.c.tiles import Slot
 from fusedgnn.codegen.c.variant import Variant
 from fusedgnn.program.expr import COMPARISONS, IDENTITIES, Axes, Axis, Domain, Expr, const_value
 
-_OPERATORS = {"add": "{} + {}", "sub": "{} - {}", "mul": "{} * {}", "div": "{} / {}", "neg": "-{}"}
+OPERATORS = {"add": "{} + {}", "sub": "{} - {}", "mul": "{} * {}", "div": "{} / {}", "neg": "-{}"}
 _STEPS = {"sum": "{} + {}", "prod": "{} * {}", "max": "vmax({}, {})", "min": "vmin({}, {})"}
 _CACHE_LINE = 64
 
@@ -77,7 +77,7 @@ class Values:
         elif op in COMPARISONS:
             text = fill("vselect({}, vsplat(1), vsplat(0))", self._compare(value, slot))
         else:
-            pattern = _OPERATORS.get(op) or f"v{op}({', '.join('{}' for _ in args)})"
+            pattern = OPERATORS.get(op) or f"v{op}({', '.join('{}' for _ in args)})"
             text = fill(pattern, *(self.of(arg, slot) for arg in args))
         return self.code.let("const vec", op, text)
 

@@ -1,9 +1,11 @@
 """torch's matrix products over nodes. One with a shared weight becomes a `linear` node, which the rewrites know."""
 
 import math
-from collections.abc import Callable
-from string import ascii_uppercase
+from collections.abc import Callable, Sequence
+from string import ascii_lowercase, ascii_uppercase
 from typing import Any
+
+import numpy as np
 
 from fusedgnn.tape import nodes
 from fusedgnn.tape.form import Node, TraceError
@@ -70,18 +72,64 @@ def _contracted(first: Lettered, second: Lettered, kept: str) -> Lettered:
     return _summed((nodes.mul(_arranged(first, order), _arranged(second, order)), order), kept)
 
 
+def equation_of(name: str, ranks: list[int], args: Any, kwargs: dict[str, Any]) -> tuple[list[str], str]:
+    """A letter for each dimension of the operands and of the result, for a call of einsum, tensordot or permute."""
+    if name == "einsum" and type(args[0]) is str and not kwargs:
+        given, arrow, result = args[0].replace(" ", "").partition("->")
+        terms, spare = given.split(","), "".join(letter for letter in ascii_uppercase if letter not in args[0])
+        result = result if arrow else "..." + "".join(sorted(c for c in given if c.isalpha() and given.count(c) == 1))
+        hidden = [rank - len(term) + 3 if "..." in term else 0 for term, rank in zip(terms, ranks, strict=False)]
+        terms = [term.replace("...", spare[:count][::-1]) for term, count in zip(terms, hidden, strict=False)]
+        result = result.replace("...", spare[: max(hidden)][::-1])
+    elif name == "permute":
+        terms = [ascii_lowercase[: ranks[0]]]
+        result = "".join(terms[0][dim] for dim in kwargs.get("dims") or (args[1:] if type(args[1]) is int else args[1]))
+        result = result if len(result) == ranks[0] else ""
+    elif name == "tensordot" and kwargs.get("out") is None:
+        dims = args[2:] or kwargs.get("dims", 2)
+        dims = dims[0] if len(args) == 3 else dims
+        left, right = (range(-dims, 0), range(dims)) if type(dims) is int and dims >= 0 else dims
+        first, second = ascii_lowercase[: ranks[0]], list(ascii_uppercase[: ranks[1]])
+        for i, j in zip(left, right, strict=False):
+            second[j] = first[i]
+        terms = [first, "".join(second)]
+        result = "".join(letter for letter in "".join(terms) if "".join(terms).count(letter) == 1)
+        result = result if len(result) == sum(ranks) - len(left) - len(right) else ""
+    else:
+        raise TraceError(f"{name} has no fused form for these arguments")
+    if not (
+        list(map(len, terms)) == ranks and 0 < len(set(result)) == len(result) and set(result) <= set("".join(terms))
+    ):
+        raise TraceError(f"{name} needs a result with dimensions, each of which is an operand's")
+    return terms, result
+
+
+def _ranks(operands: Sequence[Any]) -> list[int]:
+    return [len(each.shape) + isinstance(each, Node) for each in operands]
+
+
 def _einsum(equation: str, *operands: Any) -> Node:
     operands = operands[0] if type(operands[0]) is tuple else operands
-    given, arrow, result = equation.replace(" ", "").partition("->")
-    ranks = [len(each.shape) + isinstance(each, Node) for each in operands]
-    terms = given.split(",")
-    spare = "".join(letter for letter in ascii_uppercase if letter not in equation)
-    hidden = [rank - len(term) + 3 if "..." in term else 0 for term, rank in zip(terms, ranks, strict=False)]
-    terms = [term.replace("...", spare[:count][::-1]) for term, count in zip(terms, hidden, strict=False)]
-    result = result.replace("...", spare[: max(hidden)][::-1])
-    fits = list(map(len, terms)) == ranks == [len(set(term)) for term in terms] and len(set(result)) == len(result)
-    if not (arrow and fits and result and set(result) <= set("".join(terms))):
-        raise TraceError("einsum needs an explicit result, and each letter once in an operand")
+    return _product(*equation_of("einsum", _ranks(operands), [equation], {}), operands)
+
+
+def _tensordot(*args: Any, **kwargs: Any) -> Node:
+    return _product(*equation_of("tensordot", _ranks(args[:2]), args, kwargs), args[:2])
+
+
+def _on_diagonals(each: Node, letters: str) -> Lettered:
+    """With each letter once."""
+    own = "".join(dict.fromkeys(letters))
+    if own == letters:
+        return each, letters
+    if len(set(zip(letters, each.shape, strict=True))) > len(own):
+        raise TraceError("einsum of the diagonal of a matrix that is not square")
+    positions = np.einsum(f"{letters}->{own}", np.arange(math.prod(each.shape)).reshape(each.shape))
+    flat = nodes.pick(nodes.reshape(each, [math.prod(each.shape)]), 0, positions.ravel().tolist())
+    return nodes.reshape(flat, positions.shape), own
+
+
+def _product(terms: list[str], result: str, operands: Sequence[Any]) -> Node:
     like, lettered = next(each for each in operands if isinstance(each, Node)), []
     for each, term in zip(operands, terms, strict=True):
         if result[0] in term[1:] or (isinstance(each, Node) and term[0] != result[0]):
@@ -89,7 +137,9 @@ def _einsum(equation: str, *operands: Any) -> Node:
         if isinstance(each, Given) and term[:1] == result[0] and nodes.counted(like) not in each.rows:
             raise TraceError("einsum of operands with different numbers of rows")
         domain = "param" if term[:1] != result[0] else "row" if like.domain == "row" else "edge"
-        lettered.append((each if isinstance(each, Node) else each.over(domain), term.removeprefix(result[0])))
+        lettered.append(
+            _on_diagonals(each if isinstance(each, Node) else each.over(domain), term.removeprefix(result[0]))
+        )
     # Weights come early: a product with one runs on tiles, and spares the outer product of two values per edge.
     total, *rest = sorted(lettered, key=lambda operand: operand[0].domain == "param")
     rest.sort(key=lambda operand: operand[0].domain != "param" or set(operand[1]).isdisjoint(total[1]))
@@ -128,6 +178,7 @@ OPERATIONS: dict[str, Callable[..., Node]] = {
     "rmatmul": lambda input, other: _matmul(other, input),
     "addmm": _addmm,
     "einsum": _einsum,
+    "tensordot": _tensordot,
     "bilinear": _bilinear,
     "scaled_dot_product_attention": _attention,
 }

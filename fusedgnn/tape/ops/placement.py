@@ -92,7 +92,7 @@ def _alignment(values: list[Any]) -> tuple[int, Callable[[Any], Any]]:
 
 def _sized(name: str, run: Run, input: Node, *sizes: Any, edges_at: int = 0, **options: Any) -> Node:
     """The recorder has put the size that counts edges or nodes first."""
-    if name != "expand":
+    if name not in ("expand", "broadcast_to"):
         result = run(unmoved(input), *sizes, **options)
         return moved(result, edges_at) if name.startswith("new_") else _viewed(input, result, edges_at)
     new = len(sizes) - _rank(input)

@@ -287,6 +287,7 @@ VIEWS: dict[str, Callable[..., Any]] = {
 nodes.add_synonyms(
     VIEWS,
     view="reshape",
+    expand="broadcast_to",
     view_as="reshape_as",
     transpose="swapaxes swapdims",
     movedim="moveaxis",
