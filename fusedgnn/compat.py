@@ -197,6 +197,12 @@ def is_mutable(operator: Any) -> bool:
     return not hasattr(operator, "_schema") or operator._schema.is_mutable
 
 
+def written_arguments(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    listed = enumerate(operator._schema.arguments if hasattr(operator, "_schema") else ())
+    places = [(i, each.name) for i, each in listed if each.alias_info and each.alias_info.is_write]
+    return [args[i] if i < len(args) else kwargs.get(name) for i, name in places]
+
+
 def has_hooks(module: torch.nn.Module, own_pre_hooks: int = 0) -> bool:
     """Whether a call of the module runs any hook of its own, beyond that many."""
     after = module._forward_hooks or module._backward_pre_hooks or module._backward_hooks

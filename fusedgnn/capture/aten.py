@@ -27,11 +27,9 @@ _FACTS: dict[str, Callable[..., Any]] = {
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 #: TorchScript's arithmetic would fix a symbolic size to the example's.
 _ON_SYMBOLS: dict[str, Callable[..., Any]] = {
-    **{
-        name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "floordiv", "eq", "ne", "lt", "le", "gt")
-    },
-    **{"ge": operator.ge, "div": operator.truediv, "remainder": operator.mod, "__and__": operator.and_},
-    **{"__or__": operator.or_, "Int": torch.sym_int, "Float": torch.sym_float, "Bool": bool, "sqrt": torch.sym_sqrt},
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "floordiv", "eq", "ne", "lt", "le")},
+    **{"gt": operator.gt, "ge": operator.ge, "div": operator.truediv, "remainder": operator.mod},
+    **{"Int": torch.sym_int, "Float": torch.sym_float, "sqrt": torch.sym_sqrt},
     "max": lambda *items: reduce(torch.sym_max, items if items[1:] else items[0]),
     "min": lambda *items: reduce(torch.sym_min, items if items[1:] else items[0]),
 }
@@ -147,9 +145,8 @@ def _called(op: Any, keywords: list[str], *values: Any) -> Any:
 def _unseen(op: Any, keywords: list[str], *values: Any) -> Any:
     """Numbers keep TorchScript's rules: integers wrap around, and a division by zero is infinite."""
     with compat.without_function_modes():
-        if torch.compiler.is_compiling() and found(_SYMBOLS, values):
-            if function := _ON_SYMBOLS.get(op.overloadpacket.__name__):
-                return function(*values)
+        if torch.compiler.is_compiling() and found(_SYMBOLS, values) and op.overloadpacket.__name__ in _ON_SYMBOLS:
+            return _ON_SYMBOLS[op.overloadpacket.__name__](*values)
         return _called(op, keywords, *mapped(Lazy, of_same_form, values))
 
 

@@ -19,7 +19,7 @@ _SYMBOLS = (torch.SymInt, torch.SymFloat)
 class Compiled(Regime):
     """It decides by the sizes of the first call, and sets no guard on them, so that other sizes compile nothing."""
 
-    is_eager = False
+    is_eager = knows_constants = False
 
     def __init__(self, interpreter: torch.fx.Interpreter) -> None:
         self.interpreter = interpreter
@@ -38,6 +38,9 @@ class Compiled(Regime):
 
     def edges_for_costs(self, count: Any) -> int:
         return costs.UNKNOWN_SIZE if self.estimate(count) > 1 else 0
+
+    def shape_for_costs(self, shape: Sequence[Any]) -> Sequence[int]:
+        return [int(size) if has_static_value(size) else costs.UNKNOWN_SIZE for size in shape]
 
     def fixed(self, value: Any) -> Any:
         if isinstance(value, _SYMBOLS) and value.node.hint is None:
@@ -63,7 +66,7 @@ class Compiled(Regime):
 class Exported(Compiled):
     """The model's own code runs, once, for all sizes. Capture narrows no size that the user has left free."""
 
-    is_exported = True
+    is_exported = knows_constants = True
 
     def __init__(self) -> None:
         pass

@@ -57,14 +57,13 @@ def start(starts: Any, name: str, function: Any, args: Any, kwargs: dict[str, An
         form = Contraction(*equation_of(name, [each.dim() for each in tensors], args, kwargs))
     except (TraceError, TypeError, IndexError):
         return None
-    pairs = {
-        pair for term, each in zip(form.terms, tensors, strict=True) for pair in zip(term, each.shape, strict=True)
-    }
-    sizes = dict(pairs)
+    pairs = [pair for term, x in zip(form.terms, tensors, strict=True) for pair in zip(term, x.shape, strict=True)]
+    sizes, regime = dict(pairs), starts.regime
     shape = [sizes[letter] for letter in form.result]
-    if len(sizes) < len(pairs) or 0 in sizes.values():
+    if any(regime.are_equal(n, 0) or not regime.are_equal(n, sizes[letter]) for letter, n in pairs):
         return None
-    if not (values or costs.spreading_pays(shape, max(each.numel() for each in plain))):
+    largest = max((math.prod(regime.shape_for_costs(each.shape)) for each in plain), default=0)
+    if not (values or costs.spreading_pays(regime.shape_for_costs(shape), largest)):
         return None
     edges = recorder.edge_set(shape[0], tensors[0].device, is_chain=True, contracts=True)
     if edges.modes.autocast or any(value.edges.modes != edges.modes for value in values):
@@ -74,13 +73,13 @@ def start(starts: Any, name: str, function: Any, args: Any, kwargs: dict[str, An
         return None
     args = mapped(Lazy, lambda each: real(each) if each.value.is_per_node else each, args)
     starts.constants.use(args, kwargs)
-    node = Node("input", (), 0, tuple(shape[1:]), "edge", tensors[0].dtype, 1)
+    node = Node("input", (), 0, tuple(map(regime.fixed, shape[1:])), "edge", tensors[0].dtype, 1)
     base = values[0].root if len(tensors) == 1 and values else None
     result = recorder.formed(
         Call(name, function, args, kwargs, form=form), Value(node, None, edges, layout=Layout.UNKNOWN, base=base)
     )
 
-    result.value.call.shortcut = partial(_by_element, replace(result.value.call))
+    result.value.call.shortcut = partial(_by_element, replace(result.value.call)) if regime.is_eager else None
     return result
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 class Regime:
-    is_eager = True
+    is_eager = knows_constants = True
     is_exported = False
 
     def is_plain(self, tensor: Any) -> bool:
@@ -26,6 +26,9 @@ class Regime:
 
     def edges_for_costs(self, count: Any) -> int:
         return count
+
+    def shape_for_costs(self, shape: Sequence[Any]) -> Sequence[int]:
+        return shape
 
     def fixed(self, value: Any) -> Any:
         return value

@@ -26,12 +26,12 @@ from torch.nn import Module, Parameter
 
 from fusedgnn import compat
 from fusedgnn.capture.compiled import Exported
-from fusedgnn.capture.lazy import found
 from fusedgnn.capture.recorder import Recorder
 from fusedgnn.capture.watcher import Watcher
 from fusedgnn.deploy.replay import Replay
 from fusedgnn.nn import accelerate, watching
 from fusedgnn.ops.regions import Regions
+from fusedgnn.tape import known
 
 _TRACED = (Tensor, torch.SymInt)
 
@@ -58,15 +58,17 @@ def export(
         raise ValueError(f"args must be a tuple of the model's arguments, not {type(args).__name__}")
     if any(map(torch.nn.parameter.is_lazy, chain(model.parameters(), model.buffers()))):
         raise ValueError("the model has lazy parameters; call it once before you export it")
-    example = _copied((args, kwargs or {}))
-    leaves = compat.tree_leaves(example)
+    given, options = (args, kwargs or {}), watching.options_within(model)
     with torch.enable_grad(), torch.random.fork_rng(()):
-        _frozen(model)(*example[0], **example[1])
+        leaves = compat.tree_leaves(example := _copied(given))
+        expected = _twin(model)(*example[0], **example[1])
         # A model may ask for its positions' gradient only when it is not being compiled.
         learns = [isinstance(leaf, Tensor) and leaf.requires_grad for leaf in leaves]
-        stand_in = _stand_in(_frozen(model), learns, carry_kernels)
-        args, kwargs = _copied((args, kwargs))
-        program = torch.export.export(stand_in, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
+        twin = accelerate(_twin(model), prefer=options.prefer, exact_dropout=options.exact_dropout)
+        stand_in = _stand_in(twin, learns, carry_kernels)
+        program = torch.export.export(stand_in, *_copied(given), dynamic_shapes=dynamic_shapes, strict=False)
+        if not known.draws(program.graph.nodes):
+            _check_results(copy.deepcopy(program.module())(*(example := _copied(given))[0], **example[1]), expected)
     if not program.graph.find_nodes(op="call_function", target=torch.ops.fusedgnn.exported.default):
         warnings.warn(watching.NOTHING_FUSED.format(type(model).__name__), stacklevel=2)
     return program
@@ -83,15 +85,23 @@ def _copied(inputs: Any) -> Any:
     return compat.tree_map(copied, inputs)
 
 
-def _frozen(model: Module) -> Module:
-    """An accelerated copy. What the model has kept of earlier calls loses its history, which torch cannot copy."""
-    kept = [each for module in model.modules() for each in found(Tensor, vars(module)) if not each.is_leaf]
+def _twin(model: Module) -> Module:
+    """With frozen parameters. What the model has kept of earlier calls loses its history, which cannot be copied."""
+    kept = [each for each in _tensors_of(model).values() if not each.is_leaf]
     twin = copy.deepcopy(model, {id(each): each.detach().clone() for each in kept})
-    options = watching.options_within(model)
     for parameter in twin.parameters():
         parameter.detach_()
-    watching.stop_listening(accelerate(twin, prefer=options.prefer, exact_dropout=options.exact_dropout))
+    watching.stop_listening(twin)
     return twin
+
+
+def _check_results(results: Any, expected: Any) -> None:
+    """No tracer sees an assignment to `.data`, or a write by native code. The bound is above bfloat16's rounding."""
+    for got, want in zip(compat.tree_leaves(results), compat.tree_leaves(expected), strict=True):
+        if isinstance(want, Tensor) and want.is_floating_point() and want.numel():
+            bound = 0.05 * float(want.detach().nan_to_num(0, 0, 0).abs().max()) + 1e-3
+            if got.shape != want.shape or not torch.allclose(got, want, 0, bound, equal_nan=True):
+                raise ValueError("the exported model differs on the example: the model does what no tracer can see")
 
 
 def _stand_in(model: Module, learns: list[bool], carry_kernels: bool) -> Module:
@@ -122,10 +132,8 @@ def _stand_in(model: Module, learns: list[bool], carry_kernels: bool) -> Module:
 def _signature(model: Module) -> inspect.Signature:
     if not isinstance(model, torch.jit.ScriptModule):
         return inspect.signature(model.forward)
-    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
-    return inspect.Signature(
-        [inspect.Parameter(a.name, kind, default=None) for a in model.forward.schema.arguments[1:]]
-    )
+    kind, arguments = inspect.Parameter.POSITIONAL_OR_KEYWORD, model.forward.schema.arguments[1:]
+    return inspect.Signature([inspect.Parameter(each.name, kind, default=None) for each in arguments])
 
 
 def _detached(leaf: Any) -> Any:
@@ -152,6 +160,7 @@ def _traced(model: Module, leaves: list[Any], form: Any, learns: list[bool]) -> 
         recorder = Recorder(Regions(watching.options_within(model)), Exported(), sys._getframe(), strict=True)
         return Watcher(recorder, counts).run(flat, (inputs,), {})
 
+    before = _tensors_of(model)
     try:
         graph = make_fx(watched, tracing_mode="symbolic", _allow_non_fake_inputs=True)(*[leaves[i] for i in places])
     except GuardOnDataDependentSymNode as error:
@@ -162,4 +171,21 @@ def _traced(model: Module, leaves: list[Any], form: Any, learns: list[bool]) -> 
             f"the model cannot be exported, since {place} takes a size or a branch from a tensor's values; "
             "take it from an input's shape, such as the `size` of a pooling from `ptr.shape[0] - 1`"
         ) from error
+    _check_state(graph, before, _tensors_of(model))
     return graph, forms[0]
+
+
+def _tensors_of(model: Module) -> dict[str, Tensor]:
+    attributes = ((f"{path}.{name}", x) for path, module in model.named_modules() for name, x in vars(module).items())
+    return {name.lstrip("."): x for name, x in chain(attributes, model.named_buffers()) if isinstance(x, Tensor)}
+
+
+def _check_state(graph: fx.GraphModule, before: dict[str, Tensor], after: dict[str, Tensor]) -> None:
+    """The graph would read the first value on every call."""
+    names, changed = {id(tensor): name for name, tensor in before.items()}, known.written(graph.graph)
+    for node in graph.graph.find_nodes(op="get_attr"):
+        name = names.get(id(tensor := attrgetter(node.target)(graph)), "a tensor")
+        if name in before and after.get(name) is not tensor:
+            raise ValueError(f"the model reads {name} and then replaces it; keep it in a buffer, and use copy_")
+        if node.meta.get("is_compiled_in") and changed & known.memories([node]):
+            raise ValueError(f"the model changes {name}, a sparse table that its kernels have compiled in")

@@ -12,18 +12,18 @@ from torch.fx.experimental.symbolic_shapes import (
     statically_known_true,
     sym_eq,
 )
-from torch.multiprocessing.reductions import StorageWeakRef
 
 from fusedgnn import compat
 from fusedgnn.backends.cpu.passes import carried_sources, typed_passes
+from fusedgnn.backends.cpu.walk import Walker
 from fusedgnn.backends.protocol import Job
 from fusedgnn.capture.compiled import Exported
-from fusedgnn.capture.lazy import found
 from fusedgnn.deploy.stored import VERSION
 from fusedgnn.native import carried, current_target
 from fusedgnn.ops.autograd import DTYPES, dtypes_of
 from fusedgnn.program.form import parse
 from fusedgnn.tape import costs
+from fusedgnn.tape.known import memories, written
 
 aten, ours = torch.ops.aten, torch.ops.fusedgnn
 
@@ -69,22 +69,16 @@ def _values(nodes: Any) -> Any:
     return fx.map_arg(nodes, lambda node: node.meta.get("val"))
 
 
-def _memories(nodes: Any) -> set[StorageWeakRef]:
-    tensors = found(Tensor, _values(nodes))
-    return {StorageWeakRef(each.untyped_storage()) for each in tensors if each.layout is torch.strided}
-
-
 def _drop_copies(graph: fx.Graph) -> None:
     """Capture copies what the code might write. The graph tells what it does write."""
     graph.eliminate_dead_code()
-    writes = [node for node in graph.nodes if hasattr(node.target, "overloadpacket") and compat.is_mutable(node.target)]
-    kept = _memories([(node.args, node.kwargs) for node in (*writes, graph.output_node())])
+    kept = written(graph) | memories(graph.output_node().args)
     for node in graph.find_nodes(op="call_function", target=aten.clone.default):
-        pair = _values([node, node.args[0]])
-        if _memories([node]) and kept.isdisjoint(_memories([node, node.args[0]])):
-            if statically_known_true(sym_eq(*[(each.storage_offset(), *each.stride()) for each in pair])):
-                node.replace_all_uses_with(node.args[0])
-                graph.erase_node(node)
+        pair = [node, node.args[0]]
+        layouts = ((each.storage_offset(), *each.stride()) for each in _values(pair))
+        if memories(pair) and kept.isdisjoint(memories(pair)) and statically_known_true(sym_eq(*layouts)):
+            node.replace_all_uses_with(node.args[0])
+            graph.erase_node(node)
 
 
 def _sources(node: fx.Node) -> Iterator[str]:
@@ -93,6 +87,9 @@ def _sources(node: fx.Node) -> Iterator[str]:
         raise ValueError(f"only the CPU's kernels can be carried, and the graph is on {index.device}")
     sizes = tuple(map(Exported().estimate, extents))
     job = Job(parse(text), None, sizes, tuple(DTYPES[i] for i in dtypes))  # type: ignore[arg-type]
+    if walker := Walker.of(job, dtypes_of(operands)):
+        yield walker.walk(current_target()).source
+        return
     strided = {i for i, each in enumerate(operands) if each is not None and not _is_dense(each)}
     for step in typed_passes(job, dtypes_of(operands), current_target()) if 0 not in sizes else ():
         yield from carried_sources(step, all(map(has_static_value, extents)), strided.isdisjoint(step.reads))

@@ -26,7 +26,7 @@ class Components:
         self.count, inverse = len(positions) // math.prod(shape), np.argsort(positions)
         self.is_whole = np.array_equal(positions[inverse], np.arange(self.size))
         self.is_in_order = np.array_equal(positions, np.arange(self.size))
-        with plain_tensors():
+        with plain_tensors(), compat.without_dispatch_modes():
             self.positions, self.inverse = (torch.tensor(each, device="cpu") for each in (positions, inverse))
 
     def cut(self, tensor: Tensor) -> Sequence[Tensor]:
@@ -59,12 +59,12 @@ def _is_recorded(tensors: Sequence[Tensor]) -> bool:
 
 
 def _is_plain(tensor: Tensor) -> bool:
-    return compat.is_plain_eager() and not compat.is_legacy_batched(tensor)
+    return (compat.is_plain_eager() or torch.compiler.is_exporting()) and not compat.is_legacy_batched(tensor)
 
 
 def _room(shape: Shape, like: Tensor) -> Tensor | None:
-    is_large = like.is_cpu and math.prod(shape) * like.itemsize >= memory.HUGE_PAGE
-    return memory.empty(shape, like.dtype) if is_large and _is_plain(like) else None
+    fits = like.is_cpu and _is_plain(like) and not torch.compiler.is_compiling()
+    return memory.empty(shape, like.dtype) if fits and math.prod(shape) * like.itemsize >= memory.HUGE_PAGE else None
 
 
 def _picked(flat: Tensor, positions: Tensor) -> Tensor:

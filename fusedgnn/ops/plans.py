@@ -59,6 +59,9 @@ def evaluate(
             return results
         nodes = max(graph.num_sources, graph.num_targets)
         setting = sized(setting, tuple(outputs), graph.num_edges, nodes, lambda slot: len(inputs[slot]))
+    elif torch.compiler.is_exporting():
+        if results := unrolled.evaluate(graph, name, tuple(outputs), inputs, borrowed, on_cpu):
+            return results
     try:
         return _follow(plan(name, tuple(outputs), setting), graph, inputs, borrowed)
     except _TooClose:

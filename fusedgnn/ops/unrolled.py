@@ -14,6 +14,7 @@ from fusedgnn.ops.run import Scalar, run_in_order
 from fusedgnn.program.form import signature_of
 from fusedgnn.tape import costs
 from fusedgnn.tape.form import Node, TraceError, walk
+from fusedgnn.tape.known import contents
 from fusedgnn.tape.regions import with_numbers_apart
 from fusedgnn.tape.rewrites import rewritten
 from fusedgnn.tape.unrolling import Sparse, Unrolled, unroll
@@ -43,7 +44,7 @@ def _shared(outputs: tuple[Node, ...]) -> list[Node]:
 
 
 def _sparse(tensor: Tensor) -> Sparse:
-    values = tensor.numpy(force=True).ravel()
+    values = contents(tensor).ravel()
     positions = np.flatnonzero(values != 0)
     return Sparse(positions.astype(np.int64).tobytes(), values[positions].astype(np.float64).tobytes())
 

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from fusedgnn.tape.form import Node, walk
+from fusedgnn.tape.known import contents
 
 #: For tests: fuse whatever can be fused, however small.
 IGNORES_SIZES = False
@@ -187,7 +188,7 @@ def is_sparse(tensor: Tensor) -> bool:
         or tensor.dtype not in (torch.float32, torch.float64)
     ):
         return False
-    return 0 < 2 * np.count_nonzero(tensor.numpy(force=True) != 0) <= tensor.numel()
+    return (values := contents(tensor)) is not None and 0 < 2 * np.count_nonzero(values != 0) <= values.size
 
 
 def may_spread(values: int) -> bool:
