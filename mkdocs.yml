@@ -27,6 +27,7 @@ nav:
       - custom-layers.md
       - whole-models.md
       - operations.md
+      - export.md
       - differences.md
   - Training:
       - data.md

@@ -18,10 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import (
-    GuardOnDataDependentSymNode,
-    statically_known_true,
-)
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, statically_known_true
 from torch.nn import Module, Parameter
 
 from fusedgnn import compat
@@ -113,7 +110,10 @@ def _stand_in(model: Module, learns: list[bool], carry_kernels: bool) -> Module:
             if not hasattr(owner, step):
                 owner.add_module(step, Module())
             owner = getattr(owner, step)
-        (owner.register_parameter if isinstance(tensor, Parameter) else owner.register_buffer)(last, tensor)
+        if isinstance(tensor, Parameter):
+            owner.register_parameter(last, tensor)
+        else:  # a trace really runs some writes to a buffer
+            owner.register_buffer(last, tensor.detach().clone())
         names[id(tensor)] = name
 
     def forward(*args: Any, **kwargs: Any) -> Any:
