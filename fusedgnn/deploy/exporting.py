@@ -65,7 +65,8 @@ def export(
         stand_in = _stand_in(twin, learns, carry_kernels)
         program = torch.export.export(stand_in, *_copied(given), dynamic_shapes=dynamic_shapes, strict=False)
         if not known.draws(program.graph.nodes):
-            _check_results(copy.deepcopy(program.module())(*(example := _copied(given))[0], **example[1]), expected)
+            buffers = {name: buffer.clone() for name, buffer in program.named_buffers()}
+            _check_results(torch.func.functional_call(program.module(), buffers, *_copied(given)), expected)
     if not program.graph.find_nodes(op="call_function", target=torch.ops.fusedgnn.exported.default):
         warnings.warn(watching.NOTHING_FUSED.format(type(model).__name__), stacklevel=2)
     return program
