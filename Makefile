@@ -23,7 +23,7 @@ MARKS := not slow
 TRITON_TESTS := tests/ops tests/cuda tests/backends/test_hybrid.py tests/backends/test_chunks.py tests/nn/test_options.py tests/pyg_contract \
 	tests/nn/test_edge_networks.py
 QUICK_TRITON_TESTS := tests/cuda tests/backends/test_hybrid.py tests/backends/test_chunks.py \
-	$(addprefix tests/ops/test_,spmm.py sddmm.py softmax.py attention.py types.py) \
+	$(addprefix tests/ops/test_,spmm.py sddmm.py softmax.py attention.py types.py polynomials.py) \
 	tests/nn/test_edge_networks.py::test_triton_does_at_most_twice_pygs_multiplications
 CAPTURE_TESTS := tests/capture tests/test_compat.py tests/ops/test_recording.py $(addprefix tests/nn/test_,differential.py \
 	plain_models.py traced.py stock_behaviour.py chains.py compiled_models.py)

@@ -11,6 +11,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from types import FrameType
 from typing import Protocol
 
@@ -18,7 +19,7 @@ from torch import Tensor
 
 from fusedgnn import compat
 from fusedgnn.backends import memory
-from fusedgnn.capture import liveness, stack, storing
+from fusedgnn.capture import liveness, recomputing, stack, storing
 from fusedgnn.capture.copies import Indices, Operands
 from fusedgnn.capture.lazy import Lazy, Owner, exchange, forward_to, found, mapped
 from fusedgnn.capture.options import Options
@@ -120,7 +121,9 @@ class Computer(Owner):
             live = self.live(wanted)
             visible = {value.root for value in (*live, *wanted)}
             self._take_shortcuts(wanted, visible)
-            waiting = storing.to_store([*wanted, *self.moments()], live, self._is_for_torch)
+            skipped, inputs = recomputing.chosen(wanted, live) if self.strict and self.regime.is_eager else (None, [])
+            kept = [value for value in live if value.root is not skipped]
+            waiting = storing.to_store([*wanted, *inputs, *self.moments()], kept, self._is_for_torch)
             lost = [value for value in waiting if value in wanted or value.layer] if reason else []
             if lost := list(filter(_is_worth_logging, lost)):
                 self.kernels.note(lost[0].name, reason)
@@ -196,6 +199,11 @@ class Computer(Owner):
         if graph is None or ends != {"source": source, "target": target}:
             graph = self.kernels.graph(edges, ends)
         tensors = self.kernels.evaluate(graph, outputs[-1].name, tape, taping.inputs, borrowed)
+        if skipped := next(
+            (value for value in cone if value in visible and value not in outputs and value.learns), None
+        ):
+            evaluate = partial(self.kernels.evaluate, graph, outputs[-1].name, borrowed=())
+            tensors = list(recomputing.attached(self, skipped, outputs, tensors, ends, evaluate))
         for value in outputs:
             self._bind(value, value.lead.placed(tensors.pop(0)) if value.lead else tensors.pop(0))
         return True
@@ -229,6 +237,7 @@ class Computer(Owner):
     def _bind(self, value: Value, tensor: Tensor, is_new: bool = True) -> None:
         """The lazy object itself becomes the tensor, wherever the code has put it."""
         self.holders.pop(id(value.holder), None)
+        tensor = value.stand_in.become(tensor) if value.stand_in else tensor
         if (holder := value.holder() if value.holder else None) is not None:
             if is_new and self.regime.is_eager and self.regime.is_plain(tensor) and exchange(holder, tensor):
                 tensor = holder

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusedgnn import compat
 from fusedgnn.capture import neighbours, spellings
 from fusedgnn.capture.constants import Constants
 from fusedgnn.capture.layouts import is_in_order
@@ -170,6 +171,12 @@ class Starts:
         if not any(self.regime.are_equal(count, known) for known in self.edge_counts):
             self.edge_counts.append(count)
 
+    def note_edge_lists(self, args: Sequence[Any]) -> None:
+        with compat.without_function_modes():
+            for each in args:
+                if type(each) is Tensor and each.dtype is torch.int64 and each.dim() == 2 == len(each):
+                    self.note_graph(each.shape[1])
+
     def on_edges(self, spelled: str, name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Work on real features of the edges, which may end in a message."""
         x: Any = args[0] if args else None
@@ -201,8 +208,8 @@ class Starts:
         counts = [*self.edge_counts, *(self.recorder.gathered_counts() if self.has_graph else ())]
         if not any(self.regime.are_equal(x.shape[0], count) for count in counts):
             return False
-        sizes = map(self.regime.estimate, weight.shape[:: 1 if name == "linear" else -1])
-        return self.pays(x.shape[0], costs.spared_by_a_network(*sizes))
+        outputs, inputs = map(self.regime.estimate, weight.shape[:: 1 if name == "linear" else -1])
+        return self.pays(x.shape[0], costs.spared_by_a_network(outputs, inputs, x.requires_grad))
 
     def on_nodes(self, spelled: str, name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         x, regime = args[0], self.regime

@@ -72,6 +72,10 @@ class Taping(Describer):
         self.stored[self.slot_of(tensor)] = value
         return tensor
 
+    def give(self, value: Value, tensor: Tensor) -> None:
+        """Take that tensor for a pending value."""
+        self._nodes[value] = nodes.stored(self.slot_of(tensor), value.node)
+
     def tape(self, cone: Iterable[Value], outputs: Iterable[Value]) -> list[Node]:
         self._is_whole = True
         for value in cone:

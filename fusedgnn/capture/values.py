@@ -139,6 +139,7 @@ class Value:
         target: The end whose nodes its rows are, or those of a pending value that it is made from.
         lead: Where its edges or nodes are, if they fill several dimensions. The node has them as one.
         base: The value whose memory it may share.
+        stand_in: What takes its place in autograd's graph while kernels compute past it (`recomputing.py`).
         learns: Whether it may need a gradient.
         layer: The layer or the operation that it comes from, which has named its graph and found it worth fusing.
     """
@@ -155,6 +156,7 @@ class Value:
     base: Value | None = None
     is_writable: bool = True
     real: Any = None
+    stand_in: Any = None
     holder: weakref.ref[Lazy] | None = None
     serial: int = field(default_factory=count().__next__)
 

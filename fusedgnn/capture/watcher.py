@@ -91,6 +91,8 @@ class Watcher(stack.Stacked):
     def within(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Call an accelerated module's method. If watching ends in it, it goes on behind it."""
         self._idle_calls, depth = 0, self.depth()
+        if self.starts.has_graph:
+            self.starts.note_edge_lists(args)
         try:
             return function(*args, **kwargs)
         finally:

@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-_SECONDS_PER_LINE = 2.0
+_SECONDS = (2.0, 30.0)  # of compiling, after which a line is written
 
 
 @dataclass
 class _Progress:
     kernels: int = 0
     seconds: float = 0.0
-    told_at: float = 0.0
+    lines: int = 0
 
 
 _so_far = _Progress()
@@ -25,8 +25,8 @@ def compiling() -> Iterator[None]:
     yield
     _so_far.kernels += 1
     _so_far.seconds += time.monotonic() - start
-    if _so_far.seconds - _so_far.told_at >= _SECONDS_PER_LINE:
-        _so_far.told_at = _so_far.seconds
+    if (lines := sum(_so_far.seconds >= seconds for seconds in _SECONDS)) > _so_far.lines:
+        _so_far.lines = lines
         # A warning, since that is the lowest level that shows without any set-up.
         logging.getLogger("fusedgnn").warning(
             "fusedgnn: compiled %d kernels in %.0f s so far; later runs load them from the cache",

@@ -30,9 +30,13 @@ class Components:
             self.positions, self.inverse = (torch.tensor(each, device="cpu") for each in (positions, inverse))
 
     def cut(self, tensor: Tensor) -> Sequence[Tensor]:
+        if self.count == 1 and self.is_in_order:
+            return [_in_shape(tensor, self.item, self.shape)]
         return _cut(self, tensor) if _is_recorded([tensor]) else self.plainly_cut(tensor)
 
     def joined(self, parts: Sequence[Tensor]) -> Tensor:
+        if self.count == 1 and self.is_in_order:
+            return _in_shape(parts[0], self.shape, self.item)
         return _join(self, *parts) if _is_recorded(parts) else self.plainly_joined(parts)
 
     def plainly_cut(self, tensor: Tensor) -> Sequence[Tensor]:
@@ -52,6 +56,10 @@ class Components:
         elif not self.is_in_order:
             flat = _picked(flat, self.inverse)
         return compat.unsafe_view(flat, (*rows, *self.item))
+
+
+def _in_shape(tensor: Tensor, old: Shape, new: Shape) -> Tensor:
+    return tensor if old == new else tensor.reshape((*tensor.shape[: tensor.dim() - len(old)], *new))
 
 
 def _is_recorded(tensors: Sequence[Tensor]) -> bool:

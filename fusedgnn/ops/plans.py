@@ -55,10 +55,10 @@ def evaluate(
         saves_memory = (saves_memory or _outgrows_gpu(graph, outputs)) and current_key(graph.device).startswith("cuda")
     setting = Setting(on_cpu, saves_memory, on_cpu and internal.is_whole(graph) and not torch.compiler.is_compiling())
     if not torch.compiler.is_compiling() and internal.is_whole(graph):  # else one plan serves every size, or rank
-        if is_plain_eager() and (results := unrolled.evaluate(graph, name, tuple(outputs), inputs, borrowed, on_cpu)):
-            return results
         nodes = max(graph.num_sources, graph.num_targets)
         setting = sized(setting, tuple(outputs), graph.num_edges, nodes, lambda slot: len(inputs[slot]))
+        if is_plain_eager() and (results := unrolled.evaluate(graph, name, tuple(outputs), inputs, borrowed, setting)):
+            return results
     try:
         return _follow(plan(name, tuple(outputs), setting), graph, inputs, borrowed)
     except _TooClose:

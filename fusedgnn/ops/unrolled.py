@@ -1,6 +1,7 @@
 """Run a tape whose small axes are unrolled: fold its constants, cut up its inputs, and join the results."""
 
 from collections.abc import Collection
+from dataclasses import replace
 from functools import lru_cache
 from itertools import islice
 
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from fusedgnn.backends.memory import snapshot
 from fusedgnn.graph import Graph
+from fusedgnn.native import find_compiler
 from fusedgnn.ops.components import Components
 from fusedgnn.ops.run import Scalar, run_in_order
 from fusedgnn.program.form import signature_of
@@ -20,16 +22,24 @@ from fusedgnn.tape.unrolling import Sparse, Unrolled, unroll
 
 
 def evaluate(
-    graph: Graph, name: str, outputs: tuple[Node, ...], inputs: list[Tensor], borrowed: Collection[int], on_cpu: bool
+    graph: Graph,
+    name: str,
+    outputs: tuple[Node, ...],
+    inputs: list[Tensor],
+    borrowed: Collection[int],
+    setting: costs.Setting,
 ) -> list[Tensor] | None:
     """None for a tape that is better lowered as it is."""
     constants = tuple(
         (each, _sparse(inputs[each.attr])) for each in _shared(outputs) if costs.is_sparse(inputs[each.attr])
     )
-    if not (constants or costs.has_small_axes(outputs)):
+    learning = tuple([each.requires_grad for each in inputs])
+    if not (constants or (setting.on_cpu and costs.unrolling_pays(outputs, learning))):
         return None
     tape, numbers = _folded(outputs, constants)
-    found = _runner(name, tape, on_cpu)
+    found = _runner(name, tape, setting.on_cpu, costs.may_save_products(setting))
+    if setting.on_cpu and find_compiler() is None:
+        found = "small axes need a C compiler; install gcc or clang"
     if not isinstance(found, str):
         return found(graph, [snapshot(each) if i in borrowed else each for i, each in enumerate(inputs)], numbers)
     if constants and not costs.may_stay_dense(outputs):
@@ -57,10 +67,11 @@ def _folded(
 
 
 @lru_cache(maxsize=256)
-def _runner(name: str, tape: tuple[Node, ...], on_cpu: bool) -> "_Runner | str":
+def _runner(name: str, tape: tuple[Node, ...], on_cpu: bool, saves_products: bool) -> "_Runner | str":
     found = unroll(name, tape)
     if isinstance(found, str):
         return found
+    found = found._replace(program=replace(found.program, saves_products=saves_products))
     return (
         _Runner(found)
         if on_cpu or costs.unrolling_pays_on_a_gpu(len(found.program.nodes))
@@ -75,10 +86,12 @@ class _Runner:
         self.joins = [Components(node.shape, shape, positions) for node, shape, positions in unrolled.outputs]
 
     def __call__(self, graph: Graph, inputs: list[Tensor], numbers: list[float]) -> list[Tensor]:
-        unrolled, operands = self.unrolled, list[Tensor | Scalar]()
+        unrolled, operands, dtype = self.unrolled, list[Tensor | Scalar](), self.unrolled.outputs[0].node.dtype
         for (node, _, _), components in zip(unrolled.operands, self.cuts, strict=True):
-            operands += [Scalar(numbers[node.attr])] if node.op == "number" else components.cut(inputs[node.attr])
-        dtype, counts = unrolled.outputs[0].node.dtype, [each.count for each in self.joins]
+            operands += (
+                [Scalar(numbers[node.attr])] if node.op == "number" else components.cut(inputs[node.attr].to(dtype))
+            )
+        counts = [each.count for each in self.joins]
         results = iter(
             run_in_order(self.signature, graph, operands, dtype, unrolled.extents, range(len(operands)), counts)
         )

@@ -148,7 +148,7 @@ def gradient(program: Program, wanted: Mask, given: Mask) -> tuple[Program, tupl
     outputs = substitute((value for value in gradients if value), saved)
     operands = (*program.operands, *saved.values(), *cotangents)
     backward = replace(program, name=f"{program.name}.backward", operands=operands, outputs=outputs, saved=0)
-    backward = replace(backward, saves_products=False)
+    backward = replace(backward, saves_products=program.saves_products and program.in_one_walk)
     return backward, tuple(i for i, value in enumerate(gradients) if value)
 
 

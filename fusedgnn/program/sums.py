@@ -8,6 +8,8 @@ a sum, which are moved inside here:
     outer(a, b)    a part of a weight's gradient; see `products.py`
 """
 
+from itertools import combinations, product
+
 from fusedgnn.program import expr
 from fusedgnn.program.expr import ELEMENTWISE, Domain, Expr, node, walk
 from fusedgnn.program.form import Program
@@ -39,7 +41,21 @@ def as_sums(program: Program) -> list[Expr] | None:
     for old in walk(wanted):
         rebuilt = node(old.op, tuple(plain[arg] for arg in old.args), old.attr, old.domain, old.axes)
         plain[old] = as_product(rebuilt) or rebuilt
-    return [each for i, output in enumerate(program.outputs) for each in _results(i, output, plain[wanted[i]])]
+    return [each for i, output in enumerate(program.outputs) for each in _joined(_results(i, output, plain[wanted[i]]))]
+
+
+def _joined(results: list[Expr]) -> list[Expr]:
+    """Outer products with a common factor are one."""
+    for (first, second), side in product(combinations(results, 2), (0, 1)):
+        if first.op == second.op == "outer" and first.args[side] is second.args[side]:
+            args = tuple(
+                a if i == side else a + b for i, (a, b) in enumerate(zip(first.args, second.args, strict=True))
+            )
+            rest = list(results)
+            rest.remove(first)
+            rest.remove(second)
+            return _joined([*rest, node("outer", args, first.attr, first.domain, first.axes)])
+    return results
 
 
 def _term(value: Expr, terms: dict[Expr, Expr]) -> Expr:

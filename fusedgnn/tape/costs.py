@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fusedgnn.tape.form import Node, walk
+from fusedgnn.tape.form import ENDS, Node, walk
 
 #: For tests: fuse whatever can be fused, however small.
 IGNORES_SIZES = False
@@ -53,10 +53,10 @@ def grown(width: int) -> int:
     return 2 * max(width, _USUAL_WIDTH)
 
 
-def spared_by_a_network(outputs: int, inputs: int) -> int:
+def spared_by_a_network(outputs: int, inputs: int, learns: bool) -> int:
     """The same for one that starts at a Linear on the edges. A wide input costs more to copy than that."""
-    if outputs >= 4 * inputs:
-        return outputs
+    if learns and outputs >= 4 * inputs:  # a radial filter, of which forces and their gradient make several more
+        return 4 * outputs
     return outputs // 8 + NARROW if inputs <= 2 * outputs else 0
 
 
@@ -169,6 +169,7 @@ def work_per_node_pays(name: str, values: int, kernels_draw: bool) -> bool:
 
 _FEWEST_SPREAD_OUT = 1 << 17  # values of a contraction's result. Reasoned: torch makes fewer faster than it is deferred
 _WIDE_ROW = 256  # values. Reasoned: 16 channels of 16 components
+_MOST_RECOMPUTED = 72  # inputs: the usual radial bases have up to 64 functions, and a cutoff
 _MOST_DENSE = 1 << 14  # values per edge, of a product with a constant that is not folded. Reasoned: they stay in L2
 _MOST_UNROLLED_ON_A_GPU = 500  # steps. Reasoned: the second derivative is ten times as long, and has to be one kernel
 
@@ -197,10 +198,27 @@ def spreading_pays(shape: Sequence[int], largest: int) -> bool:
 
 
 @lru_cache(maxsize=1024)
-def has_small_axes(outputs: tuple[Node, ...]) -> bool:
-    import os
+def unrolling_pays(outputs: tuple[Node, ...], learning: tuple[bool, ...]) -> bool:
+    """On the CPU, for a tape without constants. `learning` tells which of its inputs need a gradient.
 
-    return os.environ.get("UNROLL", "1") == "1" and any(weights_per_edge(outputs))
+    Timed: one walk gains most on second derivatives, and a gradient for positions or edges suggests forces. The
+    rewrites do more for a product of gathered features.
+    """
+    every = walk(outputs)
+    products = [each for each in every if each.op == "linear"]
+    features = {each for each in every if each.domain in ENDS and math.prod(each.shape) > NARROW}
+    if any(each.domain != "row" for each in outputs) or features.intersection(walk(products)):
+        return False
+    geometry = [each for each in every if each.op == "input" and each.domain != "param" and each not in features]
+    has_forces = any(learning[each.attr] for each in geometry)
+    cutting = ("cat", "slice", "fold") if has_forces else ("cat", "slice")
+    has_blocks = any(each.op in cutting and math.prod(each.shape) > NARROW_INPUT for each in every)
+    return bool(products) + has_forces + has_blocks > 1
+
+
+def recomputing_pays(inputs: int, width: int) -> bool:
+    """For the result of one product of so many inputs per edge. Timed: a kernel makes it as fast as it reads it."""
+    return 0 < inputs <= _MOST_RECOMPUTED and (width >= 4 * inputs or IGNORES_SIZES)
 
 
 def may_stay_dense(outputs: Sequence[Node]) -> bool:
@@ -258,7 +276,11 @@ def _tables(outputs: tuple[Node, ...]) -> list[int]:
 def saves_products(region: Sequence[Node], setting: Setting) -> bool:
     """Whether the forward pass keeps its products, which spares the backward pass a third of its multiplications."""
     is_deep = any(each.op == "product" and each.args[0].shape[-1] > NARROW_INPUT for each in region)
-    return is_deep and setting.on_cpu and setting.has_few_edges and not setting.saves_memory
+    return is_deep and may_save_products(setting)
+
+
+def may_save_products(setting: Setting) -> bool:
+    return setting.on_cpu and setting.has_few_edges and not setting.saves_memory
 
 
 def multiplies_in_kernel(outputs: Sequence[Node], setting: Setting) -> bool:

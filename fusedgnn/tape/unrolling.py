@@ -18,6 +18,7 @@ from fusedgnn.program.expr import Axes, Axis, Domain, Expr
 from fusedgnn.program.form import Program
 from fusedgnn.program.functions import FUNCTIONS
 from fusedgnn.program.limits import MAX_COMPONENTS, MAX_UNROLLED, MAX_UNROLLED_VALUES
+from fusedgnn.tape.costs import MOST_MAPPED_INPUTS
 from fusedgnn.tape.form import VIEWS, Node, Shape, TraceError, walk
 from fusedgnn.tape.nodes import value_of
 from fusedgnn.tape.polynomials import Polynomials, Terms
@@ -58,7 +59,8 @@ def unroll(name: str, outputs: tuple[Node, ...]) -> Unrolled | str:
     every, dtype = walk(outputs), outputs[0].dtype
     for each in every:
         is_sum = each.op not in ("fold", "aggregate") or each.attr == "sum" or each.attr[0] == "sum"
-        is_typed = each.dtype is dtype or each.op in ("const", "number", *expr.COMPARISONS)
+        compares = each.op in expr.COMPARISONS and not any(arg.integral and arg.op != "const" for arg in each.args)
+        is_typed = each.dtype is dtype or compares or each.op in (*_LEAVES, *VIEWS, "const")
         if not (each.op in _KNOWN and is_sum and is_typed and 0 < math.prod(each.shape) <= MAX_UNROLLED_VALUES):
             return f"{each.op} of {each} in {each.dtype} cannot be unrolled"
     reason = "small axes are unrolled in float32 or float64, beside at least four channels"
@@ -196,7 +198,7 @@ class _Unrolling:
         if origin.op != "sparse" and rows.size == 1 and columns.size > 1:
             if node.domain != "edge":
                 raise TraceError("a product of one end's features is better done once for each node")
-            axis = self.depths.setdefault((axes, depth), Axis(-1 - len(self.depths), wide=True))
+            axis = self.depths.setdefault((axes, depth), Axis(-1 - len(self.depths), wide=depth > MOST_MAPPED_INPUTS))
             self.extents[axis] = depth
             vector = expr.expand(algebra.nested(self._value(x, rows.flat[0] * depth + steps, (axis,))), Domain.EDGE)
             matrix = self._value(weight, np.add.outer(steps, columns * depth), (axis, *axes))

@@ -26,7 +26,7 @@ def with_gradients(out, *owners):
     return [out.detach(), *(leaf.grad for leaf in leaves)]
 
 
-def same(experiment, fuses=True):
+def same(experiment, fuses=True, tolerance=None):
     """`experiment` is given the identity, and then `accelerate`. Returns the log of the second run."""
     results = []
     for convert in (lambda model: model, fg.accelerate):
@@ -34,7 +34,7 @@ def same(experiment, fuses=True):
         np.random.seed(0)
         with fg.explain() as log:
             results.append((experiment(convert), torch.get_rng_state()))
-    torch.testing.assert_close(results[1], results[0])
+    torch.testing.assert_close(results[1], results[0], rtol=tolerance, atol=tolerance)
     assert not fuses or any(entry.fused for entry in log)
     assert not [entry.reason for entry in log if entry.reason.startswith("internal error")]
     return log

@@ -137,8 +137,8 @@ def test_warnings_are_errors_only_on_request(returning, monkeypatch):
 
 def test_a_long_wait_for_the_compiler_is_explained(returning, monkeypatch, caplog):
     monkeypatch.setattr(progress, "_so_far", progress._Progress())
-    monkeypatch.setattr(progress, "_SECONDS_PER_LINE", 0)
-    for _ in range(2):  # the second time, it comes from the cache
-        assert run(returning(77)) == 77
+    monkeypatch.setattr(progress, "_SECONDS", (0, 1000))
+    for number in (77, 77, 78):  # the second comes from the cache, and the third needs no line of its own
+        assert run(returning(number)) == number
     (line,) = caplog.messages
     assert "compiled 1 kernels" in line

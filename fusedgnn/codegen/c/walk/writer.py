@@ -9,7 +9,7 @@ from fusedgnn.codegen.c.values import OPERATORS, literal
 from fusedgnn.codegen.c.walk.order import Nest, Step, in_order
 from fusedgnn.codegen.c.walk.table import Table, as_table
 from fusedgnn.native import Unavailable
-from fusedgnn.program.expr import COMPARISONS, IDENTITIES, SIDES, Axes, Axis, Domain, Expr, const_value
+from fusedgnn.program.expr import COMPARISONS, IDENTITIES, SIDES, TRANSCENDENTAL, Axes, Axis, Domain, Expr, const_value
 from fusedgnn.program.form import Program
 from fusedgnn.program.limits import MAX_KERNEL_WORK
 from fusedgnn.program.sums import RESULTS
@@ -19,6 +19,7 @@ _MOST_PANEL = 64  # columns, on any target
 _SCRATCH_BYTES = 3 << 17  # for one thread. Reasoned: the smallest L2 in use also has to hold some weights
 _BLOCKS = (48, 24, 12)  # edges: multiples of a product's tile
 _TABLE_VECTORS = 4
+_MOST_INTERLEAVED = 150  # steps. A longer nest has enough work that does not wait for a function's result
 
 
 class Walk(NamedTuple):
@@ -105,7 +106,11 @@ class _Writer:
         if table := as_table(each, steps):
             yield from self._table(each, table)
         else:
-            yield _Loops(self, each.axes).lines(steps, each.stores)
+            is_chain = len(steps) <= _MOST_INTERLEAVED and any(step.value.op in TRANSCENDENTAL for step in steps)
+            vectors = self.size(each.axes[-1:]) / self.lanes if is_chain and each.axes else 1
+            yield _Loops(self, each.axes, next(n for n in (4, 2, 1) if n == 1 or vectors % n == 0)).lines(
+                steps, each.stores
+            )
 
     def _product(self, value: Expr) -> str:
         (a, b), rows = value.args, self.size(value.args[0].axes)
@@ -150,29 +155,31 @@ class _Writer:
 class _Loops:
     """One nest. Its last axis fills the lanes; without axes, all lanes hold the same."""
 
-    def __init__(self, kernel: _Writer, axes: Axes) -> None:
-        self.kernel, self.axes = kernel, axes
+    def __init__(self, kernel: _Writer, axes: Axes, vectors: int = 1) -> None:
+        self.kernel, self.axes, self.vectors, self.vector = kernel, axes, vectors, 0
         self.width = kernel.size(axes[-1:])
         self.is_ragged = bool(axes) and self.width % kernel.lanes != 0
         self.pointers: dict[str, str] = {}
-        self.names: dict[Expr, str] = {}
+        self.names: dict[tuple[Expr, int], str] = {}
         self.body: list[str] = []
-        self.first: list[str] = []
+        self.first: dict[Expr, str] = {}
         self.before: list[list[str]] = [[] for _ in axes]
         self.after: list[list[str]] = [[] for _ in axes]
 
     def lines(self, steps: list[Step], stores: set[Expr]) -> list[str]:
         self.kernel.compiled += len(steps)
         for step in steps:
-            self._step(step, stores)
+            for self.vector in range(self.vectors):  # noqa: B020
+                self._step(step, stores)
         lines = self.body
         for depth, axis in reversed(list(enumerate(self.axes))):
             extent, is_last = self.kernel.extents[axis], depth + 1 == len(self.axes)
-            loop = f"for (int64_t j{depth} = 0; j{depth} < {extent}; j{depth} += {'LANES' if is_last else 1}) {{"
+            stride = self.vectors * self.kernel.lanes if is_last else 1
+            loop = f"for (int64_t j{depth} = 0; j{depth} < {extent}; j{depth} += {stride}) {{"
             count = [f"const int n = smaller(LANES, {extent} - j{depth});"] if is_last and self.is_ragged else []
             lines = [*self.before[depth], loop, *count, *lines, "}", *self.after[depth]]
         pointers = [f"real *const {name} = {text};" for text, name in self.pointers.items()]
-        return [*self.first, "for (int64_t i = 0; i < count; i++) {", *pointers, *lines, "}"]
+        return [*self.first.values(), "for (int64_t i = 0; i < count; i++) {", *pointers, *lines, "}"]
 
     def _step(self, step: Step, stores: set[Expr]) -> None:
         value, op = step.value, step.value.op
@@ -190,26 +197,27 @@ class _Loops:
             self.store(at, value.axes, plus(self._load(at, value.axes)))
         elif op == "fold":
             array, at = self.kernel.array(value, value.axes), self.scratch(value, value.axes)
-            self.first.append(f"memset({array}, 0, count * {self.kernel.size(value.axes)} * sizeof(real));")
+            self.first[value] = f"memset({array}, 0, count * {self.kernel.size(value.axes)} * sizeof(real));"
             if self.axes[-1] in value.axes:
                 return self.store(at, value.axes, plus(self._load(at, value.axes)))
             depth, total = sum(axis <= last for axis in self.axes for last in value.axes[-1:]), f"s{len(self.first)}"
-            self.before[depth].append(f"vec {total} = vsplat(0);")
+            if not self.vector:
+                self.before[depth].append(f"vec {total} = vsplat(0);")
+                self.after[depth].append(f"*({self._at(at, value.axes)}) += vlanes_sum({total});")
             self.body.append(
                 f"{total} = {f'vkeep_first(n, {plus(total)}, {total})' if self.is_ragged else plus(total)};"
             )
-            self.after[depth].append(f"*({self._at(at, value.axes)}) += vlanes_sum({total});")
         else:
             text = plus(args[2]) if step.fused else self.read(value) if op == "operand" else _formula(value, args)
-            self.names[value] = name = f"v{len(self.names)}"
+            self.names[value, self.vector] = name = f"v{len(self.names)}"
             self.body.append(f"const vec {name} = {text};")
             if value in stores and op not in RESULTS:
                 self.store(self.scratch(value, value.axes), value.axes, name)
         return None
 
     def read(self, value: Expr) -> str:
-        if value in self.names or value.op == "const":
-            return self.names.get(value) or literal(const_value(value))
+        if (value, self.vector) in self.names or value.op == "const":
+            return self.names.get((value, self.vector)) or literal(const_value(value))
         if value.op == "operand":
             return self._load(self._buffer(self.kernel.buffers[value], value.domain), value.axes)
         return self._load(self.scratch(value, value.axes), value.axes)
@@ -228,7 +236,8 @@ class _Loops:
 
     def _at(self, pointer: str, axes: Axes) -> str:
         steps = [f"j{self.axes.index(axis)} * {self.kernel.size(axes[i + 1 :])}" for i, axis in enumerate(axes)]
-        return " + ".join([pointer, *steps])
+        ahead = [str(self.vector * self.kernel.lanes)] if self.vector and self.axes[-1] in axes else []
+        return " + ".join([pointer, *steps, *ahead])
 
     def _load(self, pointer: str, axes: Axes) -> str:
         at = self._at(pointer, axes)
