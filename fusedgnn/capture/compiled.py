@@ -19,7 +19,7 @@ _SYMBOLS = (torch.SymInt, torch.SymFloat)
 class Compiled(Regime):
     """It decides by the sizes of the first call, and sets no guard on them, so that other sizes compile nothing."""
 
-    is_eager = knows_constants = False
+    is_eager = runs_the_code = False
 
     def __init__(self, interpreter: torch.fx.Interpreter) -> None:
         self.interpreter = interpreter
@@ -66,7 +66,7 @@ class Compiled(Regime):
 class Exported(Compiled):
     """The model's own code runs, once, for all sizes. Capture narrows no size that the user has left free."""
 
-    is_exported = knows_constants = True
+    is_exported = runs_the_code = True
 
     def __init__(self) -> None:
         pass

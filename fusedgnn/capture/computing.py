@@ -121,7 +121,8 @@ class Computer(Owner):
             live = self.live(wanted)
             visible = {value.root for value in (*live, *wanted)}
             self._take_shortcuts(wanted, visible)
-            skipped, inputs = recomputing.chosen(wanted, live) if self.strict and self.regime.is_eager else (None, [])
+            may_skip = self.strict and self.regime.runs_the_code
+            skipped, inputs = recomputing.chosen(wanted, live) if may_skip else (None, [])
             kept = [value for value in live if value.root is not skipped]
             waiting = storing.to_store([*wanted, *inputs, *self.moments()], kept, self._is_for_torch)
             lost = [value for value in waiting if value in wanted or value.layer] if reason else []

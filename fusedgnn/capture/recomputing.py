@@ -60,7 +60,10 @@ class StandIn:
 
     def become(self, computed: Tensor) -> Tensor:
         tensor, self.is_computed = self.tensor, True
-        tensor.data = computed.detach()
+        if torch.compiler.is_compiling():  # a tracer sees no assignment to `data`
+            tensor.detach().copy_(computed.detach())
+        else:
+            tensor.data = computed.detach()
         with torch.enable_grad():
             self.tensor = snapshot(tensor)
         return tensor
@@ -106,6 +109,8 @@ class _StandIn(torch.autograd.Function):
         ctx.function, ctx.count = function, len(inputs)
         ctx.save_for_backward(*inputs)
         ctx.set_materialize_grads(False)
+        if torch.compiler.is_compiling():  # the graph drops it unless it is filled
+            return inputs[0].new_empty(shape, dtype=dtype)
         return torch.empty_strided(shape, [0] * len(shape), dtype=dtype, device=inputs[0].device)
 
     @staticmethod

@@ -8,8 +8,8 @@ from torch import Tensor
 
 
 class Regime:
-    is_eager = knows_constants = True
-    is_exported = False
+    is_eager, is_exported = True, False
+    runs_the_code = True  # itself, with its own buffers, rather than Dynamo's graph of it
 
     def is_plain(self, tensor: Any) -> bool:
         return type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout is torch.strided and not tensor.is_nested

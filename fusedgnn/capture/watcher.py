@@ -173,7 +173,7 @@ class Watcher(stack.Stacked):
             if (result := self._started(sparse.start, starts, name, function, args, kwargs)) is not None:
                 return result
             lazies = lazies and found(Lazy, (args, kwargs))
-        may_spread = may_start and name in contractions.NAMES and starts.has_graph and recorder.regime.knows_constants
+        may_spread = may_start and name in contractions.NAMES and starts.has_graph and recorder.regime.runs_the_code
         if (
             may_spread
             and (result := self._started(contractions.start, starts, name, function, args, kwargs)) is not None

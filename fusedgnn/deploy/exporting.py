@@ -8,7 +8,6 @@ stand-in then replays that graph.
 import copy
 import inspect
 import sys
-import traceback
 import warnings
 from collections.abc import Sequence
 from itertools import chain
@@ -18,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, statically_known_true
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import Module, Parameter
 
 from fusedgnn import compat
@@ -26,6 +25,7 @@ from fusedgnn.capture.compiled import Exported
 from fusedgnn.capture.recorder import Recorder
 from fusedgnn.capture.watcher import Watcher
 from fusedgnn.deploy.replay import Replay
+from fusedgnn.deploy.sizes import with_symbolic_ints
 from fusedgnn.nn import accelerate, watching
 from fusedgnn.ops.regions import Regions
 from fusedgnn.tape import known
@@ -56,14 +56,18 @@ def export(
     if any(map(torch.nn.parameter.is_lazy, chain(model.parameters(), model.buffers()))):
         raise ValueError("the model has lazy parameters; call it once before you export it")
     given, options = (args, kwargs or {}), watching.options_within(model)
+
+    def trace() -> torch.export.ExportedProgram:
+        twin = accelerate(_twin(model), prefer=options.prefer, exact_dropout=options.exact_dropout)
+        stand_in = _stand_in(twin, learns, carry_kernels)
+        return torch.export.export(stand_in, *_copied(given), dynamic_shapes=dynamic_shapes, strict=False)
+
     with torch.enable_grad(), torch.random.fork_rng(()):
         leaves = compat.tree_leaves(example := _copied(given))
         expected = _twin(model)(*example[0], **example[1])
         # A model may ask for its positions' gradient only when it is not being compiled.
         learns = [isinstance(leaf, Tensor) and leaf.requires_grad for leaf in leaves]
-        twin = accelerate(_twin(model), prefer=options.prefer, exact_dropout=options.exact_dropout)
-        stand_in = _stand_in(twin, learns, carry_kernels)
-        program = torch.export.export(stand_in, *_copied(given), dynamic_shapes=dynamic_shapes, strict=False)
+        program = with_symbolic_ints(trace)
         if not known.draws(program.graph.nodes):
             buffers = {name: buffer.clone() for name, buffer in program.named_buffers()}
             _check_results(torch.func.functional_call(program.module(), buffers, *_copied(given)), expected)
@@ -162,16 +166,7 @@ def _traced(model: Module, leaves: list[Any], form: Any, learns: list[bool]) -> 
         return Watcher(recorder, counts).run(flat, (inputs,), {})
 
     before = _tensors_of(model)
-    try:
-        graph = make_fx(watched, tracing_mode="symbolic", _allow_non_fake_inputs=True)(*[leaves[i] for i in places])
-    except GuardOnDataDependentSymNode as error:
-        frames = traceback.walk_tb(error.__traceback__)
-        homes = [(f.f_globals.get("__name__", "").partition(".")[0], f.f_code.co_filename, n) for f, n in frames]
-        *_, place = [f"{file}:{line}" for home, file, line in homes if home not in ("torch", "fusedgnn")] or ["it"]
-        raise ValueError(
-            f"the model cannot be exported, since {place} takes a size or a branch from a tensor's values; "
-            "take it from an input's shape, such as the `size` of a pooling from `ptr.shape[0] - 1`"
-        ) from error
+    graph = make_fx(watched, tracing_mode="symbolic", _allow_non_fake_inputs=True)(*[leaves[i] for i in places])
     _check_state(graph, before, _tensors_of(model))
     return graph, forms[0]
 

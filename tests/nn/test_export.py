@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.export import Dim
 from torch_geometric import nn as pyg
+from torch_geometric.utils import _scatter
 
 import fusedgnn as fg
 from fusedgnn.sampling import knn_graph
@@ -65,8 +66,9 @@ def scatter(values: torch.Tensor, ids: torch.Tensor, like: torch.Tensor):
 
 
 class Potential(nn.Module):
-    def __init__(self):
+    def __init__(self, reports_weights=False):
         super().__init__()
+        self.reports_weights = reports_weights
         self.embed, self.radial = nn.Linear(3, 32), nn.Linear(8, 32)
         self.readout = torch.jit.script(nn.Linear(32, 1))
         self.register_buffer("centres", torch.linspace(0, 3, 8))
@@ -76,9 +78,12 @@ class Potential(nn.Module):
             x.requires_grad_(True)
         sources, targets = edge_index
         lengths = (x[targets] - x[sources] + 0.1).norm(dim=-1, keepdim=True)
-        messages = self.embed(x)[sources] * self.radial(torch.exp(-((lengths - self.centres) ** 2)))
-        energy = self.readout(SCATTER(messages, targets, x).tanh()).sum()
-        return {"energy": energy, "forces": -torch.autograd.grad(energy, x)[0], "stress": None}
+        weights = self.radial(torch.exp(-((lengths - self.centres) ** 2)))
+        energy = self.readout(SCATTER(self.embed(x)[sources] * weights, targets, x).tanh()).sum()
+        slopes = torch.autograd.grad(energy, [x, weights] if self.reports_weights else [x])
+        if self.reports_weights:
+            return weights, *slopes
+        return {"energy": energy, "forces": -slopes[0], "stress": None}
 
 
 SCATTER = torch.jit.script(scatter)
@@ -122,13 +127,19 @@ def test_forces_and_scripts(potential):
         assert exported(*inputs(width=3))["forces"].shape == (13, 3)
 
 
+def test_a_value_that_kernels_compute_past_can_still_be_returned_and_derived():
+    model = Potential(reports_weights=True)
+    check(fg.export(model, inputs(width=3), dynamic_shapes=SHAPES).module(), model, inputs(30, 90, width=3))
+
+
 ELSEWHERE = """
 import os, sys, torch, fusedgnn as fg
 given, expected = torch.load(sys.argv[2])
 for trusts, target in [(False, ""), (True, "portable"), (True, "")]:
     os.environ["FUSEDGNN_TARGET"] = target
     with fg.explain() as log:
-        torch.testing.assert_close(fg.load_exported(sys.argv[1], trust_kernels=trusts)(*given), expected, rtol=1e-3, atol=1e-4)
+        results = fg.load_exported(sys.argv[1], trust_kernels=trusts)(*given)
+    torch.testing.assert_close(results, expected, rtol=1e-3, atol=1e-4)
     print(*{entry.tier for entry in log})
 """
 
@@ -162,26 +173,28 @@ def test_aotinductor(potential, tmp_path):
     "function",
     [
         summed,
+        lambda x, edge_index: pyg.global_mean_pool(summed(x, edge_index), torch.arange(x.shape[0]) // 5),
         lambda x, edge_index: summed(x, knn_graph(x, 3)) + edge_index.sum(),
         lambda x, edge_index: fg.propagate(fg.Graph.from_edge_index(edge_index, x.shape[0]), lambda x_j: x_j, x=x),
     ],
-    ids=["in place", "search", "propagate"],
+    ids=["in place", "pooling", "search", "propagate"],
 )
 def test_plain_code(function):
     exported = fg.export(model := Function(function), inputs(), dynamic_shapes=SHAPES).module()
     for size in SIZES[:3]:
         check(exported, model, inputs(*size))
+    assert "int" not in vars(_scatter)
 
 
 class Coupled(nn.Module):
     def __init__(self, counts_calls=False):
         super().__init__()
         torch.manual_seed(0)
-        self.register_buffer("table", torch.randn(4, 4, 24) * (torch.rand(4, 4, 24) < 0.1))
+        self.register_buffer("table", torch.randn(4, 4, 8) * (torch.rand(4, 4, 8) < 0.2))
         self.counts_calls = counts_calls
 
     def forward(self, x, edge_index):
-        x = summed(x, edge_index).view(-1, 16, 4)
+        x = summed(x, edge_index).cumsum(1).view(-1, 16, 4)
         out = torch.einsum("ncik,nci->nck", torch.einsum("ijk,ncj->ncik", self.table * 2, x), x).cumsum(0)
         if self.counts_calls:
             self.table[0].mul_(2)
@@ -236,7 +249,7 @@ def unseen(x, edge_index):
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda x, edge_index: x * int(edge_index.max()), r"test_export.py:\d+ takes a size or a branch"),
+        (lambda x, edge_index: x if int(edge_index.max()) > 5 else -x, r"test_export.py:\d+ depends on a tensor's"),
         (unseen, "differs on the example"),
     ],
 )
