@@ -217,13 +217,13 @@ def test_a_filter_that_kernels_have_passed_still_gets_its_gradient(name):
 
 
 def test_a_filter_that_a_list_holds_is_not_stored():
-    model, widths = fg.accelerate(Vectors().double()), set()
-    with torch.profiler.profile(record_shapes=True) as profile:
-        model(random(NODES, 3), edges(), torch.randint(KINDS, (NODES,)))
-    for event in profile.events():
-        if event.name in ("aten::mul", "aten::addmm", "aten::mm"):
-            widths.update(shape[-1] for shape in event.input_shapes if shape[:1] == [EDGES])
-    assert 0 < max(widths) < CHANNELS
+    def widest(model):
+        with torch.profiler.profile(record_shapes=True) as profile:
+            model.double()(random(NODES, 3), edges(), torch.randint(KINDS, (NODES,)))
+        shapes = [shape for event in profile.events() if event.name == "aten::mul" for shape in event.input_shapes]
+        return max((shape[-1] for shape in shapes if shape[:1] == [EDGES]), default=0)
+
+    assert widest(fg.accelerate(Vectors())) < CHANNELS < widest(Vectors())
 
 
 def test_rows_of_a_hessian_can_be_batched():
