@@ -183,7 +183,7 @@ def is_sparse(tensor: Tensor) -> bool:
         or tensor.dtype not in (torch.float32, torch.float64)
     ):
         return False
-    return 0 < 2 * np.count_nonzero(tensor.numpy(force=True) != 0) <= tensor.numel()
+    return 0 < 2 * int(np.count_nonzero(tensor.numpy(force=True) != 0)) <= tensor.numel()
 
 
 def may_spread(values: int) -> bool:

@@ -31,7 +31,7 @@ class Nest:
     def steps(self) -> list[Step]:
         uses = Counter(source(arg) for value in self.values for arg in value.args)
         fusable = {v for v in self.values if v.op == "mul" and uses[v] == 1 and v not in self.stores}
-        steps = {}
+        steps: dict[Expr, Step] = {}
         for value in self.values:
             args = tuple(map(source, value.args))
             adds = value.op in ("add", "sum", "fold")
