@@ -189,7 +189,7 @@ def is_sparse(tensor: Tensor) -> bool:
         or tensor.dtype not in (torch.float32, torch.float64)
     ):
         return False
-    return (values := contents(tensor)) is not None and 0 < 2 * np.count_nonzero(values != 0) <= values.size
+    return (values := contents(tensor)) is not None and 0 < 2 * int(np.count_nonzero(values != 0)) <= values.size
 
 
 def may_spread(values: int) -> bool:
