@@ -34,6 +34,7 @@ class Replay(PropagateUnbackedSymInts):
     def __init__(self, graph: fx.GraphModule, state: dict[int, Tensor], carry_kernels: bool) -> None:
         with compat.outside_export():
             _drop_copies(graph.graph)
+            _add_slices_in_place(graph.graph)
             self.programs = graph.graph.find_nodes(op="call_function", target=ours.run.default)
             self.state, self.kernels = state, None
             if carry_kernels and self.programs:
@@ -79,6 +80,23 @@ def _drop_copies(graph: fx.Graph) -> None:
         if memories(pair) and kept.isdisjoint(memories(pair)) and statically_known_true(sym_eq(*layouts)):
             node.replace_all_uses_with(node.args[0])
             graph.erase_node(node)
+
+
+def _add_slices_in_place(graph: fx.Graph) -> None:
+    """Autograd pads the gradient of each slice of a tensor with zeros, and adds them all."""
+    for node in graph.find_nodes(op="call_function", target=aten.add.Tensor):
+        total, part = node.args
+        if part is node.prev and part.target is aten.slice_backward.default and total is not part and not node.kwargs:
+            is_own = total.target in (part.target, _added) and len(total.users) == len(part.users) == 1
+            first, second = _values([total, part])
+            if is_own and first.dtype is second.dtype and statically_known_true(sym_eq(first.shape, second.shape)):
+                node.target, node.args = _added, (total, part.args[0], *part.args[2:])
+                graph.erase_node(part)
+
+
+def _added(total: Tensor, part: Tensor, *where: Any) -> Tensor:
+    aten.slice.Tensor(total, *where).add_(part)
+    return total
 
 
 def _sources(node: fx.Node) -> Iterator[str]:

@@ -79,7 +79,8 @@ class Potential(nn.Module):
         sources, targets = edge_index
         lengths = (x[targets] - x[sources] + 0.1).norm(dim=-1, keepdim=True)
         weights = self.radial(torch.exp(-((lengths - self.centres) ** 2)))
-        energy = self.readout(SCATTER(self.embed(x)[sources] * weights, targets, x).tanh()).sum()
+        hidden = SCATTER(self.embed(x)[sources] * weights, targets, x).tanh().flip(1)
+        energy = self.readout(hidden).sum() + (hidden[:, :20] * hidden[:, 4:24] * hidden[:, 12:]).sum()
         slopes = torch.autograd.grad(energy, [x, weights] if self.reports_weights else [x])
         if self.reports_weights:
             return weights, *slopes
@@ -195,7 +196,8 @@ class Coupled(nn.Module):
 
     def forward(self, x, edge_index):
         x = summed(x, edge_index).cumsum(1).view(-1, 16, 4)
-        out = torch.einsum("ncik,nci->nck", torch.einsum("ijk,ncj->ncik", self.table * 2, x), x).cumsum(0)
+        out = torch.einsum("ncik,nci->nck", torch.einsum("ijk,ncj->ncik", self.table * 2, x), x)
+        out = torch.cat([out.reshape(x.shape[0], -1), x[:, 0]], 1)
         if self.counts_calls:
             self.table[0].mul_(2)
         return out
