@@ -134,8 +134,8 @@ def _stand_in(model: Module, learns: list[bool], carry_kernels: bool) -> Module:
     return stand_in
 
 
-def _signature(model: Module) -> inspect.Signature:
-    if not isinstance(model, torch.jit.ScriptModule):
+def _signature(model: Any) -> inspect.Signature:
+    if not hasattr(model.forward, "schema"):  # as TorchScript's has
         return inspect.signature(model.forward)
     kind, arguments = inspect.Parameter.POSITIONAL_OR_KEYWORD, model.forward.schema.arguments[1:]
     return inspect.Signature([inspect.Parameter(each.name, kind, default=None) for each in arguments])

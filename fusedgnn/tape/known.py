@@ -1,6 +1,6 @@
 """What is known of a tensor's contents: all of them in eager code, and in an export those that follow from buffers."""
 
-from operator import attrgetter
+from operator import attrgetter, getitem
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ def contents(tensor: Tensor) -> Any:
     """As an array, or None."""
     if not torch.compiler.is_compiling():
         return tensor.numpy(force=True)
-    tracer = get_proxy_mode().tracer  # type: ignore[union-attr]
+    tracer: Any = get_proxy_mode().tracer  # type: ignore[union-attr]
     if (slot := get_proxy_slot(tensor, tracer, None)) is None:
         return None
     nodes, changed = _history(slot.proxy.node), written(tracer.graph)
@@ -43,10 +43,17 @@ def draws(nodes: Any) -> bool:
     return any(torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) for node in nodes)
 
 
-def memories(nodes: Any) -> set[StorageWeakRef]:
-    leaves = compat.tree_leaves(fx.map_arg(nodes, lambda node: node.meta.get("val")))
-    return {StorageWeakRef(x.untyped_storage()) for x in leaves if isinstance(x, Tensor) and x.layout is torch.strided}
+def memories(nodes: Any) -> set[Any]:
+    """The storages of their values. A constant's is not its views' there, so it also goes by its name."""
+    found: set[Any] = set()
+    for node in [each for each in compat.tree_leaves(nodes) if isinstance(each, fx.Node)]:
+        tensors = [each for each in compat.tree_leaves(node.meta.get("val")) if isinstance(each, Tensor)]
+        found.update(StorageWeakRef(each.untyped_storage()) for each in tensors if each.layout is torch.strided)
+        is_view = node.target is getitem or getattr(node.target, "is_view", False)
+        bases = node.args[:1] if is_view else compat.written_arguments(node.target, node.args, node.kwargs)
+        found |= {node.target} if node.op == "get_attr" else memories(bases)
+    return found
 
 
-def written(graph: fx.Graph) -> set[StorageWeakRef]:
+def written(graph: fx.Graph) -> set[Any]:
     return memories([compat.written_arguments(node.target, node.args, node.kwargs) for node in graph.nodes])

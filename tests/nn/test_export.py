@@ -16,7 +16,7 @@ from torch_geometric.utils import _scatter
 import fusedgnn as fg
 from fusedgnn.sampling import knn_graph
 
-pytestmark = [pytest.mark.needs_c, pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")]
+pytestmark = [pytest.mark.needs_c, pytest.mark.filterwarnings("ignore:The .grad attribute", "ignore:.*torch.jit")]
 
 NODES, EDGES = Dim("nodes"), Dim("edges")
 SHAPES = ({0: NODES}, {1: EDGES})
@@ -128,6 +128,7 @@ def test_forces_and_scripts(potential):
         assert exported(*inputs(width=3))["forces"].shape == (13, 3)
 
 
+@pytest.mark.slow
 def test_a_value_that_kernels_compute_past_can_still_be_returned_and_derived():
     model = Potential(reports_weights=True)
     check(fg.export(model, inputs(width=3), dynamic_shapes=SHAPES).module(), model, inputs(30, 90, width=3))
@@ -188,26 +189,32 @@ def test_plain_code(function):
 
 
 class Coupled(nn.Module):
-    def __init__(self, counts_calls=False):
+    def __init__(self, writes=None):
         super().__init__()
         torch.manual_seed(0)
         self.register_buffer("table", torch.randn(4, 4, 8) * (torch.rand(4, 4, 8) < 0.2))
-        self.counts_calls = counts_calls
+        self.writes = writes
 
     def forward(self, x, edge_index):
+        if self.writes == "first":
+            self.table[0].mul_(2)
         x = summed(x, edge_index).cumsum(1).view(-1, 16, 4)
         out = torch.einsum("ncik,nci->nck", torch.einsum("ijk,ncj->ncik", self.table * 2, x), x)
-        out = torch.cat([out.reshape(x.shape[0], -1), x[:, 0]], 1)
-        if self.counts_calls:
+        out = torch.cat([out.reshape(x.shape[0], -1), x[:, 0]], 1).cumsum(0)
+        if self.writes == "last":
             self.table[0].mul_(2)
         return out
 
 
+@pytest.mark.slow
 def test_sparse_tables_are_compiled_in_unless_they_change():
     example = inputs(width=64)
     check(fg.export(Coupled(), example, dynamic_shapes=SHAPES).module(), Coupled(), inputs(30, 20, 64), programs=2)
+    exported, model = fg.export(Coupled("first"), example, dynamic_shapes=SHAPES).module(), Coupled("first")
+    for _ in range(2):
+        torch.testing.assert_close(exported(*example), model(*example), rtol=1e-3, atol=1e-2)
     with pytest.raises(ValueError, match="changes table"):
-        fg.export(Coupled(counts_calls=True), example, dynamic_shapes=SHAPES)
+        fg.export(Coupled("last"), example, dynamic_shapes=SHAPES)
 
 
 def test_a_branch_on_a_size_is_refused_or_checked():
@@ -226,12 +233,12 @@ class Recurrent(nn.Module):
         self.in_place, self.state = in_place, nn.Buffer(torch.ones(8))
 
     def forward(self, x, edge_index):
-        out = summed(x * self.state, edge_index)
+        messages = x[edge_index[0]] * x[edge_index[1]] * self.state
         if self.in_place:
-            self.state.add_(1)
+            self.state[:4].add_(1)
         else:
             self.state = self.state + 1
-        return out
+        return torch.zeros_like(x).index_add(0, edge_index[1], messages)
 
 
 def test_state_is_kept_or_refused():
