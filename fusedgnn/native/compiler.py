@@ -25,6 +25,9 @@ void fg_probe(float *values) {
 }
 """
 _MESSAGE_LIMIT = 4000
+# gcc's loop optimiser may address memory from a null base. These two analyses then take the function to write nothing,
+# and its calls are deleted.
+_SAFEGUARDS = ("-fno-ipa-pure-const", "-fno-ipa-modref")
 
 
 class Unavailable(RuntimeError):
@@ -38,16 +41,26 @@ class Compiler:
     command: tuple[str, ...]
     version: str
     openmp: bool
+    safeguards: tuple[str, ...] = ()
 
     def flags(self, target: Target) -> list[str]:
         """The flags that compile for `target`."""
         threading = "-fopenmp" if self.openmp else "-Wno-unknown-pragmas"
         strictness = ["-Werror"] if os.environ.get("FUSEDGNN_WERROR") == "1" else []
-        return [*sources.CODE_FLAGS, threading, "-Wall", "-Wextra", *strictness, *target.flags, f"-I{sources.CSRC}"]
+        return [
+            *sources.CODE_FLAGS,
+            *self.safeguards,
+            threading,
+            "-Wall",
+            "-Wextra",
+            *strictness,
+            *target.flags,
+            f"-I{sources.CSRC}",
+        ]
 
     def fingerprint(self) -> str:
         """Differs between compilers that could build different code."""
-        return sources.digest(*self.command, self.version, str(self.openmp))
+        return sources.digest(*self.command, self.version, str(self.openmp), *self.safeguards)
 
     def run(self, target: Target, *arguments: str | Path) -> None:
         """Run with the flags of `target`, then `arguments`. The compiler's own temporary files go beside its output."""
@@ -98,12 +111,21 @@ def _examine(command: tuple[str, ...]) -> Compiler:
         probe = folder / "probe.c"
         probe.write_text(_PROBE)
         build = [*command, *sources.CODE_FLAGS, "-shared", str(probe), "-o", str(probe.with_suffix(".so")), "-lm"]
+        known = tuple(flag for flag in _SAFEGUARDS if _accepts(command, flag, probe))
         try:
             _execute([*build, "-fopenmp"], folder)
         except Unavailable:
             _execute(build, folder)
-            return Compiler(command, version, openmp=False)
-    return Compiler(command, version, openmp=True)
+            return Compiler(command, version, False, known)
+    return Compiler(command, version, True, known)
+
+
+def _accepts(command: tuple[str, ...], flag: str, probe: Path) -> bool:
+    try:
+        _execute([*command, flag, "-Werror", "-E", str(probe)])
+    except Unavailable:
+        return False
+    return True
 
 
 def _execute(command: list[str], scratch: Path | None = None) -> str:

@@ -56,7 +56,7 @@ def evaluate(
     setting = Setting(on_cpu, saves_memory, on_cpu and internal.is_whole(graph) and not torch.compiler.is_compiling())
     if not torch.compiler.is_compiling() and internal.is_whole(graph):  # else one plan serves every size, or rank
         nodes = max(graph.num_sources, graph.num_targets)
-        setting = sized(setting, tuple(outputs), graph.num_edges, nodes, lambda slot: len(inputs[slot]))
+        setting = sized(setting, tuple(outputs), graph.num_edges, nodes, inputs)
         if is_plain_eager() and (results := unrolled.evaluate(graph, name, tuple(outputs), inputs, borrowed, setting)):
             return results
     try:

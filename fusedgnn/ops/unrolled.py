@@ -34,7 +34,7 @@ def evaluate(
         (each, _sparse(inputs[each.attr])) for each in _shared(outputs) if costs.is_sparse(inputs[each.attr])
     )
     learning = tuple([each.requires_grad for each in inputs])
-    if not (constants or (setting.on_cpu and costs.unrolling_pays(outputs, learning))):
+    if not (constants or setting.has_forces or (setting.on_cpu and costs.unrolling_pays(outputs, learning))):
         return None
     tape, numbers = _folded(outputs, constants)
     found = _runner(name, tape, setting.on_cpu, costs.may_save_products(setting))

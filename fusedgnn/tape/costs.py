@@ -5,7 +5,7 @@ comparison of whole steps on two x86 cores, and "reasoned" has not been timed.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -251,14 +251,16 @@ class Setting(NamedTuple):
     has_few_edges: bool = False  # so that a value for each may be kept until the backward pass
     has_few_nodes: bool = True  # for its edges, which is not so if one end's rows are edges themselves
     has_small_tables: bool = False
+    has_forces: bool = False
 
 
-def sized(setting: Setting, outputs: tuple[Node, ...], edges: int, nodes: int, rows: Callable[[int], int]) -> Setting:
-    """`nodes` counts the rows of the larger end, and `rows` those of an input."""
+def sized(setting: Setting, outputs: tuple[Node, ...], edges: int, nodes: int, inputs: Sequence[Tensor]) -> Setting:
+    """`nodes` counts the rows of the larger end."""
     return setting._replace(
         has_few_edges=0 < edges * _product_bytes(outputs) <= _MOST_SAVED_BYTES,
         has_few_nodes=IGNORES_SIZES or nodes * _EDGES_PER_ROW <= edges,
-        has_small_tables=IGNORES_SIZES or all(rows(slot) * _EDGES_PER_ROW <= edges for slot in _tables(outputs)),
+        has_small_tables=IGNORES_SIZES or all(len(inputs[slot]) * _EDGES_PER_ROW <= edges for slot in _tables(outputs)),
+        has_forces=setting.on_cpu and any(inputs[slot].requires_grad for slot in _geometry(outputs)),
     )
 
 
@@ -271,6 +273,13 @@ def _product_bytes(outputs: tuple[Node, ...]) -> int:
 @lru_cache(maxsize=1024)
 def _tables(outputs: tuple[Node, ...]) -> list[int]:
     return [each.attr for each in walk(outputs) if (each.op, each.domain) == ("input", "table")]
+
+
+@lru_cache(maxsize=1024)
+def _geometry(outputs: tuple[Node, ...]) -> list[int]:
+    """A region with a product and with a gradient for a length or a direction is taken to be a potential's."""
+    narrow = [each for each in walk(outputs) if each.op == "input" and math.prod(each.shape) <= NARROW]
+    return [each.attr for each in narrow if each.domain in ("edge", *ENDS) and weights_per_edge(outputs)]
 
 
 def saves_products(region: Sequence[Node], setting: Setting) -> bool:

@@ -229,6 +229,7 @@ class _Planner:
             operands.append(self._ordered(slot, lead, order))
         in_chunks = self.needs_library and any(each.op == "product" for each in inside)
         program = replace(lowered.program, in_chunks=in_chunks, saves_products=saves_products(inside, self.setting))
+        program = replace(program, in_one_walk=self.setting.has_forces)
         first = self._add("program", operands, (signature_of(program), dtype, lowered.extents), len(outputs))
         extent_of = dict(zip(lowered.program.axes, lowered.extents, strict=True))
         for slot, (output, order) in enumerate(zip(outputs, lowered.orders, strict=True), first):

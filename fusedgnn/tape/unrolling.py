@@ -90,7 +90,7 @@ class _Unrolling:
         self.lanes, self.count, self.algebra = lanes, math.prod(lanes), Polynomials(epsilon)
         self.axes = tuple(Axis(i, wide=i + 1 == len(lanes)) for i in range(len(lanes)))
         self.extents = dict(zip(self.axes, lanes, strict=True))
-        self.depths: dict[tuple[Axes, int], Axis] = {}
+        self.depths: dict[tuple[Axes, int], Axes] = {}
         self.operands: dict[tuple[Node, Shape], dict[tuple[Axes, bytes], Expr]] = {}
         self.values: dict[tuple[Any, ...], Expr | Terms] = {}
         self.sources, self.labels = cache(_sources), cache(self._labels)
@@ -190,6 +190,15 @@ class _Unrolling:
                 return expr.fold("sum", self.algebra.nested(total), axes[first:])
         return self.algebra.sum(self._value(node.args[0], term, axes) for term in np.moveaxis(terms, -1, 0))
 
+    def _depth(self, axes: Axes, size: int) -> Axes:
+        """The lanes of a product's input, which has heads if it is as wide as the channels."""
+        if (axes, size) not in self.depths:
+            shape, first = self.lanes if size == self.count else (size,), -2 * (1 + len(self.depths))
+            inner = tuple(Axis(first + i, size > MOST_MAPPED_INPUTS and i + 1 == len(shape)) for i in range(len(shape)))
+            self.extents.update(zip(inner, shape, strict=True))
+            self.depths[axes, size] = inner
+        return self.depths[axes, size]
+
     def _linear(self, node: Node, at: np.ndarray, axes: Axes) -> Expr | Terms:
         (x, weight, *bias), algebra, (width, depth) = node.args, self.algebra, node.args[1].shape
         rows, columns = map(_without_repeats, np.divmod(at, width))
@@ -198,11 +207,11 @@ class _Unrolling:
         if origin.op != "sparse" and rows.size == 1 and columns.size > 1:
             if node.domain != "edge":
                 raise TraceError("a product of one end's features is better done once for each node")
-            axis = self.depths.setdefault((axes, depth), Axis(-1 - len(self.depths), wide=depth > MOST_MAPPED_INPUTS))
-            self.extents[axis] = depth
-            vector = expr.expand(algebra.nested(self._value(x, rows.flat[0] * depth + steps, (axis,))), Domain.EDGE)
-            matrix = self._value(weight, np.add.outer(steps, columns * depth), (axis, *axes))
-            return algebra.sum([expr.fold("sum", vector * algebra.nested(matrix), [axis]), *terms])
+            inner = self._depth(axes, depth)
+            steps = steps.reshape([self.extents[axis] for axis in inner])
+            vector = expr.expand(algebra.nested(self._value(x, rows.flat[0] * depth + steps, inner)), Domain.EDGE)
+            matrix = self._value(weight, np.add.outer(steps, columns * depth), (*inner, *axes))
+            return algebra.sum([expr.fold("sum", vector * algebra.nested(matrix), inner), *terms])
         _only(columns)
         for step in np.flatnonzero(self.sources(origin, None)[row]) if origin.op == "sparse" else steps:
             factor = self._value(weight, columns * depth + step, axes)
