@@ -19,12 +19,10 @@ from pathlib import Path
 
 import pytest
 
-from fusedgnn.native.sources import CODE_FLAGS
-
 __all__ = ["CSRC", "TOOLCHAINS", "Toolchain"]
 
 CSRC = Path(__file__).resolve().parents[1] / "csrc"
-FLAGS = (*(flag for flag in CODE_FLAGS if flag != "-fPIC"), "-Wall", "-Wextra", "-Werror")
+FLAGS = ("-std=gnu11", "-O2", "-ffp-contract=off", "-fno-math-errno", "-Wall", "-Wextra", "-Werror")
 SANITIZERS = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-g1")
 AVX2 = ("avx2", "fma", "f16c")
 AVX512 = ("avx512f", "avx512dq", "avx512bw", "avx512vl", "fma", "f16c")

@@ -12,8 +12,7 @@ CSRC = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent / 
 PREBUILT = _PACKAGE / "_prebuilt"
 
 # Contraction is off because a backward pass compares recomputed values bit for bit.
-# gcc 12 may address a loop's stores from a base of zero, take them for stores to null, and drop the whole nest.
-CODE_FLAGS = ("-std=gnu11", "-O2", "-ffp-contract=off", "-fno-delete-null-pointer-checks", "-fno-math-errno", "-fPIC")
+CODE_FLAGS = ("-std=gnu11", "-O2", "-ffp-contract=off", "-fno-math-errno", "-fPIC")
 # Keeps the line numbers in the compiler's messages true to a kernel's source.
 SOURCE_START = '\n#line 1 "<kernel>"\n'
 
