@@ -16,7 +16,7 @@ from fusedgnn.ops import dense, unrolled
 from fusedgnn.ops.run import Scalar, run_in_order, signature
 from fusedgnn.program import catalogue
 from fusedgnn.tape.calls import PINNED
-from fusedgnn.tape.costs import MOST_OF_A_GPU, Setting, sized, stored_bytes
+from fusedgnn.tape.costs import MOST_OF_A_GPU, Setting, exported, sized, stored_bytes
 from fusedgnn.tape.form import ENDS, Node, TraceError
 from fusedgnn.tape.regions import Plan, plan
 
@@ -57,6 +57,8 @@ def evaluate(
     if not torch.compiler.is_compiling() and internal.is_whole(graph):  # else one plan serves every size, or rank
         nodes = max(graph.num_sources, graph.num_targets)
         setting = sized(setting, tuple(outputs), graph.num_edges, nodes, inputs)
+    elif torch.compiler.is_exporting():
+        setting = exported(setting, tuple(outputs), inputs)
     may_unroll = (is_plain_eager() or torch.compiler.is_exporting()) and internal.is_whole(graph)
     if may_unroll and (results := unrolled.evaluate(graph, name, tuple(outputs), inputs, borrowed, setting)):
         return results

@@ -281,6 +281,14 @@ def _tables(outputs: tuple[Node, ...]) -> list[int]:
     return [each.attr for each in walk(outputs) if (each.op, each.domain) == ("input", "table")]
 
 
+def exported(setting: Setting, outputs: tuple[Node, ...], inputs: Sequence[Tensor]) -> Setting:
+    """One plan serves every size, so a table is small if its size is fixed."""
+    return setting._replace(
+        has_small_tables=all(type(inputs[slot].shape[0]) is int for slot in _tables(outputs)),
+        has_forces=setting.on_cpu and any(inputs[slot].requires_grad for slot in _geometry(outputs)),
+    )
+
+
 @lru_cache(maxsize=1024)
 def _geometry(outputs: tuple[Node, ...]) -> list[int]:
     """A region with a product and with a gradient for a length or a direction is taken to be a potential's."""
