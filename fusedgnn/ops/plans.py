@@ -57,7 +57,9 @@ def evaluate(
     if not torch.compiler.is_compiling() and internal.is_whole(graph):  # else one plan serves every size, or rank
         nodes = max(graph.num_sources, graph.num_targets)
         setting = sized(setting, tuple(outputs), graph.num_edges, nodes, inputs)
-        if is_plain_eager() and (results := unrolled.evaluate(graph, name, tuple(outputs), inputs, borrowed, setting)):
+        if is_plain_eager() and (
+            results := unrolled.evaluate(graph, name, tuple(outputs), inputs, borrowed, setting, _STEPS)
+        ):
             return results
     try:
         return _follow(plan(name, tuple(outputs), setting), graph, inputs, borrowed)

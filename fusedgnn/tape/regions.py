@@ -68,11 +68,11 @@ def _steps(name: str, outputs: tuple[Node, ...], setting: Setting) -> tuple[tupl
         form.verify(version)
     dump.write(name, "tape", lambda: "\n".join(f"# {title}\n{form.text(version)}" for title, version in history))
     planner = _Planner(name, outputs, setting)
-    lost = [_varying_with(before) - _varying_with(after) for before, after in zip(history[0][1], outputs, strict=True)]
+    lost = [varying_with(before) - varying_with(after) for before, after in zip(history[0][1], outputs, strict=True)]
     return planner.finished(list(map(planner.own_copy, outputs, lost)))
 
 
-def _varying_with(output: Node) -> set[int]:
+def varying_with(output: Node) -> set[int]:
     """The slots of the inputs that autograd would reach."""
     reached = walk([output], lambda each: each.op == "detach" or not each.floating)
     return {each.attr for each in reached if each.op == "input" and each.floating}
@@ -229,7 +229,6 @@ class _Planner:
             operands.append(self._ordered(slot, lead, order))
         in_chunks = self.needs_library and any(each.op == "product" for each in inside)
         program = replace(lowered.program, in_chunks=in_chunks, saves_products=saves_products(inside, self.setting))
-        program = replace(program, in_one_walk=self.setting.has_forces)
         first = self._add("program", operands, (signature_of(program), dtype, lowered.extents), len(outputs))
         extent_of = dict(zip(lowered.program.axes, lowered.extents, strict=True))
         for slot, (output, order) in enumerate(zip(outputs, lowered.orders, strict=True), first):

@@ -108,9 +108,9 @@ class _Unrolling:
                 outputs.append(expr.expand(value, Domain.TARGET if node.domain == "row" else Domain.EDGE, self.axes))
         read, operands, inputs = set(expr.walk(outputs)), list[Expr](), []
         for (node, shape), group in self.operands.items():
-            if used := {at: value for (_, at), value in sorted(group.items(), key=_first_position) if value in read}:
-                operands += used.values()
-                inputs.append(Parts(node, shape, np.frombuffer(b"".join(used), np.int64)))
+            if used := [(at, value) for (_, at), value in sorted(group.items(), key=_first_position) if value in read]:
+                operands += [value for _, value in used]
+                inputs.append(Parts(node, shape, np.frombuffer(b"".join(at for at, _ in used), np.int64)))
         if len(read) > MAX_UNROLLED:
             raise TraceError(f"the unrolled function has {len(read)} steps; the limit is {MAX_UNROLLED}")
         program = Program(name, tuple(operands), tuple(outputs), in_one_walk=True)
