@@ -60,7 +60,7 @@ def evaluate(
     elif torch.compiler.is_exporting():
         setting = exported(setting, tuple(outputs), inputs)
     may_unroll = (is_plain_eager() or torch.compiler.is_exporting()) and internal.is_whole(graph)
-    if may_unroll and (results := unrolled.evaluate(graph, name, tuple(outputs), inputs, borrowed, setting)):
+    if may_unroll and (results := unrolled.evaluate(graph, name, tuple(outputs), inputs, borrowed, setting, _STEPS)):
         return results
     try:
         return _follow(plan(name, tuple(outputs), setting), graph, inputs, borrowed)
