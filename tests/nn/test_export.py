@@ -175,7 +175,10 @@ def test_aotinductor(potential, tmp_path):
     "function",
     [
         summed,
-        lambda x, edge_index: pyg.global_mean_pool(summed(x, edge_index), torch.arange(x.shape[0]) // 5),
+        pytest.param(
+            lambda x, edge_index: pyg.global_mean_pool(summed(x, edge_index), torch.arange(x.shape[0]) // 5),
+            marks=pytest.mark.skipif(torch.__version__ < "2.9", reason="torch cannot broadcast such a size"),
+        ),
         lambda x, edge_index: summed(x, knn_graph(x, 3)) + edge_index.sum(),
         lambda x, edge_index: fg.propagate(fg.Graph.from_edge_index(edge_index, x.shape[0]), lambda x_j: x_j, x=x),
     ],
