@@ -13,6 +13,7 @@ from fusedgnn.graph import Graph
 from fusedgnn.native import find_compiler
 from fusedgnn.ops.components import Components
 from fusedgnn.ops.run import Scalar, run_in_order
+from fusedgnn.program import derive
 from fusedgnn.program.form import signature_of
 from fusedgnn.tape import costs
 from fusedgnn.tape.form import ENDS, Node, TraceError, walk
@@ -95,8 +96,14 @@ class _Runner:
         self.unrolled, self.signature = unrolled, signature_of(unrolled.program)
         self.cuts = [Components(node.shape, shape, positions) for node, shape, positions in unrolled.operands]
         self.joins = [Components(node.shape, shape, positions) for node, shape, positions in unrolled.outputs]
-        read = {parts.node.attr for parts in unrolled.operands if parts.node.op == "input"}
-        self.lost = [sorted(varying_with(parts.node) - read) for parts in unrolled.outputs]
+        owners = [
+            parts.node for parts, each in zip(unrolled.operands, self.cuts, strict=True) for _ in range(each.count)
+        ]
+        outputs, self.lost = iter(unrolled.program.outputs), []
+        for parts, each in zip(unrolled.outputs, self.joins, strict=True):
+            unreached = derive.unreached(replace(unrolled.program, outputs=tuple(islice(outputs, each.count))))
+            reached = {node.attr for i, node in enumerate(owners) if i not in unreached and node.op == "input"}
+            self.lost.append(sorted(varying_with(parts.node) - reached))
 
     def __call__(self, graph: Graph, inputs: list[Tensor], numbers: list[float]) -> list[Tensor]:
         unrolled, operands, dtype = self.unrolled, list[Tensor | Scalar](), self.unrolled.outputs[0].node.dtype
