@@ -36,7 +36,7 @@ def _end(recorder: Any, lead: Lead) -> End:
     return end
 
 
-class _Expanded(torch.autograd.Function):
+class Expanded(torch.autograd.Function):
     """A copy of an expanded tensor that is still expanded, and passes on a gradient for each position."""
 
     @staticmethod
@@ -69,7 +69,7 @@ def spread(recorder: Any, edges: EdgeSet, lead: Lead, rank: int, operand: Any, r
         if sizes[k] == 1 or (operand.stride(k) == 0 and not operand.requires_grad):
             table = recorder.operands.copy(operand)
         elif operand.stride(k) == 0 and (not edges.modes.grad or compat.was_expanded(operand, k)):
-            table = _Expanded.apply(operand, k)
+            table = Expanded.apply(operand, k)
         else:
             return operand
     call = Call(GATHER, replay or (lambda table, *_: table), (table, _end(recorder, lead), False))

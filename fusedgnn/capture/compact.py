@@ -76,7 +76,7 @@ def product(recorder: Recorder, matrix: Tensor, x: Tensor) -> Tensor | None:
 def follow(starts: Starts, name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
     """Defer a call on such a product. None if it is no part of an einsum."""
     recorder, tensors = starts.recorder, found(Tensor, (args, kwargs))
-    lazy = next((each for each in tensors if recorder.owns(each) and each.value.call.shortcut), None)
+    lazy = next((each for each in tensors if recorder.owns(each) and each.value.edges.count == _NO_EDGES), None)
     if lazy is None or name not in NAMES:
         return None
     value, others = lazy.value, [each for each in tensors if each is not lazy]

@@ -25,7 +25,7 @@ from fusedgnn.capture.options import Options
 from fusedgnn.capture.regime import Regime
 from fusedgnn.capture.statistics import Update
 from fusedgnn.capture.taping import Taping
-from fusedgnn.capture.values import GATHER, EdgeSet, End, Value, gathers, pending
+from fusedgnn.capture.values import GATHER, INPUT, SCATTER, EdgeSet, End, Value, gathers, pending
 from fusedgnn.graph import Graph
 from fusedgnn.tape import costs
 from fusedgnn.tape.form import BUGS, Node, TraceError, refusal
@@ -134,7 +134,8 @@ class Computer(Owner):
                 if value.root in visible:
                     with value.edges.modes.restored():
                         value.real = memory.snapshot(value.real)
-            self.operands.forget()
+            if not self.regime.is_eager:
+                self.operands.forget()
 
     def _take_shortcuts(self, wanted: list[Value], visible: set[Value]) -> None:
         for value in [each for each in reversed(pending(wanted)) if each.call.shortcut]:
@@ -152,7 +153,10 @@ class Computer(Owner):
             self.expanded = {}
             flags = liveness.reachable(tensors, self.frame or sys._getframe(1))
             for tensor, values, flag in zip(tensors, users, flags, strict=True):
-                self._replay(pending(values) if flag or compat.has_gradient_hooks(tensor) else [])
+                seen = [each for each in values if each.call] if flag or compat.has_gradient_hooks(tensor) else []
+                for value in seen:
+                    value.call.function = value.call.unsummed or value.call.function
+                self._replay(pending(seen))
 
     def _is_for_torch(self, value: Value) -> bool:
         return storing.is_for_torch(value) if self.strict else value.base is not None
@@ -179,7 +183,9 @@ class Computer(Owner):
         if self.strict:
             if any(value.call.is_opaque for value in cone):
                 return False
-            if not storing.pays(cone, outputs, self.regime, self.saves_memory):
+            if (loss := storing.loss(cone, outputs, self.regime, self.saves_memory)) is not None:
+                if loss and any(value.call.name == SCATTER and _is_wide(value) for value in cone):
+                    self.kernels.note(outputs[-1].name, loss)
                 return False
             ends = storing.choose_ends(cone, self.indices.given, self.regime)  # type: ignore[arg-type]
             if large := [value for value in cone if self._is_large_table(value, ends)]:
@@ -215,6 +221,7 @@ class Computer(Owner):
         while values:  # popped, so that each tensor is freed when the code would have freed it
             value = values.pop()
             call = value.call
+            value.edges.is_lost |= call.name in (GATHER, INPUT)
             if call.results is None:
                 args, kwargs = mapped(Value, lambda each: each.real, (call.args, call.kwargs))
                 with value.edges.modes.restored():
@@ -237,7 +244,11 @@ class Computer(Owner):
         value.real, value.call, value.holder = tensor, None, None
 
 
+def _is_wide(value: Value) -> bool:
+    return math.prod(value.node.shape) > costs.NARROW
+
+
 def _is_worth_logging(value: Value) -> bool:
-    if value.is_per_node or not (value.layer or math.prod(value.node.shape) > costs.NARROW):
+    if value.is_per_node or value.edges.is_chain or not (value.layer or _is_wide(value)):
         return False
-    return any(each.call.name == GATHER for each in pending([value]))
+    return any(each.call.name in (GATHER, INPUT) for each in pending([value]))

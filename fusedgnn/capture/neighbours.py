@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedgnn.capture.centres import spread
+from fusedgnn import compat
+from fusedgnn.capture.centres import Expanded, spread
 from fusedgnn.capture.layouts import is_in_order
 from fusedgnn.capture.lazy import Lazy, found, mapped, real
 from fusedgnn.capture.values import Lead
@@ -72,6 +73,18 @@ _READERS: dict[str, Any] = {
 COPYING = (*CATS, "repeat")
 
 
+def _unexpanded(starts: Any, table: Tensor, dims: list[int]) -> tuple[Tensor, int | None]:
+    """A table that is expanded to a copy for each node is the one that it was made from. Also gives the dimension."""
+    dim = next((i for i in dims if table.shape[i] > 1 and type(table) is not Lazy and table.stride(i) == 0), None)
+    if dim is None or not (table.requires_grad and torch.is_grad_enabled()):
+        return table if dim is None else table.narrow(dim, 0, 1), dim
+    made, source = starts.expansion or (None, None)
+    if compat.referent(made) is not table or not compat.was_expanded(table, dim - table.dim()):
+        return table, None
+    shape = [1 if i == dim else size for i, size in enumerate(table.shape)]
+    return (source.expand(shape), dim) if source.expand(table.shape).is_set_to(table) else (table, None)
+
+
 def gathered(starts: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
     if name not in _READERS or len(args) < 2:
         return None
@@ -88,21 +101,32 @@ def gathered(starts: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Tenso
         shape = torch.broadcast_shapes(*(each.shape for each in ids))
     except (TypeError, IndexError, ValueError, RuntimeError):  # such as `out=`, or arguments that torch will refuse
         return None
+    given, (table, repeated) = table, _unexpanded(starts, table, dims)
     count, rows = math.prod(shape), math.prod(table.shape[dim] for dim in dims)
-    if count < 2 or not (costs.copying_the_table_pays(count, rows) and starts.pays(count, 2 * table.numel() // rows)):
+    if count < 2 or not costs.copying_the_table_pays(count, rows):
         return None
-    flat: Any = 0
+    if not (starts.pays(count, 2 * (width := table.numel() // rows)) or starts.network_pays(count, width)):
+        if name != "embedding" and width > costs.NARROW:
+            recorder.kernels.note("region", costs.too_few(count))
+        return None
+    flat: Any = torch.zeros(shape, dtype=torch.int64, device="cpu")
     for each, dim in zip(ids, dims, strict=True):
-        if not 0 <= each.min() <= each.max() < table.shape[dim]:
+        if not 0 <= each.min() <= each.max() < given.shape[dim]:
             return None
-        flat = flat * table.shape[dim] + each.long()
+        flat = flat if dim == repeated else flat * table.shape[dim] + each
     is_lazy, table = type(table) is Lazy, real(table, "indexing along the edges")
     end = recorder.indices.end(flat.flatten(), rows)
     if end is None or not starts.regime.is_plain(table) or (is_lazy and name == "getitem" and not is_in_order(table)):
         return None
     starts.constants.use(table, {})
     copy = recorder.operands.copy(table).movedim(dims, list(range(len(dims)))).flatten(0, len(dims) - 1)
-    result = recorder.gather(recorder.edge_set(count, table.device), copy.contiguous(), end).unflatten(0, shape)
+    result = recorder.gather(recorder.edge_set(count, table.device), copy.contiguous(), end)
+    if repeated is not None and result.value.learns:
+        whole = Expanded.apply(given, repeated).movedim(dims, list(range(len(dims))))
+        key = tuple(each.expand(shape).flatten().clone() for each in ids)
+        result.value.call.unsummed = lambda *_: whole[key].contiguous()
+        recorder.expanded.setdefault(id(given), (given, []))[1].append(result.value)
+    result = result.unflatten(0, shape)
     return result if at[-1] < len(at) else result.movedim(tuple(range(len(at))), tuple(at)).contiguous()
 
 

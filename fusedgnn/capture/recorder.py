@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedgnn.capture import centres, hooks, stack, statistics
+from fusedgnn.capture import centres, hooks, outer, stack, statistics
 from fusedgnn.capture.computing import Computer
 from fusedgnn.capture.layouts import layout_of
 from fusedgnn.capture.lazy import Lazy, found, lazy, mapped, of_same_form, real
@@ -30,6 +30,7 @@ operation_of = lru_cache(maxsize=4096)(operation_name)
 _TO_PYTHON = ("__bool__", "__float__", "__int__", "__index__", "item")
 _TAKE_A_FORM = ("to", "type_as", "view_as", "reshape_as", "expand_as")  # of their later arguments
 _END_A_CHAIN = frozenset({*PRODUCTS, *CATS, "stack"})
+_BY_TYPE = "an assignment to part of a tensor; join the parts with cat, or look each edge's weights up by its type"
 
 
 class Recorder(Computer):
@@ -59,6 +60,9 @@ class Recorder(Computer):
     def is_given(self, count: Any) -> bool:
         return self.layer[1] is not None and self.layer[1].count == count
 
+    def is_busy(self, count: Any) -> bool:
+        return any(each.edges.count == count and not (each.is_per_node or each.edges.is_chain) for each in self.held())
+
     # Where values start
 
     def adopt(self, edges: EdgeSet, copy: Tensor) -> Lazy:
@@ -68,7 +72,7 @@ class Recorder(Computer):
     def gather(self, edges: EdgeSet, table: Any, end: End, wraps: bool = False) -> Lazy:
         """From a copy, or from a lazy value per node of that end. With `wraps`, it is spelt `table[ids]`."""
         is_lazy = self.owns(table)
-        call = Call(GATHER, _gather, (table.value if is_lazy else table, end, wraps))
+        call = Call(GATHER, rows_of, (table.value if is_lazy else table, end, wraps))
         (value,) = self._values(edges, call, {"target" if is_lazy else "source": end})
         value.layout = value.layout if wraps else Layout.IN_ORDER
         return self._lazy(value)
@@ -160,9 +164,10 @@ class Recorder(Computer):
         if edges.is_chain and name in _END_A_CHAIN:
             raise _Now
         if self.strict and all(value.is_per_node for value in own) and not self.holds_edges(edges):
-            raise _Now
+            if not (name in outer.NAMES and self.regime.is_eager and any(map(outer.may_wait, own))):
+                raise _Now
         if in_place and not (self.owns(first) and self._may_overwrite(first.value)):
-            raise TraceError(f"{name} in place, on a tensor that is shared or has views")
+            raise TraceError(_BY_TYPE if name == "setitem" else f"{name} in place, on a tensor that is shared or has views")
         if name == "dropout" and is_random(*args, **kwargs):
             return self._dropout(in_place, function, args, kwargs)
         if name == "batch_norm" and kwargs.get("training"):
@@ -196,6 +201,8 @@ class Recorder(Computer):
             return first
         if self.owns(first) and _is_same_tensor(name, first.value, values[0]):
             return first
+        if name == "linear" and self.strict and self.regime.is_eager:
+            outer.note(self, values[0])
         if viewed := _viewed(call):
             for value in values:
                 value.base, value.is_writable = viewed.root, viewed.is_writable and "expand" not in name
@@ -317,8 +324,11 @@ def _appended_rows(own: list[Value], args: Sequence[Any]) -> End | None:
     return End(parts[1].shape[at]) if len(parts) == 2 and parts[1].dim() > at else None
 
 
-def _gather(table: Tensor, end: End, wraps: bool) -> Tensor:
-    return table[end.ids] if wraps else table.index_select(0, end.ids)
+def rows_of(table: Tensor, end: End, wraps: bool) -> Tensor:
+    """`index_select` and its gradient are the faster, but it lays its result out in order, and takes no negative id."""
+    if not end.ids.is_cpu or torch.compiler.is_compiling():
+        return table[end.ids] if wraps else table.index_select(0, end.ids)
+    return table[end.ids] if wraps and not table.is_contiguous() else table.index_select(0, end.ids.long())
 
 
 def _scatter(spelt: str, values: Tensor, end: End, reduce: str, start: float, include_self: bool, **_: Any) -> Tensor:

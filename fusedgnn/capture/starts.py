@@ -1,19 +1,22 @@
 """The calls at which regions and chains start, and the scatters at which regions end."""
 
+import weakref
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fusedgnn import compat
 from fusedgnn.capture import neighbours, spellings
 from fusedgnn.capture.constants import Constants
 from fusedgnn.capture.layouts import is_in_order
 from fusedgnn.capture.lazy import Lazy, exchange, found, mapped, real
 from fusedgnn.capture.modes import Modes
-from fusedgnn.capture.recorder import Recorder
+from fusedgnn.capture.recorder import Recorder, rows_of
 from fusedgnn.capture.spellings import Gather, Scatter
-from fusedgnn.capture.values import EdgeSet, End
+from fusedgnn.capture.values import INPUT, EdgeSet, End
 from fusedgnn.tape import costs, nodes
 from fusedgnn.tape.form import TraceError
 from fusedgnn.tape.ops.shapes import VIEWS
@@ -30,21 +33,25 @@ class Starts:
     Attributes:
         edge_counts: A Linear over this many rows may be the start of a region.
         has_graph: Whether the call is known to be a graph model's. No other's work per node is touched.
+        module: The one whose method is running, if that is known.
         per_edge: The real tensors that a layer's `message` is known to have with a row per edge, by their ids.
     """
 
-    def __init__(self, recorder: Recorder, edge_counts: Sequence[Any]) -> None:
+    def __init__(self, recorder: Recorder, edge_counts: Sequence[Any], module: Any) -> None:
         self.recorder, self.regime, self.kernels = recorder, recorder.regime, recorder.kernels
         self.edge_counts, self.has_graph = list(edge_counts), bool(edge_counts)
-        self.constants = Constants(self.regime)
+        self.constants, self.module = Constants(self.regime), module
         self.per_edge: dict[int, Tensor] = {}
         self.too_few: set[int] = set()  # numbers of edges
+        self.expansion: tuple[weakref.ref[Tensor], Tensor] | None = None  # the last, and what it was made from
+        self._weights: tuple[Any, list[torch.Size]] = None, []
+        self._last: tuple[weakref.ref[Tensor], EdgeSet] | None = None  # gather's table
 
     def indexing(self, name: str, in_place: bool, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
         if self.too_few and name in spellings.SCATTERS:
             given = found(Tensor, (args[1:], kwargs))
             for count in self.too_few.intersection(self.regime.estimate(t.shape[0]) for t in given if t.dim()):
-                self.kernels.note("region", f"torch is faster on {count} edges")
+                self.kernels.note("region", costs.too_few(count))
                 self.too_few.remove(count)
         spelling = spellings.read(name, args, kwargs)
         may_be_matrix = self.regime.is_eager and not _is_of_a_list(name, spelling)
@@ -52,7 +59,7 @@ class Starts:
             return result
         if spelling is None or not self.regime.is_plain(spelling.ids):
             return None
-        return self._gather(spelling) if isinstance(spelling, Gather) else self._scatter(spelling, name, in_place)
+        return self._gather(spelling, name) if isinstance(spelling, Gather) else self._scatter(spelling, name, in_place)
 
     def may_gain(self, name: str, args: Any) -> bool:
         """A cheap look at work per node, or at a Linear that may be on the edges."""
@@ -63,10 +70,35 @@ class Starts:
         return name == "linear" and x.dim() > 1 and not x.is_nested and x.shape[0] in self.edge_counts
 
     def pays(self, count: Any, width: int) -> bool:
-        is_given = self.regime.is_eager and self.recorder.is_given(count)
-        return is_given or costs.region_pays(self.regime.edges_for_costs(count), width, self.recorder.saves_memory)
+        """For a start that spares so many values for each edge. Joining a region that is under way always does."""
+        if costs.region_pays(self.regime.edges_for_costs(count), width, self.recorder.saves_memory):
+            return True
+        return self.regime.is_eager and (self.recorder.is_given(count) or (width > 0 and self.recorder.is_busy(count)))
 
-    def _gather(self, gather: Gather) -> Tensor | None:
+    def network_pays(self, count: Any, width: int) -> bool:
+        """For a small gather, by the products that it may be on its way to."""
+        if self.module is None or not costs.may_start_a_network(count, width):
+            return False
+        if self._weights[0] is not self.module:
+            own = [each for each in self.module.parameters() if type(each) is torch.nn.Parameter and each.dim() == 2]
+            self._weights = self.module, [each.shape for each in own]
+        return self.pays(count, costs.spared_by_splitting(width, self._weights[1]))
+
+    def _is_another_piece(self, table: Tensor, count: int) -> bool:
+        if self._last is None or self.recorder.saves_memory or not self.regime.is_eager:
+            return False
+        last, edges = self._last
+        return compat.referent(last) is table and edges.is_lost and edges.count != count and costs.is_another_piece(count, edges.count)
+
+    def _selected(self, gather: Gather) -> Tensor | None:
+        """A small `table[ids]` by torch's faster spelling, which makes up for the watching."""
+        table, ids, wraps, within, dim = gather
+        if wraps and not (within or dim or type(table) is Lazy) and ids.dim() == 1 and self.regime.may_read(ids):
+            with suppress(IndexError, RuntimeError):  # it takes no negative id
+                return table.index_select(0, ids) if table.is_contiguous() else None
+        return None
+
+    def _gather(self, gather: Gather, name: str) -> Tensor | None:
         (table, ids, wraps, within, dim), recorder, estimate = gather, self.recorder, self.regime.estimate
         is_usable = type(table) is Lazy or self.regime.is_plain(table)
         if not (is_usable and table.is_floating_point() and table.device == ids.device and (ids.is_cpu or ids.is_cuda)):
@@ -79,11 +111,14 @@ class Starts:
             if self.pays(ids.numel(), width):
                 raise TraceError("a matrix of ids needs the CPU, no torch.compile, and a table no longer than itself")
             return None
-        is_spared = costs.copying_the_table_pays(count, rows) or not self.regime.is_eager
-        if not self.pays(ids.shape[0], costs.grown(width) // (1 if is_spared else 2)):
-            if width > costs.NARROW:
+        if not self.pays(ids.shape[0], costs.spared_by_a_gather(count, rows if self.regime.is_eager else 0, width)):
+            if name == "embedding" or width <= costs.NARROW:  # mostly a row for each node
+                return None
+            if not self.network_pays(count, width):
                 self.too_few.add(count)
-            return None
+                return self._selected(gather)
+        if self._is_another_piece(table, count):
+            return self._selected(gather)
         ends: Any = [
             recorder.indices.end(each, table.shape[dim]) for each in (ids.unbind(1) if ids.dim() == 2 else [ids])
         ]
@@ -98,13 +133,14 @@ class Starts:
         if wraps and (dim or len(ends) > 1) and not is_in_order(table):
             return None
         self.constants.use(table, {})
+        self._last = weakref.ref(table), edges
         table = table[(slice(None), *within)] if within else table
         if recorder.layer[1] is edges or costs.copying_the_table_pays(count, rows):
             copy = recorder.operands.copy(table, dim)
             parts: list[Any] = [recorder.gather(edges, copy, end, wraps) for end in ends]
         else:
             table = table.movedim(dim, 0) if dim else table
-            parts = [recorder.adopt(edges, table[end.ids] if wraps else table.index_select(0, end.ids)) for end in ends]
+            parts = [recorder.adopt(edges, rows_of(table, end, wraps)) for end in ends]
         return torch.stack(parts, 1) if ids.dim() == 2 else moved_back(parts[0], dim)
 
     def _scatter(self, scatter: Scatter, name: str, in_place: bool) -> Tensor | None:
@@ -119,6 +155,8 @@ class Starts:
             return None
         if nodes.edges_dim(value.node) != scatter.dim:
             return None
+        if name != "scatter_reduce" and value.call.name == INPUT and not (value.layer or recorder.saves_memory):
+            raise TraceError(costs.too_few(value.edges.count, ", gathered from more rows than that"))
         constant = self.constants.value_of(start)
         adds = constant is None and scatter.reduce == "sum" and scatter.include_self
         if not (adds or constant is not None):

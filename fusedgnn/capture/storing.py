@@ -79,18 +79,18 @@ def over_two_ends(cone: list[Value], gather: Value) -> Value | None:
     return None
 
 
-def pays(cone: list[Value], outputs: list[Value], regime: Regime, saves_memory: bool) -> bool:
-    """Whether the per-edge tensors that are never made outweigh a kernel's set-up."""
+def loss(cone: list[Value], outputs: list[Value], regime: Regime, saves_memory: bool) -> str | None:
+    """None if the per-edge tensors that are never made outweigh a kernel's set-up. Else what to tell the user."""
     edges, names = outputs[0].edges, Counter(value.call.name for value in cone)
     if edges.is_chain:
-        return not costs.CHAIN_STARTS.isdisjoint(names)
+        return "" if costs.CHAIN_STARTS.isdisjoint(names) else None
     if not (names[GATHER] or names[SCATTER] or names[INPUT] > 1):
-        return False
+        return ""
     is_unreduced_network = outputs[-1].lead and target_of(cone) is None and not costs.PRODUCTS.isdisjoint(names)
     if is_unreduced_network and len({end for _, end in gathers(cone)}) < 2:  # a batch of sequences, not a graph
-        return False
+        return ""
     if outputs[-1].layer:
-        return True
+        return None
     count, spared = regime.estimate(edges.count), _width(v for v in cone if v.base is None and v not in outputs)
     for value in cone if edges.device.type == "cpu" else ():
         if value.call.name == SCATTER and "scatter_reduce" in value.call.function.args:
@@ -99,8 +99,11 @@ def pays(cone: list[Value], outputs: list[Value], regime: Regime, saves_memory: 
         ends = {end for _, end in gathers(cone)}
         rows = [regime.estimate(end.rows) for end in (*ends, target_of(cone)) if end]
         if not costs.repeating_products_pays(count, rows, 0 if names[SCATTER] else len(ends)):
-            return False
-    return costs.spares_enough(regime.edges_for_costs(edges.count), spared, _width(outputs), saves_memory)
+            return costs.too_few(count, f" for {min(rows, default=count)} nodes")
+    if spared < 2 * _width(outputs):
+        return "torch is as fast where most values per edge are returned or used again; keep fewer of them"
+    pays = costs.region_pays(regime.edges_for_costs(edges.count), spared, saves_memory)
+    return None if pays else costs.too_few(count)
 
 
 def _width(values: Iterable[Value]) -> int:

@@ -45,12 +45,14 @@ class EdgeSet:
 
     Attributes:
         is_chain: Its items are nodes, recorded as if they were edges.
+        is_lost: Torch has had to make one of its gathers or inputs after all.
     """
 
     count: Any
     device: torch.device
     modes: Modes
     is_chain: bool = False
+    is_lost: bool = False
 
 
 class Layout(IntEnum):
@@ -115,6 +117,7 @@ class Call:
     in_place: bool = False
     is_opaque: bool = False  # only torch can run it
     shortcut: Any = None  # given the values that the code can reach, the result without its arguments, or None
+    unsummed: Any = None  # the `function` that gives an expanded operand a gradient for each position
     arguments: list[Value] = field(init=False)
     results: Any = None
     flat: Any = None

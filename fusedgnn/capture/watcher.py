@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from fusedgnn import compat
+from fusedgnn.backends import log
 from fusedgnn.capture import compact, constants, dynamo, extremes, hooks, neighbours, scripts, sparse, spellings, stack
 from fusedgnn.capture.constants import FILLED_BY
 from fusedgnn.capture.lazy import FORWARDING, METADATA, Lazy, found, mapped, name_of, of_same_form, real
@@ -28,6 +29,7 @@ _NEED_A_LAZY_VALUE = frozenset({"index_add", "index_add_", "scatter_add", "scatt
 _HAS_A_START = frozenset({*spellings.NAMES, *PER_NODE, *neighbours.COPYING, *sparse.NAMES})
 _READ_ONLY_THE_FORM = ("new_zeros", "new_ones", "new_full", "new_empty", "new_tensor")
 _READ_THE_LAYOUT = ("empty_like", "rand_like", "randn_like")
+_EXPANDING = ("expand", "expand_as")
 _FACTS = METADATA | {"device", "is_cpu", "is_cuda"}
 
 
@@ -38,8 +40,9 @@ class Watcher(stack.Stacked):
         context: Autograd's. Nothing starts within any other, as in a checkpoint, which runs again unwatched.
     """
 
-    def __init__(self, recorder: Recorder, edge_counts: Sequence[Any] = ()) -> None:
-        self.recorder, self.starts, self.context = recorder, Starts(recorder, edge_counts), compat.autograd_context()
+    def __init__(self, recorder: Recorder, edge_counts: Sequence[Any] = (), module: Any = None) -> None:
+        self.recorder, self.context = recorder, compat.autograd_context()
+        self.starts = Starts(recorder, edge_counts, module)
         self._holders, self._per_edge = recorder.holders, self.starts.per_edge
         self._idle_calls, self._trigger, self._sees_all = 0, list[Any](), not recorder.regime.is_eager
 
@@ -67,7 +70,7 @@ class Watcher(stack.Stacked):
         """What the code has kept must not stay lazy. But a checkpoint ends its second run by an exception."""
         self.leave()
         recorder = self.recorder
-        recorder.frame, self._trigger = None, []
+        recorder.frame, self._trigger, self.starts.expansion = None, [], None
         self.starts.constants.fresh.clear()
         if recorder.has_deferred and not has_failed:
             recorder.settle()
@@ -75,15 +78,16 @@ class Watcher(stack.Stacked):
             with suppress(Exception):
                 recorder.settle()
 
-    def within(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def within(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], module: Any = None) -> Any:
         """Call an accelerated module's method. If watching ends in it, it goes on behind it."""
-        self._idle_calls, depth = 0, self.depth()
+        self._idle_calls, depth, outer = 0, self.depth(), self.starts.module
+        self.starts.module = module
         try:
             return function(*args, **kwargs)
         finally:
             if self.depth() is None:
                 self.enter(depth or 0)
-            self._idle_calls = 0
+            self._idle_calls, self.starts.module = 0, outer
 
     def untracked(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], reason: str) -> Any:
         """Call code that must get real tensors, and that the watcher need not or cannot see."""
@@ -122,9 +126,15 @@ class Watcher(stack.Stacked):
             elif name in sparse.NAMES:
                 may_start = sparse.has_matrix(args)
             elif name in _NEED_A_LAZY_VALUE:
-                may_start = bool(self.starts.too_few)  # which the log is told here
+                may_start = bool(self.starts.too_few) and log.is_open()  # only for the log's sake
+            elif name in _EXPANDING and type(args[0]) is Tensor and args[0].requires_grad and not self._sees_all:
+                result = self._call(name, function, args, kwargs or {})
+                self.starts.expansion = weakref.ref(result), args[0]
+                return result
+            elif name == "__getitem__":
+                may_start = type(args[1]) not in (int, slice) and args[0].is_floating_point()
             else:
-                may_start = name in _MAY_START and not (name == "__getitem__" and type(args[1]) in (int, slice))
+                may_start = name in _MAY_START
             if self._idle_calls > costs.MOST_IDLE_CALLS:
                 self._give_up(args)
             elif may_start or self._holders or self._per_edge or self.recorder.updates or self._sees_all:
@@ -203,6 +213,9 @@ class Watcher(stack.Stacked):
         elif name in ("to", "type_as") and recorder.regime.is_plain(args[0]):
             return filled.run(name, function, *mapped(Lazy, of_same_form, (args, kwargs)))
         filled.use(args, kwargs)
+        if name == "broadcast_tensors" and recorder.strict and recorder.regime.is_eager:
+            shape = torch.broadcast_shapes(*(each.shape for each in args))
+            return tuple(each if each.shape == shape else each.expand(shape) for each in args)
         return recorder.deferred(spelled, function, args, kwargs)
 
 

@@ -16,7 +16,7 @@ from torch_geometric.utils import is_sparse
 
 from fusedgnn import compat
 from fusedgnn.backends.selection import current_key
-from fusedgnn.capture import dynamo, sparse, stack
+from fusedgnn.capture import dynamo, outer, sparse, stack
 from fusedgnn.capture.lazy import Lazy, found, real
 from fusedgnn.capture.options import options_of
 from fusedgnn.capture.starts import moved_back
@@ -104,7 +104,7 @@ class _Call:
             raise _Unfit("")  # the watcher finds the product in message_and_aggregate
         is_list = type(edge_index) is Tensor and edge_index.layout is torch.strided and edge_index.dim() == 2
         if is_list and not self._pays(edge_index, data):
-            raise _Unfit(f'{_TORCH_IS_FASTER} on {edge_index.shape[1]} edges; prefer="memory" fuses them too')
+            raise _Unfit(costs.too_few(edge_index.shape[1]))
         if reason := _obstacle(layer, driver, edge_index):
             raise _Unfit(reason)
         self.given = given = _collected(layer, driver, edge_index, size, data)
@@ -141,15 +141,15 @@ class _Call:
         if self.is_spmm:  # nothing to record
             result = self.watcher.beside(spmm, self.graph, given["x_j"].tensor, None, self.reducer)
         else:
-            outer, outer_layer = dict(starts.per_edge), self.watcher.recorder.layer
+            outer_tensors, outer_layer = dict(starts.per_edge), self.watcher.recorder.layer
             try:
                 result = self._edge_stages()
             finally:
                 self.watcher.recorder.layer = outer_layer
                 starts.per_edge.clear()
-                starts.per_edge.update(outer)
+                starts.per_edge.update(outer_tensors)
             if self.watcher.recorder.owns(result) and not self.watcher.recorder.holds_edges(self.edges):
-                result = real(result)
+                result = result if outer.may_wait(result.value) else real(result)
         if self.propagates and not _is_stock(layer, "update"):
             arguments = layer.inspector.collect_param_data("update", given)
             result = layer.update(result, **{name: self._gathered(name, value) for name, value in arguments.items()})

@@ -32,11 +32,11 @@ _EAGER = Regime()
 
 
 @compat.passed_through
-def watch(options: Options, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+def watch(options: Options, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], module: Any = None) -> Any:
     """What it does depends on this call alone, since a checkpoint must see it do the same again."""
     outer = stack.active()
     if outer is not None and outer.context == compat.autograd_context() and outer.recorder.strict:
-        return outer.within(function, args, kwargs)
+        return outer.within(function, args, kwargs, module)
     if compat.dynamo_is_running():  # after a graph break
         dynamo.intercept()
         return function(*args, **kwargs)
@@ -50,7 +50,7 @@ def watch(options: Options, function: Callable[..., Any], args: Any, kwargs: dic
         if compat.dynamo_has_compiled():
             dynamo.intercept()
         recorder = Recorder(Regions(options), _EAGER, sys._getframe(), strict=True)
-        return Watcher(recorder, _edge_counts((*args, *kwargs.values()))).run(function, args, kwargs)
+        return Watcher(recorder, _edge_counts((*args, *kwargs.values())), module).run(function, args, kwargs)
 
 
 def may_watch() -> bool:
@@ -103,7 +103,7 @@ class WatchedMethod(entries.Entry):
         if torch.compiler.is_compiling():
             dynamo.fuse_this_graph()
             return method(module, *args, **kwargs)
-        return watch(options_of(module), partial(method, module), args, kwargs)
+        return watch(options_of(module), partial(method, module), args, kwargs, module)
 
 
 entries.KINDS[""] = WatchedMethod

@@ -5,7 +5,7 @@ comparison of whole steps on two x86 cores, and "reasoned" has not been timed.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -21,6 +21,8 @@ NARROW = 4  # values per edge, such as a weight or an offset. Timed: a region th
 UNKNOWN_SIZE = 1 << 20  # edges in compiled code, which serves every size. Reasoned: above every threshold
 MOST_IDLE_CALLS = 256  # in a row, in one method. Timed: watching adds 45% to a call on tiny tensors
 _FEWEST_VALUES = 1 << 19  # spared. Timed: torch makes fewer in less time than recording and grouping the edges take
+_FEWEST_FOR_A_NETWORK = 1 << 15  # gathered values. Reasoned: below it, the look takes a tenth of the gather's time
+_PER_VALUE_MADE = 16  # multiplications that last as long as torch takes to make a value. Timed
 _USUAL_WIDTH = 32  # that a narrow gather is taken to grow to. Reasoned: the smallest common hidden width
 _LEAST_DEGREE = 1.5  # Timed: a product that the gradient repeats loses on rows that are picked once, as by experts
 _MOST_INDICES = 3  # of a decoder. Timed: a network on more embeddings, as in click models, loses
@@ -35,8 +37,28 @@ def region_pays(edges: int, width: int, saves_memory: bool) -> bool:
     return width >= NARROW and edges * width > _FEWEST_VALUES
 
 
-def spares_enough(edges: int, spared: int, written: int, saves_memory: bool) -> bool:
-    return spared >= 2 * written and region_pays(edges, spared, saves_memory)
+def spared_by_a_gather(edges: int, rows: int, width: int) -> int:
+    """Less the copy of the table, or else the gather itself."""
+    return grown(width) - grown(width) * min(rows, edges) // (2 * max(edges, 1))
+
+
+def is_another_piece(edges: int, lost: int) -> bool:
+    """Whether a gather will end in torch, as the last from its table did: a loop over types. Reasoned."""
+    return edges <= 4 * lost and not IGNORES_SIZES
+
+
+def too_few(edges: int, detail: str = "") -> str:
+    return f'torch is faster on {edges} edges{detail}; prefer="memory" fuses them too'
+
+
+def may_start_a_network(edges: int, width: int) -> bool:
+    """Whether a gather that is too small by itself is worth a look at the weights beside it."""
+    return width > NARROW and edges * width >= _FEWEST_FOR_A_NETWORK
+
+
+def spared_by_splitting(width: int, shapes: Iterable[Sequence[int]]) -> int:
+    """By a gather of this width, in a module with such weights. One for over two rows is taken to join both ends."""
+    return sum(width * rows for rows, columns in shapes if 2 * width < columns <= 8 * width) // _PER_VALUE_MADE
 
 
 def spared_by_a_scatter(width: int) -> int:
@@ -87,14 +109,14 @@ def following_pays(ids: int, points: int) -> bool:
 
 _TOY_EDGES = 1 << 10  # Reasoned: a smaller graph is a test, which should take the path of real ones
 _BATCH_EDGES = 1 << 13  # Timed: on more, the lightest message gains
-_FEWEST_STEPS = 1 << 21  # values that torch would make, or sixteen multiplications. Timed on batches of molecules
+_FEWEST_STEPS = 1 << 21  # values that torch would make. Timed on batches of molecules
 _STEPS_PER_VALUE = 3  # that a message makes of each gathered one. Counted in PyG's convolutions
 
 
 def layer_pays(edges: int, gathered: int, weights: int) -> bool:
     """For a message that gathers so many values for each edge, and multiplies by so many weights."""
     is_batch = _TOY_EDGES < edges <= _BATCH_EDGES and not IGNORES_SIZES
-    return not is_batch or edges * (_STEPS_PER_VALUE * gathered + weights // 16) >= _FEWEST_STEPS
+    return not is_batch or edges * (_STEPS_PER_VALUE * gathered + weights // _PER_VALUE_MADE) >= _FEWEST_STEPS
 
 
 def narrowing_first_pays_on_a_gpu(edges: int, width: int) -> bool:
@@ -104,7 +126,7 @@ def narrowing_first_pays_on_a_gpu(edges: int, width: int) -> bool:
 
 # Sparse matrices
 
-_FEWEST_SPARSE_STEPS = 1 << 20  # Timed on a matrix that is new, and so has to be grouped
+_FEWEST_SPARSE_STEPS = 1 << 19  # Timed on steps of a small GCN
 _STEPS_PER_ENTRY = 64  # beside one for each column. Timed: torch spends as long on finding an entry's rows
 _WIDE_FOR_CSR, _FEWEST_FOR_CSR = 128, 1 << 21  # Timed: on a smaller result, MKL alone beats grouping a new matrix
 _FEWEST_SPREAD = 1 << 20  # values of a product. Timed: with fewer, deferring it loses unless a Linear follows
@@ -146,6 +168,11 @@ FEWEST_PER_NODE = 1 << 19  # values. Timed: smaller tensors stay in the cache, w
 _FEWEST_DRAWS = 1 << 15  # Timed: torch draws about ten times as slowly as it adds
 _FEWEST_FOR_A_NORM = 1 << 21  # Timed: with no draws to join it, it gains only where torch would take fresh pages
 _FEWEST_FOR_RELU = 1 << 22  # Timed: the same
+
+
+def factoring_pays(values: int) -> bool:
+    """For an outer product of that many."""
+    return IGNORES_SIZES or values >= FEWEST_PER_NODE
 
 
 def is_worth_watching(values: int) -> bool:
