@@ -187,6 +187,8 @@ class Computer(Owner):
                 if loss and any(value.call.name == SCATTER and _is_wide(value) for value in cone):
                     self.kernels.note(outputs[-1].name, loss)
                 return False
+            if self.regime.is_eager:
+                storing.share_the_target(cone)
             ends = storing.choose_ends(cone, self.indices.given, self.regime)  # type: ignore[arg-type]
             if large := [value for value in cone if self._is_large_table(value, ends)]:
                 part = storing.over_two_ends(cone, large[0])

@@ -180,7 +180,9 @@ class Recorder(Computer):
             if not (name in outer.NAMES and self.regime.is_eager and any(map(outer.may_wait, own))):
                 raise _Now
         if in_place and not (self.owns(first) and self._may_overwrite(first.value)):
-            raise TraceError(_BY_TYPE if name == "setitem" else f"{name} in place, on a tensor that is shared or has views")
+            raise TraceError(
+                _BY_TYPE if name == "setitem" else f"{name} in place, on a tensor that is shared or has views"
+            )
         if name == "dropout" and is_random(*args, **kwargs):
             return self._dropout(in_place, function, args, kwargs)
         if name == "batch_norm" and kwargs.get("training"):

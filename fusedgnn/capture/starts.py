@@ -90,7 +90,12 @@ class Starts:
         if self._last is None or self.recorder.saves_memory or not self.regime.is_eager:
             return False
         last, edges = self._last
-        return compat.referent(last) is table and edges.is_lost and edges.count != count and costs.is_another_piece(count, edges.count)
+        return (
+            compat.referent(last) is table
+            and edges.is_lost
+            and edges.count != count
+            and costs.is_another_piece(count, edges.count)
+        )
 
     def _selected(self, gather: Gather) -> Tensor | None:
         """A small `table[ids]` by torch's faster spelling, which makes up for the watching."""

@@ -54,6 +54,15 @@ def first_group(ready: list[Value]) -> list[Value]:
         target = target or own
 
 
+def share_the_target(cone: list[Value]) -> None:
+    """A gather by the targets' ids, from a table with more rows than there are targets, needs only the first of them."""
+    target = target_of(cone)
+    for call in [value.call for value in cone if value.call.name == GATHER and not value.call.flat] if target else ():
+        table, end, wraps = call.args
+        if target and type(table) is not Value and end.ids is target.ids is not None and end.rows > target.rows:
+            call.args = table[: target.rows], target, wraps
+
+
 def choose_ends(cone: list[Value], given: dict[End, tuple[End, End, object]], regime: Regime) -> dict[str, End]:
     """The indices with the most to gather are the ends. Any other is a look-up."""
     sizes: Counter[End] = Counter()
