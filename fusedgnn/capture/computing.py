@@ -184,7 +184,7 @@ class Computer(Owner):
             if any(value.call.is_opaque for value in cone):
                 return False
             if (loss := storing.loss(cone, outputs, self.regime, self.saves_memory)) is not None:
-                if loss and any(value.call.name == SCATTER and _is_wide(value) for value in cone):
+                if loss and gathers(cone) and any(value.call.name == SCATTER and _is_wide(value) for value in cone):
                     self.kernels.note(outputs[-1].name, loss)
                 return False
             if self.regime.is_eager:
@@ -253,4 +253,4 @@ def _is_wide(value: Value) -> bool:
 def _is_worth_logging(value: Value) -> bool:
     if value.is_per_node or value.edges.is_chain or not (value.layer or _is_wide(value)):
         return False
-    return any(each.call.name in (GATHER, INPUT) for each in pending([value]))
+    return any(each.call.name == GATHER or (each.call.name == INPUT and not value.layer) for each in pending([value]))

@@ -176,9 +176,9 @@ class Recorder(Computer):
             raise TraceError(f"{name} under no_grad, in a checkpoint, or in another gradient or autocast mode")
         if edges.is_chain and name in (PRODUCTS if edges.contracts else _END_A_CHAIN):
             raise _Now
-        if self.strict and all(value.is_per_node for value in own) and not self.holds_edges(edges):
-            if not (name in outer.NAMES and self.regime.is_eager and any(map(outer.may_wait, own))):
-                raise _Now
+        is_for_nodes = self.strict and all(value.is_per_node for value in own) and not self.holds_edges(edges)
+        if is_for_nodes and not (name in outer.NAMES and self.regime.is_eager and any(map(outer.may_wait, own))):
+            raise _Now
         if in_place and not (self.owns(first) and self._may_overwrite(first.value)):
             raise TraceError(
                 _BY_TYPE if name == "setitem" else f"{name} in place, on a tensor that is shared or has views"

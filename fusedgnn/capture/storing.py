@@ -55,7 +55,7 @@ def first_group(ready: list[Value]) -> list[Value]:
 
 
 def share_the_target(cone: list[Value]) -> None:
-    """A gather by the targets' ids, from a table with more rows than there are targets, needs only the first of them."""
+    """A gather by the targets' ids from a table with more rows than there are targets needs only the first rows."""
     target = target_of(cone)
     for call in [value.call for value in cone if value.call.name == GATHER and not value.call.flat] if target else ():
         table, end, wraps = call.args

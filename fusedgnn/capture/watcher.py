@@ -134,10 +134,10 @@ class Watcher(stack.Stacked):
             dynamo.intercept_while_tracing()
         elif (name := name_of(function)) not in _FACTS:
             self._idle_calls += 1
-            if name in PER_NODE or name in WITH_A_WEIGHT:
+            if name in sparse.NAMES and sparse.has_matrix(args):
+                may_start = True
+            elif name in PER_NODE or name in WITH_A_WEIGHT:
                 may_start = self.starts.may_gain(name, args)
-            elif name in sparse.NAMES:
-                may_start = sparse.has_matrix(args)
             elif name in _SPREADING:
                 may_start = self.starts.has_graph
             elif name in _NEED_A_LAZY_VALUE:

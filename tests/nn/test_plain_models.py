@@ -19,6 +19,7 @@ from torch_geometric.utils import scatter, softmax
 import fusedgnn as fg
 from fusedgnn.bench import plain, plain_models
 from fusedgnn.capture import storing
+from fusedgnn.tape import costs
 
 NODES, EDGES, WIDTH = 30, 200, 8
 pytestmark = pytest.mark.filterwarnings("ignore:index_reduce")
@@ -403,5 +404,5 @@ def test_a_tiny_graph_is_left_to_torch_unless_memory_is_preferred(monkeypatch):
     monkeypatch.undo()
     with fg.explain() as log:
         fg.accelerate(mean)(**inputs())
-    assert [(entry.fused, entry.reason) for entry in log] == [(False, f"torch is faster on {EDGES} edges")]
+    assert [(entry.fused, entry.reason) for entry in log] == [(False, costs.too_few(EDGES))]
     check(mean, model=fg.accelerate(mean, prefer="memory"))
