@@ -4,7 +4,7 @@
 """
 
 import math
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -74,20 +74,31 @@ def _factored(computer: Computer, result: Value, visible: set[Value]) -> Tensor 
         return None
     if any(len(weight) >= max(each.product.shape[-2:]) for each in outers):
         return None
-    factors = [part[:2] if type(part) is _Outer else (part,) for part in parts]
+    factors = [(_strands(part.column, visible), part.row) if type(part) is _Outer else part for part in parts]
     computer.compute(found(Value, factors))
     if result.call is None:
         return None
-    total: Any = None
-    widths = [each[0].shape[-2] * each[1].shape[-1] if each[1:] else each[0].shape[-1] for each in factors]
-    for given, columns in zip(mapped(Value, lambda each: each.real, factors), weight.split(widths, 1), strict=True):
-        term = _scaled(*given, columns) if given[1:] else linear(given[0], columns)
-        total = term if total is None else total + term
-    return (total + bias[0] if bias and bias[0] is not None else total).contiguous()
+    weights = weight.split([part.shape[-1] for part in _parts(joined)], 1)
+    given = zip(mapped(Value, lambda each: each.real, factors), weights, strict=True)
+    terms = [_scaled(*each, columns) if type(each) is tuple else linear(each, columns) for each, columns in given]
+    return reduce(torch.add, [*terms, *found(Tensor, bias)]).contiguous()
 
 
-def _scaled(column: Tensor, row: Tensor, weight: Tensor) -> Tensor:
-    weight = weight.unflatten(1, (column.shape[-2], row.shape[-1]))
-    x, scales, weight = (column, row.mT, weight.mT) if column.shape[-2] >= row.shape[-1] else (row.mT, column, weight)
-    products = linear(x.squeeze(-1), weight.transpose(0, 1).flatten(0, 1))
-    return (products.unflatten(-1, (scales.shape[-2], -1)) * scales).sum(-2)
+def _strands(column: Any, visible: set[Value]) -> list[Any]:
+    """The columns that are interleaved in this one. Torch is slow to do that, so the weights are reordered instead."""
+    woven = column
+    while type(woven) is Value and woven.call and woven.call.name in (*_FLATTENING, "unsqueeze"):
+        woven = woven.call.args[0]
+    if type(woven) is not Value or woven.root in visible or woven.shape[:-2] != column.shape[:-2]:
+        return [column]
+    parts = _parts(woven)
+    return parts if all(each.shape[-1] == 1 for each in parts) else [column]
+
+
+def _scaled(strands: list[Tensor], row: Tensor, weight: Tensor) -> Tensor:
+    column = torch.cat([each.squeeze(-1) for each in strands], -1) if strands[1:] else strands[0].squeeze(-1)
+    weight = weight.unflatten(1, (-1, len(strands), row.shape[-1])).transpose(1, 2).flatten(1, 2)
+    row = row.squeeze(-2)
+    x, scales, weight = (column, row, weight.mT) if column.shape[-1] >= row.shape[-1] else (row, column, weight)
+    products = linear(x, weight.transpose(0, 1).flatten(0, 1))
+    return (products.unflatten(-1, (scales.shape[-1], -1)) * scales[..., None]).sum(-2)

@@ -46,6 +46,7 @@ class Starts:
         self.too_few: set[int] = set()  # numbers of edges
         self._last_gather: tuple[int, ...] = ()
         self.expansion: tuple[weakref.ref[Tensor], Tensor] | None = None  # the last, and what it was made from
+        self._rows: set[int] = set()  # of the tables of nodes
         self._weights: tuple[Any, list[torch.Size]] = None, []
         self._last: tuple[weakref.ref[Tensor], EdgeSet] | None = None  # gather's table
 
@@ -53,7 +54,8 @@ class Starts:
         if self.too_few and name in spellings.SCATTERS:
             given = found(Tensor, (args[1:], kwargs))
             for count in self.too_few.intersection(self.regime.estimate(t.shape[0]) for t in given if t.dim()):
-                self.kernels.note("region", costs.too_few(count))
+                if count not in self._rows:  # else it pools the nodes
+                    self.kernels.note("region", costs.too_few(count))
                 self.too_few.remove(count)
         spelling = spellings.read(name, args, kwargs)
         may_be_matrix = self.regime.is_eager and not _is_of_a_list(name, spelling)
@@ -111,6 +113,7 @@ class Starts:
         if not (is_usable and table.is_floating_point() and table.device == ids.device and (ids.is_cpu or ids.is_cuda)):
             return None
         count, rows = estimate(ids.shape[0]), estimate(table.shape[dim])
+        self._rows.add(rows if rows < count else 0)
         if rows == 0 or (dim and dim == table.dim() - 1):  # the last dimension is features more often than nodes
             return None
         if self._last_gather == (last := (id(table), count, rows)) and ids.dim() == 1 and rows < count:
@@ -213,6 +216,12 @@ class Starts:
         if not any(self.regime.are_equal(count, known) for known in self.edge_counts):
             self.edge_counts.append(count)
 
+    def note_edge_lists(self, args: Sequence[Any]) -> None:
+        with compat.without_function_modes():
+            for each in args:
+                if type(each) is Tensor and each.dtype is torch.int64 and each.dim() == 2 == len(each):
+                    self.note_graph(each.shape[1])
+
     def on_edges(self, spelled: str, name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Work on real features of the edges, which may end in a message."""
         x: Any = args[0] if args else None
@@ -244,8 +253,8 @@ class Starts:
         counts = [*self.edge_counts, *(self.recorder.gathered_counts() if self.has_graph else ())]
         if not any(self.regime.are_equal(x.shape[0], count) for count in counts):
             return False
-        sizes = map(self.regime.estimate, weight.shape[:: 1 if name == "linear" else -1])
-        return self.pays(x.shape[0], costs.spared_by_a_network(*sizes))
+        outputs, inputs = map(self.regime.estimate, weight.shape[:: 1 if name == "linear" else -1])
+        return self.pays(x.shape[0], costs.spared_by_a_network(outputs, inputs, x.requires_grad))
 
     def on_nodes(self, spelled: str, name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         x, regime = args[0], self.regime

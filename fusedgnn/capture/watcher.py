@@ -95,6 +95,8 @@ class Watcher(stack.Stacked):
         """Call an accelerated module's method. If watching ends in it, it goes on behind it."""
         self._idle_calls, depth, outer = 0, self.depth(), self.starts.module
         self.starts.module = module
+        if self.starts.has_graph:
+            self.starts.note_edge_lists(args)
         try:
             return function(*args, **kwargs)
         finally:
