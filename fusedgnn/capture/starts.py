@@ -46,7 +46,7 @@ class Starts:
         self.too_few: set[int] = set()  # numbers of edges
         self._last_gather: tuple[int, ...] = ()
         self.expansion: tuple[weakref.ref[Tensor], Tensor] | None = None  # the last, and what it was made from
-        self._rows: set[int] = set()  # of the tables of nodes
+        self.node_counts: set[int] = set()  # the rows of tables that edges gather from
         self._weights: tuple[Any, list[torch.Size]] = None, []
         self._last: tuple[weakref.ref[Tensor], EdgeSet] | None = None  # gather's table
 
@@ -54,7 +54,7 @@ class Starts:
         if self.too_few and name in spellings.SCATTERS:
             given = found(Tensor, (args[1:], kwargs))
             for count in self.too_few.intersection(self.regime.estimate(t.shape[0]) for t in given if t.dim()):
-                if count not in self._rows:  # else it pools the nodes
+                if count not in self.node_counts:  # else it pools the nodes
                     self.kernels.note("region", costs.too_few(count))
                 self.too_few.remove(count)
         spelling = spellings.read(name, args, kwargs)
@@ -113,7 +113,7 @@ class Starts:
         if not (is_usable and table.is_floating_point() and table.device == ids.device and (ids.is_cpu or ids.is_cuda)):
             return None
         count, rows = estimate(ids.shape[0]), estimate(table.shape[dim])
-        self._rows.add(rows if rows < count else 0)
+        self.node_counts.add(rows if rows < count else 0)
         if rows == 0 or (dim and dim == table.dim() - 1):  # the last dimension is features more often than nodes
             return None
         if self._last_gather == (last := (id(table), count, rows)) and ids.dim() == 1 and rows < count:

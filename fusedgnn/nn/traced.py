@@ -138,6 +138,7 @@ class _Call:
 
     def run(self) -> Any:
         layer, given, starts = self.layer, self.given, self.watcher.starts
+        starts.node_counts.add(self.graph.num_targets)
         if self.is_spmm:  # nothing to record
             result = self.watcher.beside(spmm, self.graph, given["x_j"].tensor, None, self.reducer)
         else:
