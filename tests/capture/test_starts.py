@@ -89,7 +89,9 @@ class Scaled(MessagePassing):
 
 @pytest.mark.parametrize("batch", [(), (2,)])
 @pytest.mark.parametrize("keeps", ["", "product", "factor"])
-@pytest.mark.parametrize("product", [lambda x, s: x[..., None] * s[:, None], lambda x, s: s[..., None] * x.unsqueeze(-2)])
+@pytest.mark.parametrize(
+    "product", [lambda x, s: x[..., None] * s[:, None], lambda x, s: s[..., None] * x.unsqueeze(-2)]
+)
 @small
 def test_a_linear_map_of_an_outer_product(product, keeps, batch, monkeypatch):
     factored = spy(monkeypatch, outer, "_scaled")
@@ -115,7 +117,8 @@ def test_a_longer_table_is_read_once_for_each_target(programs):  # noqa: F811
         return with_gradients(model(), x, model)
 
     same(experiment)
-    assert programs and not any(value.op in ("lookup", "fold") for each in programs for value in each.nodes)
+    assert programs
+    assert not any(value.op in ("lookup", "fold") for each in programs for value in each.nodes)
 
 
 @pytest.mark.parametrize("writes", [False, True])
