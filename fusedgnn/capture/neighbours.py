@@ -78,10 +78,10 @@ def _unexpanded(starts: Any, table: Tensor, dims: list[int]) -> tuple[Tensor, in
     dim = next((i for i in dims if table.shape[i] > 1 and type(table) is not Lazy and table.stride(i) == 0), None)
     if dim is None or not (table.requires_grad and torch.is_grad_enabled()):
         return table if dim is None else table.narrow(dim, 0, 1), dim
-    made, source = starts.expansion or (None, None)
-    if compat.referent(made) is not table or not compat.was_expanded(table, dim - table.dim()):
+    is_known = starts.expansion and compat.referent(starts.expansion[0]) is table
+    if not (is_known and compat.was_expanded(table, dim - table.dim())):
         return table, None
-    shape = [1 if i == dim else size for i, size in enumerate(table.shape)]
+    source, shape = starts.expansion[1], [1 if i == dim else size for i, size in enumerate(table.shape)]
     return (source.expand(shape), dim) if source.expand(table.shape).is_set_to(table) else (table, None)
 
 

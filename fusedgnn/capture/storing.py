@@ -93,7 +93,7 @@ def loss(cone: list[Value], outputs: list[Value], regime: Regime, saves_memory: 
     """None if the per-edge tensors that are never made outweigh a kernel's set-up. Else what to tell the user."""
     edges, names = outputs[0].edges, Counter(value.call.name for value in cone)
     if edges.contracts:
-        return contractions.has_a_constant(cone)
+        return None if contractions.has_a_constant(cone) else ""
     if edges.is_chain:
         return "" if costs.CHAIN_STARTS.isdisjoint(names) else None
     if not (names[GATHER] or names[SCATTER] or names[INPUT] > 1):
