@@ -92,7 +92,7 @@ class Forward:
 
         Forces need none for the weights. Other programs keep to one gradient, which may be prebuilt.
         """
-        if not self.operator.program.in_one_walk:
+        if not self.operator.program.is_costly:
             return self.wanted
         return tuple(flag and compat.will_be_run(node) for flag, node in zip(self.wanted, histories, strict=True))
 

@@ -71,7 +71,7 @@ def _repeat_interleave(input: Node, repeats: int, dim: int | None = None, *, out
     at = item_dim(input, dim or 0, "repeat_interleave")
     before, size, after = input.shape[:at], input.shape[at], input.shape[at + 1 :]
     if type(repeats) is not int or output_size not in (None, size * repeats):
-        raise TraceError("repeat_interleave by a tensor of counts")
+        raise TraceError("repeat_interleave by a tensor of counts; give a number, or index by a list of positions")
     spaced = nodes.expand(nodes.reshape(input, (*before, size, 1, *after)), (*before, size, repeats, *after))
     return nodes.reshape(spaced, (*before, size * repeats, *after))
 
@@ -240,7 +240,7 @@ def _getitem(input: Any, key: Any) -> Node:
         return indexing.take(input, keys[0] if len(keys) == 1 else None, wraps=True)
     keys = spelt_out(key, len(input.shape) + 1)
     if keys[0] != slice(None):
-        raise TraceError("indexing along the edges")
+        raise TraceError("indexing along the edges; select among the ids before the gather")
     if sum(isinstance(k, list) for k in keys) > 1:
         raise TraceError("indexing by several lists")
     shape, dim = [], 0
