@@ -26,7 +26,18 @@ _HOMES = {
     "restore": "nn",
     "compare": "bench.comparison",
 }
-_PACKAGES = ("algorithms", "data", "distributed", "nn", "partition", "sampling", "sim", "streaming", "training")
+_PACKAGES = (
+    "algorithms",
+    "companions",
+    "data",
+    "distributed",
+    "nn",
+    "partition",
+    "sampling",
+    "sim",
+    "streaming",
+    "training",
+)
 
 __all__ = sorted(_HOMES)
 

@@ -359,6 +359,47 @@ static bool has_room(const fg_nearest_request *request, fg_nearest *found, int64
   return __atomic_add_fetch(&found->num_pairs, new_pairs, __ATOMIC_RELAXED) <= request->most_pairs;
 }
 
+// How many points are nearer than the limit. Those of a node that lies wholly within it are not measured.
+static int64_t tally(const searcher *self, int64_t count, int64_t node, int64_t leaf) {
+  if (!count || bound(self, node).key >= self->limit.key) return 0;
+  const double *box = self->trees->boxes + 2 * self->trees->dim * node;
+  double farthest = 0;
+  for (int64_t axis = 0; axis < self->trees->dim; axis++) {
+    const double below = self->query[axis] - box[2 * axis], above = box[2 * axis + 1] - self->query[axis];
+    farthest += below > above ? below * below : above * above;
+  }
+  if (farthest < self->limit.key) return count;
+  if (count > LEAF) {
+    const int64_t left = left_share(count), right = node + 2 * left / LEAF;
+    return tally(self, left, node + 1, leaf) + tally(self, count - left, right, leaf + left / LEAF);
+  }
+  double distances[LEAF];
+  measure(self, leaf, count, distances);
+  int64_t within = 0;
+  for (int64_t i = 0; i < count; i++) within += distances[i] < self->limit.key;
+  return within;
+}
+
+// Whether every `step`th query alone gives more than `allowed` pairs.
+static bool exceeds(const fg_nearest_request *request, const forest *trees, int64_t step, int64_t allowed) {
+  searcher self = {.trees = trees, .limit.key = request->squared_radius < 0 ? INFINITY : request->squared_radius};
+  for (int64_t query = 0; query < request->query_offsets[request->num_examples] && allowed >= 0; query += step) {
+    const int64_t example = example_of(request, query), leaf = trees->first_leaf[example];
+    const int64_t count = request->point_offsets[example + 1] - request->point_offsets[example];
+    self.query = request->queries + query * request->dim;
+    const int64_t within = tally(&self, count, 2 * leaf, leaf) - (request->left_out != NULL);
+    allowed -= within < request->most ? within : request->most;
+  }
+  return allowed < 0;
+}
+
+// Counting is far quicker than searching, and takes no memory. A sample decides whether all queries are counted.
+static bool may_fit(const fg_nearest_request *request, const forest *trees, int64_t num_queries) {
+  const int64_t step = num_queries / CHUNK + 1;
+  return request->most * num_queries <= request->most_pairs || !exceeds(request, trees, step, request->most_pairs / step / 2) ||
+         !exceeds(request, trees, 1, request->most_pairs);
+}
+
 static bool search_chunk(const fg_nearest_request *request, searcher *self, fg_nearest *found, int64_t chunk) {
   const bool by_distance = request->squared_radius < 0;
   const item limit = by_distance ? (item){INFINITY, INT32_MAX} : (item){request->squared_radius, -1};
@@ -425,6 +466,13 @@ static bool plant(const fg_nearest_request *request, const item *order, int64_t 
   return true;
 }
 
+static void fell(forest *trees) {
+  free(trees->coordinates);
+  free(trees->ids);
+  free(trees->boxes);
+  free(trees->least_ids);
+}
+
 fg_nearest *fg_nearest_search(const fg_nearest_request *request, int64_t *num_pairs) {
   fg_nearest *found = calloc(1, sizeof *found);
   if (!found) return NULL;
@@ -439,13 +487,11 @@ fg_nearest *fg_nearest_search(const fg_nearest_request *request, int64_t *num_pa
   int64_t *first_leaf = calloc((size_t)request->num_examples + 1, sizeof(int64_t));
   forest trees = {.dim = request->dim, .first_leaf = first_leaf};
   const bool done = found->lists && found->offsets && found->order && order && first_leaf &&
-                    plant(request, order, first_leaf, &trees) && search_all(request, &trees, found);
+                    plant(request, order, first_leaf, &trees) && may_fit(request, &trees, found->num_queries) &&
+                    search_all(request, &trees, found);
   if (!own) free(order);
   free(first_leaf);
-  free(trees.coordinates);
-  free(trees.ids);
-  free(trees.boxes);
-  free(trees.least_ids);
+  fell(&trees);
   if (!done) {
     fg_nearest_free(found);
     return NULL;
@@ -473,4 +519,58 @@ void fg_nearest_free(fg_nearest *found) {
   free(found->offsets);
   free(found->order);
   free(found);
+}
+
+// Farthest point sampling. `gaps` has each point's squared distance from the sample, and `tops` each node's farthest
+// point, both negated so that it comes before the others. A node is skipped if the new point shrinks no gap in it.
+static const double TAKEN = 1;
+
+static item take(const searcher *self, double *gaps, item *tops, int64_t count, int64_t node, int64_t leaf) {
+  if (-bound(self, node).key < tops[node].key) return tops[node];
+  if (count > LEAF) {
+    const int64_t left = left_share(count), right = node + 2 * left / LEAF;
+    const item a = take(self, gaps, tops, left, node + 1, leaf);
+    const item b = take(self, gaps, tops, count - left, right, leaf + left / LEAF);
+    return tops[node] = before(a, b) ? a : b;
+  }
+  const int32_t *ids = self->trees->ids + leaf * LEAF;
+  double distances[LEAF], *own = gaps + leaf * LEAF;
+  measure(self, leaf, count, distances);
+  item top = {TAKEN, INT32_MAX};
+  for (int64_t i = 0; i < count; i++) {
+    const double gap = ids[i] == self->left_out ? TAKEN : -distances[i];
+    const item point = {own[i] = gap > own[i] ? gap : own[i], ids[i]};
+    if (before(point, top)) top = point;
+  }
+  return tops[node] = top;
+}
+
+int fg_nearest_spread(const fg_nearest_request *request, const int64_t *firsts, int64_t *sample) {
+  item *order = arranged(request, request->points, request->point_offsets, UNSPLIT);
+  int64_t *first_leaf = calloc((size_t)request->num_examples + 1, sizeof(int64_t));
+  forest trees = {.dim = request->dim, .first_leaf = first_leaf};
+  const bool planted = order && first_leaf && plant(request, order, first_leaf, &trees);
+  const size_t leaves = planted ? (size_t)first_leaf[request->num_examples] + 1 : 1;
+  double *gaps = malloc(leaves * LEAF * sizeof(double));
+  item *tops = malloc(2 * leaves * sizeof(item));
+  const bool ready = planted && gaps && tops;
+  for (size_t i = 0; ready && i < leaves * LEAF; i++) gaps[i] = -INFINITY;
+  for (size_t i = 0; ready && i < 2 * leaves; i++) tops[i] = (item){-INFINITY, 0};
+  const int64_t num_examples = ready ? request->num_examples : 0;
+#pragma omp parallel for schedule(dynamic) num_threads(request->threads)
+  for (int64_t example = 0; example < num_examples; example++) {
+    const int64_t count = request->point_offsets[example + 1] - request->point_offsets[example], leaf = first_leaf[example];
+    searcher self = {.trees = &trees, .left_out = firsts[example]};
+    for (int64_t at = request->query_offsets[example]; at < request->query_offsets[example + 1]; at++) {
+      sample[at] = self.left_out;
+      self.query = request->points + self.left_out * request->dim;
+      self.left_out = take(&self, gaps, tops, count, 2 * leaf, leaf).id;
+    }
+  }
+  free(order);
+  free(first_leaf);
+  free(gaps);
+  free(tops);
+  fell(&trees);
+  return !ready;
 }

@@ -3,6 +3,7 @@
 import sys
 import threading
 import traceback
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -48,6 +49,8 @@ class _Open(threading.local):
 
 
 _open = _Open()
+#: How often each operation has run as generated kernels, in all threads.
+FUSED: Counter[str] = Counter()
 
 
 @contextmanager
@@ -95,6 +98,8 @@ def record(
 ) -> None:
     """Note an operation. It counts as fused unless there is a reason."""
     _open.fused += backend not in ("pyg", "torch")
+    if not reason:
+        FUSED[op] += 1
     if _open.logs:
         origin = (_path_of(module), *(at or users_line())) if reason else ()
         entry = Entry(op, backend if reason else _open.label or backend, not reason, reason, target, tier, *origin)
@@ -124,7 +129,7 @@ def users_line() -> Place:
     return "", 0
 
 
-def _self_in(frame: FrameType) -> object:
+def self_in(frame: FrameType) -> object:
     """Before Python 3.13 the frame keeps the copy of its locals. That would keep tensors alive."""
     variables = frame.f_locals
     owner = variables.get("self")
@@ -136,7 +141,7 @@ def _self_in(frame: FrameType) -> object:
 def _path_of(module: object) -> str | None:
     """Within the outermost model on the stack. The default is the innermost module there."""
     methods = [frame for frame in _frames() if frame.f_code.co_varnames[:1] == ("self",)]
-    running = [owner for frame in methods if isinstance(owner := _self_in(frame), torch.nn.Module)]
+    running = [owner for frame in methods if isinstance(owner := self_in(frame), torch.nn.Module)]
     for model in reversed(running):
         for path, each in model.named_modules():
             if each is (running[0] if module is None else module):

@@ -17,6 +17,7 @@ from fusedgnn.cli.output import report, showing_the_reading
 from fusedgnn.cli.pagerank import pagerank
 from fusedgnn.cli.partition import partition
 from fusedgnn.cli.profile import profile
+from fusedgnn.cli.run import run
 from fusedgnn.cli.simulate import simulate
 from fusedgnn.cli.train import train
 from fusedgnn.cli.tune import tune
@@ -29,6 +30,7 @@ _INTERRUPTED = 130
 app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
 for _command in (train, predict, recommend, embed, layout, bfs, pagerank, partition, simulate, profile, tune, info):
     app.command()(_command)
+app.command(context_settings={"allow_interspersed_args": False})(run)
 app.add_typer(bench, name="bench")
 
 

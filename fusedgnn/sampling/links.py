@@ -60,7 +60,7 @@ class LinkNeighborLoader(SamplingLoader):
         refuse(self, transform_sampler_output=transform_sampler_output, neighbor_sampler=neighbor_sampler)
         if (edge_label_time is None) != (time_attr is None):
             raise ValueError("edge_label_time and time_attr go together: give both or neither")
-        source = Source(data)
+        source = Source(data, needs_edges=edge_label_index is None)
         kind, links = _type_and_links(source, edge_label_index)
         count = links.shape[1]
         if edge_label_time is not None:

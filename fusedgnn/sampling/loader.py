@@ -46,7 +46,9 @@ class SamplingLoader(DataLoader):
         self._facts = source.num_nodes, source.num_edges, weight_attr
         self._epoch_seed = [0]  # shared with persistent workers' index sampler, which must not refer to the loader
         inputs: Any = _Positions(num_inputs)
-        super().__init__(inputs, collate_fn=self._draw, **options)
+        DataLoader.__init__(self, inputs, collate_fn=self._draw, **options)
+
+    _get_iterator = DataLoader._get_iterator  # a subclass may also derive from PyG's loader, only to be taken for one
 
     def __call__(self, index: Tensor | Sequence[int]) -> Any:
         """The batch of the inputs at these positions."""

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch_geometric import loader as pyg
 from torch_geometric.data import Data, HeteroData
 
 from fusedgnn.sampling.loader import Drawn, SamplingLoader, refuse, rows
@@ -15,7 +16,7 @@ from fusedgnn.sampling.stores import NodeType, checked_ids, named
 from fusedgnn.sampling.times import checked_times
 
 
-class NeighborLoader(SamplingLoader):
+class NeighborLoader(SamplingLoader, pyg.NeighborLoader):
     """Mini-batches of seed nodes with a sample of their neighbourhoods, as in GraphSAGE.
 
     The arguments and the batches are those of `torch_geometric.loader.NeighborLoader`. A batch's first `batch_size`
@@ -81,8 +82,7 @@ class NeighborLoader(SamplingLoader):
             keys = times.of_nodes[kind][seeds]
         subgraph_type = subgraph_type if directed else "induced"
         sampler = source.sampler(num_neighbors, times, weight_attr, replace, subgraph_type, disjoint, temporal_strategy)
-        self.input_nodes = input_nodes
-        self.input_time = input_time
+        self.input_nodes, self.input_time, self.node_sampler = input_nodes, input_time, sampler
         draw = _Seeds(sampler, kind, seeds, input_ids, input_time, keys)
         super().__init__(source, draw, len(seeds), weight_attr, transform, filter_per_worker, kwargs)
 

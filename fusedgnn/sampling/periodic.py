@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fusedgnn.sampling.nearest import MAX_POINTS, Points, how_many_fit, nearest
+from fusedgnn.sampling.tree import MAX_POINTS, Points, how_many_fit, nearest
 
 _MARGIN = 1e-6  # in box lengths, so that rounding loses no image
 _MAX_SHIFT = 2**31

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch_geometric.sampler import NumNeighbors
 
 from fusedgnn import native
 from fusedgnn.graph import Graph, internal
@@ -67,14 +68,14 @@ class Relation:
             weights = weights.detach().to("cpu", torch.float64, copy=True).contiguous()
             self.weights = weights if self.edge_ids is None else weights[self.edge_ids]
             self.cumulative = torch.empty_like(self.weights)
-            prepare_weights(graph.num_targets, *map(_pointer, (self.offsets, self.weights, self.cumulative)))
+            prepare_weights(graph.num_targets, *map(pointer, (self.offsets, self.weights, self.cumulative)))
 
     def ids_at(self, slots: Tensor) -> Tensor:
         return slots if self.edge_ids is None else self.edge_ids.index_select(0, slots)
 
     def pointers(self) -> dict[str, Any]:
         names = ("offsets", "neighbours", "times", "weights", "cumulative", "fanouts")
-        return {name: _pointer(getattr(self, name)) for name in names}
+        return {name: pointer(getattr(self, name)) for name in names}
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,12 @@ class Sampler:
     subgraph_type: str
     disjoint: bool
     latest: bool
+
+    @property
+    def num_neighbors(self) -> NumNeighbors:
+        """As PyG's samplers tell it."""
+        fanouts = {kind: relation.fanouts.tolist() for kind, relation in self.relations.items()}
+        return NumNeighbors(fanouts.get(None, fanouts))
 
     def sample(self, seeds: Sequence[tuple[NodeType, Tensor]], times: Tensor | None, random_seed: int) -> Subgraph:
         """The subgraph around some groups of valid nodes. `times` has a key for each, in the order given."""
@@ -103,9 +110,9 @@ class Sampler:
             "num_hops": hops,
             "relations": relations,
             "num_seeds": len(seed_ids),
-            "seeds": _pointer(seed_ids),
-            "seed_types": _pointer(seed_types),
-            "seed_times": _pointer(times),
+            "seeds": pointer(seed_ids),
+            "seed_types": pointer(seed_types),
+            "seed_times": pointer(times),
             "replace": self.replace,
             "disjoint": self.disjoint,
             "induced": self.subgraph_type == "induced",
@@ -163,7 +170,7 @@ def _with_reverse_edges(subgraph: Subgraph) -> Subgraph:
     return Subgraph(subgraph.nodes, edges)
 
 
-def _pointer(tensor: Tensor | None) -> Any:
+def pointer(tensor: Tensor | None) -> Any:
     """A typed pointer, so that cffi refuses a tensor of another dtype than C expects."""
     ffi = native.ffi()
     return ffi.NULL if tensor is None else ffi.cast(_POINTER_TYPES[tensor.dtype], tensor.data_ptr())
@@ -173,5 +180,5 @@ def _stacked(*lists: Any) -> Tensor:
     size = lists[0].size
     tensor = torch.empty(len(lists), size, dtype=torch.int64, device="cpu")
     for i, values in enumerate(lists if size else ()):
-        native.ffi().memmove(_pointer(tensor) + i * size, values.items, size * tensor.itemsize)
+        native.ffi().memmove(pointer(tensor) + i * size, values.items, size * tensor.itemsize)
     return tensor

@@ -1,4 +1,4 @@
-"""Every search as one operator of torch, so that tracers and compilers record the call and not its result."""
+"""The searches as operators of torch, so that tracers and compilers record the call and not its result."""
 
 import math
 from typing import Any
@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fusedgnn.compat import never_compiled
-from fusedgnn.sampling.nearest import MAX_POINTS, Points, how_many_fit, nearest
+from fusedgnn.sampling.operators import define, generator, some_ids
 from fusedgnn.sampling.periodic import box_vectors, nearest_images
+from fusedgnn.sampling.tree import MAX_POINTS, Points, how_many_fit, nearest, spread, spread_on_torch
 
 _EXAMPLE_BYTES = 32  # four arrays of offsets
 
@@ -33,8 +33,10 @@ def _search(
         raise ValueError(f"{'k' if r is None else 'max_num_neighbors'} must be an integer of 0 or more, not {most}")
     if r is not None and (not r >= 0 or (box is not None and r == math.inf)):
         raise ValueError(f"r must be a distance of 0 or more, and finite in a periodic box, not {r}")
+    if box is not None and not loop and not torch.equal(x, y):
+        raise ValueError("in a periodic box, ignore_same_index needs y to be x")
     if box is None or r is None:
-        pairs, shifts = nearest(points, queries, most, r, None if loop else np.arange(len(x)), query_row), None
+        pairs, shifts = nearest(points, queries, most, r, None if loop else np.arange(len(y)), query_row), None
     else:
         boxes = box_vectors(box, _dim(x), len(points.offsets) - 1)
         pairs, shifts = nearest_images(points, queries, most, r, boxes, not loop, query_row)
@@ -94,11 +96,49 @@ def _examples(name: str, batch: Tensor | None, count: int) -> np.ndarray:
     return examples
 
 
-_library = torch.library.Library("fusedgnn", "FRAGMENT")
-_library.define(
+def _farthest(x: Tensor, batch: Tensor | None, ratio: Tensor, seed: Tensor | None) -> Tensor:
+    points, _ = _both(x, x, batch, batch, False)
+    sizes, shares = torch.from_numpy(np.diff(points.offsets)), ratio.detach().to("cpu", torch.float32).flatten()
+    if (len(shares) != 1 and len(shares) < len(sizes)) or not ((shares > 0) & (shares <= 1)).all():
+        raise ValueError(f"ratio must be above 0 and at most 1, and one number or one for each example, not {ratio}")
+    counts = (sizes * shares[: len(sizes)]).ceil().long().minimum(sizes)  # in float32, as torch-cluster rounds
+    firsts = torch.from_numpy(points.offsets[:-1].copy())
+    if seed is not None:
+        firsts += torch.randint(2**62, sizes.shape, generator=generator(seed), device="cpu") % sizes.clamp(min=1)
+    return (spread if x.is_cpu else spread_on_torch)(points, counts, firsts, x.device)
+
+
+def _nearest(x: Tensor, y: Tensor, batch_x: Tensor | None, batch_y: Tensor | None) -> Tensor:
+    queries, points = _both(x, y, batch_x, batch_y, False)
+    if len(lacking := np.flatnonzero((np.diff(queries.offsets) > 0) & (np.diff(points.offsets) == 0))):
+        raise ValueError(f"example {lacking[0]} has points in x, but none in y")
+    return nearest(points, queries, 1, None, None, 0)[1].to(x.device, copy=True)
+
+
+def _voxels(pos: Tensor, size: Tensor, start: Tensor | None, end: Tensor | None) -> Tensor:
+    pos = pos.unsqueeze(-1).flatten(1)
+    if any(each is not None and each.numel() != pos.shape[1] for each in (size, start, end)) or not (size > 0).all():
+        raise ValueError(f"size, start and end need one entry for each of the {pos.shape[1]} axes, and size above 0")
+    if not len(pos):
+        return _one_id_each(pos)
+    start, end = pos.amin(0) if start is None else start, pos.amax(0) if end is None else end
+    places, extents = (pos - start) / size, ((end - start) / size).flatten()
+    if not (places.isfinite().all() and (extents.double().trunc() + 1).prod() < 2.0**63):
+        raise ValueError("pos must be finite, and the grid must have fewer than 2^63 voxels")
+    counts = extents.long() + 1
+    return (places.long() * torch.cat([counts.new_ones(1), counts[:-1]]).cumprod(0)).sum(1)
+
+
+def _one_id_each(x: Tensor, *rest: Any) -> Tensor:
+    return x.new_empty(x.shape[0], dtype=torch.int64)
+
+
+define("nearest_points(Tensor x, Tensor y, Tensor? batch_x, Tensor? batch_y) -> Tensor", _nearest, _one_id_each)
+define("voxels(Tensor pos, Tensor size, Tensor? start, Tensor? end) -> Tensor", _voxels, _one_id_each)
+define(
     "neighbour_search(Tensor x, Tensor y, Tensor? batch_x, Tensor? batch_y, Tensor count, Tensor? radius, Tensor? box, "
     "bool cosine, bool loop, int query_row, bool with_shifts) -> (Tensor, Tensor)",
-    tags=(torch.Tag.dynamic_output_shape, torch.Tag.cudagraph_unsafe, torch.Tag.pt2_compliant_tag),
+    _search,
+    _search_fake,
 )
-_library.impl("neighbour_search", never_compiled(_search), "CompositeExplicitAutograd")
-torch.library.register_fake("fusedgnn::neighbour_search", _search_fake, lib=_library)
+define("farthest_points(Tensor x, Tensor? batch, Tensor ratio, Tensor? seed) -> Tensor", _farthest, some_ids)

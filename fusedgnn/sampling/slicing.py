@@ -46,6 +46,9 @@ class Slicer:
             if "e_id" not in store:
                 out.e_id = edges.ids
             out.num_sampled_edges = edges.per_hop
+        for out in batch.edge_stores:  # labelled links name the whole graph's nodes, and most leave the batch
+            for labels in [key.removesuffix("_index") for key in out if key.endswith("edge_label_index")]:
+                out[f"{labels}_index"] = out[labels] = out[f"{labels}_time"] = None
         return batch
 
     def _slice(self, store: Any, out: Any, ids: Tensor | None, per_edge: bool) -> None:

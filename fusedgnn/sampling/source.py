@@ -19,15 +19,15 @@ _MAX_FANOUT = 2**63 - 1
 
 
 class Source:
-    def __init__(self, data: Data | HeteroData) -> None:
+    def __init__(self, data: Data | HeteroData, needs_edges: bool = True) -> None:
         if not isinstance(data, Data | HeteroData):
             raise ValueError(f"data must be a torch_geometric.data.Data or HeteroData, not {type(data).__name__}")
         stores = edge_stores(data)
-        if not stores:
+        if needs_edges and not stores:
             raise ValueError("data needs an edge_index tensor, or a sparse adj_t")
         self.data, self.is_typed, self.num_nodes = data, isinstance(data, HeteroData), node_counts(data)
         self.graphs = {kind: graph_of(store, self.size(kind)) for kind, store in stores.items()}
-        self.num_edges = {kind: graph.num_edges for kind, graph in self.graphs.items()}
+        self.num_edges = {kind: graph.num_edges for kind, graph in self.graphs.items()} or {None: 0}
 
     def size(self, edge_type: EdgeType) -> tuple[int, int]:
         source, target = ends(edge_type)
@@ -71,7 +71,7 @@ class Source:
         return Sampler(
             {kind: i for i, kind in enumerate(self.num_nodes)},
             relations,
-            hops=len(next(iter(fanouts.values()))),
+            hops=len(next(iter(fanouts.values()), ())),
             replace=bool(replace),
             subgraph_type=subgraph_type,
             disjoint=bool(disjoint) or times is not None,  # seeds of different times cannot share a node's edges

@@ -26,9 +26,21 @@ class Times:
         of_edges = {k: checked_times(f"{named(k)}.{name}", t, edges[k], "edges") for k, t in of_edges.items()}
         given = [*of_nodes.values(), *of_edges.values(), *([] if of_seeds is None else [of_seeds])]
         key = _float_keys if any(times.is_floating_point() for times in given) else Tensor.long
+        self._key = key
         self.of_nodes = {kind: key(times) for kind, times in of_nodes.items()}
         self.of_edges = {kind: key(times) for kind, times in of_edges.items()}
         self.of_seeds = None if of_seeds is None else key(of_seeds)
+
+    def keys_of(self, kind: NodeType, seeds: Tensor, given: Tensor | None) -> Tensor:
+        """For seeds that were not known ahead: the keys of their `given` times, or else of their own."""
+        if given is None and kind not in self.of_nodes:
+            raise ValueError(f"input_time is needed, since the nodes of {named(kind)} have no times")
+        if given is None:
+            return self.of_nodes[kind][seeds]
+        given = checked_times("input_time", given, len(seeds), "seeds")
+        if self._key is Tensor.long and given.is_floating_point():
+            given = given.double().floor().clamp(-(2.0**62), 2.0**62)
+        return self._key(given)
 
     def usable_from(self, edge_type: EdgeType, sources: Tensor) -> Tensor | None:
         """An edge can be followed once both it and its source exist."""

@@ -1,6 +1,6 @@
-"""The one search behind `knn` and `radius`: the nearest points of each query's example, through the C runtime."""
+"""The nearest and the farthest points of each example, through the k-d trees of the C runtime."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fusedgnn import native
 from fusedgnn.backends import memory
-from fusedgnn.sampling.sampler import runtime
+from fusedgnn.sampling.sampler import pointer, runtime
 
 MAX_POINTS = 2**31 - 1
 _ROWS_PER_THREAD = 1000
@@ -22,6 +22,14 @@ class Points(NamedTuple):
 
     def examples(self) -> np.ndarray:
         return np.repeat(np.arange(len(self.offsets) - 1), np.diff(self.offsets))
+
+    def fields(self) -> dict[str, Any]:
+        return {
+            "dim": self.rows.shape[1],
+            "num_examples": len(self.offsets) - 1,
+            "points": native.ffi().from_buffer("double[]", self.rows),
+            "point_offsets": native.ffi().from_buffer("int64_t[]", self.offsets),
+        }
 
 
 def how_many_fit(count: int, size: int) -> int:
@@ -49,11 +57,8 @@ def nearest(
     threads = native.usable_threads(min(torch.get_num_threads(), len(queries.rows) // _ROWS_PER_THREAD + 1))
     most_pairs = how_many_fit(most * len(queries.rows), _PAIR_BYTES + extra_bytes)
     fields = {
-        "dim": points.rows.shape[1],
-        "num_examples": len(points.offsets) - 1,
-        "points": ffi.from_buffer("double[]", points.rows),
+        **points.fields(),
         "queries": ffi.from_buffer("double[]", queries.rows),
-        "point_offsets": ffi.from_buffer("int64_t[]", points.offsets),
         "query_offsets": ffi.from_buffer("int64_t[]", queries.offsets),
         "left_out": ffi.NULL if left_out is None else ffi.from_buffer("int64_t[]", left_out),
         "most": most,
@@ -75,3 +80,27 @@ def nearest(
     finally:
         library.fg_nearest_free(found)
     return pairs
+
+
+def spread(points: Points, counts: Tensor, firsts: Tensor, device: torch.device) -> Tensor:
+    """`counts` points of each example: the one in `firsts`, and then always the farthest from those before it."""
+    places = torch.cat([counts.new_zeros(1), counts.cumsum(0)])
+    sample = counts.new_empty(int(places[-1]))
+    threads = native.usable_threads(min(torch.get_num_threads(), len(points.rows) // _ROWS_PER_THREAD + 1))
+    fields = {**points.fields(), "query_offsets": pointer(places), "threads": threads}
+    if runtime().fg_nearest_spread(native.ffi().new("fg_nearest_request *", fields), pointer(firsts), pointer(sample)):
+        raise MemoryError(f"no memory to sample from {len(points.rows):,} points")
+    return sample.to(device)
+
+
+def spread_on_torch(points: Points, counts: Tensor, firsts: Tensor, device: torch.device) -> Tensor:
+    """The same for any device, with all examples in step."""
+    x, batch = torch.from_numpy(points.rows).to(device), torch.from_numpy(points.examples()).to(device)
+    ids, gaps, latest = torch.arange(len(x), device=device), x.new_full([len(x)], torch.inf), firsts.to(device)
+    sample = ids.new_empty(len(counts), int(counts.max()))
+    for column in sample.unbind(1):
+        own = column.copy_(latest)[batch]
+        gaps = gaps.minimum((x - x[own]).square().sum(1)).masked_fill(ids == own, -1)
+        tops = gaps.new_full([len(counts)], -1).scatter_reduce(0, batch, gaps, "amax")
+        latest = latest.scatter_reduce(0, batch, ids.where(gaps == tops[batch], len(x)), "amin", include_self=False)
+    return sample[torch.arange(sample.shape[1], device=device) < counts.to(device)[:, None]]
