@@ -26,6 +26,7 @@ nav:
       - layers.md
       - custom-layers.md
       - whole-models.md
+      - companions.md
       - operations.md
       - differences.md
   - Training:

@@ -545,7 +545,51 @@ static item take(const searcher *self, double *gaps, item *tops, int64_t count, 
   return tops[node] = top;
 }
 
+// In many dimensions a tree prunes nothing. But gaps only shrink, so a point need not meet the newer part of the
+// sample until its old gap is the widest. The sample is laid out as leaves, and the points wait in a heap.
+static bool spread_lazily(const fg_nearest_request *request, int64_t example, int64_t first, int64_t *sample) {
+  const int64_t dim = request->dim, start = request->point_offsets[example];
+  const int64_t wanted = request->query_offsets[example + 1] - request->query_offsets[example];
+  int64_t size = request->point_offsets[example + 1] - start;
+  const forest taken = {.dim = dim, .coordinates = calloc((size_t)(leaves_of(wanted) * dim * LEAF + 1), sizeof(double))};
+  item *heap = malloc((size_t)(size + 1) * sizeof(item));  // With negated ids, so that the lower one wins a tie.
+  int64_t *met = calloc((size_t)size + 1, sizeof(int64_t));
+  const bool ready = taken.coordinates && heap && met;
+  for (int64_t i = 0; ready && i < size; i++) heap[i] = (item){INFINITY, (int32_t)-i};
+  for (int64_t count = 0; ready && count < wanted;) {
+    item top = heap[0];
+    const int64_t point = count ? -top.id : first - start;
+    const searcher self = {.trees = &taken, .query = request->points + (start + point) * dim};
+    if (met[point] == count) {
+      for (int64_t axis = 0; axis < dim; axis++) taken.coordinates[(count / LEAF * dim + axis) * LEAF + count % LEAF] = self.query[axis];
+      sample[count++] = start + point;
+      size--;
+      sift_down(heap, size, count > 1 ? 0 : point, heap[size]);
+      continue;
+    }
+    while (met[point] < count && top.key == heap[0].key) {
+      const int64_t leaf = met[point] / LEAF, filled = count - leaf * LEAF < LEAF ? count - leaf * LEAF : LEAF;
+      double distances[LEAF];
+      measure(&self, leaf, filled, distances);
+      for (int64_t i = 0; i < filled; i++) top.key = distances[i] < top.key ? distances[i] : top.key;
+      met[point] = leaf * LEAF + filled;
+    }
+    sift_down(heap, size, 0, top);
+  }
+  free(taken.coordinates);
+  free(heap);
+  free(met);
+  return ready;
+}
+
 int fg_nearest_spread(const fg_nearest_request *request, const int64_t *firsts, int64_t *sample) {
+  if (request->dim > 2 * LANES) {
+    bool done = true;
+#pragma omp parallel for schedule(dynamic) num_threads(request->threads) reduction(&& : done)
+    for (int64_t example = 0; example < request->num_examples; example++)
+      done = done && spread_lazily(request, example, firsts[example], sample + request->query_offsets[example]);
+    return !done;
+  }
   item *order = arranged(request, request->points, request->point_offsets, UNSPLIT);
   int64_t *first_leaf = calloc((size_t)request->num_examples + 1, sizeof(int64_t));
   forest trees = {.dim = request->dim, .first_leaf = first_leaf};

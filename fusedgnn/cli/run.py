@@ -32,7 +32,10 @@ def run(
         else:
             runpy.run_path(str(Path(script).absolute()), run_name="__main__")
     except Exception as error:  # the script's, so it gets its traceback
-        sys.excepthook(type(error), error, error.__traceback__)
+        frames = error.__traceback__
+        while frames and frames.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
+            frames = frames.tb_next
+        sys.excepthook(type(error), error.with_traceback(frames), frames)
         raise typer.Exit(1) from None
     finally:
         report(automatic.summary())

@@ -40,12 +40,15 @@ def _meet(module: Module) -> None:
     if stack.active() is not None or compat.is_jit_tracing():
         return
     model = _owner(module)
-    parts = list(model.modules())
-    _seen.update({id(part): part for part in parts})
-    if OPTIONS not in vars(model) and not all(type(part).__module__.startswith("torch.nn.") for part in parts):
-        options = watching.options_within(model)
-        watching.stop_listening(accelerate(model, prefer=options.prefer, exact_dropout=options.exact_dropout))
-        _accelerated[type(model).__name__] = None
+    _seen.update({id(part): part for part in model.modules()})
+    if OPTIONS in vars(model) or all(type(part).__module__.startswith("torch.nn.") for part in model.modules()):
+        return
+    options = watching.options_within(model)
+    # A method that has begun within a checkpoint must run the same way the second time.
+    is_too_late = model is not module and compat.autograd_context()[0] is not None
+    for each in model.children() if is_too_late else [model]:
+        watching.stop_listening(accelerate(each, prefer=options.prefer, exact_dropout=options.exact_dropout))
+    _accelerated[type(model).__name__] = None
 
 
 def _owner(module: Module) -> Module:
@@ -66,4 +69,5 @@ def summary() -> str:
     if not log.FUSED:
         return f"{models}; nothing was fused"
     kinds = listed([f"{name} {count:,}" for name, count in log.FUSED.most_common()])
-    return f"{models}; fused {log.FUSED.total():,} operations ({kinds})"
+    total = log.FUSED.total()
+    return f"{models}; fused {total:,} operation{'' if total == 1 else 's'} ({kinds})"

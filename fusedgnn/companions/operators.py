@@ -15,6 +15,11 @@ _POINTS = "Tensor x, Tensor y, Tensor? ptr_x, Tensor? ptr_y"
 _WALK = "random_walk(Tensor rowptr, Tensor col, Tensor start, int walk_length, float p=1., float q=1.)"
 
 
+def offsets_of(batch: Tensor | None, size: int | None = None) -> Tensor | None:
+    """In place of PyG's conversion, which takes any batch for sorted, and leaves its size in a trace."""
+    return None if batch is None else torch.ops.fusedgnn.batch_offsets(batch)
+
+
 def _batched(search: Callable[..., Tensor], arguments: Callable[..., dict[str, Any]]) -> Callable[..., Tensor]:
     def call(x: Tensor, y: Tensor, ptr_x: Tensor | None, ptr_y: Tensor | None, *rest: Any) -> Tensor:
         return search(x, y, batch_x=batch_of(ptr_x, x), batch_y=batch_of(ptr_y, y), **arguments(*rest))

@@ -40,7 +40,7 @@ def _prepared(self: Any) -> Any:
     strategy = self.temporal_strategy if self.is_temporal else "uniform"
     key = repr(fanouts), *(settings := (self.replace, kind, self.disjoint, strategy))
     if getattr(self, "_fusedgnn_key", None) != key:
-        source = Source(_skeleton(self))
+        source = Source(_skeleton(self), needs_edges=False)
         time_attr = "edge_time" if self.node_time is None else "node_time"
         times = source.times(time_attr if self.is_temporal else None, None)
         weight_attr = None if self.edge_weight is None else "edge_weight"

@@ -56,9 +56,13 @@ def scatter_mul(src: Tensor, index: Tensor, dim: int = -1, out: Out = None, dim_
 
 
 def scatter_mean(src: Tensor, index: Tensor, dim: int = -1, out: Out = None, dim_size: Size = None) -> Tensor:
+    return _mean(src, index, dim, out, dim_size, "floor")
+
+
+def _mean(src: Tensor, index: Tensor, dim: int, out: Out, dim_size: Size, rounding: str) -> Tensor:
     sums = scatter_sum(src, index, dim, out, dim_size)
     counts = _counts(src, index, dim, sums.shape[dim])
-    return sums.div_(counts.to(sums.dtype)) if sums.is_floating_point() else sums.div_(counts, rounding_mode="floor")
+    return sums.div_(counts.to(sums.dtype)) if sums.is_floating_point() else sums.div_(counts, rounding_mode=rounding)
 
 
 def scatter_min(src: Tensor, index: Tensor, dim: int = -1, out: Out = None, dim_size: Size = None) -> Pair:
@@ -145,6 +149,8 @@ def scatter_std(
 
 
 def segment_coo(src: Tensor, index: Tensor, out: Out = None, dim_size: Size = None, reduce: str = "sum") -> Tensor:
+    if reduce == "mean":
+        return _mean(src, index, index.dim() - 1, out, dim_size, "trunc")
     return scatter(src, index, index.dim() - 1, out, dim_size, reduce)
 
 
@@ -178,11 +184,11 @@ def _segments(indptr: Tensor, places: Tensor) -> Tensor:
     return torch.searchsorted(indptr.contiguous(), places.expand(shape).contiguous(), right=True)
 
 
-def _padded(src: Tensor, indptr: Tensor) -> tuple[Tensor, Tensor, int, Out, Size]:
-    """The arguments of a scatter into all segments."""
+def _padded(src: Tensor, indptr: Tensor) -> tuple[Tensor, Tensor, Out, Size]:
+    """The arguments of `segment_coo`, for all of `_segments`."""
     index = _segments(indptr, torch.arange(src.shape[indptr.dim() - 1], device=src.device))
     out: Out = None
-    return src, index, indptr.dim() - 1, out, indptr.shape[-1] + 1
+    return src, index, out, indptr.shape[-1] + 1
 
 
 def _trimmed(padded: Tensor, indptr: Tensor, out: Out) -> Tensor:
@@ -192,7 +198,7 @@ def _trimmed(padded: Tensor, indptr: Tensor, out: Out) -> Tensor:
 
 
 def segment_csr(src: Tensor, indptr: Tensor, out: Out = None, reduce: str = "sum") -> Tensor:
-    return _trimmed(scatter(*_padded(src, indptr), reduce), indptr, out)
+    return _trimmed(segment_coo(*_padded(src, indptr), reduce), indptr, out)
 
 
 def segment_sum_csr(src: Tensor, indptr: Tensor, out: Out = None) -> Tensor:
@@ -204,12 +210,12 @@ def segment_mean_csr(src: Tensor, indptr: Tensor, out: Out = None) -> Tensor:
 
 
 def segment_min_csr(src: Tensor, indptr: Tensor, out: Out = None) -> Pair:
-    values, places = scatter_min(*_padded(src, indptr))
+    values, places = segment_min_coo(*_padded(src, indptr))
     return _trimmed(values, indptr, out), _trimmed(places, indptr, None)
 
 
 def segment_max_csr(src: Tensor, indptr: Tensor, out: Out = None) -> Pair:
-    values, places = scatter_max(*_padded(src, indptr))
+    values, places = segment_max_coo(*_padded(src, indptr))
     return _trimmed(values, indptr, out), _trimmed(places, indptr, None)
 
 

@@ -134,6 +134,9 @@ def _for_pyg_lib() -> None:
             if name != "WITH_PYG_LIB":
                 replace(flags, **{name: True})
     if not flags.WITH_PYG_LIB:
+        for home in ("pool", "conv.x_conv", "conv.edge_conv", "conv.gravnet_conv"):
+            module = sys.modules[f"torch_geometric.nn.{home}"]
+            replace(module, **dict.fromkeys(vars(module).keys() & {"index2ptr", "_batch_to_ptr"}, operators.offsets_of))
         replace(node2vec, WITH_PYG_LIB=True)
         replace(flags, WITH_EDGE_TIME_NEIGHBOR_SAMPLE=True, WITH_WEIGHTED_NEIGHBOR_SAMPLE=True)
         replace(NeighborSampler, __init__=samplers.init, _sample=samplers.sample)

@@ -129,11 +129,17 @@ def _voxels(pos: Tensor, size: Tensor, start: Tensor | None, end: Tensor | None)
     return (places.long() * torch.cat([counts.new_ones(1), counts[:-1]]).cumprod(0)).sum(1)
 
 
+def _offsets(batch: Tensor) -> Tensor:
+    places = torch.zeros(batch.numel(), device="cpu")
+    return torch.tensor(_both(places, places, batch, batch, False)[0].offsets, device=batch.device)
+
+
 def _one_id_each(x: Tensor, *rest: Any) -> Tensor:
     return x.new_empty(x.shape[0], dtype=torch.int64)
 
 
 define("nearest_points(Tensor x, Tensor y, Tensor? batch_x, Tensor? batch_y) -> Tensor", _nearest, _one_id_each)
+define("batch_offsets(Tensor batch) -> Tensor", _offsets, some_ids)
 define("voxels(Tensor pos, Tensor size, Tensor? start, Tensor? end) -> Tensor", _voxels, _one_id_each)
 define(
     "neighbour_search(Tensor x, Tensor y, Tensor? batch_x, Tensor? batch_y, Tensor count, Tensor? radius, Tensor? box, "

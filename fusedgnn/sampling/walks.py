@@ -36,6 +36,8 @@ def random_walk(
 def graclus_cluster(row: Tensor, col: Tensor, weight: Tensor | None = None, num_nodes: int | None = None) -> Tensor:
     """In a random order, pair each free node with its heaviest free neighbour. Returns each pair's lower node."""
     offsets, order = sorted_rows(row, col, num_nodes)
+    if weight is not None and not torch.jit.is_tracing() and weight.shape != row.shape:
+        raise ValueError(f"weight must have one entry for each of the {len(row)} edges")
     weights = None if weight is None else weight.detach()[order]
     return torch.ops.fusedgnn.matching(offsets, col[order], weights, random_seed())
 

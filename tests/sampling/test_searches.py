@@ -219,6 +219,26 @@ def test_a_result_too_large_for_memory_is_an_error(search, message, monkeypatch)
     assert radius_graph(x, 0.02, box=1.0).shape[1] > 10_000
 
 
+@pytest.mark.parametrize("search", [lambda x: knn_graph(x, len(x) - 9), lambda x: radius_graph(x, 1.2, None, False, len(x))])
+def test_a_hopeless_search_is_refused_before_it_fills_the_memory(search, monkeypatch):
+    monkeypatch.setattr("fusedgnn.native.usable_memory", lambda: 1 << 38)
+    with pytest.raises(MemoryError, match="do not fit in memory"):
+        search(torch.rand(100_000, 3))
+
+
+@pytest.mark.parametrize("r", [0.3, 9.0])
+def test_a_search_that_just_fits_is_not_refused(r, monkeypatch):
+    x = torch.rand(600, 3)
+    expected = brute_force(x, x, 600, r, loop=False).flip(0)
+    monkeypatch.setattr("fusedgnn.sampling.tree.how_many_fit", lambda count, size: expected.shape[1])
+    assert torch.equal(radius_graph(x, r, max_num_neighbors=600), expected)
+
+
+def test_the_same_index_can_be_left_out():
+    x, y = torch.rand(5, 2), torch.rand(9, 2)
+    assert torch.equal(radius(x, y, 0.7, ignore_same_index=True), brute_force(x, y, 32, 0.7, loop=False))
+
+
 @pytest.mark.parametrize("periodic", [False, True])
 def test_arguments_and_results_can_still_be_resized(periodic):
     x, batch, box = torch.rand(9, 3).double(), torch.zeros(9, dtype=torch.long), torch.eye(3).double()

@@ -272,3 +272,25 @@ def test_times_that_could_belong_to_nodes_or_edges_need_a_name_that_tells():
         NeighborLoader(data, [-1], time_attr="time")
     for name, edges in [("edge_time", [1]), ("node_time", [0, 1])]:
         assert NeighborLoader(data, [-1], [0], torch.tensor([5]), time_attr=name)([0]).e_id.tolist() == edges
+
+
+def test_labelled_links_of_the_whole_graph_reach_no_batch():
+    links = torch.tensor([[0, 1, 2], [3, 4, 0]])
+    labelled = {"edge_label_index": links, "edge_label": torch.ones(3), "neg_edge_label_index": links}
+    typed = HeteroData(a={"num_nodes": 5}, a__to__a={"edge_index": links, **labelled}, a__likes__a=labelled)
+    batches = [
+        NeighborLoader(Data(edge_index=links, num_nodes=5, **labelled), [1])([3]),
+        NeighborLoader(typed, [1], "a")([3]),
+        LinkNeighborLoader(typed, [1], (("a", "likes", "a"), links))([1])["to"],
+    ]
+    assert [key for batch in batches for key in batch.keys() if "label" in key] == []  # noqa: SIM118
+    assert typed["likes"].edge_label_index is links
+
+
+@pytest.mark.parametrize("kind", [None, ("a", "to", "a")])
+def test_links_need_no_edges(kind):
+    x, links = torch.rand(5, 2), torch.tensor([[4, 1], [2, 4]])
+    data = HeteroData(a={"x": x}) if kind else Data(x)
+    [batch] = LinkNeighborLoader(data, [2], (kind, links) if kind else links, batch_size=2)
+    nodes, edges = (batch["a"], batch[kind]) if kind else (batch, batch)
+    assert torch.equal(nodes.x[edges.edge_label_index], x[links])
