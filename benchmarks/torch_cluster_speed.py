@@ -28,7 +28,9 @@ def cases(library):
         "100,000 walks of 20, from a million unsorted edges": lambda: library.random_walk(row, col, starts, 20),
         "The same with p=0.5 and q=2": lambda: library.random_walk(row, col, starts, 20, 0.5, 2.0),
         "100,000 walks of 80 on sorted rows": lambda: walk(offsets, ends, starts, 80, 1.0, 1.0),
-        "1,280 walks of 20 on sorted rows, a batch of Node2Vec": lambda: walk(offsets, ends, starts[-1280:], 20, 1.0, 1.0),
+        "1,280 walks of 20 on sorted rows, a batch of Node2Vec": lambda: walk(
+            offsets, ends, starts[-1280:], 20, 1.0, 1.0
+        ),
     }
 
 

@@ -64,7 +64,7 @@ OPERATORS: dict[str, tuple[str, str, Callable[..., Any]]] = {
         lambda *arguments: walk(*arguments, with_edges=True),  # type: ignore[misc]
     ),
 }
-_libraries = []  # torch forgets an operator with its library
+_libraries: list[torch.library.Library] = []  # torch forgets an operator with its library
 
 
 def define(flag: str) -> None:

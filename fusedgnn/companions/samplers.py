@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from functools import wraps
 from importlib.util import find_spec
 from typing import Any
@@ -10,16 +11,18 @@ import torch
 import torch_geometric.typing
 from torch import Tensor
 from torch_geometric.data import Data, HeteroData
+from torch_geometric.loader import ClusterData
 from torch_geometric.sampler import HeteroSamplerOutput, NeighborSampler, SamplerOutput
 
 from fusedgnn.graph import Graph
+from fusedgnn.partition import partition
 from fusedgnn.sampling.operators import random_seed
 from fusedgnn.sampling.source import Source
 from fusedgnn.sampling.stores import checked_ids
 from fusedgnn.sampling.walk_operators import row_entries
 from fusedgnn.sampling.walks import sorted_rows, walk
 
-_STOCK_INIT, _STOCK_SAMPLE = NeighborSampler.__init__, NeighborSampler._sample
+_STOCK_INIT, _STOCK_SAMPLE, _STOCK_METIS = NeighborSampler.__init__, NeighborSampler._sample, ClusterData._metis
 
 
 @wraps(_STOCK_INIT)
@@ -93,9 +96,10 @@ def sample(self: Any, seed: Any, seed_time: Any = None, **kwargs: Any) -> Any:
 
 
 def clusters(self: Any, edge_index: Tensor, num_nodes: int) -> Tensor:
-    """For `ClusterData`."""
-    from fusedgnn.partition import partition
-
+    """For `ClusterData`. An installed torch-sparse may have been built without METIS."""
+    if torch_geometric.typing.WITH_TORCH_SPARSE or torch_geometric.typing.WITH_METIS:
+        with suppress(ImportError):
+            return _STOCK_METIS(self, edge_index, num_nodes)
     graph = Graph.from_edge_index(edge_index.cpu(), size=(num_nodes, num_nodes))
     found = partition(graph, self.num_parts, "metis" if find_spec("pymetis") else "embedding")
     return found.assignment.to(edge_index.device, torch.int64)

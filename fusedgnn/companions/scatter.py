@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -12,7 +13,9 @@ __all__ = ["broadcast", "gather_coo", "gather_csr", "scatter", "segment_coo", "s
 __all__ += [f"scatter_{name}" for name in (*_REDUCTIONS, "mul", "std", "logsumexp", "softmax", "log_softmax")]
 __all__ += [f"segment_{name}_{form}" for name in _REDUCTIONS for form in ("coo", "csr")]
 
-Out, Size, Pair = Tensor | None, int | None, tuple[Tensor, Tensor]
+Out = Tensor | None
+Size = int | None
+Pair = tuple[Tensor, Tensor]
 
 
 def broadcast(src: Tensor, other: Tensor, dim: int) -> Tensor:
@@ -27,14 +30,18 @@ def _aligned(index: Tensor, src: Tensor, dim: int) -> Tensor:
     return index.reshape(shape + [1] * (src.dim() - len(shape)))
 
 
+def _number(value: Tensor) -> int:
+    if torch.jit.is_scripting():
+        return int(value)
+    else:
+        return cast(int, value if torch.jit.is_tracing() else value.item())  # a trace follows only tensors
+
+
 def _start(src: Tensor, index: Tensor, dim: int, out: Out, dim_size: Size, value: float) -> Tensor:
     if out is not None:
         return out
     shape = list(src.shape)
-    if dim_size is not None:
-        shape[dim] = dim_size
-    else:
-        shape[dim] = int(index.max()) + 1 if index.numel() > 0 else 0
+    shape[dim] = (_number(index.max() + 1) if index.numel() > 0 else 0) if dim_size is None else dim_size
     return src.new_full(shape, value)
 
 
@@ -66,12 +73,21 @@ def _mean(src: Tensor, index: Tensor, dim: int, out: Out, dim_size: Size, roundi
 
 
 def scatter_min(src: Tensor, index: Tensor, dim: int = -1, out: Out = None, dim_size: Size = None) -> Pair:
-    values, places = torch.ops.fusedgnn.scatter_min(src, index, dim, None if out is None else out.clone(), dim_size)
-    return values if out is None else out.copy_(values), places
+    return _extreme_into("amin", src, index, dim, out, dim_size)
 
 
 def scatter_max(src: Tensor, index: Tensor, dim: int = -1, out: Out = None, dim_size: Size = None) -> Pair:
-    values, places = torch.ops.fusedgnn.scatter_max(src, index, dim, None if out is None else out.clone(), dim_size)
+    return _extreme_into("amax", src, index, dim, out, dim_size)
+
+
+def _extreme_into(reduce: str, src: Tensor, index: Tensor, dim: int, out: Out, dim_size: Size) -> Pair:
+    start = None if out is None else out.clone()
+    if not torch.jit.is_scripting() and torch.jit.is_tracing():  # an operator would keep the example's size
+        values, places = _extreme(reduce, src, index, dim, start, dim_size)
+    elif reduce == "amin":
+        values, places = torch.ops.fusedgnn.scatter_min(src, index, dim, start, dim_size)
+    else:
+        values, places = torch.ops.fusedgnn.scatter_max(src, index, dim, start, dim_size)
     return values if out is None else out.copy_(values), places
 
 
@@ -222,11 +238,8 @@ def segment_max_csr(src: Tensor, indptr: Tensor, out: Out = None) -> Pair:
 def gather_csr(src: Tensor, indptr: Tensor, out: Out = None) -> Tensor:
     """Places that no segment covers keep what `out` holds, or get 0."""
     dim = indptr.dim() - 1
-    if out is None:
-        places = torch.arange(indptr.max() if indptr.numel() > 0 else indptr.sum(), device=src.device)  # type: ignore[call-overload]
-    else:
-        places = torch.arange(out.shape[dim], device=src.device)
-    index = _segments(indptr, places) - 1
+    count = (_number(indptr.max()) if indptr.numel() > 0 else 0) if out is None else out.shape[dim]
+    index = _segments(indptr, torch.arange(count, device=src.device)) - 1
     inside = index.clamp(0, src.shape[dim] - 1)
     rows = gather_coo(src, inside)
     rows = torch.where(_aligned(index == inside, rows, dim), rows, src.new_zeros(()) if out is None else out)

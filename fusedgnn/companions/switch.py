@@ -54,8 +54,7 @@ def enable() -> None:
         replace(graph_saint, SparseTensor=samplers.SaintMatrix)
         replace(dimenet, triplets=triplets)
         replace(gnnff, triplets=triplets)
-        if not flags.WITH_METIS:
-            replace(ClusterData, _metis=samplers.clusters)
+    replace(ClusterData, _metis=samplers.clusters)
     _for_pyg_lib()
     missing = [name for name in ("WITH_PYG_LIB", "WITH_TORCH_SPARSE") if not getattr(flags, name)]
 

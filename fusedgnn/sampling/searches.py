@@ -10,7 +10,8 @@ from fusedgnn.sampling.operators import as_count, as_real, random_seed
 
 # TorchScript reads the annotations, and needs types that do not depend on the arguments.
 if TYPE_CHECKING:
-    Box = Pairs = Any
+    Box = Any
+    Pairs = Any
 else:
     Box, Pairs = Tensor | None, Tensor
 
@@ -172,7 +173,7 @@ def _search(
     batch_y: Tensor | None,
     most: int,
     r: float | None = None,
-    box: Tensor | None = None,
+    box: Box = None,
     cosine: bool = False,
     loop: bool = True,
     flow: str = "target_to_source",

@@ -62,6 +62,19 @@ def test_segments(name):
     assert_same(ours.gather_coo(expected.t(), index[None]).t(), expected[index], src)
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+def test_a_trace_keeps_no_size():
+    def calls(src, index, indptr):
+        scattered = [ours.scatter(src, index, 0, None, size, name) for size in (None, src.shape[0]) for name in names]
+        return *scattered, ours.gather_csr(ours.segment_csr(src, indptr, reduce="max"), indptr)
+
+    def inputs(count):
+        return torch.randn(2 * count, 3), torch.arange(2 * count) // 2, torch.arange(count + 1) * 2
+
+    names = ("mean", "max")
+    torch.testing.assert_close(torch.jit.trace(calls, inputs(5))(*(given := inputs(3))), calls(*given))
+
+
 def test_the_first_extreme_wins_and_must_beat_what_out_holds():
     src, index = torch.tensor([1, 3, 3, torch.nan, -2], requires_grad=True), torch.tensor([0, 0, 0, 1, 2])
     found, places = ours.scatter_max(src, index, dim_size=4)

@@ -9,7 +9,7 @@ import torch
 from scipy.stats import chisquare
 from torch_geometric.utils import to_undirected
 
-from fusedgnn.sampling import fps, graclus_cluster, grid_cluster, nearest, random_walk, triplets, tree
+from fusedgnn.sampling import fps, graclus_cluster, grid_cluster, nearest, random_walk, tree, triplets
 from tests.sampling.test_recorded_searches import RECORDERS
 from tests.sampling.test_searches import cloud
 

@@ -219,7 +219,9 @@ def test_a_result_too_large_for_memory_is_an_error(search, message, monkeypatch)
     assert radius_graph(x, 0.02, box=1.0).shape[1] > 10_000
 
 
-@pytest.mark.parametrize("search", [lambda x: knn_graph(x, len(x) - 9), lambda x: radius_graph(x, 1.2, None, False, len(x))])
+@pytest.mark.parametrize(
+    "search", [lambda x: knn_graph(x, len(x) - 9), lambda x: radius_graph(x, 1.2, None, False, len(x))]
+)
 def test_a_hopeless_search_is_refused_before_it_fills_the_memory(search, monkeypatch):
     monkeypatch.setattr("fusedgnn.native.usable_memory", lambda: 1 << 38)
     with pytest.raises(MemoryError, match="do not fit in memory"):
