@@ -134,12 +134,19 @@ def _offsets(batch: Tensor) -> Tensor:
     return torch.tensor(_both(places, places, batch, batch, False)[0].offsets, device=batch.device)
 
 
+def _batch(points: Tensor, ptr: Tensor) -> Tensor:
+    if ptr.dim() != 1 or not len(ptr) or ptr[0] != 0 or ptr[-1] != len(points) or (ptr.diff() < 0).any():
+        raise ValueError(f"ptr must be a vector that rises from 0 to the number of points, {len(points)}")
+    return torch.repeat_interleave(ptr.diff().long())
+
+
 def _one_id_each(x: Tensor, *rest: Any) -> Tensor:
     return x.new_empty(x.shape[0], dtype=torch.int64)
 
 
 define("nearest_points(Tensor x, Tensor y, Tensor? batch_x, Tensor? batch_y) -> Tensor", _nearest, _one_id_each)
 define("batch_offsets(Tensor batch) -> Tensor", _offsets, some_ids)
+define("batch_of(Tensor points, Tensor ptr) -> Tensor", _batch, _one_id_each)
 define("voxels(Tensor pos, Tensor size, Tensor? start, Tensor? end) -> Tensor", _voxels, _one_id_each)
 define(
     "neighbour_search(Tensor x, Tensor y, Tensor? batch_x, Tensor? batch_y, Tensor count, Tensor? radius, Tensor? box, "

@@ -146,7 +146,7 @@ def grid_cluster(pos: Tensor, size: Tensor, start: Tensor | None = None, end: Te
 
 
 def batch_of(ptr: Tensor | None, points: Tensor) -> Tensor | None:
-    return None if ptr is None else torch.repeat_interleave(ptr[1:] - ptr[:-1], output_size=points.shape[0])
+    return None if ptr is None else torch.ops.fusedgnn.batch_of(points.detach(), ptr)
 
 
 def _wanted(found: tuple[Tensor, Tensor], with_shifts: bool) -> Pairs:

@@ -107,7 +107,7 @@ def test_a_first_call_may_come_within_a_checkpoint(monkeypatch):
 
 
 def test_what_a_spawned_process_reads_first_turns_the_switch_on(monkeypatch):
-    monkeypatch.setattr(spawn, "get_start_method", lambda: "spawn")
+    monkeypatch.setattr(spawn, "get_start_method", lambda **_: "spawn")
     stock = torch.nn.Module.__call__
     automatic.accelerate_all()
     instructions = pickle.dumps({key: each for key, each in spawn.get_preparation_data("").items() if key != "authkey"})

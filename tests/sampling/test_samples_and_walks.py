@@ -122,6 +122,7 @@ IDS, POINTS = torch.arange(3), torch.eye(3)
     [
         (lambda: fps(POINTS, ratio=1.5), "ratio must be"),
         (lambda: fps(POINTS, IDS, torch.ones(2)), "one for each example"),
+        (lambda: fps(POINTS, ptr=[0, 2]), "from 0 to the number of points, 3"),
         (lambda: fps(POINTS / 0), "not finite"),
         (lambda: nearest(POINTS, POINTS, IDS, IDS * 0), "example 1 has points in x, but none in y"),
         (lambda: grid_cluster(POINTS, torch.ones(2)), "each of the 3 axes"),
