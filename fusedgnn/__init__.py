@@ -28,7 +28,18 @@ _HOMES = {
     "load_exported": "deploy",
     "compare": "bench.comparison",
 }
-_PACKAGES = ("algorithms", "data", "distributed", "nn", "partition", "sampling", "sim", "streaming", "training")
+_PACKAGES = (
+    "algorithms",
+    "companions",
+    "data",
+    "distributed",
+    "nn",
+    "partition",
+    "sampling",
+    "sim",
+    "streaming",
+    "training",
+)
 
 __all__ = sorted(_HOMES)
 
