@@ -1,6 +1,5 @@
 """PageRank."""
 
-import warnings
 from typing import Any
 
 import numpy as np
@@ -36,6 +35,9 @@ def pagerank(
         personalization: [nodes]; the relative probability that a jump lands on each node. The default is uniform.
         dangling: [nodes]; where the walk goes from a node with no outgoing weight. The default is as for jumps.
         tolerance: Stop when an iteration changes the ranks by less than this, in L1 norm. With 0, do `max_iterations`.
+
+    Raises:
+        ValueError: The ranks have not converged after `max_iterations`.
     """
     structure, nodes = square_structure(graph), graph.num_targets
     check_counts(1, max_iterations=max_iterations)
@@ -68,8 +70,10 @@ def pagerank(
         if float(change) < tolerance:
             return rank[new_ids]
     if tolerance:
-        message = f"PageRank still changes by {float(change):.2g} after {max_iterations} iterations"
-        warnings.warn(f"{message}; raise max_iterations or tolerance", RuntimeWarning, stacklevel=3)
+        raise ValueError(
+            f"PageRank has not converged: it still changes by {float(change):.2g} after {max_iterations} iterations; "
+            "raise max_iterations or tolerance, or lower damping"
+        )
     return rank[new_ids]
 
 

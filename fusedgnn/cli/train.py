@@ -5,6 +5,7 @@ import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, redirect_stdout, suppress
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -39,7 +40,8 @@ def train(
     label_file: LabelFile = None,
     save: Annotated[Path | None, Option(help="Store the best model here, for predict and recommend.")] = None,
     model: Annotated[
-        str | None, Option(help="gcn (default), sage, graphconv, gin, gat, gatv2, transformer; bipartite: lightgcn.")
+        str | None,
+        Option(help="gcn, sage, graphconv, gin, gat, gatv2, transformer or lightgcn. Default: what suits."),
     ] = None,
     task: Annotated[str | None, Option(help="node, graph, link or recommend. Default: what suits.")] = None,
     hidden: Annotated[int | None, Option(help="Width of the hidden layers, all heads together. Default: 64.")] = None,
@@ -48,14 +50,14 @@ def train(
     aggr: Annotated[str | None, Option(help="sum, mean, max or min; sage also takes a list: mean,max.")] = None,
     norm: Annotated[
         str | None,
-        Option(help="none, batch or layer. Default: node tasks none, with --label-column layer; others batch."),
+        Option(help="none, batch or layer. Default: node tasks none, on tables layer; others batch."),
     ] = None,
     residual: Annotated[
-        bool | None, Option(help="Add each layer's input to its output. Default: only with --label-column.")
+        bool | None, Option(help="Add each layer's input to its output. Default: only on tables.")
     ] = None,
     pool: Annotated[str | None, Option(help="Pooling in graph tasks: mean (default), sum or max.")] = None,
     dropout: Annotated[
-        float | None, Option(help="Before each layer. Default: node 0.5, with --label-column 0.1; link 0.3; graph 0.")
+        float | None, Option(help="Before each layer. Default: node 0.5, on tables 0.3; link 0.3; graph 0.")
     ] = None,
     attention_dropout: Annotated[float | None, Option(help="On attention weights. Default: 0.")] = None,
     exact_dropout: Annotated[
@@ -70,7 +72,19 @@ def train(
     features: Annotated[str | None, Option(help="auto (default), data, structure, random or learned.")] = None,
     normalize: Annotated[str | None, Option(help="Feature scaling: auto (default), rows, columns or none.")] = None,
     split: Annotated[str | None, Option(help="Draw a new split in these shares, as in 80,10,10.")] = None,
-    split_by: Annotated[str | None, Option(metavar="time", help="Train on the earliest, test on the latest.")] = None,
+    split_by: Annotated[str | None, Option(help="time or random. Default: time, if the data has times.")] = None,
+    future_edges: Annotated[
+        bool | None, Option("--future-edges", help="Split nodes by time, but pass messages over all edges.")
+    ] = None,
+    aggregates: Annotated[
+        bool | None, Option(help="Add counts and statistics of each node's edges to its input. Default: what suits.")
+    ] = None,
+    two_way: Annotated[
+        bool | None, Option(help="Separate weights for incoming and outgoing edges. Default: what suits.")
+    ] = None,
+    trend: Annotated[
+        bool | None, Option(help="lightgcn: add the items' recent popularity. Default: if split by time.")
+    ] = None,
     split_column: Annotated[
         str | None, Option(help="A column of the nodes' table with train, valid and test, or with times.")
     ] = None,
@@ -82,7 +96,7 @@ def train(
     ] = None,
     class_weights: Annotated[str | None, Option(help="balanced or none. Default: balanced if a class is rare.")] = None,
     top: Annotated[int | None, Option(help="lightgcn: the k of recall and NDCG. Default: 20.")] = None,
-    baseline: Annotated[bool, Option(help="Also train an MLP that ignores the graph.")] = True,
+    baseline: Annotated[bool, Option(help="Also train baselines: an MLP, boosting, item-kNN.")] = True,
     directed: Annotated[bool | None, Option("--directed", help="Do not add the reverse of one-way edges.")] = None,
     seed: Annotated[int | None, Option(help="Seed of the first run. Default: 0.")] = None,
     runs: Annotated[int | None, Option(help="Train from this many consecutive seeds and report the mean.")] = None,
@@ -228,18 +242,25 @@ def _summary(report: dict[str, Any]) -> dict[str, str]:
     threads = f"{report['threads']}" + (f" on each of {report['ranks']} ranks" if report["ranks"] > 1 else "")
     simulating = " (of the simulation itself)" if report["simulated"] else ""
     weights, saved = report["class_weights"], report["saved"]
+    settings, scored = report["settings"], report["scored"]
+    extras = [name.replace("_", "-") for name in ("aggregates", "two_way", "trend") if settings[name]]
+    lacks_boosting = settings["task"] == "node" and settings["aggregates"] and not find_spec("sklearn")
+    unscored = scored.get("held_out", scored["test"]) - scored["test"]
     rows = {
         "data": "{name}: {nodes:,} nodes, {edges:,} edges".format(**report["data"]),
         "split": "{train:,} / {valid:,} / {test:,}, ".format(**report["split"])
         + _SPLIT_SOURCES[report["split"]["source"]],
+        "scored": "{valid:,} {what} in validation, {test:,} in the test".format(**scored)
+        + (f"; {unscored:,} more have no earlier edge" if unscored else ""),
         "class weights": weights and f"balanced, from {min(weights):.3g} to {max(weights):.3g}",
-        "model": "{model}, {task} task, {layers} layers, {hidden} wide".format(**report["settings"]),
+        "model": ", ".join(["{model}, {task} task, {layers} layers, {hidden} wide".format(**settings), *extras]),
         "ran on": f"{kernels}; {fusion}",
         "time": f"{report['seconds_per_epoch'] * 1000:,.1f} ms per epoch{simulating}, threads: {threads}",
         "best epoch": ", ".join(f"{run['best_epoch']} of {run['epochs']}" for run in report["runs"]),
         "saved": saved and saved["path"] + f" (seed {saved['seed']})" * (len(report["runs"]) > 1),
         "validation": _scores(report["valid"]),
         **{f"baseline, {name}": _scores(scores) for name, scores in report["baselines"].items()},
+        **({"baseline, boosting": "needs pip install 'fusedgnn[baselines]'"} if lacks_boosting else {}),
         "test": _scores(report["test"], report["test_std"]),
     }
     return {name: text for name, text in rows.items() if text}

@@ -10,6 +10,7 @@ from torch_geometric.nn import MessagePassing, norm
 from fusedgnn import compat
 from fusedgnn.distributed import layers, ranks
 from fusedgnn.distributed.exchange import refuse_second_derivatives
+from fusedgnn.distributed.pooling import PoolingCheck
 from fusedgnn.nn.layer import FusedLayer
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -29,7 +30,8 @@ def replicate(model: Model) -> Model:
     """Give every rank the weights of rank 0, and make batch norms take their statistics over all ranks' rows.
 
     The model is changed in place and returned; its `state_dict` keeps its form. Its `MessagePassing` layers then
-    take a `ShardGraph`, your own too. Other normalisations over all nodes, such as PyG's `GraphNorm`, are refused.
+    take a `ShardGraph`, your own too. Other normalisations over all nodes, such as PyG's `GraphNorm`, are refused,
+    and so is pooling, at the first call. Each rank's random generators are seeded apart, so that dropout masks differ.
     """
     for name, module in model.named_modules():
         per_graph = isinstance(module, norm.LayerNorm) and module.mode == "graph"
@@ -56,6 +58,10 @@ def replicate(model: Model) -> Model:
         values = tensor.detach().contiguous()
         ranks.from_first(values)
         tensor.detach().copy_(values)
+    if ranks.size() > 1:
+        torch.manual_seed(int(torch.randint(1 << 62, (ranks.size(),))[ranks.rank()]))
+        if not isinstance(model, MessagePassing):
+            PoolingCheck(model)
     return model
 
 

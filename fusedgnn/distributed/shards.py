@@ -25,8 +25,8 @@ if TYPE_CHECKING:
 
 FORMAT = "fusedgnn-shard"
 VERSION = 1
-NODE_KEYS = ("x", "y", "train_mask", "val_mask", "test_mask")
-EDGE_KEYS = ("edge_weight", "edge_attr")
+NODE_KEYS = ("x", "y", "train_mask", "val_mask", "test_mask", "node_time")
+EDGE_KEYS = ("edge_weight", "edge_attr", "edge_time")
 _FACTS = {"name": str, "part": int, "num_parts": int, "num_nodes": int, "num_edges": int, "checksum": int}
 
 

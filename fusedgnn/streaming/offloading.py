@@ -39,14 +39,14 @@ def offload(model: Module, budget: int | str, *, folder: Folder = None, merge: s
     Args:
         model: Any module.
         budget: Bytes, or a text such as "2GiB". Parameters, their gradients, inputs and up to 64 MiB come on top of
-            it. If one layer needs more than that, a warning says how much.
+            it.
         folder: For the spill file, which has no name and goes with the model or the process. The default is the first
             temporary folder that is on a disk.
         merge: Which activations travel together. "size" joins small ones, and "none" moves each alone. "profile" times
             the model's first three steps at this budget, and from then on uses the stages that should wait least.
 
     Raises:
-        BudgetError: When the forward pass is over, if the budget cannot hold its largest activation twice.
+        BudgetError: When the forward pass is over, if the budget cannot hold one layer and one buffer.
         OSError: If the disk is full.
     """
     if not isinstance(model, Module):

@@ -7,7 +7,6 @@ change it. So parameters, inputs and the graph stay where they are, and no copy 
 from __future__ import annotations
 
 import threading
-import warnings
 import weakref
 from collections.abc import Callable
 from itertools import count
@@ -144,15 +143,12 @@ class Pipeline:
             self._make_room(0)
             while self._writing:
                 self._finish_write()
-            if 2 * self._largest > self._budget:
+            buffers, layer = 2 * self._largest, self._reserved() + self._largest
+            if self._budget + SLACK < layer:
+                raise BudgetError(self._budget, layer, "for one layer's own tensors and one buffer")
+            if self._budget < buffers:
                 reason = f"for two buffers of the largest saved activation ({format_size(self._largest, True)})"
-                raise BudgetError(self._budget, 2 * self._largest, reason)
-            if self._budget + SLACK < (least := self._reserved() + self._largest):
-                warnings.warn(
-                    f"a memory budget of {format_size(self._budget)} will be exceeded: one layer's own tensors and one "
-                    f"buffer need about {format_size(least + -least % SLACK, True)}",
-                    stacklevel=5,
-                )
+                raise BudgetError(self._budget, buffers, reason)
             self._is_settled = True
 
     def _reserved(self) -> int:

@@ -39,12 +39,12 @@ class Schedule:
 
         tile_row = max((value.block_row_bytes for value in self._steps if isinstance(value, Reduction)), default=1)
         least = max(tile_row * math.ceil(nodes / MOST_BLOCKS), *map(self._row_bytes, self._steps))
-        needed = reserve() + held + math.ceil(least / _ROWS_SHARE) + 1
+        # With less room, blocks of a few rows and pieces of a few edges would take hours over a small graph.
+        needed = reserve() + held + max(math.ceil(least / _ROWS_SHARE) + 1, int(_LEAST_ROOM * reserve()))
         if budget < needed:
             advice = f"of which the result takes {format_size(held)} unless `out` names a file"
             raise BudgetError(budget, needed, advice if held else "for this model and number of nodes")
-        # With less, blocks of a few rows and pieces of a few edges would take hours over a small graph.
-        self._room = max(budget - reserve() - held, int(_LEAST_ROOM * reserve()))
+        self._room = budget - reserve() - held
         self._trim = pages.Trimmer(int(_GAPS_SHARE * self._room))
         self._block = max(int(_ROWS_SHARE * self._room) // tile_row, 1)
 

@@ -1,8 +1,8 @@
 """Applying a saved model to a graph. Tables go in, and a table comes out."""
 
+import logging
 import os
 import re
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
@@ -20,15 +20,15 @@ from fusedgnn.data import load, to_table
 from fusedgnn.data.options import split_path
 from fusedgnn.distributed.joining import current, own_device
 from fusedgnn.training.execution import kept_randomness, reseed
-from fusedgnn.training.features import data_name, prepare
+from fusedgnn.training.features import RANDOM_WIDTH, data_name, prepare
 from fusedgnn.training.models import GraphPredictor, LightGCN, LinkPredictor, NodeEncoder
 from fusedgnn.training.placement import Model, Placement
 from fusedgnn.training.ranking import top_unseen
-from fusedgnn.training.recommender import user_first, users_and_items
+from fusedgnn.training.recommender import recent_popularity, users_and_items
 from fusedgnn.training.saved import SavedModel, node_keys
 from fusedgnn.training.settings import check_each
-from fusedgnn.training.splits import PairSet
-from fusedgnn.training.tasks import link_graph
+from fusedgnn.training.splits import PairSet, first_times, own_horizons, sides_of, source_first
+from fusedgnn.training.tasks import link_input
 
 _COMMANDS = {"node": "predict", "graph": "predict", "link": "recommend", "recommend": "recommend"}
 
@@ -56,7 +56,9 @@ def predict(
     with _opened(model, "predict", graph, features, device, options) as (saved, place):
         data, settings, labels = place.data, saved.settings, saved.labels
         assert labels is not None
-        inputs, rows = _prepared(saved, data, place)
+        horizons = own_horizons(data) if saved.fitted.get("node_time") else None
+        inputs = prepare(data, settings, place, fitted=dict(saved.fitted), horizons=horizons)
+        rows = _set_vectors(saved, inputs, data)
         build = GraphPredictor if settings.task == "graph" else NodeEncoder
         network = _restored(build(fusedgnn.nn, settings, inputs, len(labels["names"])), saved, rows, place)
         if settings.task == "graph":
@@ -100,8 +102,10 @@ def recommend(
     with _opened(model, "recommend", graph, features, device, options) as (saved, place):
         data, settings = place.data, saved.settings
         known, ids = PairSet(data.edge_index.T.long(), data.num_nodes), to_table(data)["node"]
-        if saved.bipartite:
-            (asking, candidates), seen = users_and_items(data), user_first(known.pairs(), data)
+        if saved.bipartite or saved.fitted.get("has_sides"):
+            if not (sides := users_and_items(data) if saved.bipartite else sides_of(data)):
+                raise ValueError(f"in training no source was also a target, but in {data_name(data)} some are")
+            (asking, candidates), seen = sides, source_first(known.pairs(), sides[0])
         else:
             asking = candidates = torch.arange(data.num_nodes)
             seen = torch.cat([known.pairs(), known.pairs().flip(1), asking[:, None].expand(-1, 2)])
@@ -112,12 +116,21 @@ def recommend(
             network = _restored(LightGCN(fusedgnn.nn, settings, data.num_nodes), saved, _rows(saved, data), place)
             vectors, cost = network(place.model_input(LightGCN.graph_of(seen, data.num_nodes))), 1
         else:
-            inputs, rows = _prepared(saved, link_graph(data, known), place)
+            inputs = link_input(data, known, settings, place, dict(saved.fitted))
+            rows = _set_vectors(saved, inputs, data)
             network = _restored(LinkPredictor(fusedgnn.nn, settings, inputs), saved, rows, place)
             vectors, cost = network.encoder(place.model_input(inputs)), settings.hidden
-        targets = _finite(vectors)[candidates]
+        targets, bias = _finite(vectors)[candidates], vectors.new_zeros(len(candidates))
+        if settings.trend:
+            half_life, weight = saved.fitted["trend"]
+            bias = weight * recent_popularity(seen, first_times(seen, data), data.num_nodes, half_life)[candidates]
         scores, best = top_unseen(
-            lambda some: network.score_all(vectors[some], targets), asking, candidates, seen, top, cost
+            lambda some: network.score_all(vectors[some], targets) + bias.to(targets),
+            asking,
+            candidates,
+            seen,
+            top,
+            cost,
         )
     row, rank = (scores > -torch.inf).nonzero().T
     return pa.table(
@@ -169,6 +182,10 @@ def _read(saved: SavedModel, graph: Any, features: Any, options: dict[str, Any])
             del data[key]
         elif key not in data:
             raise ValueError(f"the model was trained with {key}, and {name} has none: give its edges the same columns")
+    if saved.settings.trend and "edge_time" not in data:
+        raise ValueError(f"the model ranks by recent popularity too, and {name} has no times: pass --time (time=)")
+    if saved.fitted.get("node_time") and "node_time" not in data:
+        raise ValueError(f"the model reads each node's past only, and {name} has no node_time: pass split_column=")
     for part in parts:
         if data.get("feature_encoding", encoding).get(part, encoding[part]) != encoding[part]:
             raise ValueError(
@@ -192,10 +209,9 @@ def _rows(saved: SavedModel, data: Data) -> Tensor:
             raise ValueError(
                 f"the model knows nodes by their ids, and none of these, such as {example!r}, is among them"
             )
-        warnings.warn(
+        logging.getLogger("fusedgnn.data").info(
             f"{new:,} of {len(rows):,} nodes, such as {example!r}, are new to the model, which judges them by their "
-            "neighbours alone",
-            stacklevel=1,
+            "neighbours alone"
         )
     return rows
 
@@ -204,12 +220,12 @@ def _taken(table: Tensor, rows: Tensor) -> Tensor:
     return table[rows] * (rows >= 0)[:, None]
 
 
-def _prepared(saved: SavedModel, visible: Data, place: Placement) -> tuple[Data, Tensor | None]:
-    inputs = prepare(visible, saved.settings, place, fitted=dict(saved.fitted))
-    rows = None if saved.nodes is None else _rows(saved, place.data)
+def _set_vectors(saved: SavedModel, inputs: Data, data: Data) -> Tensor | None:
+    """Gives the nodes their random features from training, and returns `_rows` if the model knows nodes by id."""
+    rows = None if saved.nodes is None else _rows(saved, data)
     if rows is not None and saved.random_features is not None:
-        inputs.x = _taken(saved.random_features, rows)
-    return inputs, rows
+        inputs.x[:, :RANDOM_WIDTH] = _taken(saved.random_features, rows)
+    return rows
 
 
 def _restored(network: Model, saved: SavedModel, rows: Tensor | None, place: Placement) -> Model:
@@ -232,7 +248,9 @@ def _finite(output: Tensor) -> Tensor:
 
 def _answers(output: Tensor, labels: dict[str, Any]) -> dict[str, Any]:
     names, kind = labels["names"], labels["kind"]
-    output = output * labels["spread"] + labels["centre"]
+    raw, output = output, output * labels["spread"] + labels["centre"]
+    scale, shifts = labels.get("calibration") or (None, None)
+    odds = output.double() if scale is None else raw.double() * scale + shifts
     if kind == "classes":
         # Classes that are whole numbers come back as numbers, to compare equal with the column that they came from.
         are_numbers = all(re.fullmatch("0|-?[1-9][0-9]{0,17}", name) for name in names)
@@ -243,7 +261,7 @@ def _answers(output: Tensor, labels: dict[str, Any]) -> dict[str, Any]:
         columns = dict(zip(titles, values.T.contiguous().numpy(), strict=True))
     if kind != "regression":
         # In float32, confident answers would tie at 1.
-        chances = output.double().softmax(1) if kind == "classes" else output.double().sigmoid()
+        chances = odds.softmax(1) if kind == "classes" else odds.sigmoid()
         columns |= {f"p_{name}": column for name, column in zip(names, chances.T.contiguous().numpy(), strict=True)}
     return columns
 

@@ -28,6 +28,6 @@ def read(path: Path, kind: str, version: int) -> dict[str, Any]:
     found = str(stored.pop("format", None) if isinstance(stored, dict) else None)
     if found != f"fusedgnn-{kind}":
         raise ValueError(f"{path} is not a fusedgnn {kind}" + (f", but {_MADE_BY[found]}" if found in _MADE_BY else ""))
-    if (own := stored.pop("version", None)) != version:
-        raise ValueError(f"{path} has {kind} version {own}; this release reads {version}")
+    if (own := stored.pop("version", None)) not in range(1, version + 1):
+        raise ValueError(f"{path} has {kind} version {own}; this release reads 1 to {version}")
     return stored

@@ -10,7 +10,7 @@ from fusedgnn.training import archives
 from fusedgnn.training.metrics import Scores
 from fusedgnn.training.settings import Settings, flag, spell
 
-VERSION = 1
+VERSION = 2
 _FREE_ON_RESUME = ("epochs", "runs", "patience")
 # A file that lacks these settings was trained so, and must go on in the same way.
 _WHERE_ABSENT = {"metric": None, "class_weights": "none", "rescale": False, "exact_dropout": True}
@@ -45,7 +45,8 @@ class Checkpoint:
         stored = archives.read(path, "checkpoint", VERSION)
         try:
             runs = [RunState(**run) for run in stored["runs"]]
-            settings = Settings(**_WHERE_ABSENT | stored["settings"])
+            is_timed = stored["settings"].get("split_by") == "time" and stored["settings"]["task"] == "node"
+            settings = Settings(**_WHERE_ABSENT | {"future_edges": is_timed} | stored["settings"])
             return cls(stored["data_name"], stored["data_checksum"], settings, runs)
         except (KeyError, TypeError) as error:
             raise ValueError(f"{path} is a damaged checkpoint: {error!r}") from error

@@ -10,11 +10,13 @@ from torch import Tensor
 from torch_geometric.data import Data
 from torch_geometric.utils import scatter
 
+from fusedgnn.training.aggregates import aggregates, fit_scale, scaled
 from fusedgnn.training.placement import Placement
 from fusedgnn.training.settings import ATTENTION_MODELS, Settings
 
-_MOSTLY_ZERO_DENSITY = 0.2
-_RANDOM_WIDTH = 128
+MOSTLY_ZERO_DENSITY = 0.2
+RANDOM_WIDTH = 128
+_WEIGHTED_MODELS = ("gcn", "graphconv")
 _USUAL_SCALE = (0.1, 10.0)
 
 Fitted = dict[str, Any]
@@ -22,26 +24,37 @@ Fitted = dict[str, Any]
 
 
 def prepare(
-    data: Data, settings: Settings, place: Placement, fit_nodes: Tensor | None = None, fitted: Fitted | None = None
+    data: Data,
+    settings: Settings,
+    place: Placement,
+    fit_nodes: Tensor | None = None,
+    fitted: Fitted | None = None,
+    horizons: Tensor | None = None,
+    history: Data | None = None,
 ) -> Data:
-    """The model's input. It has only the edge data that the model reads, and no `x` where embeddings are learned.
+    """The model's input. It has only the edge data that the model reads. Random features follow torch's seed.
 
-    Columns are scaled by their statistics over `fit_nodes`, or over all nodes. Random features follow torch's seed.
-    What `fitted` lacks is found from this data and added to it, so passing it again treats new data in the same way.
+    Args:
+        fit_nodes: The rows whose statistics scale the columns; by default all.
+        fitted: What it lacks is found from this data and added, so passing it again treats new data in the same way.
+        horizons: For each node, the time after which nothing reaches it.
+        history: The edges to aggregate, if they are not those that messages pass over.
     """
     fitted = {} if fitted is None else fitted
-    graph = Data(edge_index=data.edge_index.long(), num_nodes=data.num_nodes)
-    if data.edge_weight is not None and settings.model in ("gcn", "graphconv"):
-        graph.edge_weight = _finite(data.edge_weight.flatten().float(), place.named("edge_weight"))
-        if settings.model == "gcn" and (graph.edge_weight < 0).any():
-            raise ValueError("GCN cannot normalise negative edge weights: choose another --model, such as graphconv")
-    if data.edge_attr is not None:
-        graph.edge_attr = _as_matrix(data, "edge_attr", place, fitted)
-    if not settings.directed:
-        _add_reverse_edges(graph)
+    edges = _edges_of(data if history is None else history, settings, place, fitted)
+    graph = _messages(edges if history is None else data, settings, horizons)
+    if settings.model not in _WEIGHTED_MODELS:
+        del graph.edge_weight
+    elif settings.model == "gcn" and graph.edge_weight is not None and (graph.edge_weight < 0).any():
+        raise ValueError("GCN cannot normalise negative edge weights: choose another --model, such as graphconv")
+    if horizons is not None and data.num_edges and not graph.num_edges and place.ranks == 1:
+        raise ValueError(
+            "every edge is later than its nodes' times, so no message is from the past: give each node the time at "
+            "which its label is to be predicted, or pass --future-edges if the labels are given with all edges known"
+        )
     graph = place.own_edges(graph)
 
-    usual = _default_kind(data, settings.task) if settings.features == "auto" else settings.features
+    usual = _default_kind(data, settings) if settings.features == "auto" else settings.features
     kind = fitted.setdefault("features", usual)
     if settings.model not in ATTENTION_MODELS and kind != "structure":
         del graph.edge_attr
@@ -56,11 +69,21 @@ def prepare(
     elif kind == "structure":
         graph.x = _structural_features(graph, place, fitted)
     elif kind == "random":
-        graph.x = place.random_rows(graph.num_nodes, _RANDOM_WIDTH)
+        graph.x = place.random_rows(graph.num_nodes, RANDOM_WIDTH)
     elif settings.task == "graph":
         raise ValueError("--features learned cannot serve graph tasks: the nodes of held-out graphs are never trained")
     if settings.model not in ATTENTION_MODELS:
         del graph.edge_attr
+    graph.is_learned = graph.x is None
+    if settings.aggregates:
+        values = aggregates(edges, place, horizons)
+        scale = _kept(
+            fitted, "aggregates", lambda: fit_scale(values if fit_nodes is None else values[fit_nodes], place)
+        )
+        graph.x = torch.cat([x for x in (graph.x, scaled(values, *scale)) if x is not None], dim=1)
+    averaged = {"edge_attr"} if kind == "structure" else set()
+    read = edge_data_of(edges if settings.aggregates else graph)
+    fitted.setdefault("edge_data", sorted({*read, *(edge_data_of(edges).keys() & averaged)}))
     return graph
 
 
@@ -73,13 +96,13 @@ def has_sides(data: Data) -> bool:
     return "node_type" in data and "node_id" in data
 
 
-def edge_data_of(graph: Data) -> dict[str, Tensor]:
+def edge_data_of(graph: Data, prefix: str = "edge") -> dict[str, Tensor]:
     """The per-edge tensors that the graph has, under the names of the layers' arguments."""
-    return {name: graph[name] for name in ("edge_weight", "edge_attr") if name in graph}
+    return {f"edge_{name}": graph[f"{prefix}_{name}"] for name in ("weight", "attr") if f"{prefix}_{name}" in graph}
 
 
 def is_mostly_zero(x: Tensor) -> bool:
-    return int(x.count_nonzero()) <= _MOSTLY_ZERO_DENSITY * x.numel()
+    return int(x.count_nonzero()) <= MOSTLY_ZERO_DENSITY * x.numel()
 
 
 def is_off_scale(spread: Tensor, mean: Tensor) -> bool:
@@ -97,12 +120,12 @@ def _standardised(values: Tensor, spread: Tensor, mean: Tensor) -> Tensor:
     return (values - mean) / spread.where(spread > 0, 1.0)
 
 
-def _default_kind(data: Data, task: str) -> str:
+def _default_kind(data: Data, settings: Settings) -> str:
     if data.x is not None and data.x.shape[1:].numel():
         return "data"
-    if task == "link":
+    if settings.task == "link":
         return "learned"
-    return "structure" if task == "graph" or data.edge_attr is not None else "random"
+    return "structure" if settings.task == "graph" or settings.aggregates or data.edge_attr is not None else "random"
 
 
 def _finite(values: Tensor, name: str) -> Tensor:
@@ -131,7 +154,7 @@ def _normalise(x: Tensor, how: str, place: Placement, fit_nodes: Tensor | None, 
     if how == "auto":
         has_negatives = x.numel() > 0 and bool(x.min() < 0)
         nonzero, size, signed = place.total(torch.tensor([int(x.count_nonzero()), x.numel(), has_negatives])).tolist()
-        is_bag_of_words = nonzero <= _MOSTLY_ZERO_DENSITY * size and not signed
+        is_bag_of_words = nonzero <= MOSTLY_ZERO_DENSITY * size and not signed
         how = "rows" if is_bag_of_words else "columns"
     fitted["normalize"] = how
     if how == "rows":
@@ -156,13 +179,42 @@ def _structural_features(graph: Data, place: Placement, fitted: Fitted) -> Tenso
     return torch.cat(columns, dim=1)
 
 
-def _add_reverse_edges(graph: Data) -> None:
-    """Appends, with its weight and features, the reverse of every edge that has none."""
-    sources, targets = graph.edge_index.numpy()
-    present, reverse = np.sort(sources * graph.num_nodes + targets), targets * graph.num_nodes + sources
-    if np.array_equal(present, np.sort(reverse)):  # the usual case, and far quicker than a search for each edge
-        return
-    one_way = torch.from_numpy(present.take(present.searchsorted(reverse), mode="clip") != reverse)
-    graph.edge_index = torch.cat([graph.edge_index, graph.edge_index[:, one_way].flip(0)], dim=1)
-    for name, values in edge_data_of(graph).items():
-        graph[name] = torch.cat([values, values[one_way]])
+def _edges_of(data: Data, settings: Settings, place: Placement, fitted: Fitted) -> Data:
+    """The edges with their times, and their weights and features as checked float32."""
+    edges = Data(edge_index=data.edge_index.long(), num_nodes=data.num_nodes)
+    if data.edge_weight is not None and (settings.aggregates or settings.model in _WEIGHTED_MODELS):
+        edges.edge_weight = _finite(data.edge_weight.flatten().float(), place.named("edge_weight"))
+    if data.edge_attr is not None:
+        edges.edge_attr = _as_matrix(data, "edge_attr", place, fitted)
+    if "edge_time" in data:
+        edges.edge_time = data.edge_time.flatten().double()
+    return edges
+
+
+def _messages(edges: Data, settings: Settings, horizons: Tensor | None) -> Data:
+    """The edges that messages pass over, and then the reverses: all in a two-way graph, else those that are lacking.
+
+    A message carries what its sender knows, so neither the edge nor the sender's horizon may be after the receiver's.
+    """
+    index, every = edges.edge_index, torch.arange(edges.num_edges)
+    along, against = every, every[: 0 if settings.directed else None]
+    if horizons is not None:
+        ends = horizons[index]
+        is_past = ends.amax(0).maximum(edges.get("edge_time", ends[0])) <= ends
+        along, against = along[is_past[1]], against[is_past[0, against]]
+    if not settings.two_way:
+        against = against[lacks_reverse(index[:, against], index[:, along], edges.num_nodes)]
+    graph = Data(edge_index=index, num_nodes=edges.num_nodes, **edge_data_of(edges))
+    if len(against) or len(along) < len(every):
+        graph.edge_index = torch.cat([index[:, along], index[:, against].flip(0)], dim=1)
+        graph.update({name: values[torch.cat([along, against])] for name, values in edge_data_of(edges).items()})
+    if settings.two_way:
+        graph.edge_is_reverse = torch.arange(graph.num_edges) >= len(along)
+    return graph
+
+
+def lacks_reverse(edges: Tensor, among: Tensor, num_nodes: int) -> Tensor:
+    present, reverse = np.sort((among[0] * num_nodes + among[1]).numpy()), (edges[1] * num_nodes + edges[0]).numpy()
+    if not len(present) or np.array_equal(present, np.sort(reverse)):  # far quicker than a search for each edge
+        return torch.full(reverse.shape, not len(present))
+    return torch.from_numpy(present.take(present.searchsorted(reverse), mode="clip") != reverse)

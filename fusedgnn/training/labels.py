@@ -1,7 +1,5 @@
 """What a tensor of labels asks for: classes, several yes-or-no answers, or numbers; with the loss and the score."""
 
-import warnings
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -65,14 +63,13 @@ class Labels:
             if is_weighted or (self.has_rare_class and settings.class_weights == "auto"):
                 self.weights = even / counts.where(counts > 0, even)
             lacking = [part for part, items in parts.items() if is_pair and len(self.values[items].unique()) < 2]
-            if self.has_rare_class and settings.metric == "auto":
-                self.metric = "ap" if is_pair and not lacking else "macro_f1"
             if self.has_rare_class and lacking:
-                warnings.warn(
-                    f"only one of the two classes occurs in the {' and '.join(lacking)} part, so the scores do not "
-                    "show whether the other is found: change the split, or label more examples",
-                    stacklevel=1,
+                raise ValueError(
+                    f"only one of the two classes occurs in the {' and '.join(lacking)} part, so no score can show "
+                    "whether the other is found: pass --split-by random or another --split, or label more examples"
                 )
+            if self.has_rare_class and settings.metric == "auto":
+                self.metric = "ap" if is_pair else "macro_f1"
         elif self.kind == "binary" and is_weighted:
             self.weights = (values == 0).sum(0).clamp(min=1) / (values == 1).sum(0).clamp(min=1)
         elif is_weighted:
@@ -120,6 +117,31 @@ class Labels:
         if f2.any():
             cut = int(f2.argmax())
             self.centre[self._rarer] = -margins[cut : cut + 2].mean()
+
+    def calibration(self, output: Tensor, items: Tensor) -> list[Tensor] | None:
+        """With class weights, a scale and shifts that turn outputs into log-odds: Platt's scaling on held-out items.
+
+        Where the items say little, a prior keeps them near the exact inverse of the weights.
+        """
+        if self.weights is None:
+            return None
+        output, truth, usual = output.double(), self.values[items], -self.weights.double().log()
+        change = torch.zeros(1 + self.num_outputs, dtype=torch.float64, requires_grad=True)
+        optimiser = torch.optim.LBFGS([change], max_iter=100, line_search_fn="strong_wolfe")
+
+        def loss() -> Tensor:
+            optimiser.zero_grad()
+            odds, known = change[0].exp() * (output + usual) + change[1:], ~truth.isnan()
+            if self.kind == "classes":
+                total = F.cross_entropy(odds, truth, reduction="sum")
+            else:
+                total = F.binary_cross_entropy_with_logits(odds[known], truth[known].double(), reduction="sum")
+            (value := (total + change.square().sum() / 2) / len(items)).backward()
+            return value.detach()
+
+        optimiser.step(loss)
+        scale, shifts = change.detach()[0].exp(), change.detach()[1:]
+        return [scale, scale * usual + shifts]
 
     def score(self, output: Tensor, items: Tensor) -> Scores:
         truth = self.values[items].reshape(len(items), -1)

@@ -4,7 +4,6 @@ import math
 import os
 import statistics
 import time
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import copy, deepcopy
@@ -19,18 +18,21 @@ from fusedgnn import compat
 from fusedgnn.distributed import Shard, join, ranks
 from fusedgnn.distributed.joining import current, own_device
 from fusedgnn.training.checkpoint import Checkpoint, RunState
+from fusedgnn.training.defaults import candidates
 from fusedgnn.training.execution import Execution, kept_randomness, reseed
 from fusedgnn.training.features import data_name
 from fusedgnn.training.metrics import Scores, merit
 from fusedgnn.training.models import WITHOUT_THE_GRAPH
 from fusedgnn.training.placement import Placement, T
+from fusedgnn.training.recommender import RecommendTask
 from fusedgnn.training.saved import SavedModel
 from fusedgnn.training.settings import Settings, flag, resolve, spell
 from fusedgnn.training.sharded import ShardPlacement
-from fusedgnn.training.tasks import LabelledTask, Task, infer_task, make_task
+from fusedgnn.training.tasks import LabelledTask, LinkTask, Task, make_task
 
 REPORT_VERSION = 1
 _SECONDS_BETWEEN_CHECKPOINTS = 10.0
+_TRIAL_EPOCHS = 50
 _SET_UP, _TRAINING, _SCORING = range(3)
 
 
@@ -65,8 +67,8 @@ def train(
     `options` are that command's, spelled with underscores; None means the default. Neither `data` nor the state of
     torch's random generator is changed. To train across ranks, each passes its `Shard` and the same options.
 
-    `save` names a file for the best model, which `predict` and `recommend` read. `baseline` also trains an MLP
-    that ignores the graph, as the command does.
+    `save` names a file for the best model, which `predict` and `recommend` read. `baseline` also trains the
+    baselines that take time, as the command does.
     """
     execution = Execution(stock, backend, backend_options or {}, memory_budget)
     path = None if checkpoint is None else Path(checkpoint)
@@ -74,13 +76,16 @@ def train(
     with execution.selected(), _placed(data, own_device(device), execution, options) as place:
         if save is not None:
             _check_saving(Path(save), path, data)
-        book = place.once(lambda: _open_checkpoint(place, path, resume, options))
+        choices = [] if resume else candidates(place, options)
+        book = place.once(lambda: _open_checkpoint(place, path, choices, options))
         place.check(book.settings)
         with kept_randomness(place.device), torch.enable_grad():
-            report, best = _train_runs(place, book, execution, path if place.is_first else None, on_epoch)
+            if len(choices) > 1:
+                book.settings = max(choices, key=lambda settings: merit(_trial(place, settings, execution)))
+            report, best = _train_runs(place, book, execution, path if place.is_first else None, on_epoch, baseline)
             if save is not None:
                 result = report["runs"][best.seed - book.settings.seed]
-                SavedModel.of(data, book.settings, best.task, best.state.best_model, result).save(Path(save))
+                SavedModel.of(data, book.settings, *best.to_keep(), result).save(Path(save))
                 report["saved"] = {"path": os.fspath(save), "seed": best.seed, "test": result["test"]}
             has_own_features = isinstance(best.task, LabelledTask) and best.task.fitted["features"] == "data"
             del best
@@ -107,16 +112,25 @@ def _check_writable(path: Path, what: str) -> None:
         raise ValueError(f"cannot write the {what}: {path.parent} is read-only")
 
 
+def _trial(place: Placement, settings: Settings, execution: Execution) -> Scores:
+    """The best validation scores of a short run."""
+    run = _Run(place, replace(settings, epochs=min(settings.epochs, _TRIAL_EPOCHS)), settings.seed, execution)
+    return max(run.epochs(keep_latest=False), key=merit)
+
+
 def _perceptron_scores(place: Placement, settings: Settings, budget: int | None) -> Scores:
     """The same runs on the same splits, with layers that read each node's own features only."""
     fanout = settings.fanout and (1,) * settings.layers
     settings = replace(settings, model="gcn", heads=None, aggr=None, attention_dropout=None, fanout=fanout)
+    if settings.aggregates:  # This rate would also fall on the columns, which the network's does not.
+        settings = replace(settings, dropout=min(settings.dropout, 0.1))
+    settings = replace(settings, aggregates=False, two_way=False)
     execution = Execution(True, None, {}, budget)
     execution.layers = WITHOUT_THE_GRAPH
     place = copy(place)
     place.data = copy(place.data)
     del place.data.edge_weight  # a GCN would refuse negative ones
-    return _train_runs(place, Checkpoint("", 0, settings, []), execution, None, None)[0]["test"]
+    return _train_runs(place, Checkpoint("", 0, settings, []), execution, None, None, False)[0]["test"]
 
 
 @contextmanager
@@ -139,6 +153,7 @@ def _train_runs(
     execution: Execution,
     path: Path | None,
     on_epoch: Callable[[Progress], None] | None,
+    baseline: bool,
 ) -> tuple[dict[str, Any], "_Run"]:
     """The report, and the run with the best validation score."""
     settings, results, best = book.settings, [], None
@@ -155,7 +170,7 @@ def _train_runs(
                     last_saved, unsaved = time.monotonic(), False
                 if on_epoch:
                     on_epoch(Progress(settings, index + 1, len(run.state.losses), run.state.losses[-1], valid))
-            results.append(run.result())
+            results.append(run.result(baseline))
             if best is None or merit(run.state.best_scores) > merit(best.state.best_scores):
                 best = run
     finally:  # an interrupted run keeps every epoch that it finished
@@ -180,6 +195,8 @@ class _Run:
 
     def restore(self, state: RunState) -> None:
         try:
+            self.model.load_state_dict(state.best_model)
+            state = replace(state, best_scores=self._score("valid"))  # version 1 drew other negative links
             self.model.load_state_dict(state.model)
             self.optimizer.load_state_dict(deepcopy(state.optimizer))  # it would share, and change, the tensors
         except (RuntimeError, KeyError) as error:
@@ -239,7 +256,7 @@ class _Run:
         self.model.eval()
         return self.task.score(part)
 
-    def result(self) -> dict[str, Any]:
+    def result(self, baseline: bool) -> dict[str, Any]:
         """Scores the model of the best validation epoch: the only look at the test part."""
         self.model.load_state_dict(self.state.best_model)
         with self.execution.recorded():
@@ -251,10 +268,22 @@ class _Run:
             "best_epoch": self.state.best_epoch,
             "valid": valid,
             "test": test,
-            "baselines": self.task.baselines(),
+            "baselines": self.task.baselines(baseline),
             "seconds_per_epoch": statistics.median(self.state.seconds),  # the first may include compiling
             "losses": losses,
         }
+
+    def to_keep(self) -> tuple[Task, dict[str, torch.Tensor]]:
+        """The task and the weights to save. A model of edges is trained anew on all of them, for as many epochs."""
+        if isinstance(self.task, LabelledTask):
+            return self.task, self.state.best_model
+        anew = _Run(self.place, self.settings, self.seed, self.execution)
+        assert isinstance(anew.task, LinkTask | RecommendTask)
+        anew.task.fitted |= self.task.fitted
+        anew.task.learn_from_all_edges()
+        for epoch in range(1, self.state.best_epoch + 1):
+            anew._optimise(epoch)
+        return anew.task, _host_copy(anew.model.state_dict())
 
 
 def _host_copy(state: T) -> T:
@@ -262,37 +291,24 @@ def _host_copy(state: T) -> T:
     return compat.tree_map(lambda leaf: leaf.cpu() if isinstance(leaf, torch.Tensor) else leaf, deepcopy(state))
 
 
-def _open_checkpoint(place: Placement, path: Path | None, resume: bool, options: dict[str, Any]) -> Checkpoint:
-    """The runs so far: those in the file when resuming, else none."""
-    data = place.data
+def _open_checkpoint(place: Placement, path: Path | None, new: list[Settings], options: dict[str, Any]) -> Checkpoint:
+    """The runs so far: none with `new` settings, and else those in the file."""
+    data, resume = place.data, not new
     if resume:
         if path is None:
             raise ValueError("--resume needs the --checkpoint to resume from")
         saved = Checkpoint.load(path)
         if saved.data_checksum != place.checksum():
             raise ValueError(f"{path} was trained on other data ({saved.data_name}) than this ({data_name(data)})")
+        options = {name: value for name, value in options.items() if value != "auto"}
         book = saved.continued(resolve(asdict(saved.settings) | options))
     else:
-        settings = _settings_for(data, options)
-        book = Checkpoint(data_name(data), place.checksum() if path else 0, settings, [])
+        book = Checkpoint(data_name(data), place.checksum() if path else 0, new[0], [])
     if path is not None:
         if not resume and path.exists():
             raise ValueError(f"{path} exists: pass --resume to continue from it, or choose another --checkpoint")
         _check_writable(path, "checkpoint")
     return book
-
-
-def _settings_for(data: Data, options: dict[str, Any]) -> Settings:
-    task = options.get("task") or infer_task(data, options.get("model"))
-    suited = {"task": task}
-    columns = data.get("feature_encoding", {}).get("nodes", [])
-    if task != "recommend" and any(column["kind"] != "number" for column in columns):
-        suited["normalize"] = "columns"  # one-hot columns would pass for a bag of words
-    if task == "recommend" and data.x is not None:
-        warnings.warn("LightGCN reads no node features; the models of --task link do", stacklevel=1)
-    if task == "node" and "node_time" in data:
-        suited["split_by"] = "time"
-    return resolve(suited | options, is_table=bool(columns) and "label_column" in data)
 
 
 def _report(place: Placement, settings: Settings, task: Task, runs: list[dict[str, Any]]) -> dict[str, Any]:
@@ -303,12 +319,13 @@ def _report(place: Placement, settings: Settings, task: Task, runs: list[dict[st
         scores = [run["baselines"][name] for run in runs]
         return {metric: statistics.fmean(each[metric] for each in scores) for metric in scores[0]}
 
-    source = "data" if task.own_split else settings.split_by or "seed"
+    source = "data" if task.own_split else "time" if settings.split_by == "time" else "seed"
     labels = task.labels if isinstance(task, LabelledTask) else None
     return {
         "version": REPORT_VERSION,
         "data": {"name": data_name(place.data), "nodes": place.data.num_nodes, "edges": place.num_edges},
         "split": {"source": source} | {part: len(items) for part, items in task.parts.items()},
+        "scored": task.scored(),
         "metric": next(iter(runs[0]["test"])),
         "rare_classes": labels is not None and labels.has_rare_class,
         "class_weights": None if labels is None or labels.weights is None else labels.weights.tolist(),

@@ -84,9 +84,11 @@ def _normalisation(kind: str, width: int) -> nn.Module:
     return nn.LayerNorm(width) if kind == "layer" else nn.Identity()
 
 
-def _convolution(layers: ModuleType, settings: Settings, inputs: int, outputs: int, edge_dim: int | None) -> nn.Module:
+def _convolution(
+    layers: ModuleType, settings: Settings, inputs: int, outputs: int, edge_dim: int | None, is_reverse: bool = False
+) -> nn.Module:
     layer = getattr(layers, _LAYER_CLASSES[settings.model])
-    options: dict[str, Any] = {}
+    options: dict[str, Any] = {"root_weight": False} if is_reverse and settings.model == "sage" else {}
     if settings.aggr:
         options["aggr"] = list(settings.aggr) if len(settings.aggr) > 1 else settings.aggr[0]
     if settings.model == "gin":
@@ -103,22 +105,30 @@ class NodeEncoder(nn.Module):
     """Dropout and a convolution, repeated, with normalisation and ReLU between them: one vector per node.
 
     With `residual`, each layer's input is added to its output, through a linear map where the widths differ.
-    A `graph` without `x` gets a learned embedding for each node.
+    With `two_way`, a second convolution reads the reversed edges. A learned embedding goes in front of any `x`.
     """
 
     def __init__(self, layers: ModuleType, settings: Settings, graph: Data, outputs: int) -> None:
         super().__init__()
         x = graph.x
         self.embedding = None
-        if x is None:
+        if graph.is_learned:
             self.embedding = nn.Parameter(nn.init.xavier_uniform_(torch.empty(graph.num_nodes, settings.hidden)))
         self.dropout = Dropout(settings.dropout)
         self.hidden, self.may_fuse_dropout = settings.hidden, layers is fusedgnn.nn and not settings.exact_dropout
-        self.input_dropout = NonzeroDropout(settings.dropout) if x is not None and is_mostly_zero(x) else self.dropout
+        self.input_dropout: nn.Module = self.dropout
+        if not graph.is_learned and is_mostly_zero(x):
+            self.input_dropout = NonzeroDropout(settings.dropout)
+        elif not graph.is_learned and settings.aggregates and settings.features != "random":
+            self.input_dropout = nn.Identity()  # a single count or amount may decide the label
 
         edge_dim = None if graph.edge_attr is None else graph.edge_attr.shape[1]
-        widths = [settings.hidden if x is None else x.shape[1], *[settings.hidden] * (settings.layers - 1), outputs]
+        first = (settings.hidden if graph.is_learned else 0) + (0 if x is None else x.shape[1])
+        widths = [first, *[settings.hidden] * (settings.layers - 1), outputs]
         self.convs = nn.ModuleList(_convolution(layers, settings, a, b, edge_dim) for a, b in pairwise(widths))
+        self.reverse_convs = nn.ModuleList(
+            _convolution(layers, settings, a, b, edge_dim, True) for a, b in pairwise(widths) if settings.two_way
+        )
         self.norms = nn.ModuleList(_normalisation(settings.norm, width) for width in widths[1:-1])
         self.skips = nn.ModuleList(
             nn.Identity() if a == b else nn.Linear(a, b, bias=False) for a, b in pairwise(widths) if settings.residual
@@ -130,11 +140,14 @@ class NodeEncoder(nn.Module):
     def forward(self, graph: Data) -> Tensor:
         x = graph.x
         if self.embedding is not None:
-            x = self.embedding.index_select(0, graph.n_id) if "n_id" in graph else self.embedding
+            learned = self.embedding.index_select(0, graph.n_id) if "n_id" in graph else self.embedding
+            x = learned if x is None else torch.cat([learned, x], dim=1)
         edge_data = edge_data_of(graph)
         for index, conv in enumerate(self.convs):
             inputs = self.dropout(self.norms[index - 1](x).relu()) if index else self.input_dropout(x)
             x = conv(inputs, graph.edge_index, **edge_data)
+            if self.reverse_convs:
+                x = x + self.reverse_convs[index](inputs, graph.reverse_index, **edge_data_of(graph, "reverse"))
             if self.skips:
                 x = x + self.skips[index](inputs)
         return x

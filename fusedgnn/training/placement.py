@@ -1,6 +1,7 @@
 """Where training takes place. Tasks and the loop go through a `Placement`, so one text serves one process and many."""
 
 from collections.abc import Callable
+from copy import copy
 from typing import Any, TypeVar
 
 import torch
@@ -62,8 +63,13 @@ class Placement:
         """Those of the nodes that this process holds, and their rows here."""
         return nodes, nodes
 
-    def all_edges(self) -> Tensor:
-        return self.data.edge_index
+    def holds(self, nodes: Tensor) -> Tensor:
+        """Which of the nodes this process holds."""
+        return torch.ones_like(nodes, dtype=torch.bool)
+
+    def whole(self) -> Data:
+        """The data with all edges and their times. Its features may be only this process's."""
+        return self.data
 
     def own_edges(self, graph: Data) -> Data:
         """The graph with only the edges that end at this process's nodes."""
@@ -78,6 +84,14 @@ class Placement:
         return torch.std_mean(x, dim=0, correction=0)
 
     def model_input(self, graph: Data) -> Data:
+        """On the device. The reverses of a two-way graph become `reverse_index`, `reverse_weight` and so on."""
+        if "edge_is_reverse" in graph:
+            graph = copy(graph)
+            is_reverse = graph.pop("edge_is_reverse")
+            for name in [name for name in ("index", "weight", "attr") if f"edge_{name}" in graph]:
+                values, axis = graph[f"edge_{name}"], int(name == "index")
+                for prefix, kept in (("edge", ~is_reverse), ("reverse", is_reverse)):
+                    graph[f"{prefix}_{name}"] = values.index_select(axis, kept.nonzero()[:, 0])
         return graph.to(self.device)
 
     def model(self, model: Model) -> Model:

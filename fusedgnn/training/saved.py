@@ -8,11 +8,11 @@ from torch import Tensor
 from torch_geometric.data import Data
 
 from fusedgnn.training import archives
-from fusedgnn.training.features import Fitted, edge_data_of, has_sides
+from fusedgnn.training.features import RANDOM_WIDTH, Fitted, has_sides
 from fusedgnn.training.settings import Settings
 from fusedgnn.training.tasks import LabelledTask, Task
 
-VERSION = 1
+VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,7 @@ class SavedModel:
     random_features: Tensor | None
     scores: dict[str, Any]
     split: dict[str, Tensor] | None  # Of labelled items: their positions in the training data.
+    reading: dict[str, Any] | None = None  # The options with which the training data's files were read.
 
     @classmethod
     def of(
@@ -41,22 +42,23 @@ class SavedModel:
             elif not names:
                 names = [data.get("label_column", "1")] if own.num_outputs == 1 else range(own.num_outputs)
             labels = {"kind": own.kind, "names": list(map(str, names)), "centre": own.centre, "spread": own.spread}
+            labels["calibration"] = own.calibration(*task.validation)
             split = {part: items.clone() for part, items in task.parts.items()}
-        edge_data = list(edge_data_of(task.graph)) if settings.task != "recommend" else []
-        if "edge_attr_width" in task.fitted and kind == "structure":
-            edge_data = sorted({*edge_data, "edge_attr"})
+        fitted = dict(task.fitted)
+        edge_data, is_random = fitted.pop("edge_data", []), kind == "random" and settings.task != "graph"
         return cls(
             settings=settings,
             weights=weights,
-            fitted=task.fitted,
+            fitted=fitted,
             feature_encoding=data.get("feature_encoding"),
             edge_data=edge_data,
             bipartite=has_sides(data) or settings.task == "recommend",
             labels=labels,
             nodes=node_keys(data) if kind in ("random", "learned") and settings.task != "graph" else None,
-            random_features=task.graph.x.cpu() if kind == "random" and settings.task != "graph" else None,
+            random_features=task.graph.x[:, :RANDOM_WIDTH].cpu().clone() if is_random else None,
             scores={name: result[name] for name in ("valid", "test")},
             split=split,
+            reading=data.get("reading"),
         )
 
     def save(self, path: Path) -> None:

@@ -15,7 +15,7 @@ _CHOICES = {
     "model": ("gcn", "sage", "graphconv", "gin", *ATTENTION_MODELS, "lightgcn"),
     "metric": ("auto", "accuracy", "macro_f1", "auc", "ap", "rmse", "hits@20", "ndcg", "recall"),
     "class_weights": ("auto", "balanced", "none"),
-    "split_by": ("time",),
+    "split_by": ("time", "random"),
     "norm": ("none", "batch", "layer"),
     "pool": ("sum", "mean", "max"),
     "features": ("auto", "data", "structure", "random", "learned"),
@@ -34,6 +34,7 @@ _RECIPES: dict[str, dict[str, Any]] = {
 }
 # A table's row often says more than its neighbours' do, and each of its few columns counts.
 _TABLE_RECIPE = {"residual": True, "norm": "layer", "dropout": 0.1}
+_AGGREGATES_RECIPE = _TABLE_RECIPE | {"model": "sage", "dropout": 0.3}
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,10 @@ class Settings:
     split_by: str | None = None
     top: int | None = None
     exact_dropout: bool = False
+    aggregates: bool = False
+    two_way: bool = False
+    future_edges: bool = False
+    trend: bool = False
 
     def __post_init__(self) -> None:
         check_each(vars(self))
@@ -87,6 +92,10 @@ class Settings:
             "directed": ("task", ("node", "graph")),
             "split_by": ("task", ("node", "link", "recommend")),
             "top": ("task", ("recommend",)),
+            "aggregates": ("task", ("node", "graph", "link")),
+            "two_way": ("task", ("node",)),
+            "future_edges": ("task", ("node",)),
+            "trend": ("split_by", ("time",)),
         }
         for name, (owner, scope) in scopes.items():
             if getattr(self, name) and getattr(self, owner) not in scope:
@@ -102,6 +111,10 @@ class Settings:
         for name in ("residual", "norm", "dropout", "features", "normalize") if self.task == "recommend" else ():
             if getattr(self, name) not in (0, "none", "auto", "learned"):
                 raise ValueError(f"{flag(name)} does not apply to --model lightgcn; --task link has the other models")
+        if self.trend and self.task != "recommend":
+            raise ValueError(f"--trend applies to --task recommend, not {self.task}")
+        if self.two_way and self.directed:
+            raise ValueError("--two-way passes messages against the edges too, which --directed forbids")
         if self.heads:
             self._require("hidden", self.hidden % self.heads == 0, f"a multiple of --heads ({self.heads})")
         if self.aggr and self.model != "sage":
@@ -157,10 +170,11 @@ def resolve(options: Mapping[str, Any], *, is_table: bool = False) -> Settings:
         if isinstance(chosen.get(name), str | int):
             chosen[name] = (chosen[name],)
 
-    task, model = chosen["task"], chosen.get("model", Settings.model)
+    task = chosen["task"]
     defaults = {"weight_decay": 0.0, "epochs": 100, **_RECIPES[task]} if task in _RECIPES else {}
-    if is_table and task == "node":
-        defaults |= _TABLE_RECIPE
+    if task == "node" and (is_table or chosen.get("aggregates")):
+        defaults |= _AGGREGATES_RECIPE if chosen.get("aggregates") else _TABLE_RECIPE
+    model = (defaults | chosen).get("model", Settings.model)
     if model in ATTENTION_MODELS:
         defaults |= {"heads": 4, "attention_dropout": 0.0}
     if model in _DEFAULT_AGGREGATOR:

@@ -72,12 +72,18 @@ class ShardPlacement(Placement):
         rows = self._rows[nodes]
         return nodes[rows >= 0], rows[rows >= 0]
 
-    def all_edges(self) -> Tensor:
-        return ranks.gather(self._shard.data.edge_index.T).T
+    def holds(self, nodes: Tensor) -> Tensor:
+        return self._rows[nodes] >= 0
+
+    def whole(self) -> Data:
+        own, whole = self._shard.data, Data(num_nodes=self.data.num_nodes, node_time=self.data.get("node_time"))
+        whole.edge_index = ranks.gather(own.edge_index.T).T
+        whole.edge_time = ranks.gather(own.edge_time) if "edge_time" in own else None
+        return whole
 
     def own_edges(self, graph: Data) -> Data:
-        kept = self._rows[graph.edge_index[1]] >= 0
-        edge_data = {key: graph[key][kept] for key in EDGE_KEYS if key in graph}
+        kept = self.holds(graph.edge_index[1])
+        edge_data = {key: graph[key][kept] for key in (*EDGE_KEYS, "edge_is_reverse") if key in graph}
         return Data(edge_index=graph.edge_index[:, kept], num_nodes=graph.num_nodes, n_id=self._ids, **edge_data)
 
     def random_rows(self, count: int, width: int) -> Tensor:
@@ -92,11 +98,13 @@ class ShardPlacement(Placement):
 
     def model_input(self, graph: Data) -> Data:
         graph = super().model_input(graph)
-        graph.edge_index = ShardGraph(self._ids, graph.edge_index)
+        for name in [name for name in ("edge_index", "reverse_index") if name in graph]:
+            graph[name] = ShardGraph(self._ids, graph[name])
         return graph
 
     def model(self, model: Model) -> Model:
-        return replicate(super().model(model))
+        with kept_randomness(self.device):
+            return replicate(super().model(model))
 
     def encode(self, encoder: nn.Module, graph: Data) -> Tensor:
         """Each rank has dropout masks of its own, and leaves the numbers that all ranks draw alike untouched."""

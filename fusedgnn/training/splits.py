@@ -12,6 +12,7 @@ from fusedgnn.training.settings import Settings
 
 PARTS = ("train", "valid", "test")
 _MASKS = dict(zip(PARTS, ("train_mask", "val_mask", "test_mask"), strict=True))
+_AT_RANDOM = "to ignore times, pass --split-by random"
 
 
 def has_masks(data: Data) -> bool:
@@ -45,14 +46,25 @@ def times_of(data: Data, name: str) -> Tensor:
     raise ValueError(f"--split-by time needs times: name the edges' column with --time{of_nodes}")
 
 
+def own_horizons(data: Data) -> Tensor:
+    """A node with a time of its own knows what came before. One whose time is missing has always been there."""
+    return data.node_time.flatten().double().nan_to_num(-torch.inf)
+
+
+def part_horizons(times: Tensor, parts: dict[str, Tensor]) -> Tensor:
+    """A node that dates from its first edge knows all until its part's last node appears; in the test part, all."""
+    ends = torch.stack([times[parts["train"]].max(), times[parts["valid"]].max(), times.new_tensor(torch.inf)])
+    return ends[torch.bucketize(times, ends)]
+
+
 def split_in_time(items: Tensor, times: Tensor, shares: Sequence[float], what: str) -> dict[str, Tensor]:
     """The earliest items train, and the latest test. Items of one moment stay in one part."""
     if undated := int(times.isnan().sum()):
-        raise ValueError(f"--split-by time: {undated:,} of the {len(items):,} {what} have no time")
+        raise ValueError(f"--split-by time: {undated:,} of the {len(items):,} {what} have no time; {_AT_RANDOM}")
     times, order = times.sort(stable=True)
     starts = (times[1:] != times[:-1]).nonzero().flatten() + 1
     if len(starts) < 2:
-        raise ValueError(f"--split-by time: the {what} have too few different times to fill three parts")
+        raise ValueError(f"--split-by time: the {what} have too few different times for three parts; {_AT_RANDOM}")
     first = int((starts[:-1] - len(items) * shares[0] / sum(shares)).abs().argmin())
     second = first + 1 + int((starts[first + 1 :] - len(items) * sum(shares[:2]) / sum(shares)).abs().argmin())
     return dict(zip(PARTS, items[order].tensor_split(starts[[first, second]]), strict=True))
@@ -61,13 +73,29 @@ def split_in_time(items: Tensor, times: Tensor, shares: Sequence[float], what: s
 def split_pairs(pairs: Tensor, data: Data, settings: Settings) -> dict[str, Tensor]:
     """Splits `PairSet.pairs()` of the data's edges. In time, a pair counts from its first edge."""
     shares = settings.split or (80, 10, 10)
-    if settings.split_by is None:
+    if settings.split_by != "time":
         return random_split(pairs, shares, "edges")
+    return split_in_time(pairs, first_times(pairs, data), shares, "edges")
+
+
+def first_times(pairs: Tensor, data: Data) -> Tensor:
+    """The time of each pair's first edge. The pairs are those of all the data's edges, in any order."""
     times, edges = times_of(data, "edge_time"), data.edge_index.T.long()
-    kept = edges[:, 0] != edges[:, 1]
-    places = torch.searchsorted(_pair_numbers(pairs), _pair_numbers(edges[kept]))
-    first = times.new_zeros(len(pairs)).scatter_reduce(0, places, times[kept], "amin", include_self=False)
-    return split_in_time(pairs, first, shares, "edges")
+    kept, (numbers, order) = edges[:, 0] != edges[:, 1], _pair_numbers(pairs).sort()
+    places = order[torch.searchsorted(numbers, _pair_numbers(edges[kept]))]
+    return times.new_zeros(len(pairs)).scatter_reduce(0, places, times[kept], "amin", include_self=False)
+
+
+def sides_of(data: Data) -> tuple[Tensor, Tensor] | None:
+    """The two kinds of node, if all edges join them: by `node_type`, or else where no source is also a target."""
+    if "node_type" in data and (data.node_type[data.edge_index] != 0).diff(dim=0).all():
+        return (data.node_type == 0).nonzero().flatten(), (data.node_type != 0).nonzero().flatten()
+    sources, targets = (ends.bincount(minlength=data.num_nodes) > 0 for ends in data.edge_index)
+    return None if (sources & targets).any() else (sources.nonzero().flatten(), targets.nonzero().flatten())
+
+
+def source_first(pairs: Tensor, sources: Tensor) -> Tensor:
+    return pairs.where(torch.isin(pairs[:, :1], sources), pairs.flip(1))
 
 
 def random_split(items: Tensor, shares: Sequence[float], what: str, classes: Tensor | None = None) -> dict[str, Tensor]:
@@ -111,7 +139,25 @@ class PairSet:
             ranks = torch.from_numpy(generator.choice(self.num_absent, count, replace=False))
         else:
             ranks = torch.randint(self.num_absent, (count,))
-        return _numbered_pairs(ranks + torch.searchsorted(self._unused_below, ranks, right=True))
+        return self._pairs_of(ranks + torch.searchsorted(self._unused_below, ranks, right=True))
+
+    def _pairs_of(self, numbers: Tensor) -> Tensor:
+        return _numbered_pairs(numbers)
+
+
+class CrossPairs(PairSet):
+    """For drawing only: the absent pairs are those of a source and a target, numbered row by row."""
+
+    def __init__(self, pairs: Tensor, sources: Tensor, targets: Tensor) -> None:
+        self._sources, self._targets = sources, targets
+        first, second = source_first(pairs, sources).T.contiguous()
+        numbers = (torch.searchsorted(sources, first) * len(targets) + torch.searchsorted(targets, second)).unique()
+        self._unused_below = numbers - torch.arange(len(numbers))
+        self.num_absent = len(sources) * len(targets) - len(numbers)
+
+    def _pairs_of(self, numbers: Tensor) -> Tensor:
+        width = len(self._targets)
+        return torch.stack([self._sources[numbers // width], self._targets[numbers % width]], dim=1)
 
 
 def _pair_numbers(pairs: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """The tasks. Each splits its data, builds its model, yields the losses of one epoch and scores a part."""
 
 from collections.abc import Callable, Iterator
+from importlib.util import find_spec
 from types import ModuleType
 from typing import Any, Protocol
 
@@ -9,7 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch_geometric.data import Data
 
-from fusedgnn.training.features import Fitted, data_name, edge_data_of, has_sides, prepare
+from fusedgnn.training.baselines import boosting_scores
+from fusedgnn.training.features import Fitted, data_name, edge_data_of, prepare
 from fusedgnn.training.labels import Labels
 from fusedgnn.training.metrics import Scores, auc, average_precision, find_ogb_evaluator, finite, hits, led_by
 from fusedgnn.training.models import GraphPredictor, LinkPredictor, NodeEncoder
@@ -18,10 +20,15 @@ from fusedgnn.training.recommender import RecommendTask
 from fusedgnn.training.settings import Settings
 from fusedgnn.training.splits import (
     PARTS,
+    CrossPairs,
     PairSet,
+    first_times,
     has_masks,
     masked_split,
+    own_horizons,
+    part_horizons,
     random_split,
+    sides_of,
     split_in_time,
     split_pairs,
     times_of,
@@ -46,20 +53,11 @@ class Task(Protocol):
 
     def score(self, part: str) -> Scores: ...
 
-    def baselines(self) -> dict[str, Scores]:
-        """The test scores of answers that need no training, by name."""
+    def scored(self) -> dict[str, Any]:
+        """What the scores are taken over, and how many of them in the validation and the test part."""
 
-
-def infer_task(data: Data, model: str | None = None) -> str:
-    if model == "lightgcn":
-        return "recommend"
-    if data.batch is not None:
-        return "graph"
-    if "link_split" in data:
-        return "link"
-    if data.y is not None:
-        return "node"
-    return "recommend" if has_sides(data) and model is None else "link"
+    def baselines(self, trained: bool) -> dict[str, Scores]:
+        """The test scores of simpler methods, by name. Unless `trained`, only those that take no time."""
 
 
 def make_task(place: Placement, settings: Settings, layers: ModuleType) -> Task:
@@ -79,17 +77,20 @@ class LabelledTask:
         self.labels = Labels(data.y, count, what, evaluator)
         if self.own_split:
             self.parts = masked_split(data, self.labels.present)
-        elif settings.split_by:
+        elif settings.split_by == "time":
             items = self.labels.present.nonzero().flatten()
-            times = times_of(data, "node_time")[items]
-            self.parts = split_in_time(items, times, settings.split or shares, f"labelled {what}")
+            self._times = times_of(data if "node_time" in data else place.whole(), "node_time")
+            self.parts = split_in_time(items, self._times[items], settings.split or shares, f"labelled {what}")
         else:
             items = self.labels.present.nonzero().flatten()
             classes = self.labels.values[items] if self.labels.kind == "classes" else None
             self.parts = random_split(items, settings.split or shares, f"labelled {what}", classes)
         self.labels.suit(self.parts, settings)
 
-    def baselines(self) -> dict[str, Scores]:
+    def scored(self) -> dict[str, Any]:
+        return {"what": f"{self.settings.task}s"} | {part: len(self.parts[part]) for part in PARTS[1:]}
+
+    def baselines(self, trained: bool) -> dict[str, Scores]:
         return self.labels.constant_scores(self.parts["train"], self.parts["test"])
 
     def _outputs(self, part: str) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
@@ -106,6 +107,7 @@ class LabelledTask:
 
         def judge() -> Scores:
             if part == "valid":
+                self.validation = output, items
                 self.labels.set_threshold(output, items)
             # On a small part, many epochs have the same accuracy; the loss tells them apart.
             return self.labels.score(finite(output), items) | {"loss": float(self.labels.loss(output, items))}
@@ -118,7 +120,12 @@ class NodeTask(LabelledTask):
 
     def __init__(self, place: Placement, settings: Settings, layers: ModuleType) -> None:
         super().__init__(place, settings, place.data.num_nodes, (60, 20, 20))
-        graph = prepare(place.data, settings, place, fitted=self.fitted)
+        horizons = fit_nodes = None
+        if settings.split_by == "time" and not settings.future_edges:
+            self.fitted["node_time"] = "node_time" in place.data
+            horizons = own_horizons(place.data) if "node_time" in place.data else part_horizons(self._times, self.parts)
+            fit_nodes = place.own(self.parts["train"])[1]
+        graph = prepare(place.data, settings, place, fit_nodes, self.fitted, horizons)
         self.model = place.model(NodeEncoder(layers, settings, graph, self.labels.num_outputs))
         self.graph = graph if settings.fanout else place.model_input(graph)  # sampling reads host memory
         self._own = {part: place.own(nodes) for part, nodes in self.parts.items()}
@@ -135,6 +142,13 @@ class NodeTask(LabelledTask):
                     batch_size=settings.batch_size,
                     shuffle=part == "train",
                 )
+
+    def baselines(self, trained: bool) -> dict[str, Scores]:
+        found = super().baselines(trained)
+        if trained and self.settings.aggregates and self.place.ranks == 1 and find_spec("sklearn"):
+            first = 0 if self.fitted["features"] == "data" else -len(self.fitted["aggregates"][0])
+            found["boosting"] = boosting_scores(self.graph.x[:, first:].cpu(), self.labels, self.parts)
+        return found
 
     def _outputs(self, part: str) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         if not self._loaders:
@@ -213,29 +227,49 @@ class LinkTask:
         self._evaluator = find_ogb_evaluator(data_name(data), "link") if self.own_split else None
         if self._evaluator:
             self._evaluator.check(settings.metric)
+        self._sides: tuple[Tensor, Tensor] | None = None
+        self._end: Tensor | None = None  # of the training period
         if self.own_split:
             self.parts = {part: _given_pairs(data, part, "edge") for part in PARTS}
             self.negatives = {part: _given_pairs(data, part, "edge_neg") for part in PARTS[1:]}
         else:
-            self._draw_split(PairSet(place.all_edges().T.long(), data.num_nodes))
-        self._known = PairSet(self.parts["train"], data.num_nodes)
-        if self._known.num_absent == 0:
-            raise ValueError("link prediction needs pairs of nodes without an edge, and the graph is complete")
-        graph = prepare(link_graph(data, self._known), settings, place, fitted=self.fitted)
+            self._draw_split(place.whole())
+        graph = self._learn_from(self.parts["train"], self._end)
         self.model = place.model(LinkPredictor(layers, settings, graph))
         self.graph = place.model_input(graph)
 
-    def _draw_split(self, edges: PairSet) -> None:
-        self.parts = split_pairs(edges.pairs(), self.place.data, self.settings)
+    def _draw_split(self, whole: Data) -> None:
+        pairs, self._sides = PairSet(whole.edge_index.T.long(), whole.num_nodes).pairs(), sides_of(whole)
+        self.parts, edges = split_pairs(pairs, whole, self.settings), self._complement_of(pairs)
+        self.fitted["has_sides"] = self._sides is not None
+        if self.settings.split_by == "time":
+            self._end = first_times(torch.cat(list(self.parts.values())), whole)[len(self.parts["train"])]
         if edges.num_absent < 2:
             raise ValueError("link prediction needs pairs of nodes without an edge, and the graph is all but complete")
         counts = [min(len(self.parts[part]), edges.num_absent // 2) for part in PARTS[1:]]
         self.negatives = dict(zip(PARTS[1:], edges.draw_absent(sum(counts), distinct=True).split(counts), strict=True))
 
+    def _complement_of(self, pairs: Tensor) -> PairSet:
+        """In a bipartite graph, two sources or two targets would be too easy a negative."""
+        return CrossPairs(pairs, *self._sides) if self._sides else PairSet(pairs, self.place.data.num_nodes)
+
+    def _learn_from(self, pairs: Tensor, end: Tensor | None) -> Data:
+        data, self._training, self._known = self.place.data, pairs, PairSet(pairs, self.place.data.num_nodes)
+        self._absent = self._complement_of(pairs) if self._sides else self._known
+        if self._absent.num_absent == 0:
+            raise ValueError("link prediction needs pairs of nodes without an edge, and the graph is complete")
+        return link_input(data, self._known, self.settings, self.place, self.fitted, end)
+
+    def learn_from_all_edges(self) -> None:
+        self.graph = self.place.model_input(self._learn_from(torch.cat(list(self.parts.values())), None))
+
+    def scored(self) -> dict[str, Any]:
+        return {"what": "links"} | {part: len(self.parts[part]) for part in PARTS[1:]}
+
     def losses(self) -> Iterator[tuple[Tensor, int]]:
-        for positive in _batches(self.parts["train"], self.settings, shuffle=True):
+        for positive in _batches(self._training, self.settings, shuffle=True):
             count = len(positive)
-            pairs = self.place.share(torch.cat([positive, self._known.draw_absent(count)]))
+            pairs = self.place.share(torch.cat([positive, self._absent.draw_absent(count)]))
             truth = self.place.share(torch.arange(2 * count) < count)
             nodes = self.place.encode(self.model.encoder, self.graph)
             scores = self.model.score(*self.place.vectors(self.graph, nodes, pairs))
@@ -257,7 +291,7 @@ class LinkTask:
             metric = "hits@20" if self.own_split else "auc"
         return led_by(metric or "hits@20", scores)
 
-    def baselines(self) -> dict[str, Scores]:
+    def baselines(self, trained: bool) -> dict[str, Scores]:
         degrees = self._known.pairs().flatten().bincount(minlength=self.place.data.num_nodes).double()
         return {"popularity": self._judge(*(degrees[pairs["test"]].prod(-1) for pairs in (self.parts, self.negatives)))}
 
@@ -267,10 +301,19 @@ class LinkTask:
         return finite(self.place.gather(scores).cpu()).view(pairs.shape[:-1])
 
 
-def link_graph(data: Data, known: PairSet) -> Data:
-    """The data's nodes, with the known pairs in both directions as their only edges."""
-    edges = known.pairs().T
-    return Data(x=data.x, edge_index=torch.cat([edges, edges.flip(0)], dim=1), num_nodes=data.num_nodes)
+def link_input(
+    data: Data, known: PairSet, settings: Settings, place: Placement, fitted: Fitted, end: Tensor | None = None
+) -> Data:
+    """Messages pass over the known pairs, in both directions. Aggregates are of those pairs' edges before `end`."""
+    edges, history = known.pairs().T, None
+    graph = Data(x=data.x, edge_index=torch.cat([edges, edges.flip(0)], dim=1), num_nodes=data.num_nodes)
+    if settings.aggregates:
+        kept = known.contains(data.edge_index.T.long()) & (data.edge_index[0] != data.edge_index[1])
+        if end is not None:
+            kept &= data.edge_time.flatten() < end
+        edge_data = {name: values[kept] for name, values in edge_data_of(data).items()}
+        history = Data(edge_index=data.edge_index[:, kept], num_nodes=data.num_nodes, **edge_data)
+    return prepare(graph, settings, place, fitted=fitted, history=history)
 
 
 def _batches(items: Tensor, settings: Settings, *, shuffle: bool) -> tuple[Tensor, ...]:

@@ -46,8 +46,8 @@ def test_no_edges_and_no_nodes():
     assert fg.algorithms.pagerank(fg.Graph.from_edge_index(empty, 0)).shape == (0,)
 
 
-def test_warns_if_it_has_not_converged():
-    with pytest.warns(RuntimeWarning, match="after 2 iterations"):
+def test_ranks_that_have_not_converged_are_an_error():
+    with pytest.raises(ValueError, match="after 2 iterations"):
         fg.algorithms.pagerank(fg.Graph.from_edge_index(torch.tensor([[0, 1], [1, 2]])), max_iterations=2)
 
 
