@@ -109,3 +109,40 @@ def replicate_different_layers(rank):
 
 def test_ranks_with_different_layers_stop():
     on_ranks(2, replicate_different_layers)
+
+
+POOLS = {
+    "mean": lambda x: pyg.global_mean_pool(x, None),
+    "scatter_add": lambda x: pyg.global_add_pool(x, torch.zeros(len(x), dtype=torch.long)),
+    "max": lambda x: x.max(dim=0).values,
+    "softmax": lambda x: x.softmax(0),
+}
+
+
+class Pooled(nn.Module):
+    def __init__(self, pool):
+        super().__init__()
+        self.conv, self.pool = pyg.GCNConv(WIDTH, WIDTH), pool
+
+    def forward(self, x, graph):
+        return self.pool(self.conv(x, graph))
+
+
+def pool_and_drop(rank):
+    torch.manual_seed(0)
+    own, x = torch.arange(10) + 10 * rank, torch.randn(10, WIDTH)
+    graph = ShardGraph(own, torch.stack([(own + 3) % 20, own]))
+    for name, pool in POOLS.items():
+        with pytest.raises(ValueError, match=f"Pooled pools over its nodes, with {name}"):
+            replicate(fg.accelerate(Pooled(pool)))(x, graph)
+    whole = replicate(fg.accelerate(Pooled(lambda x: graph.lookup(x.softmax(1), torch.arange(20)).mean(0))))
+    with fg.explain() as log:
+        pooled = whole(x, graph).detach()
+    assert {entry.fused for entry in log} == {True}
+    return pooled, nn.functional.dropout(torch.ones(100))
+
+
+def test_pooling_sees_all_ranks_or_is_refused_and_masks_differ():
+    first, second = on_ranks(2, pool_and_drop)
+    torch.testing.assert_close(first[0], second[0])
+    assert not torch.equal(first[1], second[1])

@@ -42,7 +42,7 @@ def small(**changes):
 def variants():
     torch.manual_seed(0)
     numbers = torch.randn(90, 2).masked_fill(torch.rand(90, 2) < 0.3, torch.nan)
-    words = (torch.rand(90, 20) < 0.05).float()
+    words = (torch.rand(90, 100) < 0.05).float()
     words[::7] = 1  # so that one rank alone would not take it for a bag of words
     pairs = small().edge_index.T
     links = {
@@ -55,8 +55,11 @@ def variants():
         (small(), {"features": "structure", "norm": "layer", "split": (2, 1, 1)}),
         (small(), {"features": "learned", "patience": 1, "lr": 0.1}),
         (small(x=None, edge_attr=None), {"memory_budget": "64M"}),
-        (small(x=words, y=numbers), {}),
+        (small(x=words, y=numbers, edge_attr=None), {}),
         (small(y=(numbers > 0).float().where(~numbers.isnan(), numbers)), {}),
+        (small(edge_time=torch.randperm(small().num_edges)), {}),
+        (small(node_time=torch.randperm(90)), {"model": "gat"}),
+        (small(y=None, edge_time=torch.randperm(small().num_edges)), {"norm": "none"}),
         (small(x=None, y=None), {"batch_size": 100, "norm": "none"}),
         (small(y=None, link_split=links), {"features": "random", "norm": "layer"}),
     ]

@@ -26,7 +26,8 @@ def test_a_version_1_checkpoint_resumes(rings, tmp_path):
     path = shutil.copy(HERE / "checkpoint-1.pt", tmp_path)
     losses = train(rings, checkpoint=path, resume=True, epochs=4)["runs"][0]["losses"]
     assert losses[:2] == [0.5622520446777344, 0.5492919087409973]
-    assert losses == pytest.approx(train(rings, hidden=2, dropout=0.0, epochs=4)["runs"][0]["losses"], abs=1e-5)
+    unbroken = train(rings, hidden=2, dropout=0.0, epochs=4, aggregates=False, two_way=False)
+    assert losses == pytest.approx(unbroken["runs"][0]["losses"], abs=1e-5)
 
 
 def test_a_version_1_model_predicts():

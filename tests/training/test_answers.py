@@ -98,7 +98,7 @@ def test_other_files_are_refused_and_no_code_runs(communities, path, tmp_path):
 
     for stored, message in [
         ({"format": "fusedgnn-model", "version": 1, "weights": Touch()}, "not a fusedgnn model"),
-        ({"format": "fusedgnn-model", "version": 2}, "version 2"),
+        ({"format": "fusedgnn-model", "version": 3}, "version 3"),
         ({"format": "fusedgnn-model", "version": 1}, "damaged"),
         ({"format": "fusedgnn-checkpoint", "version": 1}, "but a --checkpoint"),
     ]:
@@ -160,11 +160,12 @@ def test_lightgcn_trains_as_with_pygs_layer(purchases):
     assert ours["losses"] == pytest.approx(stock["losses"], rel=1e-4)
 
 
-def test_a_new_user_is_judged_by_what_it_bought(purchases, path):
+def test_a_new_user_is_judged_by_what_it_bought(purchases, path, caplog):
     train(fg.load(purchases, bipartite=True), epochs=15, save=path)
     later = pd.concat([purchases, pd.DataFrame({"source": 7, "target": [115, 116, 117]})], ignore_index=True)
-    with pytest.warns(UserWarning, match="1 of 141 nodes, such as 'source:7', are new"):
+    with caplog.at_level("INFO", "fusedgnn.data"):
         table = recommend(path, later, top=5, nodes=[7])
+    assert "1 of 141 nodes, such as 'source:7', are new" in caplog.text
     assert table["node"].to_pylist() == [7] * 5
     assert set(table["recommended"].to_pylist()) <= set(range(118, 130))
     with pytest.raises(ValueError, match="has no user '7'"):

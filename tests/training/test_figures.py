@@ -85,11 +85,11 @@ def test_the_defaults_find_two_percent_of_positives_and_beat_the_baselines():
 
 
 def test_the_perceptron_ignores_the_graph(communities):
-    options = {"model": "gat", "epochs": 5, "baseline": True}
+    options = {"model": "gat", "epochs": 5, "baseline": True, "aggregates": True}
     first = train(communities, **options)
     communities.edge_index = communities.edge_index[:, :10]
     second = train(communities, **options)
-    assert first["baselines"] == second["baselines"]
+    assert first["baselines"]["MLP"] == second["baselines"]["MLP"]
     assert first["test"] != second["test"]
 
 
@@ -104,7 +104,7 @@ def test_large_numbers_are_learned(communities, tmp_path):
 def test_residual_connections_keep_what_unlike_neighbours_wash_out(communities):
     communities.edge_index = torch.randint(120, (2, 1500))
     communities.x = communities.x + 2 * torch.eye(3, 6)[communities.y]
-    options = {"layers": 4, "epochs": 30, "dropout": 0.0, "norm": "layer"}
+    options = {"layers": 4, "epochs": 30, "dropout": 0.0, "norm": "layer", "aggregates": False, "two_way": False}
     assert train(communities, residual=True, **options)["test"]["accuracy"] > 0.85
     assert train(communities, **options)["test"]["accuracy"] < 0.6
 
@@ -117,10 +117,10 @@ def test_auc_picks_the_epoch_on_a_drawn_link_split(communities, monkeypatch):
     assert train(communities, task="link", epochs=3)["runs"][0]["best_epoch"] == 2
 
 
-def test_a_part_without_the_rare_class_is_pointed_out(communities):
+def test_a_part_without_the_rare_class_is_refused(communities):
     communities.y, communities.node_time = (torch.arange(120) >= 118).long(), torch.arange(120)
-    with pytest.warns(UserWarning, match="only one of the two classes occurs in the train and valid part"):
-        assert train(communities, epochs=1)["metric"] == "macro_f1"
+    with pytest.raises(ValueError, match="only one of the two classes occurs in the train and valid part"):
+        train(communities, epochs=1)
 
 
 @pytest.mark.parametrize("task", ["link", "recommend"])
@@ -136,7 +136,7 @@ def test_edges_split_by_their_first_time(task):
 
 
 def test_a_column_of_dates_splits_the_nodes_and_is_no_feature(tmp_path):
-    accounts, transfers = bank(0, 500)
+    accounts, transfers = bank(0, 1500)
     data = fg.load(transfers, features=accounts, label="is_fraud", split_column="opened")
     assert [column["name"] for column in data.feature_encoding["nodes"]] == ["balance", "plan"]
     assert train(data, epochs=1, save=tmp_path / "model.pt")["split"]["source"] == "time"

@@ -104,7 +104,7 @@ def test_bad_data_is_named(changes, message, communities):
     for name, value in changes.items():
         setattr(communities, name, value)
     with pytest.raises((ValueError, IndexError), match=message):
-        train(communities, stock=True, task="node")
+        train(communities, stock=True, task="node", model="gcn")
 
 
 class TestCheckpoints:
@@ -127,7 +127,7 @@ class TestCheckpoints:
         with pytest.raises(KeyboardInterrupt):
             train(data, stock=True, runs=2, epochs=3, checkpoint=path, on_epoch=interrupt, **options)
         stored = torch.load(path, weights_only=True)
-        assert (stored["version"], [len(run["losses"]) for run in stored["runs"]]) == (1, [3, 2])
+        assert (stored["version"], [len(run["losses"]) for run in stored["runs"]]) == (2, [3, 2])
 
         resumed = train(data, stock=True, checkpoint=path, resume=True, epochs=5)
         assert outcome(resumed) == outcome(train(data, stock=True, runs=2, epochs=5, **options))
@@ -152,7 +152,7 @@ class TestCheckpoints:
         path = tmp_path / "run.pt"
         for stored, message in [
             ([1], "not a fusedgnn"),
-            ({"format": "fusedgnn-checkpoint", "version": 2}, "version 2"),
+            ({"format": "fusedgnn-checkpoint", "version": 3}, "version 3"),
         ]:
             torch.save(stored, path)
             with pytest.raises(ValueError, match=message):
