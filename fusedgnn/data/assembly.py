@@ -57,6 +57,28 @@ def contains(sorted_keys: np.ndarray, keys: np.ndarray) -> np.ndarray:
     return sorted_keys.take(positions(sorted_keys, keys), mode="clip") == keys
 
 
+def renumber(codes: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+    """`numbers[codes]`, in place."""
+    for start in range(0, len(codes), _CHUNK):
+        codes[start : start + _CHUNK] = numbers.take(codes[start : start + _CHUNK])
+    return codes
+
+
+def add_reverses(data: Data, wanted: Any = True, by_time: bool = False) -> None:
+    """Appends each `wanted` edge's reverse, unless it is there. `by_time`, one at another time is another edge."""
+    ends = data.edge_index.cpu().long().numpy()
+    keys = ends * data.num_nodes + ends[::-1]
+    if by_time:
+        pairs, moments = (np.unique(values, return_inverse=True)[1] for values in (keys, data.edge_time.numpy()))
+        keys = pairs.reshape(2, -1) * len(moments) + moments
+    if (lacking := tensor(wanted & ~contains(np.sort(keys[0]), keys[1]))).any():
+        if isinstance(data, Batch):
+            raise ValueError(f"{data.name}: undirected= does not apply to a collection of directed graphs")
+        for key in [key for key in data.keys() if key.startswith("edge_") and key != "edge_index"]:  # noqa: SIM118
+            data[key] = torch.cat([data[key], data[key][lacking]])
+        data.edge_index = torch.cat([data.edge_index, data.edge_index[:, lacking].flip(0)], dim=1)
+
+
 def targets(matrix: np.ndarray) -> np.ndarray:
     """A single column becomes a vector, which is what torch's losses take."""
     return matrix[:, 0] if matrix.shape[1] == 1 else matrix
@@ -65,19 +87,11 @@ def targets(matrix: np.ndarray) -> np.ndarray:
 def csr_matrix(values: Any, indices: Any, offsets: Any, shape: Any, where: object) -> scipy.sparse.csr_matrix:
     """SciPy's compiled code trusts these arrays, so they are checked in full before any of it runs."""
     try:
-        rows, columns = (int(size) for size in shape)
-        if not (
-            values.dtype.kind in "biuf"
-            and indices.dtype.kind in "iu"
-            and offsets.dtype.kind in "iu"
-            and offsets.shape == (rows + 1,)
-            and indices.shape == values.shape == (offsets[-1],)
-            and offsets[0] == 0
-            and (offsets[1:] >= offsets[:-1]).all()
-            and ((indices >= 0) & (indices < columns)).all()
-        ):
-            raise ValueError("its arrays do not fit its shape")
-        return scipy.sparse.csr_matrix((values.astype(np.float32), indices, offsets), shape=(rows, columns))
+        if {indices.dtype.kind, offsets.dtype.kind} - {"i", "u"} or (offsets[1:] < offsets[:-1]).any():
+            raise ValueError("its indices are not whole numbers, or its offsets are not in order")
+        matrix = scipy.sparse.csr_matrix((values.astype(np.float32), indices, offsets), tuple(map(int, shape)))
+        matrix.check_format(full_check=True)
+        return matrix
     except (AttributeError, IndexError, OverflowError, TypeError, ValueError) as error:
         raise ValueError(f"{where}: not a valid sparse matrix: {error}") from error
 

@@ -1,17 +1,14 @@
-"""Opening input files: decompression, and text in blocks of whole lines."""
+"""Opening input files: their bytes, decompressed within the limits, and their text in blocks of whole lines."""
 
-import bz2
 import codecs
-import gzip
 import io
 import json
 import lzma
 import re
 import tokenize
-import warnings
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from importlib import import_module
 from itertools import chain
 from pathlib import Path
@@ -25,18 +22,9 @@ ARCHIVE_ERRORS = (
     *(zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError, RuntimeError),
     *(ValueError, OverflowError, SyntaxError, TypeError, tokenize.TokenError),
 )
-COMMENT_MARKS = ("#", "%")
 ZIP_MAGIC = b"PK\3\4"
 BLOCK_BYTES = 2**20
-# A row that starts with a failed formula is damaged data, and must not vanish as a comment.
-FAILED_FORMULA = r"#(?:N/A|NAME\?|(?:DIV/0|NULL|NUM|REF|VALUE|SPILL)!)"
-# Arrow has no xz, and refuses the padding that may follow a gzip stream.
-_DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
-    b"\x1f\x8b": gzip.open,
-    b"\xfd7zXZ\0": lzma.open,
-    b"\x28\xb5\x2f\xfd": lambda raw: import_module("pyarrow").input_stream(raw, "zstd"),
-    **{b"BZh%d1AY&SY" % level: bz2.open for level in range(1, 10)},
-}
+_PROGRESS_BYTES = 2**23
 
 
 def at(path: object, line: int) -> str:
@@ -53,20 +41,11 @@ def cause(error: Exception) -> str:
     return " ".join(str(getattr(error, "strerror", None) or error).split())[:300]
 
 
-def warn(message: str) -> None:
-    """For a reading that may not be the intended one. The message names the option that settles it."""
-    warnings.warn(message, stacklevel=2)
-
-
 def extra(module: str, name: str, path: Path) -> Any:
     try:
         return import_module(module)
     except ImportError as error:
         raise ImportError(f"{path}: reading it needs {module}: pip install 'fusedgnn[{name}]'") from error
-
-
-def is_comment(line: str) -> bool:
-    return line.lstrip().startswith(COMMENT_MARKS) and not re.match(FAILED_FORMULA, line.lstrip())
 
 
 def plain_name(path: Path) -> str:
@@ -76,101 +55,86 @@ def plain_name(path: Path) -> str:
 
 def find(folder: Path, name: str) -> Path | None:
     """The file of this name in the folder, compressed or not."""
-    candidates = (folder / (name + suffix) for suffix in ("", *COMPRESSED_SUFFIXES))
-    return next((path for path in candidates if path.is_file()), None)
+    return next((path for suffix in ("", *COMPRESSED_SUFFIXES) if (path := folder / (name + suffix)).is_file()), None)
 
 
 def require(folder: Path, name: str) -> Path:
-    path = find(folder, name)
-    if path is None:
+    if (path := find(folder, name)) is None:
         raise ValueError(f"{folder}: {name} is missing")
     return path
 
 
-def _unzipped(raw: IO[bytes]) -> IO[bytes]:
+def _unzipped(raw: IO[bytes], size: int) -> IO[bytes]:
     """The only file of a zip archive. An archive of several, such as a workbook, stays as it is."""
     archive = zipfile.ZipFile(raw)
     members = [member for member in archive.infolist() if not re.search(r"/$|__MACOSX|\.DS_Store", member.filename)]
-    limits.check_archive(members, raw.seek(0, io.SEEK_END), raw.name)
+    limits.check_archive(members, size, "the archive")
     raw.seek(0)
     return archive.open(members[0]) if len(members) == 1 else raw
 
 
-def byte_blocks(
-    path: Path, advance: Callable[[int], object] = int, unzip: bool = True, look_ahead: bool = True
-) -> Iterator[bytes]:
-    """The file's content, decompressed where its first bytes call for it. `advance` hears how far the file is read."""
+def _expanded(path: Path, unzip: bool) -> Iterator[tuple[bytes, int, int]]:
+    """Each block, with the number of bytes that have come out so far, and the number that went in."""
+    from xopen import xopen
+
     try:
-        limits.check_file(path.stat().st_size, path)
-        with path.open("rb") as raw:
-            start, openers = raw.peek(16), _DECOMPRESSORS | ({ZIP_MAGIC: _unzipped} if unzip else {})
-            stream = next((opener(raw) for magic, opener in openers.items() if start.startswith(magic)), raw)
-            expanded = 0
-            while block := stream.read(BLOCK_BYTES):
-                expanded += len(block)
-                limits.check_expansion(expanded, raw.tell(), path)
-                if look_ahead and expanded > limits.MAX_EXPANSION_RATIO * raw.tell():
-                    # Suspiciously dense. Decompressing alone finds the limit far sooner than parsing, in no memory.
-                    look_ahead = False
-                    for _ in byte_blocks(path, unzip=unzip, look_ahead=False):
-                        pass
-                if look_ahead:
-                    limits.check_file(expanded, path)
-                advance(raw.tell())
-                yield block
-    except MemoryError:  # An xz header chooses the size of its dictionary.
-        raise ValueError(f"{path}: needs more memory to decompress than there is") from None
-    except EOFError:
-        raise ValueError(f"{path}: the compressed file is truncated") from None
-    except (OSError, RuntimeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
-        raise ValueError(f"{path}: cannot be read: {cause(error)}") from error
+        with path.open("rb") as file, open(file.fileno(), "rb", closefd=False) as raw:  # Nameless: the content decides.
+            is_zip, count = unzip and raw.peek(4).startswith(ZIP_MAGIC), 0
+            with _unzipped(raw, path.stat().st_size) if is_zip else xopen(raw, "rb", threads=0) as stream:
+                while block := stream.read(BLOCK_BYTES):
+                    yield block, (count := count + len(block)), raw.tell()
+    except Exception as error:  # Each decompressor has its own.
+        raise ValueError(f"{path}: is truncated or damaged, or cannot be read: {cause(error)}") from error
+
+
+def byte_blocks(path: Path, unzip: bool = True, shows_progress: bool = False) -> Iterator[bytes]:
+    from rich.console import Console
+    from rich.progress import track
+
+    limits.check_file(size := path.stat().st_size, path)
+    console, is_scanned = Console(stderr=True), False
+    is_quiet = not (shows_progress and console.is_terminal and size >= _PROGRESS_BYTES)
+    blocks, total = _expanded(path, unzip), None if plain_name(path) != path.name else -(-size // BLOCK_BYTES)
+    for block, count, read in blocks if is_quiet else track(blocks, "reading", total, console=console, transient=True):
+        if not is_scanned and count > limits.MAX_EXPANSION_RATIO * read:
+            is_scanned = True  # Decompressing alone finds the limit far sooner than parsing, and in no memory.
+            for _, *counts in _expanded(path, unzip):
+                limits.check_expansion(counts[0], counts[1], path)
+        limits.check_file(count, path)
+        yield block
 
 
 def read_bytes(path: Path, unzip: bool = False) -> bytes:
-    return b"".join(byte_blocks(path, unzip=unzip))
-
-
-def _as_utf8(path: Path, blocks: Iterator[bytes], encoding: str | None) -> Iterator[bytes]:
-    start = next(blocks, b"")
-    encoding = encoding or json.detect_encoding(start)
-    newlines = io.IncrementalNewlineDecoder(None, translate=True)
-    try:
-        for i, text in enumerate(codecs.iterdecode(chain([start], blocks), encoding, "surrogateescape")):
-            # Stray bytes are harmless in a comment. They stay visible as escapes, for a reader of names to refuse.
-            yield newlines.decode(text if i else text.lstrip("\ufeff")).encode(errors="backslashreplace")
-    except UnicodeError:
-        raise ValueError(f"{path}: is truncated, or not text in the encoding {encoding}") from None
-    yield newlines.decode("", final=True).encode()
+    return b"".join(byte_blocks(path, unzip))
 
 
 def text_blocks(
     path: Path, content: Iterable[bytes], skip: int = 0, encoding: str | None = None, size: int = 0
-) -> Iterator[tuple[range, bytes]]:
-    """UTF-8 runs of whole lines after the first `skip`, about `size` bytes or more each, with their line numbers."""
-    number, rest = 1, b""
-    for text in chain(_as_utf8(path, iter(content), encoding), [None]):
-        rest += b"\n" * bool(rest and not rest.endswith(b"\n")) if text is None else text
-        if b"\0" in (text or b""):
-            line = number + rest.count(b"\n", 0, rest.index(b"\0"))
+) -> Iterator[tuple[range, str]]:
+    """Runs of whole lines after the first `skip`, about `size` characters or more each, with their line numbers."""
+    start, number, rest = next(content := iter(content), b""), 1, ""
+    # Stray bytes are harmless in a comment. They stay visible as escapes, for a reader of names to refuse.
+    decoder = codecs.getincrementaldecoder(encoding := encoding or json.detect_encoding(start))("surrogateescape")
+    newlines = io.IncrementalNewlineDecoder(decoder, translate=True)
+    for block in chain([start], content, [b""]):
+        try:
+            rest += newlines.decode(block, final=not block).removeprefix("\ufeff" * (block is start))
+        except UnicodeError:
+            raise ValueError(f"{path}: is truncated, or not text in the encoding {encoding}") from None
+        if "\0" in rest:
+            line = number + rest.count("\n", 0, rest.index("\0"))
             raise ValueError(f"{at(path, line)}: holds binary data where text is expected")
-        end = rest.rfind(b"\n") + 1
-        if len(rest) - end > limits.MAX_LINE_LENGTH:
-            raise ValueError(f"{at(path, number)}: is longer than {limits.MAX_LINE_LENGTH:,} bytes")
-        if text is not None and end < size:
-            continue
-        # A quoted field may span lines, so its start waits for the next block.
-        if text is not None and b'"' in rest and rest.count(b'"', 0, end) % 2:
-            opening = rest.rfind(b"\n", 0, rest.rfind(b'"', 0, end)) + 1
-            while opening and end - opening < 2**16 and rest.count(b'"', opening, end) % 2 == 0:
-                opening = rest.rfind(b"\n", 0, opening - 1) + 1
-            end = opening if end - opening < 2**16 else end
-        block, rest = rest[:end], rest[end:]
-        numbers = range(max(number, skip + 1), number + block.count(b"\n"))
-        if numbers:
-            yield numbers, block.split(b"\n", numbers.start - number)[-1]
-        number = numbers.stop
+        rest += "\n" if rest and not block and not rest.endswith("\n") else ""
+        if len(rest) - (end := rest.rfind("\n") + 1) > limits.MAX_LINE_LENGTH:
+            raise ValueError(f"{at(path, number)}: is longer than {limits.MAX_LINE_LENGTH:,} characters")
+        if end >= size or not block:
+            text, rest = rest[:end], rest[end:]
+            if numbers := range(max(number, skip + 1), number + text.count("\n")):
+                text = text.split("\n", numbers.start - number)[-1]
+                yield numbers, text if text.isascii() else text.encode(errors="backslashreplace").decode()
+            number = numbers.stop
 
 
 def numbered_lines(path: Path, skip: int = 0) -> Iterator[tuple[int, str]]:
     for numbers, block in text_blocks(path, byte_blocks(path), skip):
-        yield from zip(numbers, block.decode().split("\n"), strict=False)
+        yield from zip(numbers, block.split("\n"), strict=False)

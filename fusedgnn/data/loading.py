@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch_geometric.data import Batch, Data
 
-from fusedgnn.data import generators
+from fusedgnn.data.datasets import generators
 from fusedgnn.data.options import Options, fold, parse, showing_where_options_go, split_path
 
 if TYPE_CHECKING:
@@ -73,13 +73,13 @@ def load(
         num_nodes: The number of nodes, with ids counted from first_id, or else from 0. For Matrix Market, it confirms
             a size far beyond the number of entries.
         undirected: Add the reverse of each edge whose reverse the file does not list.
-        bipartite: Sources and targets are two kinds of node, so equal ids are two nodes. `node_type` tells them apart.
+        bipartite: Sources and targets are two kinds of node, so equal ids are two nodes. By default as the titles say.
         time: The column that becomes `edge_time`: numbers, or dates as seconds since 1970.
         edge_features: The columns that become `edge_attr`.
         label: The column of `labels`, or else of `features`, that becomes `y`.
         feature_encoding: The `feature_encoding` of data loaded earlier, to encode the same columns in the same way.
         date_format: The format of the edges' dates, as for `strptime`; or "serial" or "number" for a spreadsheet's.
-        sheet: The name of a workbook's sheet. By default the first.
+        sheet: The name of a workbook's sheet, if it has several.
         split_column: A column of `features`, or else of `labels`, that gives the split. The words train, valid and
             test in it become the three masks; dates or numbers become `node_time`.
 
@@ -102,7 +102,8 @@ def load(
         if not tables and label is None and split_column is None:
             return path_or_name
 
-    from fusedgnn.data import node_data, sources
+    from fusedgnn.data import sources
+    from fusedgnn.data.tables import node_data
 
     with showing_where_options_go(text):
         loaded = sources.read(path if text and not is_generated else path_or_name, options)
@@ -128,7 +129,7 @@ def to_table(data: Data, **results: Any) -> "pyarrow.Table":
     """
     import pyarrow
 
-    from fusedgnn.data.ids import SIDES, Ids
+    from fusedgnn.data.tables.ids import SIDES, Ids
 
     columns = [("node", Ids.of(data).values)]
     if "node_type" in data and "node_id" in data:

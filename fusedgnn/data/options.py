@@ -10,15 +10,9 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fusedgnn.data.files import COMMENT_MARKS
-
 
 def _is_count(value: Any) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool) and 0 <= int(value) < 2**62
-
-
-def _is_delimiter(value: Any) -> bool:
-    return isinstance(value, str) and re.fullmatch('[^"\r\n\0]+', value) is not None
 
 
 def _is_encoding(value: Any) -> bool:
@@ -32,10 +26,6 @@ def _is_encoding(value: Any) -> bool:
 
 def _is_column(value: Any) -> bool:
     return isinstance(value, str) or (isinstance(value, int) and _is_count(value))
-
-
-def _are_columns(value: Any) -> bool:
-    return isinstance(value, tuple | list) and len(value) > 0 and all(map(_is_column, value))
 
 
 def _unquoted(text: str) -> str:
@@ -54,7 +44,7 @@ def _columns(text: str) -> tuple[int | str, ...]:
 
 
 class _Rule(NamedTuple):
-    is_valid: Callable[[Any], bool]
+    is_valid: Callable[[Any], object]
     wanted: str
     parse: Callable[[str], Any] = _unquoted
 
@@ -69,7 +59,9 @@ _FLAG_WORDS = {"true": True, "false": False}
 _COUNT = _Rule(_is_count, "a whole number from 0", _count)
 _FLAG = _Rule(lambda value: isinstance(value, bool), "True or False", lambda text: _FLAG_WORDS.get(text.lower(), text))
 _TEXT = _Rule(lambda value: isinstance(value, str), "a string of characters")
-_COLUMNS = _Rule(_are_columns, "titles or positions from 0", _columns)
+_COLUMNS = _Rule(
+    lambda v: isinstance(v, tuple | list) and v and all(map(_is_column, v)), "titles or positions from 0", _columns
+)
 _RULES = {
     **dict.fromkeys(("skip_rows", "first_id", "num_nodes"), _COUNT),
     **dict.fromkeys(("header", "undirected", "bipartite"), _FLAG),
@@ -79,7 +71,9 @@ _RULES = {
     "feature_encoding": _Rule(lambda value: isinstance(value, dict), "the feature_encoding of loaded data"),
     "format": _one_of(*_FORMATS),
     "side": _one_of("source", "target"),
-    "delimiter": _Rule(_is_delimiter, "one or more characters"),
+    "delimiter": _Rule(
+        lambda value: isinstance(value, str) and re.fullmatch('[^"\r\n\0]+', value), "one or more characters"
+    ),
     "encoding": _Rule(_is_encoding, "the name of a text encoding"),
     "decimal": _one_of(".", ","),
     "ids": _one_of("integers", "names"),
@@ -122,12 +116,12 @@ class TextOptions:
     def refuse(self, where: object, kind: str, *names: str, but: Collection[str] = ()) -> None:
         """An option that has no effect is an error. Without `names`, that is each one outside `but`."""
         for name in self.given():
-            if name in names or not (names or name in (*but, "feature_encoding")):
+            if name in names or not (names or name in (*but, "feature_encoding", "undirected")):
                 raise ValueError(f"{where}: {name}= does not apply to {kind}")
 
     @property
     def comment_marks(self) -> tuple[str, ...]:
-        return COMMENT_MARKS if self.comments is None else tuple(self.comments)
+        return tuple("#%" if self.comments is None else self.comments)
 
 
 @dataclass(frozen=True)

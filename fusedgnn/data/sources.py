@@ -10,24 +10,12 @@ from typing import Any
 import scipy.sparse
 from torch_geometric.data import Data
 
-from fusedgnn.data import (
-    downloads,
-    edge_list,
-    features,
-    files,
-    generators,
-    graph_formats,
-    matrix_market,
-    metis,
-    npz,
-    objects,
-    ogb,
-    planetoid,
-    text,
-    tu,
-)
-from fusedgnn.data.edges import Loaded
+from fusedgnn.data import assembly, files
+from fusedgnn.data.datasets import downloads, generators, ogb, planetoid, tu
+from fusedgnn.data.formats import lists, markup, matrix_market, metis, npz
 from fusedgnn.data.options import TEXT_ONLY, Options, fold, parse
+from fusedgnn.data.tables import edge_list, features, objects, text
+from fusedgnn.data.tables.edges import Loaded
 
 _SUFFIXES = {
     **dict.fromkeys((".mtx", ".mm"), "matrix-market"),
@@ -37,7 +25,7 @@ _SUFFIXES = {
 }
 # What the first lines of a file say of it, whatever its name. A title may stand above them.
 _MARKS = {
-    "matrix-market": re.compile(rf"\A{matrix_market.BANNER.pattern}", re.I),
+    "matrix-market": re.compile(rf"\A{matrix_market.BANNER}", re.I),
     "pajek": re.compile(r"^[ \t]*\*vertices[ \t]+[0-9]", re.I | re.M),
     "dimacs": re.compile(r"^p[ \t]+[a-z]+(?:[ \t]+[0-9]+){2}\s*?\n(?:c\b.*\n|[ \t]*\n)*(?:[aen]\s|\Z)", re.I | re.M),
 }
@@ -48,10 +36,14 @@ def read(source: Any, options: Options) -> Loaded:
         options = replace(options, edge_features=stored)
     elif stored is not None and options.edge_features:
         raise ValueError("feature_encoding has no columns for edges, so edge_features= does not apply")
-    if not isinstance(source, str):
-        loaded = _read_object(source, options)
-        loaded.data.name = loaded.data.get("name", "graph")
-        return loaded
+    loaded = _read_named(source, options) if isinstance(source, str) else _read_object(source, options)
+    loaded.data.name = loaded.data.get("name", "graph")
+    if options.undirected and not loaded.titles:  # A table of edges has seen to it.
+        assembly.add_reverses(loaded.data)
+    return loaded
+
+
+def _read_named(source: str, options: Options) -> Loaded:
     if os.path.exists(path := os.path.expanduser(source)):
         return _read_path(Path(path), options)
     given, colon, settings = source.partition(":")
@@ -87,7 +79,7 @@ def _read_object(source: Any, options: Options) -> Loaded:
 
 def _read_path(path: Path, options: Options, name: str | None = None) -> Loaded:
     # One file of a Planetoid or TU data set stands for it all, unless the caller asks for that file.
-    is_plain = not options.given().keys() - {"split", "feature_encoding"}
+    is_plain = not options.given().keys() - {"split", "feature_encoding", "undirected"}
     if path.is_dir() or (is_plain and (planetoid.data_set_of(path) or tu.data_set_of(path))):
         options.refuse(path, "a folder", but=["split"])
         loaded = Loaded(_read_folder(path, options.split, name))
@@ -132,18 +124,18 @@ def _read_file(path: Path, options: Options) -> Loaded:
         options.refuse(path, kind, but=["num_nodes", "bipartite"])
         return matrix_market.read(path, options)
     if format in ("dimacs", "pajek"):
-        options.refuse(path, kind, but=["undirected", "encoding", "decimal"])
-        return (graph_formats.read_dimacs if format == "dimacs" else graph_formats.read_pajek)(path, options)
+        options.refuse(path, kind, but=["encoding", "decimal"])
+        return (lists.read_dimacs if format == "dimacs" else lists.read_pajek)(path, options)
     if format not in ("edge-list", "adjacency-list"):
         options.refuse(path, kind, *TEXT_ONLY)
         if format == "parquet":
             return edge_list.read_typed(objects.read_parquet(path), options)
-        return graph_formats.read_by_networkx(path, format, options)
+        return markup.read(path, format, options)
     file = text.open_text(path, options, start)
     if format == "adjacency-list":
-        return graph_formats.read_adjacency_list(file, options)
-    if graph_formats.has_dicts(file, options):
-        return graph_formats.read_networkx_edge_list(file, options)
+        return lists.read_adjacency_list(file, options)
+    if lists.has_dicts(file, options):
+        return lists.read_with_dicts(path, list(file.rows()), options)
     return edge_list.read_text(file, options)
 
 
@@ -151,7 +143,5 @@ def _format_of(start: bytes, options: Options) -> str | None:
     if start.startswith(objects.PARQUET_MAGIC) and b"\0" in start:
         return "parquet"
     head = start[: 2**14].decode("ascii", "ignore").replace("\0", "").replace("\r", "\n")  # The same for any Unicode.
-    if options.columns or options.skip_rows:  # Then it is a table, whatever its first lines look like.
-        return graph_formats.networkx_format(start)
-    marked = (format for format, mark in _MARKS.items() if mark.search(head))
-    return next(marked, None) or graph_formats.networkx_format(start)
+    is_table = options.columns or options.skip_rows  # Whatever its first lines look like.
+    return next((name for name, mark in _MARKS.items() if not is_table and mark.search(head)), markup.format_of(start))

@@ -73,7 +73,7 @@ class SavedModel:
 
 def node_keys(data: Data) -> list[str]:
     """Texts that tell the nodes apart, and find them again in another file."""
-    from fusedgnn.data.ids import SIDES, Ids
+    from fusedgnn.data.tables.ids import SIDES, Ids
 
     texts = Ids.of(data).texts()
     if not has_sides(data):

@@ -15,7 +15,8 @@ import pytest
 import torch
 
 import fusedgnn as fg
-from fusedgnn.data import downloads, limits
+from fusedgnn.data import limits
+from fusedgnn.data.datasets import downloads
 from fusedgnn.native import leftovers
 from tests.ogb_folder import write_ogb_folder
 

@@ -9,7 +9,7 @@ import torch
 
 import fusedgnn as fg
 from fusedgnn.data import assembly, files
-from fusedgnn.data import text as text_files
+from fusedgnn.data.tables import text as text_files
 from tests.data.results import edges_by_id
 
 CLEAN = "0,1,0.5\n1,2,1250.25\n2,0,-3\n2,3,2\n"

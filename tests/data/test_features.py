@@ -9,7 +9,7 @@ import polars as pl
 import pytest
 
 import fusedgnn as fg
-from fusedgnn.data import features
+from fusedgnn.data.tables import features
 
 pytestmark = pytest.mark.filterwarnings("error:.*[;,] pass ")
 TABLE = """\

@@ -9,7 +9,7 @@ import random
 import pytest
 
 import fusedgnn as fg
-from fusedgnn.data import limits, text
+from fusedgnn.data import files, limits
 
 
 @pytest.mark.parametrize("module", [gzip, bz2, lzma])
@@ -39,7 +39,7 @@ def test_a_file_beyond_half_the_memory_is_refused_before_it_is_parsed(write, mon
 
 @pytest.mark.parametrize("is_terminal", [True, False])
 def test_a_long_file_shows_a_progress_bar_on_a_terminal(write, monkeypatch, capsys, is_terminal):
-    monkeypatch.setattr(text, "_PROGRESS_BYTES", 100)
+    monkeypatch.setattr(files, "_PROGRESS_BYTES", 100)
     monkeypatch.setenv("TTY_COMPATIBLE", str(int(is_terminal)))
     monkeypatch.setenv("TERM", "xterm")
     fg.load(write("0 1\n" * 50))

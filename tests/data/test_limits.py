@@ -19,7 +19,7 @@ import torch
 
 import fusedgnn as fg
 from fusedgnn.data import files, limits
-from fusedgnn.data.pickles import read_pickle, read_torch_arrays
+from fusedgnn.data.datasets.pickles import read_pickle, read_torch_arrays
 
 MATRIX = "%%MatrixMarket matrix coordinate pattern general\n"
 MOST = limits.MAX_NODES

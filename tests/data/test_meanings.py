@@ -10,7 +10,7 @@ import scipy.sparse
 import torch
 
 import fusedgnn as fg
-from fusedgnn.data import distinct
+from fusedgnn.data.tables import distinct
 from tests.data.results import edges_by_id, ids_of, weights_by_edge
 
 pytestmark = pytest.mark.filterwarnings("error:.*[;,] pass ")

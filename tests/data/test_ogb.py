@@ -9,7 +9,7 @@ import torch
 from torch_geometric.data import Batch
 
 import fusedgnn as fg
-from fusedgnn.data.ogb import DATA_SETS
+from fusedgnn.data.datasets.ogb import DATA_SETS
 from tests.ogb_folder import PARTS, write_csv, write_ogb_folder
 
 MASKS = dict(zip(PARTS, ("train_mask", "val_mask", "test_mask"), strict=True))

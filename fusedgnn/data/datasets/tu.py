@@ -1,4 +1,4 @@
-"""TUDataset folders: many small graphs, numbered through from 1. Results are those of PyG's `TUDataset`."""
+"""TUDataset folders: the results of PyG's reader, which however loses the last graphs if they have no edges."""
 
 from pathlib import Path
 
@@ -7,7 +7,7 @@ from torch_geometric.data import Batch
 
 from fusedgnn.data import assembly, limits
 from fusedgnn.data.files import find, plain_name, require
-from fusedgnn.data.tables import read_features, read_integers, read_matrix
+from fusedgnn.data.formats.numeric import read_integers, read_matrix
 
 
 def data_set_of(path: Path) -> str | None:
@@ -49,7 +49,7 @@ def read(folder: Path, name: str) -> Batch:
         per_edge["edge_attr"] = np.zeros((len(keys), edge_attr.shape[1]), np.float32)
         np.add.at(per_edge["edge_attr"], merged, edge_attr[kept])
     if path := find(folder, f"{name}_graph_attributes.txt"):
-        per_graph["y"] = assembly.targets(read_features(path, graphs, "graph"))
+        per_graph["y"] = assembly.targets(read_matrix(path, np.float32, graphs, "graph").rows)
     elif path := find(folder, f"{name}_graph_labels.txt"):
         labels = read_matrix(path, np.int64, graphs, "graph").rows
         per_graph["y"] = assembly.targets(np.unique(labels, return_inverse=True)[1].reshape(labels.shape))
@@ -64,7 +64,7 @@ def _features(folder: Path, name: str, kind: str, count: int) -> np.ndarray | No
     """The attributes, followed by each column of labels, one-hot."""
     parts = []
     if path := find(folder, f"{name}_{kind}_attributes.txt"):
-        parts.append(read_features(path, count, kind))
+        parts.append(read_matrix(path, np.float32, count, kind).rows)
     if path := find(folder, f"{name}_{kind}_labels.txt"):
         for labels in read_matrix(path, np.int64, count, kind).rows.T:
             width = int(labels.max()) - int(labels.min()) + 1

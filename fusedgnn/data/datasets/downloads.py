@@ -1,15 +1,18 @@
 """Public data sets by name. Each is fetched into a temporary folder, read, and only then renamed into the cache."""
 
 import errno
+import hashlib
 import os
 import zipfile
 from collections.abc import Callable
 from pathlib import Path, PurePosixPath, PureWindowsPath
-from typing import NamedTuple
+from typing import Any, NamedTuple
+from urllib.parse import urljoin
 
 from torch_geometric.data import Data
 
-from fusedgnn.data import limits, ogb, planetoid
+from fusedgnn.data import limits
+from fusedgnn.data.datasets import ogb, planetoid
 from fusedgnn.data.files import ARCHIVE_ERRORS
 from fusedgnn.native import cache_folder
 from fusedgnn.native.leftovers import scratch_folder
@@ -23,6 +26,7 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 class Source(NamedTuple):
     base: str
     files: tuple[str, ...]
+    sha256: str | None = None  # Of the files, end to end.
 
 
 class _SizeLimit:
@@ -46,14 +50,17 @@ _GNN_BENCHMARK = "https://github.com/shchur/gnn-benchmark/raw/master/data/npz"
 _TU = "https://www.chrsmrrs.com/graphkerneldatasets"
 _OGB = "https://snap.stanford.edu/ogb/data"
 _TU_NAMES = ("MUTAG", "ENZYMES", "PROTEINS", "DD", "NCI1", "COLLAB", "IMDB-BINARY", "IMDB-MULTI", "REDDIT-BINARY")
+_PLANETOID_HASHES = {
+    "cora": "0ce1f9117972bdd087a19062d3decca8abfdfef042468c282c2b977642e057dd",
+    "citeseer": "cbadbc965a18fe92dd73960a02a21e4e098723aebcdbe7e03c407a3971644413",
+    "pubmed": "34aaa088b00e246edbc2a4ab7c320063b5b07fc3b9839d5540a663f867238d4a",
+}
 SOURCES = {
     **{
-        name: Source(_PLANETOID, tuple(f"ind.{name}.{part}" for part in planetoid.PARTS))
-        for name in ("cora", "citeseer", "pubmed")
+        name: Source(_PLANETOID, tuple(f"ind.{name}.{part}" for part in planetoid.PARTS), sha256)
+        for name, sha256 in _PLANETOID_HASHES.items()
     },
-    **{
-        f"amazon-{name}": Source(_GNN_BENCHMARK, (f"amazon_electronics_{name}.npz",)) for name in ("photo", "computers")
-    },
+    **{f"amazon-{of}": Source(_GNN_BENCHMARK, (f"amazon_electronics_{of}.npz",)) for of in ("photo", "computers")},
     **{name: Source(_TU, (f"{name}.zip",)) for name in _TU_NAMES},
     **{
         name: Source(f"{_OGB}/{os.path.dirname(known.archive)}", (f"{os.path.basename(known.archive)}.zip",))
@@ -101,27 +108,30 @@ def _content(folder: Path) -> Path:
 
 
 def _download_all(source: Source, folder: Path) -> None:
-    base = os.environ.get("FUSEDGNN_MIRROR") or source.base
-    if not base.startswith(("http://", "https://")):
-        raise ValueError(f"FUSEDGNN_MIRROR must start with http:// or https://, not {base!r}")
+    import pooch
+
+    if not (base := os.environ.get("FUSEDGNN_MIRROR") or source.base).startswith("https://"):
+        raise ValueError(f"FUSEDGNN_MIRROR must start with https://, not {base!r}")
     folder.mkdir(parents=True)
+    digest, hooks = hashlib.sha256(), {"response": _refuse_plain_http}
     for name in source.files:
         address, path = f"{base.rstrip('/')}/{name}", folder / name
-        _download(address, path)
+        try:  # Not through `retrieve`, which tells the user to pass hashes that the publishers do not give.
+            pooch.HTTPDownloader(_SizeLimit(), _BLOCK_BYTES, timeout=TIMEOUT_SECONDS, hooks=hooks)(address, path, None)
+        except OSError as error:
+            _refuse_if_disk_is_full(error, address)
+            raise OSError(f"cannot download {address}: {error}; pass a copy's path, or set FUSEDGNN_MIRROR") from error
+        digest.update(path.read_bytes() if source.sha256 else b"")
         if path.suffix == ".zip":
             _unpack(path, address)
             path.unlink()
+    if source.sha256 not in (None, digest.hexdigest()):
+        raise ValueError(f"{base}: its files are not the published ones, whose SHA-256 is {source.sha256}")
 
 
-def _download(address: str, path: Path) -> None:
-    import pooch
-
-    downloader = pooch.HTTPDownloader(_SizeLimit(), _BLOCK_BYTES, timeout=TIMEOUT_SECONDS)
-    try:  # Not through `retrieve`, which tells the user to pass hashes that the publishers do not give.
-        downloader(address, path, None)
-    except OSError as error:
-        _refuse_if_disk_is_full(error, address)
-        raise OSError(f"cannot download {address}: {error}; pass the path of a copy, or set FUSEDGNN_MIRROR") from error
+def _refuse_plain_http(response: Any, **_: Any) -> None:
+    if response.is_redirect and not urljoin(response.url, response.headers["location"]).lower().startswith("https://"):
+        raise ConnectionError("it redirects to an address without HTTPS")
 
 
 def _unpack(path: Path, address: str) -> None:

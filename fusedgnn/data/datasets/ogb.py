@@ -9,9 +9,9 @@ import torch
 from torch_geometric.data import Data
 
 from fusedgnn.data import assembly, limits
+from fusedgnn.data.datasets.pickles import read_torch_arrays
 from fusedgnn.data.files import find, numbered_lines, plain_name, require
-from fusedgnn.data.pickles import read_torch_arrays
-from fusedgnn.data.tables import read_features, read_integers, read_matrix
+from fusedgnn.data.formats.numeric import read_integers, read_matrix
 
 
 class DataSet(NamedTuple):
@@ -20,20 +20,8 @@ class DataSet(NamedTuple):
     listed_once: bool  # Undirected, with one direction of each edge in the file. Nothing in the folder says so.
 
 
-_MOLECULES = (
-    "bace",
-    "bbbp",
-    "chembl",
-    "clintox",
-    "esol",
-    "freesolv",
-    "hiv",
-    "muv",
-    "pcba",
-    "sider",
-    "tox21",
-    "toxcast",
-)
+_MOLECULES = "bace|bbbp|chembl|clintox|esol|freesolv|hiv|muv|pcba|sider|tox21|toxcast"
+_OF_MOLECULES = "graphproppred/csv_mol_download"
 DATA_SETS = {
     "ogbn-arxiv": DataSet("nodeproppred/arxiv", "time", False),
     "ogbn-products": DataSet("nodeproppred/products", "sales_ranking", True),
@@ -43,8 +31,8 @@ DATA_SETS = {
     "ogbl-ddi": DataSet("linkproppred/ddi", "target", True),
     "ogbl-ppa": DataSet("linkproppred/ppassoc", "throughput", True),
     "ogbg-ppa": DataSet("graphproppred/ogbg_ppi_medium", "species", True),
-    "ogbg-mollipo": DataSet("graphproppred/csv_mol_download/lipophilicity", "scaffold", True),
-    **{f"ogbg-mol{name}": DataSet(f"graphproppred/csv_mol_download/{name}", "scaffold", True) for name in _MOLECULES},
+    "ogbg-mollipo": DataSet(f"{_OF_MOLECULES}/lipophilicity", "scaffold", True),
+    **{f"ogbg-mol{name}": DataSet(f"{_OF_MOLECULES}/{name}", "scaffold", True) for name in _MOLECULES.split("|")},
 }
 _NAME = re.compile(r"ogb[nlg]-\w+")
 _MASKS = {"train": "train_mask", "valid": "val_mask", "test": "test_mask"}
@@ -67,10 +55,8 @@ def read(raw: Path, split: str | None = None, name: str | None = None) -> Data:
     name = name or _name_of(root)
     edges, node_counts, edge_counts = _read_structure(raw)
     nodes, graphs = int(node_counts.sum()), len(node_counts)
-    per_node, per_edge = (
-        _read_attributes(raw, "node", "x", nodes),
-        _read_attributes(raw, "edge", "edge_attr", len(edges)),
-    )
+    per_node = _read_attributes(raw, "node", "x", nodes)
+    per_edge = _read_attributes(raw, "edge", "edge_attr", len(edges))
     if path := find(raw, "node-label.csv"):
         per_node["y"] = _read_values(path, nodes, "node")
     if name in DATA_SETS and DATA_SETS[name].listed_once:
@@ -129,7 +115,7 @@ def _read_attributes(raw: Path, kind: str, feature_key: str, count: int) -> dict
     """The features, and further files such as node_year and edge_weight under their own names."""
     attributes = {}
     if path := find(raw, f"{kind}-feat.csv"):
-        attributes[feature_key] = read_features(path, count, kind)
+        attributes[feature_key] = read_matrix(path, np.float32, count, kind).rows
     for path in sorted(raw.glob(f"{kind}_*.csv*")):
         key, _, suffix = plain_name(path).partition(".")
         if suffix == "csv" and key not in ("edge_index", feature_key):
@@ -140,7 +126,7 @@ def _read_attributes(raw: Path, kind: str, feature_key: str, count: int) -> dict
 
 def _read_values(path: Path, count: int, what: str) -> np.ndarray:
     """int64 where all are whole numbers, else float32 with NaN for the missing."""
-    table = read_matrix(path, np.float64, count, what, empty_is_nan=True)
+    table = read_matrix(path, np.float64, count, what, has_gaps=True)
     whole = (np.abs(table.rows) < 2**53).all() and (table.rows == np.rint(table.rows)).all()
     return assembly.targets(table.rows.astype(np.int64) if whole else table.float32(table.rows))
 

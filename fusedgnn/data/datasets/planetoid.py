@@ -8,9 +8,9 @@ import numpy as np
 from torch_geometric.data import Data
 
 from fusedgnn.data import assembly, limits
+from fusedgnn.data.datasets.pickles import read_pickle
 from fusedgnn.data.files import plain_name, require
-from fusedgnn.data.pickles import read_pickle
-from fusedgnn.data.tables import read_integers
+from fusedgnn.data.formats.numeric import read_integers
 
 PARTS = ("x", "tx", "allx", "y", "ty", "ally", "graph", "test.index")
 # The public split validates on the nodes that follow the training nodes.

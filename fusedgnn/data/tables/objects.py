@@ -1,5 +1,6 @@
 """Other libraries' tables and graphs as `Cells`. None of those libraries is imported to recognise its objects."""
 
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -14,13 +15,13 @@ import scipy.sparse
 import torch
 from torch_geometric.data import Data
 
-from fusedgnn.data import assembly, edges, limits
-from fusedgnn.data.edge_layout import choose_columns
-from fusedgnn.data.edges import Claims, Loaded
-from fusedgnn.data.files import cause, read_bytes, warn
-from fusedgnn.data.ids import Ids
+from fusedgnn.data import assembly, limits
+from fusedgnn.data.files import cause, read_bytes
 from fusedgnn.data.options import Options
-from fusedgnn.data.tables import Cells, Located
+from fusedgnn.data.tables import columns, edges, titles
+from fusedgnn.data.tables.cells import Cells, Located
+from fusedgnn.data.tables.edges import Claims, Loaded
+from fusedgnn.data.tables.ids import Ids
 
 PARQUET_MAGIC = b"PAR1"
 
@@ -43,7 +44,8 @@ def from_table(table: Any, where: object, line_numbers: Sequence[Any] = ()) -> C
         index = None
         for title, column in zip(table.column_names, table.columns, strict=True):
             index = len(named) if index is None and title in indexes else index
-            column = column.cast(_plain_type(column.type))
+            kind = column.type.value_type if pa.types.is_dictionary(column.type) else column.type
+            column = column.cast(pa.string() if kind in (pa.large_string(), pa.string_view()) else kind)
             if hasattr(column.type, "value_type") and len(lengths := pc.unique(pc.list_value_length(column))) == 1:
                 named += [(f"{title}_{i}", pc.list_element(column, i)) for i in range(lengths[0].as_py() or 0)]
             else:
@@ -56,13 +58,8 @@ def from_table(table: Any, where: object, line_numbers: Sequence[Any] = ()) -> C
         raise ValueError(f"{where}: cannot be read as a table: {cause(error)}") from error
     if not named:
         raise ValueError(f"{where}: has no columns")
-    titles, columns = zip(*named, strict=True)
-    return Cells(where, list(line_numbers), dict(enumerate(columns)), list(titles), index=index)
-
-
-def _plain_type(kind: pa.DataType) -> pa.DataType:
-    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
-    return pa.string() if pa.types.is_large_string(kind) or pa.types.is_string_view(kind) else kind
+    header, cells = zip(*named, strict=True)
+    return Cells(where, list(line_numbers), dict(enumerate(cells)), list(header), index=index)
 
 
 def read_parquet(path: Path) -> Cells:
@@ -86,16 +83,12 @@ def from_array(values: Any, where: object) -> Cells:
     if values.ndim not in (1, 2) or not values.size or values.dtype.kind not in "biufU":
         found = f"the shape {values.shape} of {values.dtype}"
         raise ValueError(f"{where}: expected a number, a text or a row of them for each node, found {found}")
-    if values.dtype.kind == "U" and np.ascontiguousarray(values).view(values.dtype.byteorder + "u4").max() > 0x10FFFF:
-        raise ValueError(f"{where}: is damaged: its text is not Unicode")
-    kind = {"b": np.uint8, "f": f"f{min(max(values.itemsize, 4), 8)}"}.get(
-        values.dtype.kind, values.dtype.newbyteorder("=")
-    )
-    columns = values.reshape(len(values), -1).T.astype(kind, order="C")
-    try:
-        return Cells(where, [], {i: pa.chunked_array([column]) for i, column in enumerate(columns)}, None)
-    except (UnicodeError, pa.ArrowException):
-        raise ValueError(f"{where}: is damaged: its text is not Unicode") from None
+    kinds = {"b": np.uint8, "f": f"f{min(max(values.itemsize, 4), 8)}"}
+    rows = values.reshape(len(values), -1).T.astype(kinds.get(values.dtype.kind, values.dtype.newbyteorder("=")), "C")
+    with suppress(UnicodeError, pa.ArrowException):
+        if rows.dtype.kind != "U" or rows.view("u4").max() <= 0x10FFFF:
+            return Cells(where, [], {i: pa.chunked_array([row]) for i, row in enumerate(rows)}, None)
+    raise ValueError(f"{where}: is damaged: its text is not Unicode")
 
 
 def node_cells(value: Any, role: str) -> Cells:
@@ -110,13 +103,18 @@ def node_cells(value: Any, role: str) -> Cells:
         cells = from_array(values, role)
         if "node_id" not in value and "first_id" not in value:
             return cells
-        columns = cells.columns | {len(cells.columns): pa.chunked_array([Ids.of(value).values])}
-        return Cells(role, [], columns, None, index=len(cells.columns))
+        keyed = cells.columns | {len(cells.columns): pa.chunked_array([Ids.of(value).values])}
+        return Cells(role, [], keyed, None, index=len(cells.columns))
     if isinstance(value, np.ndarray | torch.Tensor) or scipy.sparse.issparse(value):
         return from_array(value, role)
     raise ValueError(
         f"{role} must be a path, a table, an array, a NetworkX graph or a Data, not {type(value).__name__}"
     )
+
+
+def own_ids(nodes: list[Any]) -> list[Any]:
+    """Many formats store ids as text. They are numbers where that changes no spelling."""
+    return list(map(int, nodes)) if all(re.fullmatch("0|-?[1-9][0-9]{0,17}", str(node)) for node in nodes) else nodes
 
 
 def _array(values: list[Any]) -> pa.Array:
@@ -135,10 +133,11 @@ def _id_array(nodes: list[Any], where: object) -> pa.Array:
     return ids
 
 
-def _table(first: dict[str, pa.Array], rows: Sequence[Mapping[Any, Any]], **defaults: Any) -> pa.Table:
+def _table(first: dict[str, pa.Array], rows: Sequence[Mapping[Any, Any]], weight: str | None = None) -> pa.Table:
+    """As in NetworkX, a row without the `weight` weighs 1."""
     keys = dict.fromkeys(key for row in rows for key in row)
-    columns = [_array([row.get(key, defaults.get(key)) for row in rows]) for key in keys]
-    return pa.table([*first.values(), *columns], [*first, *map(str, keys)])
+    cells = [_array([row.get(key, 1 if key == weight else None) for row in rows]) for key in keys]
+    return pa.table([*first.values(), *cells], [*first, *map(str, keys)])
 
 
 def _node_table(graph: Any, ids: pa.Array, where: object) -> Cells:
@@ -146,19 +145,19 @@ def _node_table(graph: Any, ids: pa.Array, where: object) -> Cells:
 
 
 def from_records(
-    ends: Sequence[pa.Array], rows: Sequence[Mapping[Any, Any]], where: object, lines: Sequence[Any] = ()
-) -> Cells:
-    """Edges that each have a dict of attributes. As in NetworkX, one without a weight weighs 1."""
-    return from_table(_table({"source": ends[0], "target": ends[1]}, rows, weight=1), where, lines)
-
-
-def with_attributes(cells: Cells, options: Options, claims: Claims) -> Loaded:
-    """The first two columns are the ends. Of the others, only one called "weight" counts unasked."""
-    header = cells.header or []
-    usual = (0, 1, "weight") if "weight" in header and options.time != "weight" else (0, 1)
-    options = replace(options, columns=options.columns or usual)
-    columns = choose_columns(header, [False] * len(header), [["?"] * len(header)], options, cells.path)
-    return edges.build(cells, columns, options, claims)
+    ends: list, rows: list[dict], options: Options, claims: Claims, where: object, lines: Any = ()
+) -> Loaded:
+    """Edges that each have a dict of attributes. Of those, only a weight counts unasked."""
+    keys = [key for key in dict.fromkeys(str(key) for row in rows for key in row) if key != options.time]
+    weights = [key for key in keys if "weight" in titles.roles([key]) and key not in (options.edge_features or ())]
+    weight = "weight" if "weight" in keys else min(weights, key=lambda key: "value" in key.lower(), default=None)
+    cells = from_table(_table({"source": ends[0], "target": ends[1]}, rows, weight), where, lines)
+    options, width = (
+        replace(options, columns=options.columns or ((0, 1, weight) if weight else (0, 1))),
+        len(cells.columns),
+    )
+    chosen = columns.choose(cells.header, [False] * width, [["?"] * width], options, where)
+    return edges.build(replace(cells, delimiter=" " if lines else None), chosen, options, claims)
 
 
 def from_networkx(graph: Any, options: Options, where: object, nodes: list[Any] | None = None) -> Loaded:
@@ -167,30 +166,19 @@ def from_networkx(graph: Any, options: Options, where: object, nodes: list[Any] 
     position, listed = {node: i for i, node in enumerate(graph)}, list(graph.edges(data=True))
     ends = [ids.take(np.array([position[edge[end]] for edge in listed], np.int64)) for end in (0, 1)]
     claims = Claims(not graph.is_directed(), listed=ids, node_table=_node_table(graph, ids, where))
-    return with_attributes(from_records(ends, [edge[2] for edge in listed], where), options, claims)
+    return from_records(ends, [edge[2] for edge in listed], options, claims, where)
 
 
-def from_matrix(matrix: Any, options: Options, where: object, first: int = 0, has_values: bool = True) -> Loaded:
+def from_matrix(matrix: Any, options: Options, where: object, first: int = 0) -> Loaded:
     """An entry (i, j) is the edge i -> j. `first` is the id of the first row."""
-    matrix = scipy.sparse.coo_array(matrix)
-    if matrix.ndim != 2 or matrix.dtype.kind == "c":
-        raise ValueError(
-            f"{where}: expected a matrix of real numbers, found the shape {matrix.shape} of {matrix.dtype}"
-        )
-    rows, columns = matrix.shape
-    weight = Located(where, []).float32(matrix.data) if has_values and matrix.dtype.kind != "b" else None
+    if (matrix := scipy.sparse.coo_array(matrix)).ndim != 2 or matrix.dtype.kind == "c":
+        raise ValueError(f"{where}: expected a matrix of real numbers, not the shape {matrix.shape} of {matrix.dtype}")
+    (rows, width), weight = matrix.shape, None if matrix.dtype.kind == "b" else Located(where, []).float32(matrix.data)
     if options.bipartite:
         ids = [Ids(pa.array(np.arange(size) + first)) for size in matrix.shape]
-        data = assembly.graph(matrix.row, matrix.col.astype(np.int64) + rows, rows + columns, edge_weight=weight)
+        data = assembly.graph(matrix.row, matrix.col.astype(np.int64) + rows, rows + width, edge_weight=weight)
         return Loaded(edges.set_ids(data, ids), sides=ids)
-    if rows != columns and options.bipartite is None:
-        warn(
-            f"{where}: is {rows:,} x {columns:,}, and row k and column k were taken for one node; "
-            "pass bipartite=True if these are two kinds of node, or else bipartite=False"
-        )
-    shape = None if rows == columns else (rows, columns)
-    return Loaded(
-        assembly.graph(
-            matrix.row, matrix.col, max(rows, columns), edge_weight=weight, matrix_shape=shape, first_id=first or None
-        )
-    )
+    if rows != width and options.bipartite is None:
+        raise ValueError(f"{where}: has {rows:,} rows and {width:,} columns; {edges.TWO_KINDS}")
+    known = {"edge_weight": weight, "matrix_shape": None if rows == width else (rows, width), "first_id": first or None}
+    return Loaded(assembly.graph(matrix.row, matrix.col, max(rows, width), **known))

@@ -1,0 +1,1 @@
+"""Public data sets, their folders and downloads, and generated graphs."""
