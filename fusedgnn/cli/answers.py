@@ -10,7 +10,7 @@ from fusedgnn.cli.nodes import (
     DataArgument,
     FeatureFile,
     TimeColumn,
-    check_output,
+    check_results,
     load_options,
     summary,
 )
@@ -62,7 +62,7 @@ def recommend(
 def _check(output: Path | None, as_json: bool, *inputs: str | Path | None) -> None:
     if as_json and output is None:
         raise BadParameter("the table needs an --output, to leave standard output to the report", param_hint="--json")
-    check_output("--output", output, *inputs)
+    check_results(output, *inputs)
 
 
 def _deliver(table: Any, output: Path | None, as_json: bool) -> None:

@@ -13,7 +13,7 @@ from fusedgnn.cli.nodes import (
     TimeColumn,
     Undirected,
     check_choice,
-    check_output,
+    check_results,
     load_options,
     summary,
 )
@@ -35,7 +35,7 @@ def bfs(
 ) -> None:
     """Search breadth first, along the edges' direction."""
     check_choice("--direction", direction, ("auto", "top-down", "bottom-up"))
-    check_output("--output", output, data)
+    check_results(output, data)
     from fusedgnn import algorithms
 
     nodes = Nodes(data, undirected, **load_options(bipartite, time_column, edge_features))

@@ -15,13 +15,15 @@ from fusedgnn.cli.nodes import (
     Seed,
     TimeColumn,
     check_choice,
-    check_output,
+    check_results,
     load_options,
     progress_bar,
     summary,
 )
 from fusedgnn.cli.output import JsonFlag, print_json, print_rows
-from fusedgnn.cli.tables import is_table
+from fusedgnn.cli.tables import PLAIN_TEXT, is_table
+
+_WORD2VEC = (".emb", ".emd", ".vec", ".w2v", *PLAIN_TEXT)
 
 _METHODS = ("force2vec", "gosh", "netmf")
 
@@ -52,7 +54,7 @@ def embed(
 ) -> None:
     """Embed the nodes, and score the embedding by node classification and link prediction."""
     check_choice("--method", method, _METHODS)
-    check_output("--output", output, data)
+    check_results(output, data, formats=(".npy", *_WORD2VEC))
     from fusedgnn import algorithms
     from fusedgnn.training import embeddings
 
@@ -64,12 +66,7 @@ def embed(
         flag = "lr" if name == "learning_rate" else name.replace("_", "-")
         raise ValueError(f"--{flag} does not apply to {method}")
     nodes = Nodes(data, **load_options(bipartite, time_column, edge_features))
-    if (
-        output
-        and output.suffix != ".npy"
-        and not is_table(output)
-        and (spaced := [i for i in nodes.ids if len(str(i).split()) != 1])
-    ):
+    if output and output.suffix.lower() in _WORD2VEC and (spaced := [i for i in nodes.ids if len(str(i).split()) != 1]):
         raise ValueError(f"--output: word2vec text cannot hold the id {spaced[0]!r}; write .npy or .csv")
     seconds = []
 
@@ -96,7 +93,7 @@ def _write(path: Path, nodes: Nodes, vectors: Any) -> None:
     if is_table(path):
         nodes.write(path, 9, dim=vectors)
         return
-    if path.suffix == ".npy":
+    if path.suffix.lower() == ".npy":
         with write_atomically(path) as file:
             np.save(file, vectors)
         if nodes.has_own_ids:

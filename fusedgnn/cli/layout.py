@@ -16,6 +16,7 @@ from fusedgnn.cli.nodes import (
     Seed,
     TimeColumn,
     check_output,
+    check_results,
     load_options,
     progress_bar,
     summary,
@@ -42,7 +43,7 @@ def layout(
     """Place the nodes by a force-directed layout. A plot colours them by their labels, or else by their side."""
     if not (output or plot):
         raise ValueError("give --output for the coordinates, --plot for a picture, or both")
-    check_output("--output", output, data, label_file)
+    check_results(output, data, label_file)
     check_output("--plot", plot, data, label_file)
     if plot:
         from fusedgnn.bench import plots

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from fusedgnn.cli.output import title
-from fusedgnn.cli.tables import write_table
+from fusedgnn.cli.tables import PLAIN_TEXT, TABLES, write_table
 
 DataArgument = Annotated[
     str, typer.Argument(help="A file, a folder, or a name such as cora. Options follow a colon: edges.csv:header=True.")
@@ -50,15 +50,9 @@ class Nodes:
     """A loaded graph, and its nodes' ids as the file spells them."""
 
     def __init__(self, path_or_name: str, undirected: bool = False, **options: Any) -> None:
-        from torch_geometric.utils import to_undirected
-
         import fusedgnn
 
-        data = self.data = fusedgnn.load(path_or_name, **options)
-        if undirected:
-            keys = [key for key in ("edge_weight", "edge_time", "edge_attr") if key in data]
-            data.edge_index, values = to_undirected(data.edge_index, [data[key] for key in keys], data.num_nodes, "max")
-            data.update(dict(zip(keys, values, strict=True)))
+        data = self.data = fusedgnn.load(path_or_name, undirected=undirected, **options)
         self.graph = fusedgnn.Graph.from_edge_index(data.edge_index, data.num_nodes)
         first = data.get("first_id", 0)
         ids = data.get("node_id", range(first, first + data.num_nodes))
@@ -115,6 +109,14 @@ def check_output(option: str, path: Path | None, *inputs: str | Path | None) -> 
     for source in (os.path.expanduser(split_path(str(name))[0]) for name in inputs if name):
         if path is not None and path.exists() and os.path.exists(source) and path.samefile(source):
             raise ValueError(f"{option}: {path} is the input")
+
+
+def check_results(path: Path | None, *inputs: str | Path | None, formats: Sequence[str] = ()) -> None:
+    """For --output, which takes a table, or one of the command's own `formats`."""
+    check_output("--output", path, *inputs)
+    known = (*TABLES, *(formats or PLAIN_TEXT))
+    if path is not None and path.suffix.lower() not in known:
+        raise ValueError(f"--output: cannot write {path.suffix} files; name one of {', '.join(filter(None, known))}")
 
 
 def summary(report: dict[str, Any]) -> dict[str, object]:

@@ -5,10 +5,8 @@ import logging
 import os
 import re
 import sys
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -64,24 +62,14 @@ class _ReadingHandler(logging.Handler):
 
 @contextmanager
 def showing_the_reading() -> Iterator[None]:
-    """What `load` took from a file, the steps of a partition and our warnings, as one line each on standard error."""
-    logger, handler, show_other = logging.getLogger("fusedgnn"), _ReadingHandler(), warnings.showwarning
-
-    def show(message: Warning | str, category: type[Warning], filename: str, *others: Any) -> None:
-        hints = {"data": " (options follow the path after a colon)", "training": ""}
-        package = Path(filename).parent
-        if package.parent != Path(__file__).parents[1] or package.name not in hints:
-            return show_other(message, category, filename, *others)
-        report(f"warning: {printable(message)}{hints[package.name]}")
-
+    """What `load` took from a file and the steps of a partition, as one line each on standard error."""
+    logger, handler = logging.getLogger("fusedgnn"), _ReadingHandler()
     level = logger.level
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)
-    warnings.showwarning = show  # type: ignore[assignment]
     try:
         yield
     finally:
-        warnings.showwarning = show_other
         logger.removeHandler(handler)
         logger.setLevel(level)
 

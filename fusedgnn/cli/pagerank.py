@@ -12,7 +12,7 @@ from fusedgnn.cli.nodes import (
     Nodes,
     TimeColumn,
     Undirected,
-    check_output,
+    check_results,
     load_options,
     progress_bar,
     summary,
@@ -36,7 +36,7 @@ def pagerank(
     as_json: JsonFlag = False,
 ) -> None:
     """Rank the nodes by PageRank."""
-    check_output("--output", output, data)
+    check_results(output, data)
     import torch
 
     from fusedgnn import algorithms

@@ -28,6 +28,7 @@ from fusedgnn.cli.nodes import (
     Undirected,
     check_choice,
     check_output,
+    check_results,
     load_options,
 )
 from fusedgnn.cli.output import JsonFlag, print_json, print_table, printable
@@ -165,7 +166,7 @@ def _topology(parts: str, costs: str | None, methods: str) -> Topology:
 
 
 def _check_destinations(data: str, output: Path | None, shards: Path | None, plot: Path | None) -> None:
-    check_output("--output", output, data)
+    check_results(output, data, formats=(".npz", ""))
     check_output("--plot", plot, data)
     if shards and shards.exists() and not shards.is_dir():
         raise ValueError(f"--shards: {shards} is a file, not a folder")

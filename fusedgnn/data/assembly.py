@@ -13,17 +13,14 @@ from fusedgnn.data import limits
 _CHUNK = 2**18
 
 
-def tensor(array: np.ndarray) -> torch.Tensor:
-    return torch.from_numpy(np.require(array, requirements=["C", "W"]))
+def tensor(array: Any) -> torch.Tensor:
+    return torch.from_numpy(np.require(np.asarray(array), requirements=["C", "W"]))
 
 
 def graph(source: np.ndarray, target: np.ndarray, num_nodes: int, **attributes: Any) -> Data:
     """Arrays among the attributes become tensors, and None is left out."""
-    data = Data(edge_index=tensor(np.stack([source, target], dtype=np.int64)), num_nodes=int(num_nodes))
-    for key, value in attributes.items():
-        if value is not None:
-            data[key] = tensor(value) if isinstance(value, np.ndarray) else value
-    return data
+    given = {key: tensor(value) if isinstance(value, np.ndarray) else value for key, value in attributes.items()}
+    return Data(edge_index=tensor(np.stack([source, target], dtype=np.int64)), num_nodes=int(num_nodes), **given)
 
 
 def mask(index: np.ndarray, size: int) -> np.ndarray:
@@ -32,12 +29,13 @@ def mask(index: np.ndarray, size: int) -> np.ndarray:
     return chosen
 
 
+def masks(part: np.ndarray) -> dict[str, torch.Tensor]:
+    return {key: tensor(part == i) for i, key in enumerate(("train_mask", "val_mask", "test_mask"))}
+
+
 def distinct(keys: np.ndarray) -> np.ndarray:
     """As `np.unique`, which from NumPy 2.3 on hashes and is many times slower on large arrays."""
-    keys = np.sort(keys)
-    first = np.ones(len(keys), dtype=bool)
-    np.not_equal(keys[1:], keys[:-1], out=first[1:])
-    return keys[first]
+    return (keys := np.sort(keys))[np.append(True, keys[1:] != keys[:-1])[: len(keys)]]
 
 
 def positions(sorted_keys: np.ndarray, keys: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
@@ -51,10 +49,8 @@ def positions(sorted_keys: np.ndarray, keys: np.ndarray, out: np.ndarray | None 
 
 
 def contains(sorted_keys: np.ndarray, keys: np.ndarray) -> np.ndarray:
-    """Which of `keys` are among `sorted_keys`."""
-    if len(sorted_keys) == 0:
-        return np.zeros(len(keys), dtype=bool)
-    return sorted_keys.take(positions(sorted_keys, keys), mode="clip") == keys
+    """Which of `keys`, none of them negative, are among `sorted_keys`."""
+    return sorted_keys.take(positions(sorted_keys, keys), mode="clip") == keys if len(sorted_keys) else keys < 0
 
 
 def renumber(codes: np.ndarray, numbers: np.ndarray) -> np.ndarray:
@@ -101,23 +97,13 @@ def dense(matrix: scipy.sparse.csr_matrix, where: object) -> np.ndarray:
     return matrix.toarray()
 
 
-def collection(
-    folder: Path,
-    edges: np.ndarray,
-    node_counts: np.ndarray,
-    edge_counts: np.ndarray,
-    per_node: dict[str, np.ndarray],
-    per_edge: dict[str, np.ndarray],
-    per_graph: dict[str, np.ndarray],
-) -> Batch:
-    """Arrays hold one graph after another, and `edges` [count, 2] numbers each graph's nodes from 0."""
-    if len(node_counts) == 0:
+def collection(folder: Path, edges: np.ndarray, counts: tuple[np.ndarray, np.ndarray], *attributes: dict) -> Batch:
+    """`edges` [count, 2] numbers each graph's nodes from 0. The others are of the nodes, the edges and the graphs."""
+    if not len(counts[0]):
         raise ValueError(f"{folder}: holds no graphs")
-    limits.check_memory(16 * int(node_counts.sum()), folder)
-    node_sizes, edge_sizes = node_counts.tolist(), edge_counts.tolist()
-    pieces = {"edge_index": tensor(edges.T).split(edge_sizes, dim=1)}
-    for arrays, sizes in ((per_node, node_sizes), (per_edge, edge_sizes), (per_graph, 1)):
-        pieces |= {key: tensor(array).split(sizes) for key, array in arrays.items()}
-    return Batch.from_data_list(
-        [Data(num_nodes=size, **{key: parts[i] for key, parts in pieces.items()}) for i, size in enumerate(node_sizes)]
-    )
+    limits.check_memory(16 * int(counts[0].sum()), folder)
+    sizes = (counts[0].tolist(), counts[1].tolist(), 1)
+    pieces = {"edge_index": tensor(edges.T).split(sizes[1], dim=1), "num_nodes": sizes[0]}
+    for arrays, size in zip(attributes, sizes, strict=True):
+        pieces |= {key: tensor(array).split(size) for key, array in arrays.items() if array is not None}
+    return Batch.from_data_list([Data(**{key: pieces[key][i] for key in pieces}) for i in range(len(counts[0]))])

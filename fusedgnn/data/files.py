@@ -8,20 +8,17 @@ import re
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator
-from importlib import import_module
+from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from fusedgnn.data import limits
 
 COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zip")
 # What `zipfile`, and NumPy's parser of array headers, raise on damaged content.
-ARCHIVE_ERRORS = (
-    *(zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError, RuntimeError),
-    *(ValueError, OverflowError, SyntaxError, TypeError, tokenize.TokenError),
-)
+ARCHIVE_ERRORS: tuple[type[Exception], ...] = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError)
+ARCHIVE_ERRORS += (RuntimeError, ValueError, OverflowError, SyntaxError, TypeError, tokenize.TokenError)
 ZIP_MAGIC = b"PK\3\4"
 BLOCK_BYTES = 2**20
 _PROGRESS_BYTES = 2**23
@@ -39,13 +36,6 @@ def excerpt(text: str) -> str:
 def cause(error: Exception) -> str:
     """A library's message, on one line."""
     return " ".join(str(getattr(error, "strerror", None) or error).split())[:300]
-
-
-def extra(module: str, name: str, path: Path) -> Any:
-    try:
-        return import_module(module)
-    except ImportError as error:
-        raise ImportError(f"{path}: reading it needs {module}: pip install 'fusedgnn[{name}]'") from error
 
 
 def plain_name(path: Path) -> str:
@@ -91,7 +81,7 @@ def byte_blocks(path: Path, unzip: bool = True, shows_progress: bool = False) ->
     from rich.console import Console
     from rich.progress import track
 
-    limits.check_file(size := path.stat().st_size, path)
+    limits.check_memory(2 * (size := path.stat().st_size), path)  # A table is held as text and as numbers at once.
     console, is_scanned = Console(stderr=True), False
     is_quiet = not (shows_progress and console.is_terminal and size >= _PROGRESS_BYTES)
     blocks, total = _expanded(path, unzip), None if plain_name(path) != path.name else -(-size // BLOCK_BYTES)
@@ -100,7 +90,7 @@ def byte_blocks(path: Path, unzip: bool = True, shows_progress: bool = False) ->
             is_scanned = True  # Decompressing alone finds the limit far sooner than parsing, and in no memory.
             for _, *counts in _expanded(path, unzip):
                 limits.check_expansion(counts[0], counts[1], path)
-        limits.check_file(count, path)
+        limits.check_memory(2 * count, path)
         yield block
 
 
@@ -108,33 +98,19 @@ def read_bytes(path: Path, unzip: bool = False) -> bytes:
     return b"".join(byte_blocks(path, unzip))
 
 
-def text_blocks(
-    path: Path, content: Iterable[bytes], skip: int = 0, encoding: str | None = None, size: int = 0
-) -> Iterator[tuple[range, str]]:
-    """Runs of whole lines after the first `skip`, about `size` characters or more each, with their line numbers."""
-    start, number, rest = next(content := iter(content), b""), 1, ""
-    # Stray bytes are harmless in a comment. They stay visible as escapes, for a reader of names to refuse.
-    decoder = codecs.getincrementaldecoder(encoding := encoding or json.detect_encoding(start))("surrogateescape")
-    newlines = io.IncrementalNewlineDecoder(decoder, translate=True)
-    for block in chain([start], content, [b""]):
-        try:
-            rest += newlines.decode(block, final=not block).removeprefix("\ufeff" * (block is start))
-        except UnicodeError:
-            raise ValueError(f"{path}: is truncated, or not text in the encoding {encoding}") from None
-        if "\0" in rest:
-            line = number + rest.count("\n", 0, rest.index("\0"))
-            raise ValueError(f"{at(path, line)}: holds binary data where text is expected")
-        rest += "\n" if rest and not block and not rest.endswith("\n") else ""
-        if len(rest) - (end := rest.rfind("\n") + 1) > limits.MAX_LINE_LENGTH:
-            raise ValueError(f"{at(path, number)}: is longer than {limits.MAX_LINE_LENGTH:,} characters")
-        if end >= size or not block:
-            text, rest = rest[:end], rest[end:]
-            if numbers := range(max(number, skip + 1), number + text.count("\n")):
-                text = text.split("\n", numbers.start - number)[-1]
-                yield numbers, text if text.isascii() else text.encode(errors="backslashreplace").decode()
-            number = numbers.stop
-
-
-def numbered_lines(path: Path, skip: int = 0) -> Iterator[tuple[int, str]]:
-    for numbers, block in text_blocks(path, byte_blocks(path), skip):
-        yield from zip(numbers, block.split("\n"), strict=False)
+def text_blocks(path: Path, content: Iterator[bytes], encoding: str | None = None, size: int = 0) -> Iterator[str]:
+    """Runs of whole lines, about `size` characters or more each."""
+    start, rest = next(content, b""), ""
+    try:  # Stray bytes are harmless in a comment. They stay visible as escapes, for a reader of names to refuse.
+        bytes(4).decode(encoding := encoding or json.detect_encoding(start), "ignore")  # Refuses codecs such as zip.
+        decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)("surrogateescape"), True)
+        for block in chain([start], content, [b""]):
+            rest += decoder.decode(block, final=not block).removeprefix("\ufeff" if block is start else "")
+            rest += "\n" if rest and not block and not rest.endswith("\n") else ""
+            if len(rest) - (end := rest.rfind("\n") + 1) > limits.MAX_LINE_LENGTH:
+                raise ValueError(f"{path}: has a line of more than {limits.MAX_LINE_LENGTH:,} characters")
+            if end > (size if block else 0):
+                text, rest = rest[:end], rest[end:]
+                yield text if text.isascii() else text.encode(errors="backslashreplace").decode()
+    except (UnicodeError, LookupError):
+        raise ValueError(f"{path}: is truncated, or not text in the encoding {encoding}") from None

@@ -25,24 +25,13 @@ def check_nodes_are_backed(nodes: int, edges: int, where: object, fix: str = "")
     check_nodes(nodes, where)
     if nodes > FREE_NODES + MAX_NODES_PER_EDGE * edges:
         raise ValueError(
-            f"{where}: {nodes:,} nodes with {edges:,} edges is beyond the limit of {FREE_NODES:,} nodes "
-            f"plus {MAX_NODES_PER_EDGE} per edge{fix}"
+            f"{where}: {nodes:,} nodes are more than {FREE_NODES:,} and {MAX_NODES_PER_EDGE} per edge{fix}"
         )
 
 
 def check_expansion(expanded: int, compressed: int, where: object) -> None:
     if expanded > FREE_EXPANSION_BYTES + MAX_EXPANSION_RATIO * compressed:
-        raise ValueError(
-            f"{where}: expands to more than {MAX_EXPANSION_RATIO} times its size; if that is right, unpack it first"
-        )
-
-
-def check_file(size: int, where: object) -> None:
-    """A table is held as text and as numbers at once."""
-    if 2 * size > (room := usable_memory()):
-        raise ValueError(
-            f"{where}: holds {size >> 20:,} MiB or more; the limit is half the memory, {room / 2**21:,.0f} MiB"
-        )
+        raise ValueError(f"{where}: expands to more than {MAX_EXPANSION_RATIO} times its size; unpack it first")
 
 
 def check_archive(members: list[zipfile.ZipInfo], size: int, where: object) -> None:
@@ -56,5 +45,5 @@ def check_memory(needed: int, where: object) -> None:
     """Refuse work that a few bytes of input ask for and that could never fit this process."""
     if needed > (room := usable_memory()):
         raise ValueError(
-            f"{where}: needs about {needed >> 20:,} MiB of memory, and {room / 2**20:,.0f} MiB is all there is"
+            f"{where}: needs about {needed >> 20:,} MiB of memory; {room / 2**20:,.0f} MiB is all there is"
         )

@@ -13,16 +13,13 @@ from torch_geometric.data import Data
 from fusedgnn.data import assembly, files
 from fusedgnn.data.datasets import downloads, generators, ogb, planetoid, tu
 from fusedgnn.data.formats import lists, markup, matrix_market, metis, npz
-from fusedgnn.data.options import TEXT_ONLY, Options, fold, parse
-from fusedgnn.data.tables import edge_list, features, objects, text
+from fusedgnn.data.options import TEXT_ONLY, Options
+from fusedgnn.data.tables import edge_list, edges, features, objects, text
 from fusedgnn.data.tables.edges import Loaded
 
-_SUFFIXES = {
-    **dict.fromkeys((".mtx", ".mm"), "matrix-market"),
-    **dict.fromkeys((".graph", ".mgraph", ".metis"), "metis"),
-    **dict.fromkeys((".adjlist", ".multiline_adjlist"), "adjacency-list"),
-    **{f".{format}": format for format in ("npz", "parquet", "graphml", "gexf")},
-}
+_SUFFIXES = {"mtx": "matrix-market", "mm": "matrix-market", "graph": "metis", "mgraph": "metis", "metis": "metis"}
+_SUFFIXES |= {"adjlist": "adjacency-list", "multiline_adjlist": "adjacency-list"}
+_SUFFIXES |= {format: format for format in ("npz", "parquet", "graphml", "gexf")}
 # What the first lines of a file say of it, whatever its name. A title may stand above them.
 _MARKS = {
     "matrix-market": re.compile(rf"\A{matrix_market.BANNER}", re.I),
@@ -46,14 +43,12 @@ def read(source: Any, options: Options) -> Loaded:
 def _read_named(source: str, options: Options) -> Loaded:
     if os.path.exists(path := os.path.expanduser(source)):
         return _read_path(Path(path), options)
-    given, colon, settings = source.partition(":")
-    name = {fold(name): name for name in downloads.SOURCES}.get(fold(given))
-    if name in ogb.DATA_SETS and settings.startswith("split=") and options.split is None:
-        colon, options = "", replace(options, **parse(settings, ("split",), name))
-    if name is None or colon:
+    given, _, split = source.partition(":split=")
+    if not (name := {generators.fold(name): name for name in downloads.SOURCES}.get(generators.fold(given))):
         names = ", ".join((*generators.GENERATORS, *downloads.SOURCES))
         raise ValueError(f"{source!r} is neither a file, a folder nor a known name. Names: {names}")
-    options.refuse(source, "a named data set", but=["split"] * (name in ogb.DATA_SETS))
+    options = replace(options, split=options.split or split.strip("'\"") or None)
+    options.refuse(source, "a named data set", but=["split"] if name in ogb.DATA_SETS else [])
     return Loaded(downloads.fetch(name, lambda path: _read_path(path, options, name).data))
 
 
@@ -72,7 +67,7 @@ def _read_object(source: Any, options: Options) -> Loaded:
     if objects.is_a(source, "networkx", "Graph"):
         return objects.from_networkx(source, options, where)
     if objects.is_table(source):
-        return edge_list.read_typed(objects.from_table(source, where), options)
+        return edges.build(objects.from_table(source, where), options)
     kinds = "a path, a name, a pandas, Polars or Arrow table, a NetworkX graph, a SciPy sparse matrix or a PyG Data"
     raise ValueError(f"path_or_name must be {kinds}, not {type(source).__name__}")
 
@@ -82,40 +77,37 @@ def _read_path(path: Path, options: Options, name: str | None = None) -> Loaded:
     is_plain = not options.given().keys() - {"split", "feature_encoding", "undirected"}
     if path.is_dir() or (is_plain and (planetoid.data_set_of(path) or tu.data_set_of(path))):
         options.refuse(path, "a folder", but=["split"])
-        loaded = Loaded(_read_folder(path, options.split, name))
+        loaded = Loaded(_read_folder(path, options, name))
     else:
         options.refuse(path, "a file", "split")
         loaded = _read_file(path, options)
-        loaded.data.name = Path(files.plain_name(path)).stem
-    loaded.data.name = name or loaded.data.name
+    loaded.data.name = name or loaded.data.get("name") or Path(files.plain_name(path)).stem
     return loaded
 
 
-def _read_folder(path: Path, split: str | None, name: str | None) -> Data:
+def _read_folder(path: Path, options: Options, name: str | None) -> Data:
     for place in (path, path / "raw"):
         if ogb.is_raw_folder(place):
-            return ogb.read(place, split, name)
-        files = [place] if place.is_file() else sorted(place.glob("*"))
+            return ogb.read(place, options.split, name)
         for reader in (planetoid, tu):
-            found = {data_set: file for file in files if (data_set := reader.data_set_of(file))}
+            found = {key: file for file in sorted([place, *place.glob("*")]) if (key := reader.data_set_of(file))}
             if len(found) > 1:
-                examples = ", ".join(file.name for file in found.values())
-                raise ValueError(f"{place}: holds several data sets; pass the path of a file of one: {examples}")
+                raise ValueError(f"{place}: holds several data sets; pass a file of one, such as {min(found.values())}")
             for data_set, file in found.items():
-                Options(split=split).refuse(path, "a folder that is not OGB's")
+                options.refuse(path, "a folder that is not OGB's")
                 return reader.read(file.parent, data_set)
-    raise ValueError(
-        f"{path}: this folder holds no Planetoid files (ind.NAME.*), TUDataset files (NAME_A.txt, "
-        "NAME_graph_indicator.txt) or OGB files (raw/edge.csv.gz, raw/num-node-list.csv.gz)"
-    )
+    raise ValueError(f"{path}: holds no Planetoid files (ind.*), TUDataset files (*_A.txt) or OGB files (raw/edge.*)")
 
 
 def _read_file(path: Path, options: Options) -> Loaded:
     if not path.is_file():
         raise ValueError(f"{path}: is a pipe or a device, which cannot be read twice; save it to a file first")
-    by_suffix = _SUFFIXES.get(Path(files.plain_name(path)).suffix.lower())
+    by_suffix = _SUFFIXES.get(Path(files.plain_name(path)).suffix[1:].lower())
     start = b"" if (options.format or by_suffix) == "npz" else next(files.byte_blocks(path), b"")
-    format = options.format or _format_of(start, options) or by_suffix or "edge-list"
+    head = start[: 2**14].decode("ascii", "ignore").replace("\0", "").replace("\r", "\n")  # The same for any Unicode.
+    marked = (name for name, mark in _MARKS.items() if not (options.columns or options.skip_rows) and mark.search(head))
+    by_content = "parquet" if objects.is_parquet(start) else next(marked, markup.format_of(start))
+    format = options.format or by_content or by_suffix or "edge-list"
     kind, options = f"the format {format}", replace(options, format=None)
     if format in ("metis", "npz"):
         options.refuse(path, kind)
@@ -129,19 +121,8 @@ def _read_file(path: Path, options: Options) -> Loaded:
     if format not in ("edge-list", "adjacency-list"):
         options.refuse(path, kind, *TEXT_ONLY)
         if format == "parquet":
-            return edge_list.read_typed(objects.read_parquet(path), options)
+            return edges.build(objects.read_parquet(path), options)
         return markup.read(path, format, options)
     file = text.open_text(path, options, start)
-    if format == "adjacency-list":
-        return lists.read_adjacency_list(file, options)
-    if lists.has_dicts(file, options):
-        return lists.read_with_dicts(path, list(file.rows()), options)
-    return edge_list.read_text(file, options)
-
-
-def _format_of(start: bytes, options: Options) -> str | None:
-    if start.startswith(objects.PARQUET_MAGIC) and b"\0" in start:
-        return "parquet"
-    head = start[: 2**14].decode("ascii", "ignore").replace("\0", "").replace("\r", "\n")  # The same for any Unicode.
-    is_table = options.columns or options.skip_rows  # Whatever its first lines look like.
-    return next((name for name, mark in _MARKS.items() if not is_table and mark.search(head)), markup.format_of(start))
+    is_table = format == "edge-list" and not lists.has_dicts(file, options)
+    return edge_list.read(file, options) if is_table else lists.read_lists(file, format, options)

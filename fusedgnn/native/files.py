@@ -6,13 +6,13 @@ import stat
 import sys
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
 from fusedgnn.native.leftovers import claim, new_path
 
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _END_RECORD_BYTES = 22
 _DOS_FOLDER = 0x10
 
@@ -26,11 +26,13 @@ def cache_folder() -> Path:
 
 
 @contextmanager
-def write_atomically(path: str | os.PathLike[str], mode: str = "wb", *, permissions: int = 0o666) -> Iterator[IO[Any]]:
+def write_atomically(
+    path: str | os.PathLike[str], mode: str = "wb", *, permissions: int | None = None
+) -> Iterator[IO[Any]]:
     """Yield an open file (`mode` "wb", or "w" for UTF-8) that replaces `path` when the block ends without an error.
 
     Readers see the old content or the new, never a part. Missing folders are created. A full disk is an
-    `OSError` that names `path`.
+    `OSError` that names `path`. Without `permissions`, a replaced file keeps its own, and its group.
     """
     encoding = None if "b" in mode else "utf-8"
     if os.path.exists(path) and not os.path.isfile(path):
@@ -43,7 +45,16 @@ def write_atomically(path: str | os.PathLike[str], mode: str = "wb", *, permissi
     partial = new_path(destination.parent)
 
     def create(name: str, flags: int) -> int:
-        return os.open(name, flags | os.O_EXCL, permissions)
+        if permissions is not None or not destination.exists():
+            return os.open(name, flags | os.O_EXCL, permissions or 0o666)
+        descriptor, old = os.open(name, flags | os.O_EXCL, 0o600), destination.stat()
+        with suppress(OSError):  # Only a member may give a file to a group, and only root to another owner.
+            os.fchown(descriptor, -1, old.st_gid)
+            os.fchown(descriptor, old.st_uid, -1)
+        is_same_group = os.fstat(descriptor).st_gid == old.st_gid
+        with suppress(OSError):  # Some file systems have no permissions.
+            os.fchmod(descriptor, old.st_mode & (0o777 if is_same_group else 0o707))
+        return descriptor
 
     earlier = sys.exception()
     try:
@@ -64,13 +75,23 @@ def write_atomically(path: str | os.PathLike[str], mode: str = "wb", *, permissi
         partial.unlink(missing_ok=True)
 
 
+@contextmanager
+def naming_a_full_disk(folder: Path, advice: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in NO_ROOM or str(error.strerror).startswith("the disk"):
+            raise
+        raise OSError(error.errno, f"the disk of {folder} is full ({error.strerror}): {advice}") from None
+
+
 def _stoppage(error: BaseException | None, since: BaseException | None) -> BaseException | None:
     """The Ctrl-C or the full disk behind an error. torch's writer hides them, as it fails again in closing."""
     found = None
     while error is not None and error is not since:
         if isinstance(error, KeyboardInterrupt):
             return error
-        if isinstance(error, OSError) and error.errno in _NO_ROOM:
+        if isinstance(error, OSError) and error.errno in NO_ROOM:
             found = found or error
         error = error.__context__
     return found

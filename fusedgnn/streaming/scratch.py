@@ -1,6 +1,5 @@
 """Files without a name, on a real disk. The system removes them however the process ends."""
 
-import errno
 import mmap
 import os
 import re
@@ -13,11 +12,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from fusedgnn.native.files import cache_folder
+from fusedgnn.native.files import cache_folder, naming_a_full_disk
 
 Folder = str | os.PathLike[str] | None
-
-_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def _is_memory(folder: Path) -> bool:
@@ -44,16 +41,6 @@ def disk_folder(chosen: Folder) -> Path:
             if os.access(folder, os.W_OK | os.X_OK) and not _is_memory(folder):
                 return folder
     raise ValueError("no temporary folder is on a writable disk; set TMPDIR to one, or pass it as `folder`")
-
-
-@contextmanager
-def naming_a_full_disk(folder: Path, advice: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if error.errno not in _FULL or str(error.strerror).startswith("the disk"):
-            raise
-        raise OSError(error.errno, f"the disk of {folder} is full ({error.strerror}): {advice}") from None
 
 
 def bytes_of(tensor: Tensor) -> memoryview:

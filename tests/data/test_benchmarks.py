@@ -79,7 +79,7 @@ def test_damaged_planetoid(tmp_path):
     for content, message in [
         (path.read_bytes()[:500], "allx: is truncated"),
         (pickle.dumps(matrix), "allx: not a valid sparse matrix"),
-        (pickle.dumps(np.ones((3, 6))), "ally: has size 540"),
+        (pickle.dumps(np.ones((3, 6))), "allx: its shape.*does not fit"),
     ]:
         path.write_bytes(content)
         with pytest.raises(ValueError, match=message):
@@ -111,8 +111,8 @@ def test_npz_with_weights_and_dense_features(tmp_path):
         ({"adj_shape": [10**12, 10**12]}, "adj: not a valid"),
         ({"adj_shape": [3, 4]}, "square"),
         ({"labels": [1, 0]}, "labels has shape"),
-        ({"labels": [None] * 3}, "holds object"),
-        ({"attr_data": [1]}, "attr_indices is missing"),
+        ({"labels": [None] * 3}, "Object arrays cannot be loaded"),
+        ({"attr_data": [1]}, "attr_indices is not a file"),
     ],
 )
 def test_bad_npz(tmp_path, change, message):

@@ -1,14 +1,18 @@
-"""Downloads, against a server on the loopback interface."""
+"""Downloads, against an HTTPS server on the loopback interface."""
 
+import hashlib
 import http.server
 import io
 import os
 import pickle
 import shutil
 import signal
+import ssl
+import subprocess
 import threading
 import time
 import zipfile
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -28,7 +32,8 @@ class Mirror(http.server.BaseHTTPRequestHandler):
         self.server.requests.append(self.path)
         self.server.before_reply()
         content = self.server.files.get(self.path.removeprefix("/mirror/"))
-        self.send_response(404 if content is None else 200)
+        self.send_response(302 if self.server.location else 404 if content is None else 200)
+        self.send_header("Location", self.server.location)
         self.send_header("Content-Length", str(len(content or b"") + self.server.withheld))
         self.end_headers()
         self.wfile.write(content or b"")
@@ -38,23 +43,45 @@ class Mirror(http.server.BaseHTTPRequestHandler):
         pass
 
 
-@pytest.fixture(autouse=True)
-def mirror(tmp_path, monkeypatch):
+@contextmanager
+def serving(context=None):
     server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Mirror)
-    server.files, server.requests, server.withheld, server.before_reply = {}, [], 0, lambda: None
-    server.after_reply = lambda: None
+    server.socket = context.wrap_socket(server.socket, server_side=True) if context else server.socket
+    server.files, server.requests, server.withheld, server.location = {}, [], 0, ""
+    server.before_reply = server.after_reply = lambda: None
     server.handle_error = lambda *_: None  # Some tests hang up on purpose.
-    server.datasets = tmp_path / "cache" / "datasets"
-    monkeypatch.setenv("FUSEDGNN_MIRROR", f"http://127.0.0.1:{server.server_port}/mirror/")
-    monkeypatch.setenv("FUSEDGNN_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setenv("no_proxy", "*")
-    monkeypatch.chdir(tmp_path)
+    server.address = f"http{'s' if context else ''}://127.0.0.1:{server.server_port}/mirror/"
     thread = threading.Thread(target=server.serve_forever, args=(0.01,))
     thread.start()
-    yield server
-    server.shutdown()
-    server.server_close()
-    thread.join()
+    try:
+        yield server
+    finally:
+        server.shutdown()
+        server.server_close()
+        thread.join()
+
+
+@pytest.fixture(scope="module")
+def certificate(tmp_path_factory):
+    if not shutil.which("openssl"):
+        pytest.skip("needs openssl to make a certificate")
+    folder = tmp_path_factory.mktemp("tls")
+    command = "openssl req -x509 -nodes -newkey rsa:2048 -keyout key -out certificate -subj /CN=mirror -addext"
+    subprocess.run([*command.split(), "subjectAltName=IP:127.0.0.1"], cwd=folder, check=True, capture_output=True)
+    return folder / "certificate", folder / "key"
+
+
+@pytest.fixture(autouse=True)
+def mirror(tmp_path, monkeypatch, certificate):
+    (context := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(*certificate)
+    with serving(context) as server:
+        server.datasets = tmp_path / "cache" / "datasets"
+        monkeypatch.setenv("FUSEDGNN_MIRROR", server.address)
+        monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(certificate[0]))
+        monkeypatch.setenv("FUSEDGNN_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setenv("no_proxy", "*")
+        monkeypatch.chdir(tmp_path)
+        yield server
 
 
 def zipped(files):
@@ -76,14 +103,36 @@ def test_an_archive_is_fetched_once(mirror, tmp_path):
     assert [path.name for path in mirror.datasets.iterdir()] == ["ogbl-ddi"]
 
 
-def test_planetoid_arrives_whole_or_not_at_all(mirror):
+def test_planetoid_arrives_whole_or_not_at_all(mirror, monkeypatch):
     parts = dict.fromkeys(("x", "tx", "allx", "y", "ty", "ally"), np.ones((1, 2))) | {"graph": {0: [1], 1: [0]}}
     mirror.files = {f"ind.cora.{part}": pickle.dumps(value) for part, value in parts.items()}
     with pytest.raises(OSError, match=r"ind\.cora\.test\.index: .*404"):
         fg.load("cora")
     assert not any(mirror.datasets.iterdir())
     mirror.files["ind.cora.test.index"] = b"1\n"
+    with pytest.raises(ValueError, match="differs from the published files"):
+        fg.load("cora")
+    assert not any(mirror.datasets.iterdir())
+    monkeypatch.setitem(downloads.SHA256, "cora", hashlib.sha256(b"".join(mirror.files.values())).hexdigest())
     assert fg.load("Cora").edge_index.tolist() == [[1, 0], [0, 1]]
+
+
+def test_the_published_files_have_their_hash(mirror, real_data):
+    for name, nodes in (("cora", 2708), ("pubmed", 19_717)):
+        mirror.files = {path.name: path.read_bytes() for path in (real_data / name).iterdir()}
+        assert fg.load(name).num_nodes == nodes
+
+
+def test_nothing_is_fetched_over_plain_http(mirror, monkeypatch):
+    assert all(address.startswith("https://") for addresses in downloads.SOURCES.values() for address in addresses)
+    with serving() as plain:
+        plain.files["MUTAG.zip"], mirror.location = zipped(TU_FILES), f"{plain.address}MUTAG.zip"
+        with pytest.raises(OSError, match="redirects to an address without HTTPS"):
+            fg.load("MUTAG")
+        monkeypatch.setenv("FUSEDGNN_MIRROR", plain.address)
+        with pytest.raises(ValueError, match="must start with https://"):
+            fg.load("MUTAG")
+    assert plain.requests == []
 
 
 def test_an_error_page_is_not_cached(mirror):

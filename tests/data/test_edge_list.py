@@ -56,7 +56,7 @@ SAME_GRAPH = {
     "title and header": "Road network,,\nExported,2024,\n\nsource,target,weight\n" + CLEAN,
     "title alone": "Road network\n" + CLEAN,
     "excel's sep line": "sep=;\n" + CLEAN.replace(",", ";"),
-    "data frame": ",source,target,weight\n" + by_line("{i},{0},{1},{2}") + "#9,7,7,1\n",
+    "data frame": ",source,target,weight\n" + by_line("{i},{0},{1},{2}"),
     "gephi": "Source,Target,Type,Id,Label,Weight\n" + by_line("{0},{1},Directed,{i},,{2}"),
     "comments": "# one\n% two\n\n" + CLEAN.replace("\n", "\n\n  # more\n"),
     "trailing comment": CLEAN.replace(",", " ").replace("-3", "-3 # odd one"),
@@ -106,11 +106,11 @@ def test_nodes_are_the_ids_in_use_in_ascending_order(load, content, edges, node_
         ("3 2\n0 1\n1 2\n", "line 1: .*size.*skip_rows=1", {"skip_rows": 1}, [(0, 1), (1, 2)]),
         ("3 2\n0 1\n1 2\n", "header=False", {"header": False}, [(3, 2), (0, 1), (1, 2)]),
         ("2\n0 1\n1 2\n", "line 1: .*skip_rows=1", {"skip_rows": 1}, [(0, 1), (1, 2)]),
-        ("0 1 1 99\n", "line 1: .*columns=", {"columns": (1, 0)}, [(1, 0)]),
+        ("0 1 1 99\n", "columns=", {"columns": (1, 0)}, [(1, 0)]),
         ("a likes b\nb likes a\n", "columns=", {"columns": (0, 2)}, [("a", "b"), ("b", "a")]),
-        ("src,dst,time\n0,1,99\n", "line 1: .*columns=", {"columns": ("src", "dst")}, [(0, 1)]),
+        ("src,dst,time\n0,1,99\n", "columns=", {"columns": ("src", "dst")}, [(0, 1)]),
         ("# p q r s\n0 1 2 3\n", "columns=", {"columns": ("s", "p")}, [(3, 0)]),
-        ("from to weight\n1 5 6 2\n", "line 1: .*3 titles for 4", {"columns": (1, 2, 3)}, [(5, 6)]),
+        ("from to weight\n1 5 6 2\n", "3 titles for 4", {"columns": (1, 2, 3)}, [(5, 6)]),
         ("u,v,weight\n0,1,\n1,2,3\n", "line 2: .*columns=", {"columns": (0, 1)}, [(0, 1), (1, 2)]),
         ("0:1\n", "line 1: .*delimiter=", {"delimiter": ":"}, [(0, 1)]),
         ("1,2\n2,x\n", "line 2: .*'x'.*ids='names'", {"ids": "names"}, [("1", "2"), ("2", "x")]),
@@ -119,6 +119,15 @@ def test_nodes_are_the_ids_in_use_in_ascending_order(load, content, edges, node_
         ("a b\nb a\n#tag a\n", "line 3: .*comments=", {"comments": ""}, [("a", "b"), ("b", "a"), ("#tag", "a")]),
         ("from,to\nb,é\n".encode("cp1252"), "line 2: .*encoding=", {"encoding": "cp1252"}, [("b", "é")]),
         ("# Nodes: 3 Edges: 2\n0 1\n", "line 1: .*truncated.*skip_rows=1", {"skip_rows": 1}, [(0, 1)]),
+        ("from,to\n7,8\n007,9\n", "line 2: .*two nodes or one", {"ids": "names"}, [("7", "8"), ("007", "9")]),
+        ("from,to\n7,8\n007,9\n", "ids='integers'", {"ids": "integers"}, [(7, 8), (7, 9)]),
+        ("from,to\n1,2\n# 3,4\n", "line 3: .*a row or a comment.*comments='#'", {"comments": "#"}, [(1, 2)]),
+        ("from,to\na,b\n#b,c\n", "spelling of '#b'", {"comments": "#"}, [("a", "b")]),
+        ("from,to\na,b\nfrom,to\n", "line 3: .*repeated", {"ids": "names"}, [("a", "b"), ("from", "to")]),
+        ("caller,callee,start,end\na,b,1,2\n", "columns=", {"columns": ("caller", "callee")}, [("a", "b")]),
+        ("who,firm,from,to\na,b,2020-01-01,2021-01-01\n", "columns=", {"columns": (0, 1)}, [("a", "b")]),
+        ("employee,company,from,to\na,b,2020,2021\n", "columns=", {"columns": (0, 1)}, [("a", "b")]),
+        ("% asym\n% 1 3 3\n1 2\n2 3\n", "line 2: announces 1 edges", {"skip_rows": 2}, [(1, 2), (2, 3)]),
         ("source,target\n", "num_nodes=", {"num_nodes": 2}, []),
     ],
 )
@@ -129,6 +138,24 @@ def test_a_doubt_names_the_option_that_settles_it(load, tmp_path, content, messa
     ((name, value),) = options.items()
     for spelled in (repr(value), str(value)):  # As the message has it, and as a shell passes it on.
         assert edges_by_id(fg.load(f"{tmp_path / 'edges.csv'}:{name}={spelled}")) == edges
+
+
+@pytest.mark.parametrize(
+    ("content", "edges", "weights"),
+    [
+        ("id,source,target\n1,a,b\n2,b,c\n", [("a", "b"), ("b", "c")], None),
+        ("from,to,amount\n0,1,2.5\n1,0,4\n", [(0, 1), (1, 0)], [2.5, 4]),
+        ("tx_id,sender,receiver,amount\n7,0,1,$2.50\n8,1,0,$4.00\n", [(0, 1), (1, 0)], [2.5, 4]),
+        ("from,to,value,weight\n0,1,5,7\n", [(0, 1)], [7]),
+        ("start,end\n0,1\n1,0\n", [(0, 1), (1, 0)], None),
+        ("order,from,to\n#1001,1,2\n1002,2,3\n%1003,3,4\n# the end\n", [(1, 2), (2, 3), (3, 4)], None),
+        ("from,to\n#go,ann\nann,#rust\n", [("#go", "ann"), ("ann", "#rust")], None),
+        ("0 1\n#1 2\n", [(0, 1)], None),
+    ],
+)
+def test_the_titles_say_enough(load, content, edges, weights):
+    data = load(content)
+    assert (edges_by_id(data), data.edge_weight.tolist() if "edge_weight" in data else None) == (edges, weights)
 
 
 def test_options_after_the_path(tmp_path):
@@ -175,6 +202,8 @@ def test_thousands_or_decimals(load, weight, with_point, with_comma):
         "#N/A,6,1",
         '"5,6,1',
         "1.2E+11,6,1",
+        "1.2345678901234568e+16,6,1",
+        "9007199254740992.0,6,1",
         "\0",
     ],
 )
@@ -231,6 +260,16 @@ def test_rows_and_line_numbers_survive_block_boundaries(load, monkeypatch, ids):
     assert [[int(u), int(v)] for u, v in edges_by_id(load(text.encode("utf-16"), ids=ids))] == edges
     with pytest.raises(ValueError, match="line 401: "):
         load(text + "7", ids=ids)
+
+
+def test_quotations_survive_block_boundaries(load, monkeypatch):
+    monkeypatch.setattr(files, "BLOCK_BYTES", 13)
+    monkeypatch.setattr(text_files, "_BYTES_PER_COLUMN", 0)
+    notes = ['"a\n7,8,b\n# c"', '5" disk', "plain", '"x, ""y"""']
+    text = "from,to,note\n" + "".join(f"{i},{i + 1},{notes[i % 4]}\n" for i in range(40))
+    assert edges_by_id(load(text)) == [(i, i + 1) for i in range(40)]
+    with pytest.raises(ValueError, match="line 62: a quotation mark is not closed"):
+        load(text + '1,2,"open\n3,4,x\n')
 
 
 def test_snap_file(real_data):

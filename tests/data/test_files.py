@@ -21,7 +21,7 @@ def test_a_truncated_compressed_file(tmp_path, module):
 
 @pytest.mark.parametrize(
     ("limit", "content", "message"),
-    [("FREE_EXPANSION_BYTES", b"0 1\n", "expands to more than"), ("MAX_LINE_LENGTH", b"0123", "line 1: is longer")],
+    [("FREE_EXPANSION_BYTES", b"0 1\n", "expands to more than"), ("MAX_LINE_LENGTH", b"0123", "a line of more than")],
 )
 def test_endless_content(tmp_path, monkeypatch, limit, content, message):
     monkeypatch.setattr(limits, limit, 1000)
@@ -33,7 +33,7 @@ def test_endless_content(tmp_path, monkeypatch, limit, content, message):
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
 def test_a_file_beyond_half_the_memory_is_refused_before_it_is_parsed(write, monkeypatch, pack):
     monkeypatch.setattr(limits, "usable_memory", lambda: 2**20)
-    with pytest.raises(ValueError, match="the limit is half the memory"):
+    with pytest.raises(ValueError, match="MiB is all there is"):
         fg.load(write(pack(b"no edge at all\n\0" + random.Random(0).randbytes(2**18).hex().encode())))
 
 
@@ -64,5 +64,5 @@ def test_format_overrides_the_suffix_and_options_are_never_ignored(tmp_path):
     path.write_text("0 1\n1 2\n")
     assert fg.load(path, format="edge-list").num_edges == 2
     for source in (path, tmp_path, "demo"):
-        with pytest.raises(ValueError, match="undirected= does not apply"):
-            fg.load(source, undirected=True)
+        with pytest.raises(ValueError, match="header= does not apply"):
+            fg.load(source, header=True)

@@ -78,7 +78,7 @@ def lying_npz(method):
         ("a.txt", f"# Nodes: {10**12} Edges: {10**12}\n0 1\n", "truncated"),
         ("a.txt:first_id=1", f"1 {MOST}\n", "per edge"),
         ("a.txt", "0 " * (limits.MAX_COLUMNS + 1), "more than 1,048,576 columns"),
-        ("a.txt", "0 1\n" * 9 + "0" + " " * 10**6 + '1" 2\n', "expected 2 fields"),
+        ("a.txt", "0 1\n" * 9 + "0" + " " * 10**6 + '1" 2\n', "line 10: "),
         ("a.npz", lying_npz(zipfile.ZIP_DEFLATED), "damaged"),
         ("a.npz", lying_npz(zipfile.ZIP_BZIP2), "another method than deflate"),
     ],

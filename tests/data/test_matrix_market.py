@@ -5,12 +5,11 @@ import scipy.sparse
 
 import fusedgnn as fg
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*row k and column k")
 BANNER = "%%MatrixMarket matrix coordinate real general\n"
 
 
 def assert_read_as_by_scipy(path):
-    expected, data = scipy.sparse.coo_array(scipy.io.mmread(path)), fg.load(path)
+    expected, data = scipy.sparse.coo_array(scipy.io.mmread(path)), fg.load(path, bipartite=False)
     weight = data.edge_weight.numpy() if "edge_weight" in data else np.ones(data.num_edges)
     found = np.stack([*data.edge_index.numpy(), weight])
     wanted = np.stack([expected.row, expected.col, expected.data.astype(np.float32)])
@@ -41,14 +40,14 @@ def test_the_banner_decides_whatever_the_suffix(tmp_path):
     [
         ("", "line 1: expected a banner"),
         ("1 2\n", "format='edge-list'"),
-        (BANNER.replace("real", "complex"), "line 1: complex"),
+        (BANNER.replace("real", "complex"), "line 1: .*complex values"),
         (BANNER + "% only this\n", "truncated"),
         (BANNER + "2 2\n", "line 2: expected the size"),
         (BANNER + f"{10**12} {10**12} 1\n1 1 1\n", "line 2: .*supported range"),
         (BANNER + f"2 2 {10**12}\n1 1 1\n", "line 3: .*truncated"),
         (BANNER + "2 2 1\n1 1 1\n\n2 2 1\n", "line 5: goes on"),
-        (BANNER + "2 2 2\n1 1 1\n% c\n0 1 1\n", "line 5: Row index out of bounds"),
-        (BANNER + "3 2 1\n1 3 1\n", "line 3: Column index out of bounds"),
+        (BANNER + "2 2 2\n1 1 1\n% c\n0 1 1\n", "line 5: the row 0.* is outside"),
+        (BANNER + "3 2 1\n1 3 1\n", "line 3: the column 3.* is outside"),
         (BANNER + "2 2 2\n1 1 1\n1 2 1,5\n", "line 4: .*1,5"),
         (BANNER + "2 2 1\n1.5 2 1\n", "line 3: expected"),
         (BANNER + "2 2 1\n1 2\n", "line 3: expected"),

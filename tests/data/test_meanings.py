@@ -13,7 +13,6 @@ import fusedgnn as fg
 from fusedgnn.data.tables import distinct
 from tests.data.results import edges_by_id, ids_of, weights_by_edge
 
-pytestmark = pytest.mark.filterwarnings("error:.*[;,] pass ")
 PATH = {(1, 2), (2, 1), (2, 3), (3, 2)}
 SELF_DESCRIBED = {
     "konect sym": ("% sym unweighted\n% 2 3 3\n1 2\n3 2\n", PATH),
@@ -50,9 +49,8 @@ def test_a_file_is_believed_however_it_is_saved(write, kind):
 
 
 def test_an_unknown_gephi_type_is_reported(write):
-    with pytest.warns(UserWarning, match="line 3.*'Undirectd' is neither"):
-        data = fg.load(write("Source,Target,Type\n1,2,Undirected\n3,2,Undirectd\n"))
-    assert set(edges_by_id(data)) == PATH - {(2, 3)}
+    with pytest.raises(ValueError, match=r"line 3.*'Undirectd' is neither"):
+        fg.load(write("Source,Target,Type\n1,2,Undirected\n3,2,Undirectd\n"))
 
 
 def test_konects_counts(write):
@@ -75,7 +73,9 @@ def test_konects_fourth_column_is_the_time(write):
     [
         ("% bip unweighted\n% 3 2 2\n1 1\n2 1\n2 2\n", {}),
         (":START_ID(Actor),:END_ID(Film)\n1,1\n2,1\n2,2\n", {}),
-        ("customer_id,product_id\n1,1\n2,1\n2,2\n", {"bipartite": True}),
+        ("customer_id,product_id\n1,1\n2,1\n2,2\n", {}),
+        ("USER,SONG\n1,1\n2,1\n2,2\n", {}),
+        ("userId,movieId,rating,timestamp\n1,1,4,900000001\n2,1,5,900000002\n2,2,1,900000003\n", {}),
         ("1::1::4::900000001\n2::1::5::900000002\n2::2::1::900000003\n", {"bipartite": True, "time": 3}),
         ("%%MatrixMarket matrix coordinate pattern general\n2 2 3\n1 1\n2 1\n2 2\n", {"bipartite": True}),
     ],
@@ -86,14 +86,64 @@ def test_two_kinds_of_node(write, text, options):
     assert (ids_of(data), data.node_type.tolist()) == ([1, 2, 1, 2], [0, 0, 1, 1])
 
 
-def test_titles_that_suggest_two_kinds_of_node(write):
-    path = write("userId,movieId\n1,1\n2,1\n")
-    with pytest.warns(UserWarning, match="bipartite=True"):
-        assert fg.load(path).num_nodes == 2
-    assert fg.load(path, bipartite=False).num_nodes == 2
-    assert fg.load(write("user_id_1,user_id_2\n1,2\n2,1\n")).num_nodes == 2
-    with pytest.warns(UserWarning, match="bipartite=True"):
+@pytest.mark.parametrize("titles", ["user_id_1,user_id_2", "caller,callee", "user,friend", "from_account,to_account"])
+def test_titles_of_one_kind_of_node(write, titles):
+    assert fg.load(write(f"{titles}\n1,2\n2,1\n")).num_nodes == 2
+
+
+@pytest.mark.parametrize(
+    "text", ["Kunde,Ware\n1,1\n2,1\n", "farm,crop\n01,01\n02,01\n", "user,artist\nann,ann\nbo,ann\n"]
+)
+def test_ids_that_may_be_of_two_kinds(write, text):
+    with pytest.raises(ValueError, match="bipartite=True"):
+        fg.load(write(text))
+    assert [fg.load(write(text), bipartite=answer).num_nodes for answer in (False, True)] == [2, 3]
+
+
+def test_names_and_matrices_of_two_kinds(write):
+    assert fg.load(write("user_id,item_id\nu1,p1\nu2,p1\n")).node_type.tolist() == [0, 0, 1]
+    assert fg.load(write("farm,crop\n1,7\n2,7\n")).num_nodes == 3
+    with pytest.raises(ValueError, match="2 rows and 3 columns; pass bipartite=True"):
         fg.load(scipy.sparse.eye_array(2, 3))
+
+
+def test_a_table_of_one_side_may_have_nodes_without_edges(write):
+    users = write("user_id,label\n1,1\n2,0\n3,1\n", "users.csv")
+    data = fg.load(write("user_id,item_id\n1,1\n3,2\n"), labels=users)
+    assert (ids_of(data), data.edge_index.tolist()) == ([1, 2, 3, 1, 2], [[0, 2], [3, 4]])
+    assert (data.y.tolist(), data.node_type.tolist()) == ([1, 0, 1, -1, -1], [0, 0, 0, 1, 1])
+
+
+@pytest.mark.parametrize("time", ["1706659200", "2024-01-31"])
+def test_a_column_titled_as_times(write, time):
+    path = write(f"from,to,Date\na,b,{time}\nb,a,{time.replace('31', '30').replace('200', '199')}\n")
+    assert fg.load(path).edge_time[0] == 1_706_659_200
+    assert fg.load(path, undirected=True).num_edges == 2
+    assert "edge_time" not in fg.load(path, columns=(0, 1))
+
+
+@pytest.mark.parametrize(
+    ("time", "options"),
+    [
+        *(
+            (time, {})
+            for time in ("12:00:00 EST", "09:00 PST", "5:00 PM UTC", "19:00 GMT+2", "13:30 UTC-3:30", "5:00pm")
+        ),
+        ("12:00 EST", {"date_format": "%Y-%m-%d %H:%M %Z"}),
+    ],
+)
+def test_time_zones(write, time, options):
+    data = fg.load(write(f"from,to,at\na,b,2024-01-31 {time}\n"), time="at", **options)
+    assert data.edge_time.tolist() == [1_706_659_200 + 17 * 3600]
+
+
+@pytest.mark.parametrize(
+    ("time", "message"),
+    [("12:00 IST", "ambiguous time zone"), ("12:00 Europe/Paris", "date"), ("12:00", "no time zone")],
+)
+def test_a_time_zone_in_doubt(write, time, message):
+    with pytest.raises(ValueError, match=f"line 3: .*{message}"):
+        fg.load(write(f"from,to,at\na,b,2024-01-31 10:00Z\nb,a,2024-01-31 {time}\n"), time="at")
 
 
 def test_node_tables_of_a_bipartite_graph(write):
@@ -109,8 +159,8 @@ def test_node_tables_of_a_bipartite_graph(write):
 def test_unix_times_are_not_silently_weights(write, unit):
     times = [1_600_000_001 * unit + 1, 1_600_000_003 * unit + 1]
     path = write(f"5 6 {times[0]}\n6 7 {times[1]}\n")
-    with pytest.warns(UserWarning, match="time=2"):
-        assert "edge_weight" in fg.load(path)
+    with pytest.raises(ValueError, match="time=2"):
+        fg.load(path)
     assert "edge_weight" in fg.load(path, columns=(0, 1, 2))
     data = fg.load(path, time=2)
     assert (data.edge_time.tolist(), data.edge_time.dtype, data.edge_weight) == (times, torch.int64, None)
@@ -119,7 +169,7 @@ def test_unix_times_are_not_silently_weights(write, unit):
 def test_row_numbers_are_not_silently_sources(tmp_path):
     frame, path = pd.DataFrame(edges := [(7, 8), (8, 9), (9, 7), (9, 8)], columns=["a", "b"]), tmp_path / "a.csv"
     frame.to_csv(path, header=False)
-    with pytest.warns(UserWarning, match=r"row numbers; pass columns=\(1, 2\)"):
+    with pytest.raises(ValueError, match=r"row numbers; pass columns=\(1, 2\)"):
         fg.load(path)
     assert edges_by_id(fg.load(path, columns=(1, 2))) == edges
     frame.to_csv(path)
@@ -186,17 +236,9 @@ def test_ids_stay_as_typed(write, ids):
     assert (edges_by_id(data), data.node_id, data.y.tolist()) == ([(b, a), (a, c)], ids, [0, 1, 2])
 
 
-def test_spellings_of_one_number(write):
-    path = write("from,to\n007,7\n7,8\n")
-    with pytest.warns(UserWarning, match='ids="names"'):
-        assert ids_of(fg.load(path)) == [7, 8]
-    assert ids_of(fg.load(path, ids="integers")) == [7, 8]
-    assert ids_of(fg.load(path, ids="names")) == ["007", "7", "8"]
-
-
 def test_a_quoted_field_may_span_lines(write):
     path = write('from,to,note\n1,2,"one\n# two\n\n3,4,three"\n2,5,""\n5,x,\n')
-    with pytest.raises(ValueError, match="line 7: the id 'x'"):
+    with pytest.raises(ValueError, match=r"line 7: .*the id 'x'"):
         fg.load(path)
     assert edges_by_id(fg.load(path, ids="names")) == [("1", "2"), ("2", "5"), ("5", "x")]
 
@@ -223,32 +265,30 @@ def test_distinct_texts_are_told_apart(monkeypatch, longest):
 JANUARY_31 = 1_706_659_200  # of 2024, which a spreadsheet counts as day 45,322
 
 
-@pytest.mark.filterwarnings("error")
 def test_a_spreadsheets_serial_dates_as_times(write):
     path = write("from,to,at\na,b,45322\nb,c,45322.5\n")
-    with pytest.warns(UserWarning, match="'at' was taken for numbers.*date_format='serial'"):
-        assert fg.load(path, time="at").edge_time.tolist() == [45322, 45322.5]
+    with pytest.raises(ValueError, match=r"'at', 45322 may be .*date_format='serial'"):
+        fg.load(path, time="at")
     assert fg.load(path, time="at", date_format="number").edge_time.tolist() == [45322, 45322.5]
     assert fg.load(path, time="at", date_format="serial").edge_time.tolist() == [JANUARY_31, JANUARY_31 + 43_200]
     mixed = write("from,to,at\na,b,2024-01-31\nb,c,45322\n")
-    with pytest.warns(UserWarning, match="line 3.*'45322' stands for a date"):
-        assert fg.load(mixed, time="at").edge_time.tolist() == [JANUARY_31] * 2
+    with pytest.raises(ValueError, match=r"line 3.*'45322' as a date.*date_format='serial'"):
+        fg.load(mixed, time="at")
+    assert fg.load(mixed, time="at", date_format="serial").edge_time.tolist() == [JANUARY_31] * 2
     assert fg.load(write("from,to,at\na,b,12\nb,c,45322\n"), time="at").edge_time.tolist() == [12, 45322]
 
 
-@pytest.mark.filterwarnings("error")
 def test_a_spreadsheets_serial_dates_as_features(write):
     edges, day = write("from,to\na,b\n"), JANUARY_31 // 86_400
     nodes = write("id,start_date,income\na,45322,45000\nb,45323,52000\n", "nodes.csv")
-    with pytest.warns(UserWarning, match="'start_date' was taken for numbers"):
+    with pytest.raises(ValueError, match="'start_date', 45322 may be"):
         fg.load(edges, features=nodes)
     data = fg.load(edges, features=f"{nodes}:date_format=serial")
     assert data.x.tolist() == [[day, 45000], [day + 1, 52000]]
-    with pytest.warns(UserWarning, match="stands for a date"):
-        assert fg.load(edges, features=nodes, feature_encoding=data.feature_encoding).x.tolist() == data.x.tolist()
+    with pytest.raises(ValueError, match="date_format='serial'"):
+        fg.load(edges, features=nodes, feature_encoding=data.feature_encoding)
 
 
-@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(
     "title", ["Who knows whom", "Friends", "Friends of ann", "Friends, 2024", "Our club\nAs of May"]
 )
@@ -256,7 +296,7 @@ def test_a_title_above_an_adjacency_list_of_names(write, title):
     body, count = "ann bo cy\nbo cy\ncy di\ndi\n", len(title.splitlines())
     assert fg.load(write(body, "a.adjlist")).num_edges == 4
     path = write(f"{title}\n{body}", "a.adjlist")
-    with pytest.warns(UserWarning, match=f"line 1: .*may be a title; pass skip_rows={count}"):
+    with pytest.raises(ValueError, match=r"line 1: .*may be a title.*; pass skip_rows="):
         fg.load(path)
     assert fg.load(path, skip_rows=count).node_id == ["ann", "bo", "cy", "di"]
     fg.load(path, ids="names")

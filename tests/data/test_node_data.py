@@ -118,7 +118,7 @@ COLUMN = [[0.0], [1.0], [2.0], [3.0]]
     ("graph", "role", "content", "message", "options", "expected"),
     [
         ("from 0", "features", "0,1\n1,2\n3,6\n", "no row for the node '2'", "missing='mean'", [[1.0], [2], [3], [6]]),
-        ("from 0", "features", "0,0,a\n1,1,7\n2,2,8\n3,3,9\n", "line 1, column '2'", "ignore=2", COLUMN),
+        ("from 0", "features", "0,0,a\n1,1,7\n2,2,8\n3,3,9\n", "line 1: in the column '2'", "ignore=2", COLUMN),
         ("from 0", "features", "id,a,label\n0,0,1\n1,1,1\n2,2,0\n3,3,0\n", "answers away", "ignore='label'", COLUMN),
         ("from 0", "features", "0.5,1\n1250.25,0\n-3,2\n2,7\n", "line 1: '0.5' is not", "first_id=0", X),
         (
@@ -147,7 +147,7 @@ COLUMN = [[0.0], [1.0], [2.0], [3.0]]
         ("from 0", "labels", "0,cat\n1,cat.\n", "line 2: .*spelling", "kind='classes'", [0, 1, -1, -1]),
         ("from 0", "features", "id,a,b\n0,0,\n1,1,\n2,2,\n3,3,\n", "'b' has no value", "ignore=b", COLUMN),
         ("from 0", "labels", "0,cat\n1,Cat\n", "line 2: .*spelling", "kind='classes'", [1, 0, -1, -1]),
-        ("from 0", "labels", "id,p,q\n0,a,b\n1,c,a\n", "line 2, column 'p'", "columns=q", [1, 0, -1, -1]),
+        ("from 0", "labels", "id,p,q\n0,a,b\n1,c,a\n", "line 2: in the column 'p'", "columns=q", [1, 0, -1, -1]),
         ("names", "labels", "wer,was\nBo,a\n", "line 1: .*titles", "header=True", [-1, 0, -1, -1]),
         ("names", "labels", "id,y\nZoë,1\n".encode("cp1252"), "line 2: .*UTF-8", "encoding='cp1252'", [-1, -1, 1, -1]),
     ],
@@ -180,16 +180,29 @@ def test_an_array_has_a_row_for_each_id(load, graph, dtype):
         ("0 2\n", "3,3\n2,2\n1,1\n0,0\n", None),
         ("0 2\n", ROWS, None),
         ("10 30\n", "40,3\n30,2\n20,1\n10,0\n", [10, 20, 30, 40]),
-        ("from,to\na,c\n", "d,3\nc,2\nb,1\na,0\n", ["a", "b", "c", "d"]),
+        ("from,to\na,c\n", "id,x\nd,3\nc,2\nb,1\na,0\n", ["a", "b", "c", "d"]),
     ],
     ids=str,
 )
 def test_nodes_in_no_edge_can_be_kept(load, graph, content, node_id):
-    with pytest.raises(ValueError, match=r"no node .*2 of 4 rows.*unknown='add'"):
-        load(graph, features=content)
-    data = load(graph, "unknown=add", features=content)
+    data = load(graph, "" if isinstance(content, str) else "unknown=add", features=content)
     assert (data.edge_index.tolist(), data.num_nodes, data.x.tolist()) == ([[0], [2]], 4, COLUMN)
     assert (list(data.node_id) if "node_id" in data else None) == node_id
+
+
+@pytest.mark.parametrize(
+    ("graph", "content"),
+    [
+        *(("names", f"id,label\nAnn,0\nBo,1\nZoë,0\n北京,1\n{odd},1\n") for odd in ("Total", "ANN", "#Bo", "NA")),
+        ("names", "Knoten,2024\nAnn,0\nBo,1\nZoë,0\n北京,1\n"),
+        ("".join(f"0 {i}\n" for i in range(40)), "".join(f"{i},1\n" for i in range(10, 41))),
+        ("0 1\n", "".join(f"{i},1\n" for i in range(9))),
+    ],
+    ids=["total", "case", "comment", "missing", "titles", "counted from 1", "most rows"],
+)
+def test_an_unknown_id_that_may_be_a_slip_makes_no_node(load, graph, content):
+    with pytest.raises(ValueError, match=r"the graph has no node.*unknown='add'"):
+        load(graph, labels=content)
 
 
 def test_one_file_for_both_keeps_the_labels_out_of_the_features(tmp_path):
@@ -223,7 +236,7 @@ def test_one_file_for_both_keeps_the_labels_out_of_the_features(tmp_path):
         (ROWS[:3], "order=ascending", "3 rows without ids, and the graph has 4"),
         (np.array([1, np.inf, 1, 1]), "", "infinite"),
         (np.zeros((4, 2, 2)), "", "shape"),
-        (np.array([{}] * 4), "", "holds object"),
+        (np.array([{}] * 4), "", "Object arrays cannot be loaded"),
         (b"\xd0\xcf\x11\xe0", "", "save the sheet as CSV"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

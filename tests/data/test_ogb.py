@@ -112,7 +112,7 @@ def test_several_splits(tmp_path):
     ("stem", "rows", "message"),
     [
         ("raw/edge", [[0, 1]], "edge.csv.gz, line 1: .*truncated"),
-        ("raw/num-node-list", [9], r"edge.csv.gz, line \d+: node \d+ is outside 0 to 8"),
+        ("raw/num-node-list", [9], r"edge.csv.gz, line \d+: .*outside its graph"),
         ("raw/num-node-list", [10**12], "num-node-list.csv.gz, line 1: "),
         ("raw/node-feat", [[1.5]] * 301, "node-feat.csv.gz, line 301: goes on"),
         ("raw/node-label", [[1, np.nan]] * 300, "node-label.csv.gz, line 1: .*end in a comma"),
@@ -134,9 +134,9 @@ def test_the_table_of_data_sets_agrees_with_ogb():
     for path in Path(package.origin).parent.glob("*proppred/master.csv"):
         keys, *columns = zip(*csv.reader(path.read_text().splitlines()), strict=True)
         known |= {column[0]: dict(zip(keys, column, strict=True)) for column in columns}
-    for name, data_set in DATA_SETS.items():
-        assert known[name]["url"].endswith(f"/ogb/data/{data_set.archive}.zip")
-        assert (known[name]["split"], known[name]["add_inverse_edge"]) == (data_set.split, str(data_set.listed_once))
+    for name, (archive, split, is_listed_once) in DATA_SETS.items():
+        assert known[name]["url"].endswith(f"/ogb/data/{archive}.zip")
+        assert (known[name]["split"], known[name]["add_inverse_edge"]) == (split, str(is_listed_once))
 
 
 def test_real_ddi(real_data):

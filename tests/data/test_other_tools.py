@@ -19,7 +19,6 @@ import fusedgnn as fg
 from fusedgnn.data import to_table
 from tests.data.results import edges_by_id, ids_of, weights_by_edge
 
-pytestmark = pytest.mark.filterwarnings("error:.*; pass ")
 EDGES = [(0, 1, 0.5), (1, 2, 4.0), (2, 0, 1250.25), (2, 3, 3.0), (4, 2, 2.0)]
 NAMES = {"numbers": [0, 1, 2, 3, 4], "names": ["ann", "bo", "cy", "di", "zoë"]}
 
@@ -206,8 +205,9 @@ def test_results_go_out_under_the_users_ids(write):
 @pytest.mark.parametrize(
     ("source", "message"),
     [
-        (pd.DataFrame({"source": [1, 2], "target": [2, None]}), "row 1: an id is missing"),
-        (pd.DataFrame({"source": [1, 2], "target": [2, 0.5]}), "row 1: the id '0.5'"),
+        (pd.DataFrame({"source": [1, 2], "target": [2, None]}), "row 1: .*an id is missing"),
+        (pd.DataFrame({"source": [1, 2], "target": [2, 0.5]}), "row 1: .*the id '0.5'"),
+        (pd.DataFrame({"source": [2**24 + 1], "target": [1]}, dtype="float32"), "row 0: .*may be rounded"),
         (pd.DataFrame({"source": [1, "a"], "target": [2, 3]}), "cannot be read as a table"),
         (pd.DataFrame({"a": [1], "b": [2], "c": [3]}), "pass columns="),
         (pa.table({"source": [1], "target": [2], "weight": pa.array([None], pa.float32())}), "weight is missing"),
@@ -227,9 +227,14 @@ def test_a_bad_object_is_explained(source, message):
     ("name", "content", "message"),
     [
         ("a.parquet", b"PAR1\0\0", "not a Parquet file"),
-        ("a.graphml", "<graphml><graph>", "truncated, damaged or not graphml"),
-        ("a.gml", "graph [ node [ id 0 ]", "truncated, damaged or not gml"),
+        ("a.graphml", "<graphml><graph>", "cannot be read as graphml"),
+        ("a.gml", "graph [ node [ id 0 ]", "cannot be read as gml"),
         ("a.net", "*Vertices 2\n*Arcs\n1 3\n", "line 3: expected vertices from 1 to 2"),
+        *(
+            ("a.net", f"*Vertices 2\n*Arcs\n1 2 {gap}\n2 1 4\n", "line 3: the weight is missing")
+            for gap in ("NaN", "NA")
+        ),
+        ("a.graphml", "<graphml><graph/><graph/></graphml>", "holds 2 graphs"),
         ("a.gr", "p sp 3 2\na 1 2 5\n", "1 of 2 edges"),
         ("a.gr", "p sp 3 1\na 1 4 5\n", "line 2: .*4 is outside 1 to 3"),
         ("a.adjlist", "Who knows whom\n1 2\n", "line 1: .*may be a title.*skip_rows=1"),
@@ -254,15 +259,66 @@ def test_a_workbook_of_several_sheets(tmp_path):
     with pd.ExcelWriter(path := tmp_path / "a.xlsx") as book:
         pd.DataFrame(columns(NAMES["names"])).to_excel(book, sheet_name="links")
         pd.DataFrame(NODES).to_excel(book, sheet_name="people")
-    with pytest.warns(UserWarning, match="took the sheet 'links'.*sheet="):
+    with pytest.raises(ValueError, match="the sheets 'links', 'people'; pass sheet="):
         fg.load(path)
     assert fg.load(path, sheet="links", features=f"{path}:sheet=people").x.tolist() == X
 
 
 def test_a_missing_extra_says_how_to_install_it(tmp_path, monkeypatch):
-    nx.write_gml(nx.path_graph(2), tmp_path / "a.gml")
     pd.DataFrame(NODES).to_excel(tmp_path / "a.xlsx")
-    for module, name, extra in [("networkx", "a.gml", "networkx"), ("openpyxl", "a.xlsx", "excel")]:
-        monkeypatch.setitem(sys.modules, module, None)
-        with pytest.raises(ImportError, match=rf"pip install 'fusedgnn\[{extra}\]'"):
-            fg.load(tmp_path / name)
+    monkeypatch.setitem(sys.modules, "openpyxl", None)
+    with pytest.raises(ImportError, match=r"pip install 'fusedgnn\[excel\]'"):
+        fg.load(tmp_path / "a.xlsx")
+
+
+GRAPHML = '<graphml xmlns="http://graphml.graphdrawing.org/xmlns">{}<graph edgedefault="directed">{}</graph></graphml>'
+KEY = '<key id="{0}" for="{1}" attr.name="{0}" attr.type="double"><default>{2}</default></key>'
+WITH_DEFAULTS = """<node id="p"><data key="size">1</data></node><node id="q"/>
+<edge source="p" target="q"><data key="weight">3</data></edge><edge source="q" target="p"/>"""
+GEXF = """<gexf xmlns="http://www.gexf.net/1.2draft" version="1.2"><graph defaultedgetype="directed">
+<attributes class="node"><attribute id="0" title="size" type="double"><default>8</default></attribute></attributes>
+<attributes class="edge"><attribute id="0" title="Weight" type="double"><default>6</default></attribute></attributes>
+<nodes><node id="p"><attvalues><attvalue for="0" value="1"/></attvalues><nodes><node id="q"/></nodes></node></nodes>
+<edges><edge id="0" source="p" target="q"><attvalues><attvalue for="0" value="3"/></attvalues></edge>
+<edge id="1" source="q" target="p"/></edges></graph></gexf>"""
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        GRAPHML.format(KEY.format("size", "node", 8) + KEY.format("weight", "edge", 6), WITH_DEFAULTS),
+        GRAPHML.format(KEY.format("size", "node", 8) + KEY.format("weight", "all", 6), WITH_DEFAULTS),
+        GEXF,
+    ],
+    ids=["graphml", "for all", "gexf"],
+)
+def test_defaults_count(write, text):
+    path = write(text, "a.xml")
+    data = fg.load(path, features=(path, {"columns": ["size"]}))
+    assert (weights_by_edge(data), data.x.tolist()) == ({("p", "q"): 3, ("q", "p"): 6}, [[1], [8]])
+
+
+def test_nested_graphs_count(write):
+    def group(name, inside):
+        return f'<node id="{name}"><graph edgedefault="directed">{inside}</graph></node>'
+
+    inner = group("inner", '<node id="r"/><edge source="r" target="q"/>')
+    content = '<node id="p"/>' + group("outer", f'<node id="q"/>{inner}<edge source="q" target="p"/>')
+    data = fg.load(write(GRAPHML.format("", content), "a.graphml"))
+    assert (ids_of(data), set(edges_by_id(data))) == (["inner", "outer", "p", "q", "r"], {("r", "q"), ("q", "p")})
+
+
+@pytest.mark.parametrize("key", ["value", "Weight", "VALUE"])
+@pytest.mark.parametrize("format", ["graphml", "gexf", "gml", "edgelist"])
+def test_other_names_of_a_weight(tmp_path, format, key):
+    graph = nx.DiGraph([(0, 1, {key: 7.5}), (1, 2, {})])
+    getattr(nx, f"write_{format}")(graph, path := tmp_path / f"a.{format}")
+    assert weights_by_edge(fg.load(path)) == weights_by_edge(fg.load(graph)) == {(0, 1): 7.5, (1, 2): 1}
+
+
+def test_any_graph_can_be_made_undirected(write):
+    own = Data(edge_index=torch.tensor([[0, 0], [1, 1]]), edge_weight=torch.tensor([2.0, 3]), num_nodes=2)
+    for source in (own, write("%%MatrixMarket matrix coordinate real general\n2 2 2\n1 2 2\n1 2 3\n")):
+        data = fg.load(source, undirected=True)
+        assert (data.edge_index.tolist(), data.edge_weight.tolist()) == ([[0, 0, 1, 1], [1, 1, 0, 0]], [2, 3, 2, 3])
+    assert own.num_edges == 2

@@ -5,6 +5,7 @@ drawn, the pair {u, v} is the single number min(u, v) * nodes + max(u, v), so a 
 """
 
 import inspect
+import os
 from collections.abc import Callable
 from decimal import Decimal, InvalidOperation
 
@@ -104,15 +105,10 @@ def _communities(
     wanted_inside = round(inside * (edges // 2))
     wanted_between = edges // 2 - wanted_inside
     room_inside = nodes // size * size * (size - 1) + nodes % size * (nodes % size - 1)
-    for place, wanted, room in (
-        ("inside", wanted_inside, room_inside),
-        ("between", wanted_between, nodes * (nodes - 1) - room_inside),
-    ):
-        _require(
-            2 * wanted <= room,
-            f"{2 * wanted:,} edges do not fit {place} communities of {size:,} nodes, where there is room for "
-            f"{room:,}; change edges, community_size or inside",
-        )
+    rooms = {"inside": (wanted_inside, room_inside), "between": (wanted_between, nodes * (nodes - 1) - room_inside)}
+    for place, (wanted, room) in rooms.items():
+        problem = f"{2 * wanted:,} edges do not fit {place} communities of {size:,} nodes, with room for {room:,}"
+        _require(2 * wanted <= room, f"{problem}; change edges, community_size or inside")
 
     random = np.random.default_rng(seed)
     # A node holds tickets in proportion to its weight, so a weighted draw is one uniform draw and a look-up.
@@ -134,9 +130,8 @@ def _communities(
         ticket = random.integers(len(holder) - own)
         return _pairs(u, holder[ticket + own * (ticket >= start)], nodes)
 
-    pairs = np.concatenate(
-        [_distinct_pairs(draw_inside, wanted_inside, random), _distinct_pairs(draw_between, wanted_between, random)]
-    )
+    pairs = _distinct_pairs(draw_inside, wanted_inside, random)
+    pairs = np.concatenate([pairs, _distinct_pairs(draw_between, wanted_between, random)])
     new_id = random.permutation(nodes)
     data = _symmetric_graph(pairs, new_id)
     if features:
@@ -151,9 +146,7 @@ def _add_task(data: Data, label: np.ndarray, features: int, noise: float, random
     x = centres[label] + np.float32(noise) * random.standard_normal((len(label), features), dtype=np.float32)
     rank = random.permutation(len(label)) / len(label)
     data.x, data.y = assembly.tensor(x), assembly.tensor(label)
-    data.train_mask = assembly.tensor(rank < 0.2)
-    data.val_mask = assembly.tensor((rank >= 0.2) & (rank < 0.4))
-    data.test_mask = assembly.tensor(rank >= 0.4)
+    data.update(assembly.masks(np.digitize(rank, (0.2, 0.4))))
 
 
 _Settings = dict[str, int | float]
@@ -162,9 +155,7 @@ GENERATORS: dict[str, tuple[Callable[..., Data], _Settings]] = {
     "communities": (_communities, {}),
     "communities-30m": (_communities, {"nodes": 600_000, "edges": 30_000_000, "community_size": 3000}),
     "erdos-renyi": (_erdos_renyi, {}),
-    "rmat": (_rmat, {}),
-    "graph500": (_rmat, {}),
-    "kronecker": (_rmat, {}),
+    **dict.fromkeys(("rmat", "graph500", "kronecker"), (_rmat, {})),
 }
 
 
@@ -190,12 +181,17 @@ def _parse_settings(text: str, function: Callable[..., Data], preset: _Settings)
     return settings
 
 
-def generate(name: str, settings: str) -> Data:
-    function, preset = GENERATORS[name]
-    full_name = f"{name}:{settings}" if settings else name
+def fold(name: str) -> str:
+    return name.strip().lower().replace("_", "-")
+
+
+def generate(text: str) -> Data | None:
+    """None unless `text` names a generator, and no file."""
+    name, _, settings = text.partition(":")
+    if (name := fold(name)) not in GENERATORS or os.path.exists(os.path.expanduser(text)):
+        return None
+    (function, preset), name = GENERATORS[name], f"{name}:{settings}" if settings else name
     try:
-        data = function(**_parse_settings(settings, function, preset))
+        return function(**_parse_settings(settings, function, preset)).update({"name": name})
     except ValueError as error:
-        raise ValueError(f"{full_name}: {error}") from None
-    data.name = full_name
-    return data
+        raise ValueError(f"{name}: {error}") from None

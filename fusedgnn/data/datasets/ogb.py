@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,37 +10,26 @@ from torch_geometric.data import Data
 
 from fusedgnn.data import assembly, limits
 from fusedgnn.data.datasets.pickles import read_torch_arrays
-from fusedgnn.data.files import find, numbered_lines, plain_name, require
+from fusedgnn.data.files import find, plain_name, read_bytes, require
 from fusedgnn.data.formats.numeric import read_integers, read_matrix
-
-
-class DataSet(NamedTuple):
-    archive: str  # Its place on OGB's server, without ".zip".
-    split: str
-    listed_once: bool  # Undirected, with one direction of each edge in the file. Nothing in the folder says so.
-
 
 _MOLECULES = "bace|bbbp|chembl|clintox|esol|freesolv|hiv|muv|pcba|sider|tox21|toxcast"
 _OF_MOLECULES = "graphproppred/csv_mol_download"
+# The archive's place on OGB's server, the official split, and whether its files list each undirected edge once.
 DATA_SETS = {
-    "ogbn-arxiv": DataSet("nodeproppred/arxiv", "time", False),
-    "ogbn-products": DataSet("nodeproppred/products", "sales_ranking", True),
-    "ogbn-proteins": DataSet("nodeproppred/proteins", "species", True),
-    "ogbl-citation2": DataSet("linkproppred/citation-v2", "time", False),
-    "ogbl-collab": DataSet("linkproppred/collab", "time", True),
-    "ogbl-ddi": DataSet("linkproppred/ddi", "target", True),
-    "ogbl-ppa": DataSet("linkproppred/ppassoc", "throughput", True),
-    "ogbg-ppa": DataSet("graphproppred/ogbg_ppi_medium", "species", True),
-    "ogbg-mollipo": DataSet(f"{_OF_MOLECULES}/lipophilicity", "scaffold", True),
-    **{f"ogbg-mol{name}": DataSet(f"{_OF_MOLECULES}/{name}", "scaffold", True) for name in _MOLECULES.split("|")},
+    "ogbn-arxiv": ("nodeproppred/arxiv", "time", False),
+    "ogbn-products": ("nodeproppred/products", "sales_ranking", True),
+    "ogbn-proteins": ("nodeproppred/proteins", "species", True),
+    "ogbl-citation2": ("linkproppred/citation-v2", "time", False),
+    "ogbl-collab": ("linkproppred/collab", "time", True),
+    "ogbl-ddi": ("linkproppred/ddi", "target", True),
+    "ogbl-ppa": ("linkproppred/ppassoc", "throughput", True),
+    "ogbg-ppa": ("graphproppred/ogbg_ppi_medium", "species", True),
+    "ogbg-mollipo": (f"{_OF_MOLECULES}/lipophilicity", "scaffold", True),
+    **{f"ogbg-mol{name}": (f"{_OF_MOLECULES}/{name}", "scaffold", True) for name in _MOLECULES.split("|")},
 }
-_NAME = re.compile(r"ogb[nlg]-\w+")
 _MASKS = {"train": "train_mask", "valid": "val_mask", "test": "test_mask"}
-_OTHER_LAYOUTS = {
-    "triplet-type-list.csv": "heterogeneous graphs are",
-    "edge_index_dict.npz": "heterogeneous graphs are",
-    "data.npz": "binary layout is",
-}
+_OTHER_LAYOUTS = ("triplet-type-list.csv", "edge_index_dict.npz", "data.npz")
 
 
 def is_raw_folder(folder: Path) -> bool:
@@ -48,70 +37,55 @@ def is_raw_folder(folder: Path) -> bool:
 
 
 def read(raw: Path, split: str | None = None, name: str | None = None) -> Data:
-    for marker, layout in _OTHER_LAYOUTS.items():
-        if find(raw, marker) and not find(raw, "edge.csv"):
-            raise ValueError(f"{raw}: OGB's {layout} not supported")
+    if any(find(raw, marker) for marker in _OTHER_LAYOUTS) and not find(raw, "edge.csv"):
+        raise ValueError(f"{raw}: OGB's heterogeneous graphs and binary layout are not supported")
     root = raw.resolve().parent if raw.resolve().name == "raw" else raw.resolve()
-    name = name or _name_of(root)
+    _, official, is_listed_once = DATA_SETS.get(name := name or _name_of(root), ("", None, False))
     edges, node_counts, edge_counts = _read_structure(raw)
     nodes, graphs = int(node_counts.sum()), len(node_counts)
     per_node = _read_attributes(raw, "node", "x", nodes)
     per_edge = _read_attributes(raw, "edge", "edge_attr", len(edges))
     if path := find(raw, "node-label.csv"):
         per_node["y"] = _read_values(path, nodes, "node")
-    if name in DATA_SETS and DATA_SETS[name].listed_once:
-        # As in OGB's loader, each edge is followed by its reverse.
+    if is_listed_once:  # As in OGB's loader, each edge is followed by its reverse.
         edges, edge_counts = np.stack([edges, edges[:, ::-1]], axis=1).reshape(-1, 2), 2 * edge_counts
         per_edge = {key: np.repeat(values, 2, axis=0) for key, values in per_edge.items()}
 
-    splits = _split_folder(root, split, DATA_SETS[name].split if name in DATA_SETS else None)
-    labels = find(raw, "graph-label.csv")
-    if labels or graphs != 1:
-        per_graph = {"y": _read_values(labels, graphs, "graph")} if labels else {}
-        per_graph |= _read_masks(splits, graphs, "graph") if splits else {}
-        data = assembly.collection(raw, edges, node_counts, edge_counts, per_node, per_edge, per_graph)
-    elif splits and any(splits.glob("*.pt")):
-        data = assembly.graph(edges[:, 0], edges[:, 1], nodes, **per_node, **per_edge)
-        data.link_split = {part: _read_links(require(splits, f"{part}.pt"), nodes) for part in _MASKS}
+    splits = _split_folder(root, split, official)
+    if (labels := find(raw, "graph-label.csv")) or graphs != 1:
+        per_graph = {"y": labels and _read_values(labels, graphs, "graph")} | _read_masks(splits, graphs, "graph")
+        data = assembly.collection(raw, edges, (node_counts, edge_counts), per_node, per_edge, per_graph)
     else:
-        per_node |= _read_masks(splits, nodes, "node") if splits else {}
+        has_links = splits and any(splits.glob("*.pt"))
+        links = {part: _read_links(require(splits, f"{part}.pt"), nodes) for part in _MASKS if splits and has_links}
+        per_node |= {"link_split": links} if links else _read_masks(splits, nodes, "node")
         data = assembly.graph(edges[:, 0], edges[:, 1], nodes, **per_node, **per_edge)
-    data.name = name
-    return data
+    return data.update({"name": name})
 
 
 def _name_of(root: Path) -> str:
     """From the folder's name as OGB's loader or its archive has it, or else from the release note."""
-    for name, data_set in DATA_SETS.items():
-        if root.name.lower() in (name, name.replace("-", "_")):
+    notes = [read_bytes(note).decode("latin-1") for note in sorted(root.glob("RELEASE_v*.txt"))]
+    for name, (archive, _, _) in DATA_SETS.items():
+        if root.name.lower().replace("_", "-") == name or (notes and archive.endswith(f"/{root.name}")):
             return name
-        if root.name == data_set.archive.rpartition("/")[2] and any(root.glob("RELEASE_v*.txt")):
-            return name
-    for note in sorted(root.glob("RELEASE_v*.txt")):
-        for _, line in numbered_lines(note):
-            if found := _NAME.search(line):
-                return found[0]
-    return re.sub(r"^(ogb[nlg])_", r"\1-", root.name)
+    return [*re.findall(r"ogb[nlg]-\w+", " ".join(notes)), re.sub(r"^(ogb[nlg])_", r"\1-", root.name)][0]
 
 
 def _read_structure(raw: Path) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     node_counts, edge_counts = (read_integers(require(raw, f"num-{kind}-list.csv")) for kind in ("node", "edge"))
     node_counts.check_range(node_counts.rows, 0, limits.MAX_NODES, "the number of nodes")
-    limits.check_nodes(int(node_counts.rows.sum()), node_counts.path)
     edge_counts.check_length(len(node_counts.rows), "graphs")
     edge_counts.refuse(edge_counts.rows < 0, "the number of edges is negative")
     edges = read_integers(require(raw, "edge.csv"), width=2)
     edges.check_length(sum(edge_counts.rows.tolist()), "edges")
     limits.check_nodes_are_backed(int(node_counts.rows.sum()), len(edges.rows), node_counts.path)
-    if len(node_counts.rows) == 1:
-        edges.check_range(edges.rows, 0, node_counts.rows[0] - 1, "node")
-    else:
-        sizes = np.repeat(node_counts.rows, edge_counts.rows)[:, None]
-        edges.refuse((edges.rows < 0) | (edges.rows >= sizes), "the edge names a node outside its graph")
+    sizes = np.repeat(node_counts.rows, edge_counts.rows)[:, None] if len(node_counts.rows) > 1 else node_counts.rows
+    edges.refuse((edges.rows < 0) | (edges.rows >= sizes), "the edge names a node outside its graph")
     return edges.rows, node_counts.rows, edge_counts.rows
 
 
-def _read_attributes(raw: Path, kind: str, feature_key: str, count: int) -> dict[str, np.ndarray]:
+def _read_attributes(raw: Path, kind: str, feature_key: str, count: int) -> dict[str, Any]:
     """The features, and further files such as node_year and edge_weight under their own names."""
     attributes = {}
     if path := find(raw, f"{kind}-feat.csv"):
@@ -141,14 +115,11 @@ def _split_folder(root: Path, chosen: str | None, official: str | None) -> Path 
     return root / "split" / str(chosen)
 
 
-def _read_masks(folder: Path, count: int, what: str) -> dict[str, np.ndarray]:
-    limits.check_memory(len(_MASKS) * count, folder)
-    masks = {}
-    for part, key in _MASKS.items():
-        table = read_integers(require(folder, f"{part}.csv"))
+def _read_masks(folder: Path | None, count: int, what: str) -> dict[str, np.ndarray]:
+    tables = {key: read_integers(require(folder, f"{part}.csv")) for part, key in _MASKS.items() if folder}
+    for table in tables.values():
         table.check_range(table.rows, 0, count - 1, what)
-        masks[key] = assembly.mask(table.rows, count)
-    return masks
+    return {key: assembly.mask(table.rows, count) for key, table in tables.items()}
 
 
 def _read_links(path: Path, nodes: int) -> dict[str, torch.Tensor]:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from fusedgnn.data import assembly, limits
-from fusedgnn.data.files import read_bytes
+from fusedgnn.data.files import cause, read_bytes
 
 _NUMPY_CORES = ("numpy.core", "numpy._core")
 
@@ -40,12 +40,9 @@ def _buffer_record(content: bytes, dtype: _Record, shape: tuple[int, ...], order
 
 
 _ALLOWED: dict[tuple[str, str], Any] = {
-    ("__builtin__", "list"): _Record,
-    ("builtins", "list"): _Record,
+    **dict.fromkeys([("__builtin__", "list"), ("builtins", "list"), ("numpy", "ndarray"), ("numpy", "dtype")], _Record),
     ("collections", "defaultdict"): lambda *_: {},
     ("_codecs", "encode"): lambda text, _: text,
-    ("numpy", "ndarray"): _Record,
-    ("numpy", "dtype"): _Record,
     **{(f"{core}.multiarray", "_reconstruct"): _Record for core in _NUMPY_CORES},
     **{(f"{core}.numeric", "_frombuffer"): _buffer_record for core in _NUMPY_CORES},
     **{(module, "csr_matrix"): _SparseRecord for module in ("scipy.sparse.csr", "scipy.sparse._csr")},
@@ -83,11 +80,10 @@ def read_pickle(path: Path) -> Any:
         value = _Unpickler(io.BytesIO(content), encoding="latin-1").load()
         if not isinstance(value, _SparseRecord):
             return _array(value) if isinstance(value, _Record) else value
-        parts = [*(_array(value.state[key]) for key in ("data", "indices", "indptr")), value.state["_shape"]]
+        values, indices, offsets = (_array(value.state[key]) for key in ("data", "indices", "indptr"))
+        shape = value.state["_shape"]
     except Exception as error:  # A damaged pickle can raise nearly anything.
-        cause = " ".join(str(error).split())
-        raise ValueError(f"{path}: is truncated, damaged or not a data set's pickle: {cause}") from error
-    values, indices, offsets, shape = parts
+        raise ValueError(f"{path}: is truncated, damaged or not a data set's pickle: {cause(error)}") from error
     return assembly.dense(assembly.csr_matrix(values, indices, offsets, shape, path), path)
 
 
@@ -109,6 +105,4 @@ def read_torch_arrays(path: Path) -> dict[str, torch.Tensor]:
         limits.check_expansion(sum(array.nbytes for array in arrays.values()), path.stat().st_size, path)
         return {key: assembly.tensor(array) for key, array in arrays.items()}
     except Exception as error:  # As above. Torch's own message advises switching the allow-list off.
-        raise ValueError(
-            f"{path}: is truncated, damaged, oversized or holds more than a dict of numeric arrays"
-        ) from error
+        raise ValueError(f"{path}: is damaged, oversized or holds more than a dict of numeric arrays") from error

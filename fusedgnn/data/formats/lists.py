@@ -23,10 +23,6 @@ _WITH_DICT = re.compile(r"(.*?)([\s,;|]+)(\{(?:\s*['\"].*)?\})\s*")
 _DIMACS_PROBLEM = re.compile(r"\s*p\s+\w+\s+([0-9]{1,30})\s+([0-9]{1,30})\s*", re.I)
 
 
-def _unexpected(path: Path, row: Row, expected: str, fix: str = "") -> ValueError:
-    return ValueError(f"{at(path, row.number)}: expected {expected}, found {excerpt(row.line)}{fix}")
-
-
 def has_dicts(file: TextFile, options: Options) -> bool:
     """Whether it is NetworkX's default edge list, and no table whose last column happens to hold JSON."""
     lines = file.first_lines
@@ -36,22 +32,26 @@ def has_dicts(file: TextFile, options: Options) -> bool:
     return bool(_WITH_DICT.fullmatch(lines[0]) or is_below_title)
 
 
-def read_with_dicts(path: Path, rows: list[Row], options: Options, listed: Any = None) -> Loaded:
+def _read_with_dicts(path: Path, rows: list[Row], options: Options, listed: Any = None) -> Loaded:
     ends, attributes = [], []
     for row in rows:
         try:
-            found: Any = _WITH_DICT.fullmatch(row.line)
+            found: Any = "\\udc" not in row.line and _WITH_DICT.fullmatch(row.line)
             source, target = split(found[1], options.delimiter or (found[2].strip() or WHITESPACE)[0])
             attributes.append(dict(ast.literal_eval(re.sub(r"np\.\w+\(([^()]*)\)", r"\1", found[3]))))
         except Exception:  # A damaged literal can raise nearly anything.
-            raise _unexpected(path, row, "a source, a target and a dict") from None
+            raise row.unexpected(
+                path, "a source, a target and a dict", "for another code page, pass encoding="
+            ) from None
         ends += [source, target]
     texts, lines = pa.array(ends, pa.string()), [[row.number for row in rows]]
     return objects.from_records([texts[::2], texts[1::2]], attributes, options, Claims(listed=listed), path, lines)
 
 
-def read_adjacency_list(file: TextFile, options: Options) -> Loaded:
-    """A node and then its neighbours; or, as NetworkX also writes, "node count" above a line for each neighbour."""
+def read_lists(file: TextFile, format: str, options: Options) -> Loaded:
+    """In an adjacency list, a node and then its neighbours; or "node count" above a line for each neighbour."""
+    if format == "edge-list":
+        return _read_with_dicts(file.path, list(file.rows()), options)
     if any(map(_WITH_DICT.fullmatch, file.first_lines)):
         rows, nodes = [], list[str]()
         for row in file.rows():
@@ -60,8 +60,8 @@ def read_adjacency_list(file: TextFile, options: Options) -> Loaded:
             elif (parts := row.line.strip().rpartition(" "))[2].isdigit():
                 nodes.append(parts[0])
             else:
-                raise _unexpected(file.path, row, "a node and a count", f"; for a title, pass skip_rows={row.number}")
-        return read_with_dicts(file.path, rows, options, pa.array(nodes, pa.string()))
+                raise row.unexpected(file.path, "a node and a count", f"for a title, pass skip_rows={row.number}")
+        return _read_with_dicts(file.path, rows, options, pa.array(nodes, pa.string()))
     options.refuse(file.path, "an adjacency list", "header", "columns", "time", "edge_features")
     marks = (mark for mark in ",;|" if any(mark in line for line in file.first_lines[-1:] + file.first_lines[1:]))
     rows = list(file.rows(delimiter := options.delimiter or next(marks, WHITESPACE)))
@@ -78,7 +78,7 @@ def read_adjacency_list(file: TextFile, options: Options) -> Loaded:
     ends = (listed.take(owners), pa.array([field for each in lists for field in each[1:]], pa.string()))
     lines, columns = np.array([row.number for row in rows])[owners], {i: pa.chunked_array([ends[i]]) for i in (0, 1)}
     cells = Cells(file.path, [lines], columns, ["source", "target"], delimiter)
-    return edges.build(cells, Columns((0, 1)), options, Claims(listed=listed if lists else None))
+    return edges.build(cells, options, Claims(listed=listed if lists else None), Columns((0, 1)))
 
 
 def read_dimacs(path: Path, options: Options) -> Loaded:
@@ -89,12 +89,12 @@ def read_dimacs(path: Path, options: Options) -> Loaded:
     (nodes, count), first = map(int, problem.fields[2:]), next(rows, Row(0, "", ["a", "1", "1"], False))
     limits.check_nodes_are_backed(nodes, count, at(path, problem.number))
     if (width := len(first.fields)) not in (3, 4) or (letter := first.fields[0]).lower() not in ("a", "e"):
-        raise _unexpected(path, first, "'a u v weight' or 'e u v'")
+        raise first.unexpected(path, "'a u v weight' or 'e u v'")
     layout = Layout(WHITESPACE, width, problem.number, ["", "source", "target", "weight"][:width])
-    cells = file.read(layout, range(width), width, "is it truncated?")
+    cells = file.read(layout, width, "is it truncated?")
     cells.refuse(cells.columns[0].to_numpy() != letter, f"expected {letter!r} first, as on the lines above")
     claims = Claims(undirected=letter in "eE", spans=(range(1, nodes + 1),))
-    loaded = edges.build(cells, Columns((1, 2), 3 if width == 4 else None), options, claims)
+    loaded = edges.build(cells, options, claims, Columns((1, 2), 3 if width == 4 else None))
     if count != loaded.data.num_edges or letter in "aA":  # Some files count an edge once for each of its ends.
         cells.check_length(count, "edges")
     return loaded
@@ -109,11 +109,11 @@ def read_pajek(path: Path, options: Options) -> Loaded:
             if (section := fields[0][1:].lower()) == "vertices" and re.fullmatch("[0-9]{1,30}", "".join(fields[1:2])):
                 limits.check_nodes_are_backed(nodes := int(fields[1]), path.stat().st_size, at(path, row.number))
             elif section not in ("network", "arcs", "edges", "arcslist", "edgeslist"):
-                raise _unexpected(path, row, "*Vertices with a count, *Arcs or *Edges")
+                raise row.unexpected(path, "*Vertices with a count, *Arcs or *Edges")
         elif section or fields[0][:1].isdigit():  # Otherwise it is a title.
             ends = fields if section.endswith("list") else [*fields, ""][: 1 if section == "vertices" else 2]
             if not all(re.fullmatch("[0-9]{1,30}", end) and 1 <= int(end) <= nodes for end in ends):
-                raise _unexpected(path, row, f"vertices from 1 to {nodes}")
+                raise row.unexpected(path, f"vertices from 1 to {nodes}")
             labels |= {int(fields[0]): fields[:2][-1]} if section == "vertices" else {}
             weight = "".join(fields[len(ends) :][:1])
             is_style = weight.isalpha() and not (numbers.is_number(weight) or numbers.looks_missing(weight))
@@ -126,4 +126,4 @@ def read_pajek(path: Path, options: Options) -> Loaded:
     columns += [pa.array(texts, pa.string()) for texts in ([weight or "1" for weight in weights], kinds)]
     cells = objects.from_table(pa.table(columns, ["source", "target", "weight" * any(weights), ""]), path, [lines])
     chosen = Columns((0, 1), 2 if any(weights) else None, direction=3)
-    return edges.build(cells, chosen, options, Claims(listed=ids if nodes else None))
+    return edges.build(cells, options, Claims(listed=ids if nodes else None), chosen)

@@ -7,7 +7,7 @@ import numpy as np
 import scipy.sparse
 
 from fusedgnn.data import limits
-from fusedgnn.data.files import at, excerpt
+from fusedgnn.data.files import at
 from fusedgnn.data.formats import numeric
 from fusedgnn.data.options import Options
 from fusedgnn.data.tables import objects
@@ -27,17 +27,14 @@ def read(path: Path, options: Options) -> Loaded:
     """`num_nodes` vouches for a size that the entries alone do not make credible."""
     lines = TextFile(path, options).rows(WHITESPACE, comments=True)
     if not (kind := _KIND.fullmatch((banner := next(lines, Row(1, "", [], False))).line.lower())):
-        problem = "expected a banner such as '%%MatrixMarket matrix coordinate real general', found " + excerpt(
-            banner.line
-        )
-        problem = "complex values cannot be edge weights" if "complex" in banner.line.lower() else problem
-        raise ValueError(f"{at(path, banner.number)}: {problem}; for a plain list of edges pass format='edge-list'")
+        fix = "complex values cannot be weights" if "complex" in banner.line else "for a list, pass format='edge-list'"
+        raise banner.unexpected(path, "a banner such as '%%MatrixMarket matrix coordinate real general'", fix)
     is_dense, is_pattern, sign = kind[1] == "array", kind[2] == "pattern", {"ge": 0, "sk": -1}.get(kind[3][:2], 1)
     if not (size := next((row for row in lines if not row.is_comment), None)):
         raise ValueError(f"{path}: ends before the line that gives the matrix's size; is it truncated?")
     where, names = at(path, size.number), ["rows", "columns", "entries"][: 3 - is_dense]
     if len(size.fields) != len(names) or not all(re.fullmatch("[0-9]{1,30}", field) for field in size.fields):
-        raise ValueError(f"{where}: expected the size line '{' '.join(names)}', found {excerpt(size.line)}")
+        raise size.unexpected(path, f"the size line '{' '.join(names)}'")
     rows, columns, *count = map(int, size.fields)
     limits.check_nodes(nodes := max(rows, columns), where)
     if sign and rows != columns:
@@ -45,9 +42,8 @@ def read(path: Path, options: Options) -> Loaded:
 
     layout = Layout(WHITESPACE, 1 if is_dense else 3 - is_pattern, size.number)
     table = numeric.read(path, np.int64 if is_pattern else np.float64, layout)
-    table.check_length(
-        listed := count[0] if count else rows * (rows + sign) // 2 if sign else rows * columns, "entries"
-    )
+    listed = count[0] if count else rows * (rows + sign) // 2 if sign else rows * columns
+    table.check_length(listed, "entries")
     if options.num_nodes is None:
         limits.check_nodes_are_backed(nodes, listed, where, f"; if that is right, pass num_nodes={nodes}")
     elif options.num_nodes != nodes:
@@ -57,11 +53,11 @@ def read(path: Path, options: Options) -> Loaded:
         places = np.triu_indices(rows, int(sign < 0)) if sign else np.divmod(np.arange(listed), max(rows, 1))
         ends, values = np.array(places)[::-1, values != 0], values[values != 0]
     else:
-        (
-            table.check_range(table.rows[:, 0], 1, rows, "the row"),
-            table.check_range(table.rows[:, 1], 1, columns, "the column"),
-        )  # type: ignore[func-returns-value]
-        table.refuse(table.rows[:, :2] % 1 != 0, "expected whole numbers for the row and the column")
+        table.check_range(table.rows[:, 0], 1, rows, "the row")
+        table.check_range(table.rows[:, 1], 1, columns, "the column")
+        table.refuse(
+            table.rows[:, : 0 if is_pattern else 2] % 1 != 0, "expected whole numbers for the row and the column"
+        )
         ends = table.rows[:, :2].T.astype(np.int32) - 1
     if sign and (mirrored := ends[0] != ends[1]).any():
         ends = np.concatenate([ends, ends[::-1, mirrored]], axis=1)

@@ -2,23 +2,26 @@
 
 import re
 from array import array
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 from torch_geometric.data import Data
 
 from fusedgnn.data import assembly, limits
-from fusedgnn.data.files import at, excerpt, numbered_lines
+from fusedgnn.data.files import at, excerpt
+from fusedgnn.data.options import TextOptions
 from fusedgnn.data.tables.cells import Located
+from fusedgnn.data.tables.text import TextFile
 
 _HEADER = re.compile(r"([0-9]{1,30})\s+([0-9]{1,30})(?:\s+0*([01]{1,3})(?:\s+([0-9]{1,6}))?)?")
-_COUNTS = re.compile(r"(?:[0-9]{1,18}(?:\s+|$))*")
+_NO_COUNT = re.compile(r"[^0-9\s]|[0-9]{19}")
 
 
 def read(path: Path) -> Data:
-    lines = (
-        (number, text) for number, line in numbered_lines(path) if not (text := line.strip()).startswith(("%", "#"))
-    )
+    blocks = TextFile(path, TextOptions()).blocks()
+    numbered = chain.from_iterable(zip(numbers, text.split("\n"), strict=False) for numbers, text in blocks)
+    lines = ((number, text) for number, line in numbered if not (text := line.strip()).startswith(("%", "#")))
     start, line = next((item for item in lines if item[1]), (1, ""))
     if not (header := _HEADER.fullmatch(line)):
         problem = f"expected the METIS header 'nodes edges [fmt [ncon]]', found {excerpt(line)}"
@@ -29,7 +32,7 @@ def read(path: Path) -> Data:
 
     words, lengths, numbers = array("q"), array("q"), array("q")
     for number, line in (item for item in lines if item[1] or len(lengths) < nodes):
-        if not _COUNTS.fullmatch(line):
+        if _NO_COUNT.search(line):
             raise ValueError(f"{at(path, number)}: expected whole numbers without a sign, found {excerpt(line)}")
         words.extend(map(int, fields := line.split()))
         lengths.append(len(fields))

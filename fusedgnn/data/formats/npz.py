@@ -27,10 +27,8 @@ def read(path: Path) -> Data:
     (adjacency := adjacency.maximum(adjacency.T)).sum_duplicates()
     x = None if x is None else (x[:, None] if x.ndim == 1 else x).astype(np.float32, copy=False)
     y = None if y is None else y.astype(np.float32 if y.dtype.kind == "f" else np.int64)
-    edges = adjacency.tocoo()
-    return assembly.graph(
-        edges.row, edges.col, nodes, edge_weight=None if (edges.data == 1).all() else edges.data, x=x, y=y
-    )
+    weights = None if ((edges := adjacency.tocoo()).data == 1).all() else edges.data
+    return assembly.graph(edges.row, edges.col, nodes, edge_weight=weights, x=x, y=y)
 
 
 def _matrix(arrays: Any, key: str) -> Any:

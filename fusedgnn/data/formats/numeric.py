@@ -25,13 +25,12 @@ class Table(Located):
 def read(path: Path, dtype: DTypeLike, layout: Layout, has_gaps: bool = False) -> Table:
     """A matrix. With `has_gaps`, an empty field is NaN."""
     is_whole, lines, blocks = np.dtype(dtype).kind == "i", [], [np.empty((0, layout.width), dtype)]
-    file, least = TextFile(path, TextOptions(comments="#%")), 0 if has_gaps else layout.width
-    for numbers, columns in file.batches(layout, range(layout.width), least, "is it damaged?"):
+    file = TextFile(path, TextOptions(comments="#%"), blank="")
+    for numbers, columns in file.batches(layout, layout.width, "is it damaged?"):
         texts = pc.ascii_ltrim(pa.concat_arrays(columns), "+")
+        texts = pc.if_else(pc.equal(texts, ""), "nan", texts) if has_gaps else texts
         try:
-            values = (pc.if_else(pc.equal(texts, ""), "nan", texts) if has_gaps else texts).cast(
-                "i8" if is_whole else "f8"
-            )
+            values = texts.cast("i8" if is_whole else "f8")
         except pa.ArrowInvalid:
             odd = next((i for i, text in enumerate(texts.to_pylist()) if not re.fullmatch(_FORMS[is_whole], text)), 0)
             expected = f"expected a {'whole ' * is_whole}number, found {excerpt(texts[odd].as_py())}"
@@ -50,7 +49,7 @@ def read_integers(path: Path, width: int = 1) -> Table:
 
 def read_matrix(path: Path, dtype: DTypeLike, length: int, what: str, has_gaps: bool = False) -> Table:
     """Comma-separated numbers, one row for each of `length` things."""
-    first = next((row.line for row in TextFile(path, TextOptions()).rows()), "")
+    first = next((row.line for row in TextFile(path, TextOptions(), blank="").rows()), "")
     table = read(path, dtype, Layout(",", first.count(",") + 1), has_gaps)
     table.check_length(length, f"rows, one per {what}")
     table.refuse(np.isinf(table.rows), "a value is infinite or too large")

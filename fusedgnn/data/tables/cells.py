@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fusedgnn.data.files import at, excerpt
+from fusedgnn.data.tables import titles
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class Located:
 class Cells(Located):
     """A user's table: a file's text, or the typed columns of a data frame."""
 
-    columns: dict[int, pa.ChunkedArray]  # By position. A file's unused ones are left out.
+    columns: dict[int, pa.ChunkedArray]  # By position.
     header: list[str] | None
     delimiter: str | None = None  # None where the columns have types.
     index: int | None = None  # The position of a data frame's index.
@@ -62,11 +63,32 @@ class Cells(Located):
     def title(self, column: int) -> str:
         return (self.header[column] if self.header and column < len(self.header) else "") or str(column)
 
+    def filled(self) -> list[int]:
+        """Untitled columns are a data frame's row numbers, or the empty margin of a sheet."""
+        if self.header:
+            return [i for i, title in enumerate(self.header) if not titles.is_untitled(title)]
+        return [i for i, column in self.columns.items() if not self.delimiter or any(column[:200].to_pylist())]
+
+    def find(self, option: str, columns: Sequence[int | str]) -> list[int]:
+        """The positions of the columns that an option names. A title may differ in case, or lack Neo4j's type."""
+        header, chosen = self.header or [], []
+        places = {title: [i] for i, title in enumerate(header)} if len(set(header)) == len(header) else {}
+        for column in columns:
+            found = places.get(column) if isinstance(column, str) else [i for i in [column] if i in self.columns]
+            found = found or [i for i, title in enumerate(header) if titles.are_among([column], [title])]
+            if len(found) != 1:
+                listed = titles.listing(map(self.title, self.columns))
+                raise ValueError(f"{self.path}: {option}= names {column!r}, but the columns are {listed!r}")
+            chosen += found
+        if len(set(chosen)) < len(chosen):
+            raise ValueError(f"{self.path}: {option}= names one column twice")
+        return chosen
+
     def error(self, text: str, columns: Sequence[int], problem: str) -> ValueError:
         """Names the line and the column in which `text` first stands."""
         rows = {column: pc.index(self.text(column), text).as_py() for column in columns}
         row, column = min(((row, column) for column, row in rows.items() if row >= 0), default=(0, columns[0]))
-        return ValueError(f"{self.where(row)}: {problem} (column {excerpt(self.title(column))})")
+        return ValueError(f"{self.where(row)}: in the column {excerpt(self.title(column))}, {problem}")
 
     def text(self, column: int) -> pa.ChunkedArray:
         """A column of any type as text, which is empty for a missing value."""

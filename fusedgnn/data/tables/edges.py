@@ -14,7 +14,7 @@ from fusedgnn.data.files import excerpt
 from fusedgnn.data.options import Options, TextOptions
 from fusedgnn.data.tables import dates, features, ids, numbers, titles
 from fusedgnn.data.tables.cells import Cells
-from fusedgnn.data.tables.columns import GEPHI_TYPES, Columns
+from fusedgnn.data.tables.columns import GEPHI_TYPES, Columns, choose
 from fusedgnn.data.tables.ids import Ids
 
 TWO_KINDS = "pass bipartite=True if these are two kinds of node, or else bipartite=False"
@@ -40,7 +40,8 @@ class Loaded:
     titles: tuple[str, ...] = ()  # Of the sources and the targets.
 
 
-def build(cells: Cells, columns: Columns, options: Options, claims: Claims) -> Loaded:
+def build(cells: Cells, options: Options, claims: Claims | None = None, columns: Columns | None = None) -> Loaded:
+    claims, columns = claims or Claims(), columns or choose(cells, options)
     if not len(cells) and options.num_nodes is None and claims.listed is None and not claims.spans:
         raise ValueError(f"{cells.path}: holds no edges; for a graph without any, pass num_nodes=")
     can_grow = options.first_id is options.num_nodes is claims.listed is None
@@ -48,8 +49,10 @@ def build(cells: Cells, columns: Columns, options: Options, claims: Claims) -> L
     spaces = {found[3] for name in names if (found := titles.NEO4J_TITLE.fullmatch(name))}
     said = options.bipartite if options.bipartite is not None else claims.bipartite or len(spaces) == 2 or None
     two_kinds = titles.are_two_kinds(*names) if said is None else said
-    is_bipartite = bool(said or (two_kinds and can_grow))
-    ends, sides, nodes = _number_nodes(cells, columns.ends, options, claims, is_bipartite)
+    if is_bipartite := said or (two_kinds and can_grow):
+        options.refuse(cells.path, "a bipartite graph", "first_id", "num_nodes")
+    groups = [columns.ends[:1], columns.ends[1:]] if is_bipartite else [columns.ends]
+    ends, sides, nodes = _number_nodes(cells, groups, options, claims)
     if said is None and two_kinds is not False and _may_be_confused(ends, sides, nodes):
         raise ValueError(f"{cells.path}: some ids stand under both {names[0]!r} and {names[1]!r}; {TWO_KINDS}")
 
@@ -59,12 +62,11 @@ def build(cells: Cells, columns: Columns, options: Options, claims: Claims) -> L
         fix = "to leave the weights out, pass columns=(source, target)"
         values["edge_weight"] = numbers.read(cells, [columns.weight], options, "weight", fix, np.float32)[0]
         cells.refuse(np.isnan(values["edge_weight"]), f"the weight is missing; {fix}")
-        if options.columns is options.time is None and not {"weight", "quantity"} & set(
-            titles.roles(cells.header or [])
-        ):
+        if options.columns is options.time is None and not titles.roles([cells.title(columns.weight)]):
             _check_third_column(cells, columns, values["edge_weight"])
     if columns.time is not None:
-        values["edge_time"] = _times(cells, columns.time, options)
+        values["edge_time"] = read_times(cells, columns.time, options)
+        cells.refuse(np.isnan(values["edge_time"]), "the time is missing; to leave times out, pass columns= alone")
     if columns.features:
         encoder = features.Encoder(cells, list(columns.features), options, "edges")
         values["edge_attr"], notes = encoder.finish(encoder.values, data), notes + encoder.notes
@@ -105,78 +107,54 @@ def _may_be_confused(ends: np.ndarray, sides: list[Ids], nodes: int) -> bool:
 
 
 def _describe(cells: Cells, columns: Columns) -> str:
-    def title(column: int) -> str:
-        return cells.title(column) if cells.header else f"column {column}"
+    named: dict[str, Any] = {"weight": [columns.weight], "time": [columns.time]}
+    named["edge features"] = columns.features or [None]
+    parts = [f"{role} from {titles.listing(map(cells.title, ii))}" for role, ii in named.items() if None not in ii]
+    used = [*columns.ends, *columns.features, columns.weight, columns.time, columns.direction]
+    dropped = titles.listing(cells.title(i) for i in cells.filled() if i not in used)
+    return ", ".join([" -> ".join(map(cells.title, columns.ends)), *parts]) + (
+        f"; dropped {dropped}" if dropped else ""
+    )
 
-    parts = [" -> ".join(map(title, columns.ends))]
-    parts += [f"{role} from {title(i)}" for role in ("weight", "time") if (i := getattr(columns, role)) is not None]
-    parts += [f"edge features from {titles.listing(map(title, columns.features))}"] if columns.features else []
-    dropped = [name for i, name in enumerate(cells.header or ()) if name and i not in columns.used]
-    return ", ".join(parts) + (f"; dropped {titles.listing(dropped)}" if dropped else "")
 
-
-def _number_nodes(
-    cells: Cells, columns: tuple[int, ...], options: Options, claims: Claims, is_bipartite: bool
-) -> tuple[np.ndarray, list[Ids], int]:
-    """The edges' ends as 0 to n - 1, the ids of each side, and n."""
-    groups, is_given = [columns], options.first_id is not None or options.num_nodes is not None
-    if is_bipartite:
-        options.refuse(cells.path, "a bipartite graph", "first_id", "num_nodes")
-        groups = [columns[:1], columns[1:]]
-    parts, sides, nodes = [], [], 0
+def _number_nodes(cells: Cells, groups: list, options: Options, claims: Claims) -> tuple[np.ndarray, list[Ids], int]:
+    """`groups` has the columns of each side. Gives the edges' ends as 0 to n - 1, the ids of each side, and n."""
+    parts, sides, nodes, is_given = [], [], 0, options.first_id is not None or options.num_nodes is not None
     for side, group in enumerate(groups):
-        codes, found = ids.number(cells, group, options.ids, None if is_bipartite else claims.listed)
+        codes, found = ids.number(cells, group, options.ids, claims.listed if len(groups) == 1 else None)
         if is_given or (len(claims.spans) == len(groups) and options.ids != "names"):
             what = "first_id and num_nodes" if is_given else "the file's counts"
             if found.are_names:
                 raise ValueError(f"{cells.path}: {what} need integer ids, not ids like {found.texts()[-1]!r}")
-            values = found.values.to_numpy()
-            span = _given_span(cells, values, options) if is_given else claims.spans[side]
+            values, first, count = found.values.to_numpy(), int(options.first_id or 0), options.num_nodes
+            if is_given and count is None:
+                count = min(max(int(values.max(initial=0)) + 1 - first, 0), limits.MAX_NODES)
+                limits.check_nodes_are_backed(count, len(cells), cells.path, f"; if so, pass num_nodes={count}")
+            limits.check_nodes(count or 0, "num_nodes")
+            span = claims.spans[side] if count is None else range(first, first + count)
             if len(values) and not span.start <= int(values[0]) <= int(values[-1]) < span.stop:
-                cells.check_range(
-                    values[codes].reshape(len(group), -1).T, span.start, span.stop - 1, f"by {what}, the id"
-                )
+                cells.check_range(values[codes].reshape(len(group), -1).T, span.start, span.stop - 1, f"by {what}, id")
             codes = assembly.renumber(codes, values - span.start)
-            if not (span.start or is_bipartite or found.spellings):  # The ids are the nodes, and take no memory.
+            if not (span.start or len(groups) > 1 or found.spellings):  # The ids are the nodes, and take no memory.
                 return codes.reshape(2, -1), [], len(span)
             limits.check_memory(16 * len(span), cells.path)
             found = Ids(pa.array(np.arange(span.start, span.stop)), found.spellings)
         parts.append(codes + nodes if nodes else codes)
         sides.append(found)
         nodes += len(found.values)
-    return np.stack(parts) if is_bipartite else parts[0].reshape(2, -1), sides, nodes
-
-
-def _given_span(cells: Cells, values: np.ndarray, options: Options) -> range:
-    first, nodes = int(options.first_id or 0), options.num_nodes
-    if nodes is None:
-        nodes = min(max(int(values[-1]) + 1 - first, 0), limits.MAX_NODES)
-        limits.check_nodes_are_backed(nodes, len(cells), cells.path, f"; if that is right, pass num_nodes={nodes}")
-    limits.check_nodes(nodes, "num_nodes")
-    return range(first, first + int(nodes))
-
-
-def _times(cells: Cells, column: int, options: Options) -> np.ndarray:
-    """Numbers stay as they are, and dates become seconds since 1970. int64 where that loses nothing."""
-    times = read_times(cells, column, options)
-    cells.refuse(np.isnan(times), "the time is missing; to leave the times out, pass columns= and no time=")
-    if (whole := ids.plain_integers([cells.columns[column]])) is not None and np.array_equal(
-        whole.astype(float), times
-    ):
-        return whole  # Nanoseconds do not fit float64.
-    return times.astype(np.int64) if ((times == np.rint(times)) & (abs(times) < 2**63)).all() else times
+    return np.stack(parts) if len(groups) > 1 else parts[0].reshape(2, -1), sides, nodes
 
 
 def read_times(cells: Cells, column: int, options: TextOptions) -> np.ndarray:
-    """In float64, with NaN for the missing."""
-    has_pattern = options.date_format not in (None, dates.PLAIN_NUMBER)
-    if (
-        has_pattern
-        or features.kind_of(cells, column) == "date"
-        or dates.are_serials(cells, column, options.date_format)
-    ):
-        return dates.seconds(cells, column, options.date_format)
-    return numbers.read(cells, [column], options, "time", "if it is a date, pass date_format=")[0]
+    """Numbers stay as they are, and dates become seconds since 1970. int64 if none is missing or has a fraction."""
+    are_dates = options.date_format not in (None, dates.PLAIN_NUMBER) or features.kind_of(cells, column) == "date"
+    if are_dates or dates.are_serials(cells, column, options.date_format):
+        times = dates.seconds(cells, column, options.date_format)
+    elif (whole := ids.plain_integers([cells.columns[column]])) is not None:
+        return whole  # Nanoseconds do not fit float64.
+    else:
+        times = numbers.read(cells, [column], options, "time", "if it is a date, pass date_format=")[0]
+    return times.astype(np.int64) if ((times == np.rint(times)) & (abs(times) < 2**63)).all() else times
 
 
 def _check_third_column(cells: Cells, columns: Columns, weights: np.ndarray) -> None:

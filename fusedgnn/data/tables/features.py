@@ -18,7 +18,7 @@ from torch_geometric.data import Data
 
 from fusedgnn.data import limits
 from fusedgnn.data.options import TextOptions
-from fusedgnn.data.tables import dates, ids, numbers, titles
+from fusedgnn.data.tables import dates, ids, numbers
 from fusedgnn.data.tables.cells import Cells
 
 VERSION = 1
@@ -72,7 +72,7 @@ class Encoder:
     def __init__(self, cells: Cells, columns: list[int], options: TextOptions, part: str) -> None:
         self.cells, self.part, self.is_new = cells, part, options.feature_encoding is None
         self.notes: list[str] = []
-        chosen = titles.find("categories", options.categories or (), cells.header, max(cells.columns) + 1, cells.path)
+        chosen = cells.find("categories", options.categories or ())
         self.columns = [self._describe(i, i in chosen, options.date_format) for i in columns] if self.is_new else []
         self.columns += _stored(options.feature_encoding, part) if options.feature_encoding else []
         numeric = [i for i, column in enumerate(self.columns) if column["kind"] == "number"]

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
 from functools import cached_property
@@ -117,15 +117,17 @@ def names(cells: Cells, columns: Sequence[int], texts: pa.Array) -> pa.Array:
     return pa.array([unicodedata.normalize("NFC", text) for text in texts.to_pylist()], pa.string())
 
 
-def likely_slip(texts: pa.Array, fold: Callable[[str], str] = folded) -> tuple[str, str] | None:
-    """A name that looks missing, or differs from another only in case or spacing; and what it looks like."""
+def likely_slip(texts: pa.Array, stray: str = "") -> tuple[str, str] | None:
+    """A name that looks missing, or differs from another only in case, spacing or a leading #; and why."""
     lower = pc.ascii_lower(texts)
-    are_plain = fold is folded and not pc.any(matches(lower, rf"{MISSING.pattern}|(?s:.*(?:[^ -~]|  ).*)")).as_py()
+    are_plain = not stray and not pc.any(matches(lower, rf"{MISSING.pattern}|(?s:[#%].*|.*(?:[^ -~]|  ).*)")).as_py()
     if are_plain and (lower.equals(texts) or len(distinct.encode(pa.chunked_array([lower]))[1]) == len(texts)):
         return None
     spellings: dict[str, str] = {}
     for text in texts.to_pylist():
-        if (other := spellings.setdefault(key := fold(text), text)) != text or (key and looks_missing(key)):
+        if (other := spellings.setdefault(key := folded(text).lstrip("#%").rstrip(stray), text)) != text or (
+            key and looks_missing(key)
+        ):
             doubt = "a missing value" if other == text else f"another spelling of {excerpt(other)}"
             return text, f"{excerpt(text)} looks like {doubt}"
     return None
@@ -147,9 +149,8 @@ def number(cells: Cells, columns: Sequence[int], kind: str | None, listed: Any =
         problem = f"the id {excerpt(text)} spans lines; close its quotation mark, or pass ids='names'"
         raise cells.error(text, columns, problem)
     numeric = texts[:0] if kind else texts.filter(matches(texts, NUMBER))
-    if kind == "integers" or (
-        not kind and 2 * (len(numeric) - len(numeric.filter(matches(numeric, _ADDRESS)))) >= len(texts)
-    ):
+    count_of_numbers = len(numeric) - len(numeric.filter(matches(numeric, _ADDRESS)))
+    if kind == "integers" or (not kind and 2 * count_of_numbers >= len(texts)):
         ranks, ids = _rank_integers(cells, columns, texts.to_pylist(), codes, kind is None)
         return assembly.renumber(codes[:count], ranks), ids
     texts = names(cells, columns, texts) if cells.delimiter else texts

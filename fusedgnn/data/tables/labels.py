@@ -65,9 +65,7 @@ def _numbered(table: Cells, column: int, values: np.ndarray, kind: str | None) -
         return Labels(table.float32(values))
     if kind is None and distinct[0] < 0:
         fix = f"pass unlabelled='{distinct[0]:.0f}', kind='classes' or kind='values'"
-        table.refuse(
-            values == distinct[0], f"the label {distinct[0]:.0f} may mark a missing one, a class or a value; {fix}"
-        )
+        table.refuse(values == distinct[0], f"the label {distinct[0]:.0f} may mark a gap, a class or a value; {fix}")
     is_counted = distinct[0] <= 1 and distinct[-1] - distinct[0] < len(distinct) <= len(codes) // 4
     says_classes = not table.header or re.search("label|class|category|^y$", titles.normal(table.title(column)))
     if kind is None and len(distinct) > _FEW_CLASSES and not (is_counted and says_classes):
@@ -83,7 +81,7 @@ def _named(table: Cells, column: int, options: NodeOptions) -> Labels:
     names = ids.names(table, [column], pa.array(distinct, pa.string())).to_pylist()
     lists = {name: [part.strip() for part in re.split("[|;,]", name) if part.strip()] for name in names if name}
     if options.kind is None:
-        if slip := ids.likely_slip(pa.array(lists, pa.string()), lambda name: ids.folded(name).rstrip(".")):
+        if slip := ids.likely_slip(pa.array(lists, pa.string()), stray="."):
             fix = "pass kind='classes' if it is a class of its own, or else correct it or name it in unlabelled="
             raise table.error(slip[0], [column], f"the label {slip[1]}; {fix}")
         for name in (name for name, parts in lists.items() if len(parts) > 1 and any(part in lists for part in parts)):

@@ -24,7 +24,6 @@ _NO_NODE = re.compile(rf"{numbers.MISSING.pattern}|(?:grand |sub)?total\b.*|sum|
 @dataclass
 class NodeTable:
     source: Any
-    text: str  # The path with its options; empty for an object.
     options: NodeOptions
     cells: Cells
     id_column: int | None
@@ -95,7 +94,7 @@ class NodeTable:
         taken = set(map(ids.folded, [*side.texts(), self.cells.title(self.id_column)]))
         may_be_titles = is_new[0] and not self.cells.header
         new = map(ids.folded, keys.filter(is_new).to_pylist())
-        return not may_be_titles and not any(name in taken or _NO_NODE.fullmatch(name) for name in new)
+        return not may_be_titles and not any(name.lstrip("#%") in taken or _NO_NODE.fullmatch(name) for name in new)
 
     def add_isolated_nodes(self, loaded: Loaded) -> None:
         """The nodes stay in ascending order."""
@@ -106,11 +105,9 @@ class NodeTable:
             keys = self._keys(side, is_strict=len(loaded.sides) == 1)
             keys = keys.filter(rows := (self._sides(loaded) == i) & np.asarray(keys.is_valid()))
             if (is_new := side.nodes(keys) < 0).any() and (wish or self._are_isolated(side, keys, is_new)):
-                is_typed = self.id_column is None or side.are_names
-                typed = [] if is_typed else self.cells.text(self.id_column or 0).filter(rows).filter(is_new).to_pylist()
-                grown = Ids(
-                    pa.concat_arrays([side.values, keys]).unique().sort(), side.spellings | ids.spellings_of(typed)
-                )
+                typed = [] if self.id_column is None or side.are_names else self.cells.text(self.id_column).filter(rows)
+                spellings = ids.spellings_of([str(typed[row]) for row in np.flatnonzero(is_new) if len(typed)])
+                grown = Ids(pa.concat_arrays([side.values, keys]).unique().sort(), side.spellings | spellings)
                 start, added = i * len(loaded.sides[0].values), len(grown.values) - len(side.values)
                 later = np.arange(start + len(side.values), data.num_nodes) + added
                 moved = np.concatenate([np.arange(start), start + grown.nodes(side.values), later])
@@ -133,9 +130,8 @@ class NodeTable:
             fix += ", or header=True if the first row holds titles" if cells.delimiter and not cells.header else ""
             for step in () if len(loaded.sides) == 2 or side.are_names else (1, -1):
                 if np.array_equal(assembly.distinct(np.asarray(keys)) + step, side.values):
-                    problem += (
-                        f": its ids count from {(low := side.values[0].as_py())} and this file's from {low - step}"
-                    )
+                    low = side.values[0].as_py()
+                    problem += f": its ids count from {low} and this file's from {low - step}"
                     fix = f"if the rows are in the order of the ids, pass order='ascending',ignore={self.id_column}"
                     fix = f"pass first_id={low}" if self.id_column is None else fix
             raise ValueError(f"{cells.where(unknown[0])}: {problem}; {fix}")

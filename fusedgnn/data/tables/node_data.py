@@ -11,7 +11,7 @@ from torch_geometric.data import Batch
 
 from fusedgnn.data import assembly, limits
 from fusedgnn.data.files import excerpt
-from fusedgnn.data.options import NodeOptions, parse, showing_where_options_go, split_path
+from fusedgnn.data.options import NodeOptions
 from fusedgnn.data.tables import edges, features, labels, node_table, numbers, titles
 from fusedgnn.data.tables.edges import Loaded
 from fusedgnn.data.tables.ids import Ids
@@ -37,50 +37,32 @@ def attach(loaded: Loaded, sources: dict[str, Any], label: Column, encoding: dic
     loaded.sides = loaded.sides or [Ids.of(data)]
     tables: dict[str, NodeTable] = {}
     for role in sorted(sources, reverse=True):  # Labels first, since their columns must not become features.
-        source, text, options = _parse_source(role, sources[role], shares_table)
+        source, given = sources[role] if isinstance(sources[role], tuple) else (sources[role], {})
+        others = ("label", "feature_encoding", *(() if shares_table else _OTHERS_OPTIONS[role]))
+        source, options = NodeOptions.of(source, dict(given), without=others)
+        if len({"id_column", "first_id", "order"} & set(options.given())) > 1:
+            raise ValueError(f"{role}: id_column=, first_id= and order= exclude one another")
         options = replace(options, label=label if role == "labels" or shares_table else None, feature_encoding=encoding)
-        with showing_where_options_go(text):
-            tables[role] = _read(role, source, text, options, loaded.sides, tables.get("labels"), split)
-    ordered = [tables[role] for role in sorted(tables)]
-    for table in ordered:
-        with showing_where_options_go(table.text):
-            table.add_isolated_nodes(loaded)
+        options = replace(options, columns=None, ignore=None) if shares_table and role == "labels" else options
+        source = Path(os.path.expanduser(source)) if isinstance(source, str) else source
+        tables[role] = _read(role, source, options, loaded.sides, tables.get("labels"), split)
+    for table in (ordered := [tables[role] for role in sorted(tables)]):
+        table.add_isolated_nodes(loaded)
     if split is not None:
         _set_split(loaded, ordered, split)
     if label is not None:
         data.label_column = tables["labels"].cells.title(tables["labels"].columns[0])
     for role, table in tables.items():
-        with showing_where_options_go(table.text):
-            nodes = table.nodes(loaded)
-            note = (_set_features if role == "features" else _set_labels)(loaded, table, nodes)
-        key = "row" if table.id_column is None else table.cells.title(table.id_column)
+        note = (_set_features if role == "features" else _set_labels)(loaded, table, nodes := table.nodes(loaded))
         note += f", {np.count_nonzero(nodes < 0):,} rows dropped" if (nodes < 0).any() else ""
-        loaded.notes.append(
-            f"{role} from {titles.listing(map(table.cells.title, table.columns))}, matched on {key}{note}"
-        )
+        key, title = table.id_column, table.cells.title
+        note = f"{titles.listing(map(title, table.columns))}, matched on {'row' if key is None else title(key)}{note}"
+        loaded.notes.append(f"{role} from {note}")
 
 
-def _parse_source(role: str, source: Any, shares_table: bool) -> tuple[Any, str, NodeOptions]:
-    source, settings = source if isinstance(source, tuple) and len(source) == 2 else (source, {})
-    if not isinstance(settings, dict):
-        raise ValueError(f"{role} must be a table, or a table and a dict of its options")
-    name, typed = split_path(text := os.fsdecode(source) if isinstance(source, str | os.PathLike) else "")
-    excluded = ("label", "feature_encoding", *(() if shares_table else _OTHERS_OPTIONS[role]))
-    allowed = [option for option in vars(NodeOptions()) if option not in excluded]
-    for option in settings.keys() - allowed:
-        raise ValueError(f"{role}: has no option {option}=; its options are {', '.join(allowed)}")
-    options = NodeOptions(**parse(typed, allowed, name) | settings)
-    if len({"id_column", "first_id", "order"} & set(options.given())) > 1:
-        raise ValueError(f"{name or role}: id_column=, first_id= and order= exclude one another")
-    options = replace(options, columns=None, ignore=None) if shares_table and role == "labels" else options
-    return Path(os.path.expanduser(name)) if text else source, text, options
-
-
-def _read(
-    role: str, source: Any, text: str, options: NodeOptions, sides: list[Ids], labelled: NodeTable | None, split: Column
-) -> NodeTable:
+def _read(role: str, source: Any, options: NodeOptions, sides: list[Ids], labelled: Any, split: Column) -> NodeTable:
     if (stored := features.stored_names(options.feature_encoding if role == "features" else None, "nodes")) == []:
-        raise ValueError(f"{text or role}: feature_encoding has no columns for nodes")
+        raise ValueError(f"{role}: feature_encoding has no columns for nodes")
     options = replace(options, columns=stored, ignore=None) if stored else options
     cells = node_table.read(source, role, options, sides)
     if stored and cells.header:  # The columns of a stored encoding go by title, in any order, and so do the ids.
@@ -90,19 +72,19 @@ def _read(
         key = (options.feature_encoding or {}).get("id_column")
         if titles.are_among([key], cells.header) and options.id_column is None and not options.is_by_row:
             options = replace(options, id_column=key)
-    find = partial(titles.find, header=cells.header, width=len(cells.columns), where=cells.path)
     names = [titles.normal(title) for title in cells.header or [""] * len(cells.columns)]
     id_column = node_table.id_column(cells, options, sides)
     side_column = names.index("side") if len(sides) == 2 and "side" in names else None
     others = [i for i in cells.columns if i not in (id_column, side_column, cells.index) and names[i] != "ignore"]
-    columns = sorted(set(others) & set(node_table.filled(cells))) or others
+    columns = sorted(set(others) & set(cells.filled())) or others
     if role == "labels" and options.label is not None:
-        columns = find("label", [options.label])
+        columns = cells.find("label", [options.label])
     elif options.columns is not None:
-        columns = find("feature_encoding" if stored else "columns", options.columns)
-    taken = find("ignore", options.ignore or ())
-    taken += find("split_column", [split]) if titles.are_among([split], cells.header or []) else []
-    if labelled and (source is labelled.source or (text and labelled.text and source.samefile(labelled.source))):
+        columns = cells.find("feature_encoding" if stored else "columns", options.columns)
+    taken = cells.find("ignore", options.ignore or ())
+    taken += cells.find("split_column", [split]) if titles.are_among([split], cells.header or []) else []
+    are_files = labelled and isinstance(source, Path) and isinstance(labelled.source, Path)
+    if labelled and (source.samefile(labelled.source) if are_files else source is labelled.source):
         taken += [] if options.columns and labelled.options.label is None else labelled.columns
     if not (columns := [column for column in columns if column not in taken]):
         raise ValueError(f"{cells.path}: no column is left for the {role}; pass columns=")
@@ -112,17 +94,13 @@ def _read(
     is_guess = options.columns is options.label is None and not (labelled and labelled.options.label is not None)
     if is_guess and role == "labels" and titled and len(columns) > 1:
         if len(named := [i for i in titled if "label" in names[i]]) != 1:
-            fix = "pass label= (in a command, --label-column), or for several labels columns="
-            raise ValueError(
-                f"{cells.path}: any of {titles.listing(map(cells.title, columns))} may be the label; {fix}"
-            )
+            problem = f"any of {titles.listing(map(cells.title, columns))} may be the label"
+            raise ValueError(f"{cells.path}: {problem}; pass label= (in a command, --label-column) or columns=")
         columns = named
     elif is_guess and role == "features" and (titled := [i for i in titled if names[i] != "category"]):
-        raise ValueError(
-            f"{cells.path}: the column {excerpt(cells.title(titled[0]))} may hold the labels, which would give the "
-            f"answers away; pass ignore={cells.title(titled[0])!r} or label=, or name all features in columns="
-        )
-    return NodeTable(source, text, options, cells, id_column, side_column, columns)
+        fix = f"pass ignore={(title := cells.title(titled[0]))!r} or label=, or name all features in columns="
+        raise ValueError(f"{cells.path}: {excerpt(title)} may hold the labels, and give the answers away; {fix}")
+    return NodeTable(source, options, cells, id_column, side_column, columns)
 
 
 def _set_features(loaded: Loaded, table: NodeTable, nodes: np.ndarray) -> str:
@@ -131,10 +109,8 @@ def _set_features(loaded: Loaded, table: NodeTable, nodes: np.ndarray) -> str:
     values = table.arrange(encoder.values, nodes, data.num_nodes)
     if (lacking := ~assembly.mask(nodes[nodes >= 0], data.num_nodes)).any() and options.missing is None:
         name = [name for side in loaded.sides for name in side.texts()][lacking.argmax()]
-        raise ValueError(
-            f"{table.cells.path}: has no row for the node {excerpt(name)} ({lacking.sum():,} of {len(values):,} nodes "
-            "lack features); pass missing='zeros' or missing='mean'"
-        )
+        problem = f"has no row for the node {excerpt(name)} ({lacking.sum():,} of {len(values):,} nodes lack features)"
+        raise ValueError(f"{table.cells.path}: {problem}; pass missing='zeros' or missing='mean'")
     if options.columns is None and data.y is not None and data.y.shape[:1] == values.shape[:1]:
         for column in data.y.detach().cpu().numpy().reshape(len(values), -1).T[:8]:
             encoder.refuse_leaks(values, column)
@@ -151,21 +127,19 @@ def _set_features(loaded: Loaded, table: NodeTable, nodes: np.ndarray) -> str:
 def _set_split(loaded: Loaded, tables: list[NodeTable], name: int | str) -> None:
     table = next((each for each in tables if titles.are_among([name], each.cells.header or [])), tables[0])
     data, cells = loaded.data, table.cells
-    (column,) = titles.find("split_column", [name], cells.header, len(cells.columns), cells.path)
+    (column,) = cells.find("split_column", [name])
     for each in (each for each in tables if each.cells.path == cells.path):
         each.columns = [i for i in each.columns if i != column]
         if not each.columns:
             raise ValueError(f"{cells.path}: beside split_column=, no column is left to read")
-    with showing_where_options_go(table.text):
-        arrange = partial(table.arrange, nodes=table.nodes(loaded), count=data.num_nodes)
-        if features.kind_of(cells, column, table.options.date_format) == "category":
-            codes, texts = cells.distinct(column)
-            for odd in (text for text in texts if text.lower() not in _PARTS and not numbers.looks_missing(text)):
-                raise cells.error(odd, [column], f"{excerpt(odd)} is not train, valid or test, nor a date or a number")
-            part = arrange(np.array([_PARTS.get(text.lower(), -1) for text in texts])[codes])
-            data.train_mask, data.val_mask, data.test_mask = (assembly.tensor(part == i) for i in range(3))
-        else:
-            data.node_time = assembly.tensor(arrange(edges.read_times(cells, column, table.options)))
+    arrange = partial(table.arrange, nodes=table.nodes(loaded), count=data.num_nodes)
+    if features.kind_of(cells, column, table.options.date_format) == "category":
+        codes, texts = cells.distinct(column)
+        for odd in (text for text in texts if text.lower() not in _PARTS and not numbers.looks_missing(text)):
+            raise cells.error(odd, [column], f"{excerpt(odd)} is not train, valid or test, nor a date or a number")
+        data.update(assembly.masks(arrange(np.array([_PARTS.get(text.lower(), -1) for text in texts])[codes])))
+    else:
+        data.node_time = assembly.tensor(arrange(edges.read_times(cells, column, table.options).astype(float)))
     loaded.notes.append(f"split from {cells.title(column)}")
 
 

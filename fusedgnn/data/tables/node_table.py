@@ -3,7 +3,6 @@
 import io
 import os
 import re
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -12,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fusedgnn.data import files
-from fusedgnn.data.files import ARCHIVE_ERRORS, at, excerpt
+from fusedgnn.data.files import ARCHIVE_ERRORS, at, cause, excerpt
 from fusedgnn.data.formats import markup
 from fusedgnn.data.options import TEXT_ONLY, NodeOptions, Options
 from fusedgnn.data.tables import objects, text, titles
@@ -30,16 +29,14 @@ def read(source: Any, role: str, options: NodeOptions, sides: list[Ids]) -> Cell
         cells = source if isinstance(source, Cells) else objects.node_cells(source, role)
     elif not os.path.isfile(source):
         raise ValueError(f"{source}: is not a file, so no {role} can be read from it")
-    elif (start := next(files.byte_blocks(source), b"")).startswith(objects.PARQUET_MAGIC):
+    elif objects.is_parquet(start := next(files.byte_blocks(source), b"")):
         cells = objects.read_parquet(source)
     elif start.startswith(np.lib.format.MAGIC_PREFIX):
         options.refuse(source, "a .npy file", *TEXT_ONLY, "decimal")
         try:
             values = np.load(io.BytesIO(files.read_bytes(source, unzip=True)), allow_pickle=False)
         except (*ARCHIVE_ERRORS, MemoryError) as error:
-            raise ValueError(
-                f"{source}: is damaged, or not an array of numbers or text: {files.cause(error)}"
-            ) from error
+            raise ValueError(f"{source}: is damaged, or not an array of numbers or text: {cause(error)}") from error
         cells = objects.from_array(values, source)
     elif format := markup.format_of(start):
         cells = cast(Cells, markup.read(source, format, Options(columns=(0, 1))).node_table)
@@ -52,9 +49,6 @@ def read(source: Any, role: str, options: NodeOptions, sides: list[Ids]) -> Cell
 
 
 def _read_text(file: text.TextFile, options: NodeOptions, sides: list[Ids]) -> Cells:
-    names = [side.values for side in sides if side.are_names and options.comments is None]
-    if taken := [mark for mark in options.comment_marks if any(pc.any(pc.starts_with(n, mark)).as_py() for n in names)]:
-        file = replace(file, options=replace(options, comments="".join(set(options.comment_marks) - set(taken))))
     if not file.first_lines:
         raise ValueError(f"{file.path}: holds no rows")
     sample = Sample(file, lambda text: any(side.fits(text) for side in sides))
@@ -79,16 +73,9 @@ def _read_text(file: text.TextFile, options: NodeOptions, sides: list[Ids]) -> C
         raise ValueError(f"{at(file.path, sample.top[0].number)}: {problem}; pass header=False or header=True")
     if not sample.rows:
         raise ValueError(f"{file.path}: holds no rows below its header")
-    sample.header = sample.header and sample.header + [""] * (sample.width - len(sample.header))
-    # Between spaces, a missing field shifts the others, unless it is the only one.
-    return sample.read(range(sample.width), 1 if sample.width == 2 else sample.width)
-
-
-def filled(cells: Cells) -> list[int]:
-    """Untitled columns are a data frame's row numbers, or the empty margin of a sheet."""
-    if cells.header:
-        return [i for i, title in enumerate(cells.header) if not titles.is_untitled(title)]
-    return [i for i, column in cells.columns.items() if not cells.delimiter or any(column[:200].to_pylist())]
+    sample.header = sample.header and sample.header + [""] * (sample.layout.width - len(sample.header))
+    # A missing field shifts the others, unless it is the only one.
+    return sample.read(1 if sample.layout.width == 2 else sample.layout.width)
 
 
 def _titled_ids(row: list[str]) -> list[int]:
@@ -99,13 +86,13 @@ def id_column(cells: Cells, options: NodeOptions, sides: list[Ids]) -> int | Non
     """None where a row's position says which node it is for."""
     header, is_typed, index = cells.header or [], not cells.delimiter, cells.index
     if options.id_column is not None:
-        return titles.find("id_column", [options.id_column], cells.header, len(cells.columns), cells.path)[0]
+        return cells.find("id_column", [options.id_column])[0]
     titled, keys = _titled_ids(header), [i for i, title in enumerate(header) if KEY_TITLE.fullmatch(title)]
     if options.is_by_row or (len(cells.columns) == 1 and not titled):
         return None
     if index is not None and not titled and (not header or header[index]):
         return index
-    first = [i for i in cells.columns if is_typed or any(cells.columns[i][:200].to_pylist())][:1] + filled(cells)[:1]
+    first = [i for i in cells.columns if is_typed or any(cells.columns[i][:200].to_pylist())][:1] + cells.filled()[:1]
     first = [i for i in first if not is_typed or (header and not pa.types.is_floating(cells.columns[i].type))]
     rivals = list(dict.fromkeys(titled + keys + ([] if titled else ([] if index is None else [index]) + first)))
     if len(rivals) > 1:

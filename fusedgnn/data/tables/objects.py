@@ -18,12 +18,14 @@ from torch_geometric.data import Data
 from fusedgnn.data import assembly, limits
 from fusedgnn.data.files import cause, read_bytes
 from fusedgnn.data.options import Options
-from fusedgnn.data.tables import columns, edges, titles
+from fusedgnn.data.tables import edges, titles
 from fusedgnn.data.tables.cells import Cells, Located
 from fusedgnn.data.tables.edges import Claims, Loaded
 from fusedgnn.data.tables.ids import Ids
 
-PARQUET_MAGIC = b"PAR1"
+
+def is_parquet(start: bytes) -> bool:
+    return start.startswith(b"PAR1") and b"\0" in start
 
 
 def is_a(value: object, module: str, name: str) -> bool:
@@ -107,9 +109,7 @@ def node_cells(value: Any, role: str) -> Cells:
         return Cells(role, [], keyed, None, index=len(cells.columns))
     if isinstance(value, np.ndarray | torch.Tensor) or scipy.sparse.issparse(value):
         return from_array(value, role)
-    raise ValueError(
-        f"{role} must be a path, a table, an array, a NetworkX graph or a Data, not {type(value).__name__}"
-    )
+    raise ValueError(f"{role} must be a path, a table, an array, a graph or a Data, not {type(value).__name__}")
 
 
 def own_ids(nodes: list[Any]) -> list[Any]:
@@ -144,20 +144,14 @@ def _node_table(graph: Any, ids: pa.Array, where: object) -> Cells:
     return from_table(_table({"node:ID": ids}, list(graph.nodes.values())), where)
 
 
-def from_records(
-    ends: list, rows: list[dict], options: Options, claims: Claims, where: object, lines: Any = ()
-) -> Loaded:
+def from_records(ends: list, rows: list, options: Options, claims: Claims, where: object, lines: Any = ()) -> Loaded:
     """Edges that each have a dict of attributes. Of those, only a weight counts unasked."""
     keys = [key for key in dict.fromkeys(str(key) for row in rows for key in row) if key != options.time]
-    weights = [key for key in keys if "weight" in titles.roles([key]) and key not in (options.edge_features or ())]
-    weight = "weight" if "weight" in keys else min(weights, key=lambda key: "value" in key.lower(), default=None)
+    weights = sorted(keys, key=lambda key: (key != "weight", "value" in key.lower()))
+    weight = next((key for key in weights if "weight" in titles.roles([key])), None)
     cells = from_table(_table({"source": ends[0], "target": ends[1]}, rows, weight), where, lines)
-    options, width = (
-        replace(options, columns=options.columns or ((0, 1, weight) if weight else (0, 1))),
-        len(cells.columns),
-    )
-    chosen = columns.choose(cells.header, [False] * width, [["?"] * width], options, where)
-    return edges.build(replace(cells, delimiter=" " if lines else None), chosen, options, claims)
+    options = replace(options, columns=options.columns or ((0, 1, weight) if weight else (0, 1)))
+    return edges.build(replace(cells, delimiter=" " if lines else None), options, claims)
 
 
 def from_networkx(graph: Any, options: Options, where: object, nodes: list[Any] | None = None) -> Loaded:

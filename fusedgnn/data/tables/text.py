@@ -3,8 +3,10 @@
 import csv
 import io
 import re
+from array import array
 from collections import deque
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, islice
@@ -23,7 +25,6 @@ from fusedgnn.data.tables.cells import Cells
 WHITESPACE = " "
 SAMPLE_ROWS = 200
 _BYTES_PER_COLUMN = 2**13  # Of a block, since Arrow is called for each of its columns.
-_BLANK = ' \t\v\f\xa0;,|"\x1a'
 # Only after numbers: in a name, "#" is an ordinary character.
 _NUMBERS_THEN_COMMENT = re.compile(r"^(\s*[-+]?[0-9][-+0-9.eE,;|\s]*[0-9])\s+#(?:\s.*)?$")
 _FAILED_FORMULA = re.compile(r"\s*#(?:N/A|NAME\?|(?:DIV/0|NULL|NUM|REF|VALUE|SPILL)!)")
@@ -34,6 +35,9 @@ class Row(NamedTuple):
     line: str
     fields: list[str]
     is_comment: bool
+
+    def unexpected(self, path: Path, expected: str, fix: str = "is it damaged?") -> ValueError:
+        return ValueError(f"{at(path, self.number)}: expected {expected}, found {excerpt(self.line)}; {fix}")
 
 
 class Layout(NamedTuple):
@@ -64,19 +68,32 @@ class TextFile:
     path: Path
     options: TextOptions
     sheet: bytes | None = None  # Stands for the content of a workbook.
+    blank: str = ';,|"\x1a'  # What a spreadsheet's empty row may hold, beside spaces.
 
-    def _blocks(self, skip: int, size: int = 0) -> Iterator[tuple[range, str]]:
-        content = files.byte_blocks(self.path, shows_progress=size > 0) if self.sheet is None else [self.sheet]
-        return files.text_blocks(self.path, content, skip, self.options.encoding, size)
+    @property
+    def marks(self) -> tuple[str, ...]:
+        return tuple("#%" if self.options.comments is None else self.options.comments)
+
+    def blocks(self, skip: int = 0, size: int = 0) -> Iterator[tuple[range, str]]:
+        """Runs of whole lines after the first `skip`, with their line numbers."""
+        content = files.byte_blocks(self.path, shows_progress=size > 0) if self.sheet is None else iter([self.sheet])
+        first = 1
+        for text in files.text_blocks(self.path, content, self.options.encoding, size):
+            if (zero := text.find("\0")) >= 0:
+                raise ValueError(f"{at(self.path, first + text.count(chr(10), 0, zero))}: holds binary data, not text")
+            if numbers := range(max(first, skip + 1), first + text.count("\n")):
+                yield numbers, text.split("\n", numbers.start - first)[-1]
+            first = numbers.stop
 
     def _rows(self, numbers: range, block: str, later: Iterator[tuple[range, str]], delimiter: str) -> Iterator[Row]:
         """A block's rows that are not blank. One whose quotation goes on takes in the next of the `later` blocks."""
-        pending, marks = deque(zip(numbers, block.split("\n"), strict=False)), self.options.comment_marks
+        pending, marks = deque(zip(numbers, block.split("\n"), strict=False)), self.marks
 
         def following() -> Iterator[str]:
-            while pending or (more := next(later, None)):
-                pending.extend(() if pending else zip(more[0], more[1].split("\n"), strict=False))  # type: ignore[index]
-                yield pending.popleft()[1]
+            for more, text in chain([(range(0), "")], later):
+                pending.extend(zip(more, text.split("\n"), strict=False))
+                while pending:
+                    yield pending.popleft()[1]
 
         while pending:
             number, line = pending.popleft()
@@ -85,15 +102,17 @@ class TextFile:
             if len(line) > limits.MAX_COLUMNS and max(map(line.count, " \t,;|" + delimiter)) > limits.MAX_COLUMNS:
                 raise ValueError(f"{at(self.path, number)}: has more than {limits.MAX_COLUMNS:,} columns")
             try:
-                if line.strip(_BLANK + delimiter):
+                if line.strip(" \t\v\f\xa0" + self.blank + (self.blank and delimiter)):
                     rest = None if is_comment or '"' not in line or delimiter == "\n" else following()
                     yield Row(number, line, split(line, delimiter, rest), is_comment)
             except csv.Error as error:
-                raise ValueError(f"{at(self.path, number)}: a quotation mark is not closed: {error}") from None
+                raise ValueError(
+                    f"{at(self.path, number)}: a quotation mark is not closed, or a field is too long: {error}"
+                ) from None
 
     def rows(self, delimiter: str = "\n", comments: bool = False) -> Iterator[Row]:
         """With the default delimiter, a row is a whole line."""
-        blocks = self._blocks(self.options.skip_rows)
+        blocks = self.blocks(self.options.skip_rows)
         rows = (row for block in blocks for row in self._rows(*block, blocks, delimiter))
         return (row for row in rows if comments or not row.is_comment)
 
@@ -101,75 +120,71 @@ class TextFile:
     def first_lines(self) -> list[str]:
         return [row.line for row in islice(self.rows(), SAMPLE_ROWS)]
 
-    def batches(self, layout: Layout, wanted: Collection[int], least: int, fix: str) -> Iterator[tuple[Any, list]]:
-        """Block by block, the line numbers and the `wanted` columns. A row has from `least` fields to the width."""
-        blocks = self._blocks(layout.skip, min(layout.width * _BYTES_PER_COLUMN + 1, limits.MAX_LINE_LENGTH))
+    def batches(self, layout: Layout, least: int, fix: str) -> Iterator[tuple[Any, list[pa.Array]]]:
+        """Block by block, the line numbers and the columns. A row has from `least` fields to the layout's width."""
+        blocks = self.blocks(layout.skip, min(layout.width * _BYTES_PER_COLUMN + 1, limits.MAX_LINE_LENGTH))
+        gap = "\n" if layout.delimiter == WHITESPACE else layout.delimiter  # Its empty fields at the end count too.
         for numbers, block in blocks:
-            if columns := self._plain(block, len(numbers), layout, wanted):
+            if columns := self._plain(block, len(numbers), layout):
                 yield numbers, columns
                 continue
-            rows = self._rows(numbers, block, blocks, layout.delimiter)
-            kept = [row for row in rows if not row.is_comment or self.is_data(row, layout, wanted, least)]
-            for row in (row for row in kept if not least <= len(row.fields) <= layout.width):
-                if layout.header is None and row.number == layout.skip + 1:
-                    fix = f"if this line is not a row of the table, pass skip_rows={row.number}; {fix}"
-                problem = f"expected {layout.width} fields, found {excerpt(row.line)}"
-                raise ValueError(f"{at(self.path, row.number)}: {problem}; {fix}")
-            cells = ([row.fields[i] if i < len(row.fields) else "" for row in kept] for i in wanted)
-            yield pa.array([row.number for row in kept]).to_numpy(False), [pa.array(c, pa.string()) for c in cells]
+            rows = [row for row in self._rows(numbers, block, blocks, layout.delimiter) if self.is_data(row, layout)]
+            for row in rows:
+                if len(row.fields) <= layout.width and max(len(row.fields), row.line.count(gap) + 1) >= least:
+                    continue
+                is_first = layout.header is None and row.number == layout.skip + 1
+                fix = f"if this is no row of the table, pass skip_rows={row.number}; {fix}" if is_first else fix
+                raise row.unexpected(self.path, f"{layout.width} fields", fix)
+            cells = ([row.fields[i] if i < len(row.fields) else "" for row in rows] for i in range(layout.width))
+            yield array("q", [row.number for row in rows]), [pa.array(column, pa.string()) for column in cells]
 
-    def read(self, layout: Layout, wanted: Collection[int], least: int, fix: str) -> Cells:
-        batches = list(self.batches(layout, wanted, least, fix))
-        whole = {i: pa.chunked_array([batch[1][k] for batch in batches], pa.string()) for k, i in enumerate(wanted)}
-        return Cells(self.path, [batch[0] for batch in batches], whole, layout.header, layout.delimiter)
+    def read(self, layout: Layout, least: int, fix: str) -> Cells:
+        batches = list(self.batches(layout, least, fix))
+        columns = {i: pa.chunked_array([batch[1][i] for batch in batches], pa.string()) for i in range(layout.width)}
+        return Cells(self.path, [batch[0] for batch in batches], columns, layout.header, layout.delimiter)
 
-    def is_data(self, row: Row, layout: Layout, wanted: Collection[int], least: int) -> bool:
-        """Whether a line that starts like a comment is a row. Where it has a row's form, it may well be."""
-        first, mark = row.fields[0], row.line.lstrip()[0]
-        has_form = max(least, min(layout.width, 2)) <= len(row.fields) <= layout.width
-        if self.options.comments is not None or not has_form or (layout.delimiter == WHITESPACE and first == mark):
+    def is_data(self, row: Row, layout: Layout) -> bool:
+        """A line that starts like a comment but has a row's form is a row below a header, unless a space follows."""
+        if not row.is_comment or self.options.comments is not None:
+            return not row.is_comment
+        mark, second = f"{row.line.lstrip()} "[:2]
+        is_prose = second.isspace() or second == mark
+        has_form = min(layout.width, 2) <= len(row.fields) <= layout.width
+        if not has_form or (is_prose and (layout.delimiter == WHITESPACE or not layout.header)):
             return False
-        if layout.header and 0 not in wanted and not first[1:2].isspace():
+        if layout.header and not is_prose:
             return True
-        is_disabled_row = 0 in wanted and re.fullmatch(r"[-+0-9.]+", first[1:])
-        if layout.header or not (is_disabled_row or first[1:2].isspace() or first[1:2] in ("", mark)):
+        if layout.header or not all(re.fullmatch(r"[-+0-9.,e]+", field.lstrip(mark)) for field in row.fields[:3]):
             problem = f"{excerpt(row.line)} may be a row or a comment; pass comments='' or comments={mark!r}"
             raise ValueError(f"{at(self.path, row.number)}: {problem}")
         return False
 
-    def _plain(self, block: str, count: int, layout: Layout, wanted: Collection[int]) -> list[pa.Array] | None:
+    def _plain(self, block: str, count: int, layout: Layout, is_tidied: bool = False) -> list[pa.Array] | None:
         """Nearly every block has a full row on each line, and nothing else."""
-        delimiter, is_spaced = layout.delimiter, layout.delimiter == WHITESPACE
-        marks = [mark for mark in (*self.options.comment_marks, "\x1a") if mark in block]
-        if '"' not in block and is_spaced:
-            block = block.replace("\t", " ")
-            while "  " in block:
-                block = block.replace("  ", " ")
-            block = block.replace(" \n", "\n").replace("\n ", "\n").lstrip(" ")
-        elif '"' not in block and len(delimiter.encode()) > 1:
-            block, delimiter = block.replace(delimiter, "\x1f"), "\x1f"
-        if (
-            any(re.search(rf"(?<!\S){re.escape(mark)}", block) for mark in marks)
-            or (layout.width == 1 and re.search("[,;|]", block))  # Perhaps a spreadsheet's empty row.
-            or ('"' in block and (("\t" if is_spaced else ' "') in block or block.count('"') % 2))
-        ):
+        delimiter, is_spaced, quotes = layout.delimiter, layout.delimiter == WHITESPACE, '"' in block
+        if any(re.search(rf"(?<!\S){re.escape(mark)}", block) for mark in (*self.marks, "\x1a") if mark in block):
             return None
-        names = list(map(str, range(layout.width)))
-        try:
-            table = pyarrow.csv.read_csv(
-                pa.py_buffer(content := block.encode()),
-                pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=len(content) + 1),
-                pyarrow.csv.ParseOptions(delimiter=delimiter),
-                pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
-            )
-        except ValueError:
+        if (layout.width == 1 and re.search("[,;|]", block)) or (quotes and block.count('"') % 2):
             return None
-        is_padded = not block.isascii() or any(space in block for space in " \t\v\f".replace(delimiter, ""))
-        filled = range(layout.width if is_spaced else 1)  # A gap there is a blank row, or a run of spaces.
-        columns = {i: table.column(i).combine_chunks() for i in {*wanted, *filled}}
-        columns = {i: pc.utf8_trim_whitespace(cells) if is_padded else cells for i, cells in columns.items()}
-        is_full = len(table) == count and all(pc.min(pc.binary_length(columns[i])).as_py() for i in filled)
-        return [columns[i] for i in wanted] if is_full else None
+        if quotes and (len(delimiter) > 1 or ("\t" if is_spaced else ' "') in block):
+            return None
+        if len(delimiter.encode()) > 1 or is_spaced:
+            block = block.replace(*(("\t", " ") if is_spaced else (delimiter, delimiter := "\x1f")))
+        names, content = list(map(str, range(layout.width))), pa.py_buffer(block.encode())
+        reading = pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=len(content) + 1)
+        converting = pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False)
+        with suppress(pa.ArrowInvalid):
+            table = pyarrow.csv.read_csv(content, reading, pyarrow.csv.ParseOptions(delimiter=delimiter), converting)
+            columns = [column.chunk(0) for column in table.columns]
+            if not block.isascii() or any(space in block for space in " \t\v\f".replace(delimiter, "")):
+                columns = list(map(pc.utf8_trim_whitespace, columns))
+            filled = columns if is_spaced else columns[:1]  # A gap there is a run of spaces, or a blank row.
+            if len(table) == count and all(pc.min(pc.binary_length(column)).as_py() for column in filled):
+                return columns
+        if is_spaced and not (quotes or is_tidied):
+            block = pc.replace_substring_regex(block, "  +", " ").as_py().replace(" \n", "\n").replace("\n ", "\n")
+            return self._plain(block.lstrip(" "), count, layout, is_tidied=True)
+        return None
 
 
 def open_text(path: Path, options: TextOptions, start: bytes) -> TextFile:
@@ -181,17 +196,20 @@ def open_text(path: Path, options: TextOptions, start: bytes) -> TextFile:
         return TextFile(path, options)
     if b"xl/workbook.xml" not in (content := files.read_bytes(path, unzip=True)):
         raise ValueError(f"{path}: is an archive of several files; unpack it, and pass one of them")
-    openpyxl, text = files.extra("openpyxl", "excel", path), io.StringIO()
     try:
+        import openpyxl
+
         book = openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=True)
         for sheet in (sheets := book.worksheets if options.sheet is None else [book[options.sheet]]):
             sheet.reset_dimensions()  # Some writers store wrong ones, which would cut the table short.
         filled = [sheet for sheet in sheets if any(cell is not None for row in sheet.values for cell in row)]
         rows = list(filled[0].values) if len(filled) == 1 else []
+    except ImportError as error:
+        raise ImportError(f"{path}: reading it needs openpyxl: pip install 'fusedgnn[excel]'") from error
     except Exception as error:  # A damaged workbook can raise nearly anything.
         raise ValueError(f"{path}: cannot be read as a workbook: {files.cause(error)}") from error
     if len(filled) > 1:
         raise ValueError(f"{path}: has the sheets {', '.join(repr(sheet.title) for sheet in filled)}; pass sheet=")
-    width = max(map(len, rows), default=0)
+    width, text = max(map(len, rows), default=0), io.StringIO()
     csv.writer(text).writerows([*row, *[None] * (width - len(row))] for row in rows)
     return TextFile(path, options, text.getvalue().encode())

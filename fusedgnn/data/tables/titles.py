@@ -1,9 +1,7 @@
-"""What the titles of columns say, and finding the columns that options name."""
+"""What the titles of columns say."""
 
 import re
 from collections.abc import Iterable, Sequence
-
-from fusedgnn.data.files import excerpt
 
 NEO4J_TITLE = re.compile(r"(?i)(.*):(start_id|end_id|id|label|type|ignore)(\(.*\))?")
 KEY_TITLE = re.compile(r".+(?:[_ ](?i:id)|[a-z]I[dD])")  # As in user_id or userId.
@@ -27,9 +25,7 @@ _NO_KIND = re.compile(
 )
 _PEERS = re.compile("friend|follow|neighbo")
 _ACTORS = re.compile("(?:user|customer|client|buyer|visitor|member|reviewer|author|actor|student|employee|patient)s?")
-_THINGS = re.compile(
-    "(?:item|product|sku|article|movie|film|video|song|track|artist|book|game|paper|course|business|company|drug)s?"
-)
+_THINGS = re.compile("(?:item|product|sku|article|movie|film|video|song|track|artist|book|game|paper|course|company)s?")
 
 
 def listing(titles: Iterable[str]) -> str:
@@ -48,34 +44,11 @@ def is_untitled(title: str) -> bool:
     return re.fullmatch(r"(?i)|unnamed: [0-9.]+", title) is not None
 
 
-def is_titled(title: str, name: str) -> bool:
-    return name.casefold() in (title.casefold(), _NEO4J_TYPE.sub("", title).casefold())
-
-
 def are_among(columns: Sequence[object], row: list[str]) -> bool:
     """Whether `row` is the header that options with titles among their `columns` expect."""
     wanted = [column for column in columns if isinstance(column, str)]
-    return bool(wanted) and all(any(is_titled(title, name) for title in row) for name in wanted)
-
-
-def find(option: str, columns: Sequence[int | str], header: list[str] | None, width: int, where: object) -> list[int]:
-    """The positions of the columns that an option names. A title may differ in case, or lack Neo4j's type."""
-    chosen, titles = [], header or []
-    places: dict[str, list[int]] = {}
-    for i, title in enumerate(titles):
-        places.setdefault(title, []).append(i)
-    for column in columns:
-        if isinstance(column, int) and column >= width:
-            raise ValueError(f"{where}: {option}= names position {column}, but there are {width}, counted from 0")
-        found = [column] if isinstance(column, int) else places.get(column)
-        found = found or [i for i, title in enumerate(titles) if is_titled(title, str(column))]
-        if len(found) != 1:
-            listed = excerpt(", ".join(titles)) if titles else "absent"
-            raise ValueError(f"{where}: {option}= names {column!r}, but the header is {listed}")
-        chosen += found
-    if len(set(chosen)) < len(chosen):
-        raise ValueError(f"{where}: {option}= names one column twice")
-    return chosen
+    spellings = {spelling.casefold() for title in row for spelling in (title, _NEO4J_TYPE.sub("", title)) if wanted}
+    return bool(wanted) and all(name.casefold() in spellings for name in wanted)
 
 
 def roles(header: list[str]) -> dict[str, int]:
@@ -96,6 +69,5 @@ def are_two_kinds(*ends: str) -> bool | None:
     is_one_stem = len({re.sub("(?:er|or|ee|ed|ing|s)$", "", noun) for noun in nouns}) == 1
     if any(_ACTORS.fullmatch(a) and _THINGS.fullmatch(b) for a, b in ((first, second), (second, first))):
         return True
-    return (
-        False if is_one_stem or any(map(_PEERS.match, nouns)) or {"source", "target"} <= set(roles([*ends])) else None
-    )
+    is_one_kind = is_one_stem or any(map(_PEERS.match, nouns)) or {"source", "target"} <= set(roles([*ends]))
+    return False if is_one_kind else None
