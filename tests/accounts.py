@@ -35,6 +35,10 @@ def laundering(seed, count=5000, strength=1.0):
     sources, appeal = np.arange(count).repeat(random.poisson(5 * activity * 3**splits)), activity * 4**collects
     targets = random.choice(count, len(sources), p=appeal / appeal.sum())
     amounts = random.lognormal(size[sources], 0.8).round(2)
-    accounts = {"account": range(count), "age": random.integers(18, 90, count), "balance": random.lognormal(7, 1, count)}
+    accounts = {
+        "account": range(count),
+        "age": random.integers(18, 90, count),
+        "balance": random.lognormal(7, 1, count),
+    }
     transfers = pd.DataFrame({"from": sources, "to": targets, "amount": amounts})
     return pd.DataFrame(accounts | {"is_fraud": (pattern >= 0).astype(int)}), transfers

@@ -9,7 +9,7 @@ import torch
 from torch_geometric.data import Batch, Data
 
 from fusedgnn.data.datasets import generators
-from fusedgnn.data.options import Options, with_example
+from fusedgnn.data.options import Options, remember, with_example
 
 if TYPE_CHECKING:
     import pyarrow
@@ -73,6 +73,7 @@ def load(
 
     try:
         loaded = sources.read(source, options)
+        remember(loaded.data, "graph", source, options.given())
         if has_tables:
             node_data.attach(loaded, tables, label, feature_encoding, split_column)
     except ValueError as error:

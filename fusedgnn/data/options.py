@@ -1,5 +1,6 @@
 """The readers' options. Their annotations say what each may be, and how it is spelled after a path."""
 
+import json
 import os
 import re
 from collections.abc import Collection, Sequence
@@ -131,6 +132,17 @@ def split_path(text: str) -> tuple[str, str]:
     ends = [len(text), *(colon.start() for colon in re.finditer(":(?=[a-z_-]+=)", text))]
     end = next((end for end in ends if os.path.exists(os.path.expanduser(text[:end]))), len(text))
     return text[:end], text[end + 1 :]
+
+
+def remember(data: Any, role: str, source: Any, options: dict[str, Any]) -> None:
+    """Keeps the options that were given for a file in `data.reading`, as plain values."""
+    if options := {name: value for name, value in options.items() if name not in ("feature_encoding", "split")}:
+        plain = json.loads(json.dumps(options, default=int))
+        data.reading = getattr(data, "reading", {}) | {role: {"suffix": suffix_of(source), "options": plain}}
+
+
+def suffix_of(source: Any) -> str | None:
+    return Path(split_path(os.fsdecode(source))[0]).suffix.lower() if isinstance(source, str | os.PathLike) else None
 
 
 def with_example(message: str, sources: Sequence[Any]) -> str:

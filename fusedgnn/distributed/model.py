@@ -11,6 +11,7 @@ from fusedgnn import compat
 from fusedgnn.distributed import layers, ranks
 from fusedgnn.distributed.exchange import refuse_second_derivatives
 from fusedgnn.distributed.pooling import PoolingCheck
+from fusedgnn.distributed.randomness import OwnRandomness
 from fusedgnn.nn.layer import FusedLayer
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -31,8 +32,17 @@ def replicate(model: Model) -> Model:
 
     The model is changed in place and returned; its `state_dict` keeps its form. Its `MessagePassing` layers then
     take a `ShardGraph`, your own too. Other normalisations over all nodes, such as PyG's `GraphNorm`, are refused,
-    and so is pooling, at the first call. Each rank's random generators are seeded apart, so that dropout masks differ.
+    and so is pooling, at the first call. Within the model, each rank draws random numbers of its own.
     """
+    synchronise(model)
+    if ranks.size() > 1:
+        OwnRandomness(model)
+        if not isinstance(model, MessagePassing):
+            PoolingCheck(model)
+    return model
+
+
+def synchronise(model: Model) -> Model:
     for name, module in model.named_modules():
         per_graph = isinstance(module, norm.LayerNorm) and module.mode == "graph"
         unknown = isinstance(module, compat.BatchNormRoot) and type(module) not in _BATCH_NORMS
@@ -58,10 +68,6 @@ def replicate(model: Model) -> Model:
         values = tensor.detach().contiguous()
         ranks.from_first(values)
         tensor.detach().copy_(values)
-    if ranks.size() > 1:
-        torch.manual_seed(int(torch.randint(1 << 62, (ranks.size(),))[ranks.rank()]))
-        if not isinstance(model, MessagePassing):
-            PoolingCheck(model)
     return model
 
 

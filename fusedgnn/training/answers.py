@@ -17,7 +17,7 @@ from torch_geometric.data import Data
 
 import fusedgnn
 from fusedgnn.data import load, to_table
-from fusedgnn.data.options import split_path
+from fusedgnn.data.options import TEXT_ONLY, NodeOptions, Options, suffix_of
 from fusedgnn.distributed.joining import current, own_device
 from fusedgnn.training.execution import kept_randomness, reseed
 from fusedgnn.training.features import RANDOM_WIDTH, data_name, prepare
@@ -30,6 +30,7 @@ from fusedgnn.training.settings import check_each
 from fusedgnn.training.splits import PairSet, first_times, own_horizons, sides_of, source_first
 from fusedgnn.training.tasks import link_input
 
+_MATCHING = ("id_column", "first_id", "order")
 _COMMANDS = {"node": "predict", "graph": "predict", "link": "recommend", "recommend": "recommend"}
 
 
@@ -164,15 +165,29 @@ def _opened(
 def _read(saved: SavedModel, graph: Any, features: Any, options: dict[str, Any]) -> Data:
     """The graph with the inputs that the model had in training, and no others."""
     encoding, reads_x = saved.feature_encoding or {}, saved.fitted["features"] == "data"
+    reading = saved.reading or {}
     reads = {"nodes": reads_x, "edges": "edge_attr" in saved.edge_data}
     parts = [part for part, is_read in reads.items() if is_read and part in encoding]
     if parts:
-        unread = reads.keys() - parts | ({"edges"} if isinstance(graph, Data) else set())
+        names_edges = "edge_features" in reading.get("graph", {}).get("options", {})  # or they would pass for weights
+        unread = reads.keys() - parts - ({"edges"} if names_edges else set())
+        unread |= {"edges"} if isinstance(graph, Data) else set()
         options = {"feature_encoding": {key: value for key, value in encoding.items() if key not in unread}} | options
-    is_said = isinstance(graph, Data) or (isinstance(graph, str) and "bipartite=" in split_path(graph)[1])
-    if saved.bipartite and not is_said:
-        options = {"bipartite": True} | options
-    data = copy(load(graph, features=features if reads_x else None, **options))
+    needs_table = reads_x or saved.fitted.get("node_time")
+    if not isinstance(graph, Data):
+        stored = ({"bipartite": True} if saved.bipartite else {}) | _stored_options(reading.get("graph"), graph)
+        unwanted = {*Options.of(graph, {})[1].given(), "num_nodes"}
+        options = {name: value for name, value in stored.items() if name not in unwanted} | options
+    if features is not None and needs_table:
+        table, given = features if isinstance(features, tuple) else (features, {})
+        stored, typed = _stored_options(reading.get("features"), table), NodeOptions.of(table, given)[1].given()
+        unwanted = {*typed, "columns", "ignore", "categories", "kind", "unlabelled"}  # the encoding names the columns
+        if not typed.keys().isdisjoint(_MATCHING):
+            unwanted.update(_MATCHING)
+        features = table, {name: value for name, value in stored.items() if name not in unwanted} | given
+        if saved.fitted.get("node_time") and "split" in reading:
+            options = reading["split"]["options"] | options
+    data = copy(load(graph, features=features if needs_table else None, **options))
 
     name = data_name(data)
     if reads_x and data.x is None:
@@ -195,6 +210,14 @@ def _read(saved: SavedModel, graph: Any, features: Any, options: dict[str, Any])
         wanted = "a collection of graphs" if data.batch is None else "a single graph"
         raise ValueError(f"the model was trained on {wanted}, which {name} is not")
     return data
+
+
+def _stored_options(stored: dict[str, Any] | None, source: Any) -> dict[str, Any]:
+    """What the columns mean holds for any table; how they are written, for files of the same kind."""
+    if stored is None:
+        return {}
+    written = () if stored["suffix"] == suffix_of(source) else (*TEXT_ONLY, "format", "decimal")
+    return {name: value for name, value in stored["options"].items() if name not in written}
 
 
 def _rows(saved: SavedModel, data: Data) -> Tensor:

@@ -43,8 +43,8 @@ def candidates(place: Placement, options: dict[str, Any]) -> list[Settings]:
         return [resolve(suited | options, is_table=is_table)]
     rich = {"aggregates": True, "two_way": is_directed and not options.get("directed")}
     found = [resolve(suited | rich | options, is_table=is_table)]
-    # Without features, labels may follow the nodes' own activity, or else their communities.
-    if data.x is None and data.edge_attr is None and options.keys().isdisjoint(("features", "aggregates", "aggr")):
+    # Labels may follow the nodes' own activity, or else their communities.
+    if not is_table and data.edge_attr is None and options.keys().isdisjoint(("aggregates", "aggr")):
         signed = data.edge_weight is not None and bool(place.total((data.edge_weight < 0).sum()))
         found += [] if signed else [resolve(suited | options)]
     return found

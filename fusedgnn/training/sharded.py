@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch_geometric.data import Data
 
-from fusedgnn.distributed import Shard, ShardGraph, ranks, replicate, sum_gradients
+from fusedgnn.distributed import Shard, ShardGraph, ranks, sum_gradients
+from fusedgnn.distributed.model import synchronise
 from fusedgnn.distributed.shards import EDGE_KEYS, NODE_KEYS
 from fusedgnn.training.execution import kept_randomness, reseed
 from fusedgnn.training.placement import Model, Placement, T
@@ -103,8 +104,7 @@ class ShardPlacement(Placement):
         return graph
 
     def model(self, model: Model) -> Model:
-        with kept_randomness(self.device):
-            return replicate(super().model(model))
+        return synchronise(super().model(model))
 
     def encode(self, encoder: nn.Module, graph: Data) -> Tensor:
         """Each rank has dropout masks of its own, and leaves the numbers that all ranks draw alike untouched."""

@@ -35,6 +35,7 @@ from fusedgnn.training.splits import (
 )
 
 _PAIRS_SCORED_AT_ONCE = 65536
+_NEIGHBOUR_PENALTY = 0.01  # without it, a few labels are memorised through their nodes' many neighbours
 
 
 class Task(Protocol):
@@ -142,6 +143,12 @@ class NodeTask(LabelledTask):
                     batch_size=settings.batch_size,
                     shuffle=part == "train",
                 )
+
+    def losses(self) -> Iterator[tuple[Tensor, int]]:
+        for share, size in super().losses():
+            if self.settings.aggregates and self.settings.model == "sage":
+                share = share + _NEIGHBOUR_PENALTY / self.place.ranks * self.model.neighbour_norms()
+            yield share, size
 
     def baselines(self, trained: bool) -> dict[str, Scores]:
         found = super().baselines(trained)

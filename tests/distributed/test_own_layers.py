@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch_geometric import nn as pyg
 from torch_geometric.utils import softmax
 
@@ -122,7 +123,7 @@ POOLS = {
 class Pooled(nn.Module):
     def __init__(self, pool):
         super().__init__()
-        self.conv, self.pool = pyg.GCNConv(WIDTH, WIDTH), pool
+        self.conv, self.pool = fg.nn.GCNConv(WIDTH, WIDTH), pool
 
     def forward(self, x, graph):
         return self.pool(self.conv(x, graph))
@@ -139,10 +140,16 @@ def pool_and_drop(rank):
     with fg.explain() as log:
         pooled = whole(x, graph).detach()
     assert {entry.fused for entry in log} == {True}
-    return pooled, nn.functional.dropout(torch.ones(100))
+    parts = replicate(nn.Sequential(nn.Dropout()))
+    dropping, ones = replicate(Pooled(nn.functional.dropout)), torch.ones(100, requires_grad=True)
+    torch.manual_seed(0)
+    masks = dropping(x, graph) == 0, checkpoint(parts[0], ones, use_reentrant=True)
+    masks[1].sum().backward()
+    assert torch.equal(ones.grad, masks[1])
+    return (pooled, torch.rand(3)), [mask.detach() for mask in masks]
 
 
 def test_pooling_sees_all_ranks_or_is_refused_and_masks_differ():
     first, second = on_ranks(2, pool_and_drop)
     torch.testing.assert_close(first[0], second[0])
-    assert not torch.equal(first[1], second[1])
+    assert not any(map(torch.equal, first[1], second[1]))

@@ -312,6 +312,6 @@ def test_the_running_layer_comes_out_of_the_budget(monkeypatch):
     assert written(12) == 0
     monkeypatch.setattr("fusedgnn.streaming.pipeline.SLACK", 1)
     assert written(12) >= 2
-    with pytest.raises(BudgetError, match="48KiB is too small: at least 64KiB .* one layer's own tensors"):
+    with pytest.raises(BudgetError, match=r"48KiB is too small: at least 64KiB .* one layer's own tensors"):
         written(3)
     assert written(4) >= 10

@@ -77,7 +77,7 @@ def test_an_edge_just_after_a_nodes_time_does_not_give_its_label_away(path):
     assert report["test"]["accuracy"] < 0.62
     assert (predict(path, data)["predicted"].to_numpy() == data.y.numpy())[480:].mean() == report["test"]["accuracy"]
     data.edge_time += 1000
-    with pytest.raises(ValueError, match="every edge is later.*--future-edges"):
+    with pytest.raises(ValueError, match=r"every edge is later.*--future-edges"):
         train(data)
 
 

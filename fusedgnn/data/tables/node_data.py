@@ -11,7 +11,7 @@ from torch_geometric.data import Batch
 
 from fusedgnn.data import assembly, limits
 from fusedgnn.data.files import excerpt
-from fusedgnn.data.options import NodeOptions
+from fusedgnn.data.options import NodeOptions, remember
 from fusedgnn.data.tables import edges, features, labels, node_table, numbers, titles
 from fusedgnn.data.tables.edges import Loaded
 from fusedgnn.data.tables.ids import Ids
@@ -40,6 +40,7 @@ def attach(loaded: Loaded, sources: dict[str, Any], label: Column, encoding: dic
         source, given = sources[role] if isinstance(sources[role], tuple) else (sources[role], {})
         others = ("label", "feature_encoding", *(() if shares_table else _OTHERS_OPTIONS[role]))
         source, options = NodeOptions.of(source, dict(given), without=others)
+        remember(data, role, source, options.given())
         if len({"id_column", "first_id", "order"} & set(options.given())) > 1:
             raise ValueError(f"{role}: id_column=, first_id= and order= exclude one another")
         options = replace(options, label=label if role == "labels" or shares_table else None, feature_encoding=encoding)
@@ -50,6 +51,7 @@ def attach(loaded: Loaded, sources: dict[str, Any], label: Column, encoding: dic
         table.add_isolated_nodes(loaded)
     if split is not None:
         _set_split(loaded, ordered, split)
+        remember(data, "split", None, {"split_column": split})
     if label is not None:
         data.label_column = tables["labels"].cells.title(tables["labels"].columns[0])
     for role, table in tables.items():
