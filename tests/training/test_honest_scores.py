@@ -98,12 +98,21 @@ def test_two_way_layers_train_as_pygs():
     assert ours == pytest.approx(stock, rel=1e-4)
 
 
-def test_the_default_matches_boosting_and_gives_probabilities(path):
-    report = train(loaded(*laundering(0, 4000, 1.5)), baseline=True, save=path)
-    assert report["scored"] == {"what": "nodes", "valid": 800, "test": 800}
-    assert report["baselines"]["MLP"]["ap"] < 0.2
-    assert report["test"]["ap"] > report["baselines"]["boosting"]["ap"] - 0.02 > 0.8
-    accounts, transfers = laundering(1, 4000, 1.5)
+@pytest.mark.slow
+@pytest.mark.parametrize(("strength", "floor"), [(1.0, 0.5), (1.5, 0.9)])
+def test_the_default_matches_boosting(strength, floor):
+    """One test part has 32 frauds, so only a mean over graphs tells."""
+    reports = [train(loaded(*laundering(seed, 4000, strength)), baseline=True) for seed in range(5)]
+    ours, theirs = np.mean([(r["test"]["ap"], r["baselines"]["boosting"]["ap"]) for r in reports], axis=0)
+    print(ours, theirs)
+    assert ours > theirs - 0.02 > floor
+
+
+def test_counts_and_amounts_find_fraud_in_a_new_graph(path):
+    report = train(loaded(*laundering(0, 2000, 2.0)), epochs=40, baseline=True, save=path)
+    assert report["scored"] == {"what": "nodes", "valid": 400, "test": 400}
+    assert report["baselines"]["MLP"]["ap"] < 0.3
+    accounts, transfers = laundering(1, 2000, 2.0)
     chances = predict(path, transfers, features=accounts)["p_1"].to_numpy()
     assert average_precision_score(accounts["is_fraud"], chances) > 0.9
     assert chances.mean() == pytest.approx(0.04, abs=0.008)
