@@ -16,24 +16,27 @@ _TREES = ({}, {"max_depth": 4, "learning_rate": 0.05, "l2_regularization": 1.0})
 _NEAREST_ITEMS = 100
 
 
-def boosting_scores(x: Tensor, labels: Labels, parts: dict[str, Tensor]) -> Scores:
-    """The test scores of scikit-learn's gradient boosting, with the trees that do best on the validation part."""
+def boosting_scores(known: np.ndarray, x: np.ndarray, labels: Labels, parts: dict[str, Tensor]) -> Scores:
+    """The test scores of scikit-learn's gradient boosting, with the trees that do best on the validation part.
+
+    It learns from the rows in `known`, which are those of `x` as they were at the time of training.
+    """
     results, training = [], parts["train"]
     for options in _TREES:
-        output, judge = _boosted(x.numpy(), labels, training, options), copy(labels)
+        output, judge = _boosted(known, x, labels, training, options), copy(labels)
         judge.set_threshold(output[parts["valid"]], parts["valid"])
         results.append([judge.score(output[parts[part]], parts[part]) for part in ("valid", "test")])
     return max(results, key=lambda scores: merit(scores[0]))[1]
 
 
-def _boosted(x: np.ndarray, labels: Labels, training: Tensor, options: dict[str, float]) -> Tensor:
+def _boosted(known: np.ndarray, x: np.ndarray, labels: Labels, training: Tensor, options: dict[str, float]) -> Tensor:
     """Outputs for all nodes, in the form of a network's."""
     from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 
     options = options | {"early_stopping": False, "random_state": 0}
     output = torch.zeros(len(x), labels.num_outputs)
     for column, truth in enumerate(labels.values[training].reshape(len(training), -1).T):
-        rows, truth = x[training[~truth.isnan()].numpy()], truth[~truth.isnan()]
+        rows, truth = known[training[~truth.isnan()].numpy()], truth[~truth.isnan()]
         if labels.kind == "regression" and len(truth):
             found = HistGradientBoostingRegressor(**options).fit(rows, truth.numpy()).predict(x)
             output[:, column] = (torch.from_numpy(found) - labels.centre[column]) / labels.spread[column]

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch_geometric.data import Data
 
 from fusedgnn.training.baselines import boosting_scores
-from fusedgnn.training.features import Fitted, data_name, edge_data_of, prepare
+from fusedgnn.training.features import RANDOM_WIDTH, Fitted, data_name, edge_data_of, prepare
 from fusedgnn.training.labels import Labels
 from fusedgnn.training.metrics import Scores, auc, average_precision, find_ogb_evaluator, finite, hits, led_by
 from fusedgnn.training.models import GraphPredictor, LinkPredictor, NodeEncoder
@@ -128,8 +128,24 @@ class NodeTask(LabelledTask):
             fit_nodes = place.own(self.parts["train"])[1]
         graph = prepare(place.data, settings, place, fit_nodes, self.fitted, horizons)
         self.model = place.model(NodeEncoder(layers, settings, graph, self.labels.num_outputs))
-        self.graph = graph if settings.fanout else place.model_input(graph)  # sampling reads host memory
         self._own = {part: place.own(nodes) for part, nodes in self.parts.items()}
+        self._use(graph)
+        self._training_x = self.graph.x
+
+    def score(self, part: str) -> Scores:
+        if part == "test" and self.fitted.get("node_time") is False:
+            # The test comes last, and sees the whole graph as `predict` does. Counts have grown by then, so the
+            # threshold and the calibration are taken anew.
+            graph = prepare(self.place.data, self.settings, self.place, fitted=self.fitted)
+            if self.fitted["features"] == "random":
+                graph.x[:, :RANDOM_WIDTH] = self.graph.x[:, :RANDOM_WIDTH]
+            self._use(graph)
+            super().score("valid")
+        return super().score(part)
+
+    def _use(self, graph: Data) -> None:
+        settings = self.settings
+        self.graph = graph if settings.fanout else self.place.model_input(graph)  # sampling reads host memory
         self._loaders: dict[str, Any] = {}
         if settings.fanout:
             from fusedgnn.sampling import NeighborLoader
@@ -154,7 +170,8 @@ class NodeTask(LabelledTask):
         found = super().baselines(trained)
         if trained and self.settings.aggregates and self.place.ranks == 1 and find_spec("sklearn"):
             first = 0 if self.fitted["features"] == "data" else -len(self.fitted["aggregates"][0])
-            found["boosting"] = boosting_scores(self.graph.x[:, first:].cpu(), self.labels, self.parts)
+            known, x = (each[:, first:].cpu().numpy() for each in (self._training_x, self.graph.x))
+            found["boosting"] = boosting_scores(known, x, self.labels, self.parts)
         return found
 
     def _outputs(self, part: str) -> Iterator[tuple[Tensor, Tensor, Tensor]]:

@@ -66,6 +66,16 @@ def test_later_edges_do_not_change_the_training(options):
     assert train(data, epochs=1, split_by="random")["split"]["source"] == "seed"
 
 
+@pytest.mark.parametrize("features", ["data", "random"])
+def test_predict_gives_the_test_scores_of_a_split_by_the_edges_times(features, path):
+    data = noise(edge_time=torch.arange(1500), y=(torch.rand(200) < 0.3).long())
+    report = train(data, epochs=3, features=features, class_weights="balanced", save=path)
+    table, parts = predict(path, data).to_pandas(), torch.load(path)["split"]
+    assert (table["predicted"] == data.y.numpy())[parts["test"].numpy()].mean() == report["test"]["accuracy"]
+    share = float(data.y[parts["valid"]].double().mean())
+    assert table["p_1"][parts["valid"].numpy()].mean() == pytest.approx(share, abs=0.04)
+
+
 def test_an_edge_just_after_a_nodes_time_does_not_give_its_label_away(path):
     data = noise(600, 3000, edge_time=torch.randint(600, (3000,)), node_time=torch.arange(600))
     guilty = data.y.nonzero().flatten()
