@@ -17,8 +17,10 @@ from fusedgnn.data import limits
 
 COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zip")
 # What `zipfile`, and NumPy's parser of array headers, raise on damaged content.
-ARCHIVE_ERRORS: tuple[type[Exception], ...] = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError)
-ARCHIVE_ERRORS += (RuntimeError, ValueError, OverflowError, SyntaxError, TypeError, tokenize.TokenError)
+ARCHIVE_ERRORS = (
+    *(zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError, RuntimeError),
+    *(ValueError, OverflowError, SyntaxError, TypeError, tokenize.TokenError),
+)
 ZIP_MAGIC = b"PK\3\4"
 BLOCK_BYTES = 2**20
 _PROGRESS_BYTES = 2**23

@@ -193,12 +193,12 @@ def test_nodes_in_no_edge_can_be_kept(load, graph, content, node_id):
 @pytest.mark.parametrize(
     ("graph", "content"),
     [
-        *(("names", f"id,label\nAnn,0\nBo,1\nZoë,0\n北京,1\n{odd},1\n") for odd in ("Total", "ANN", "#Bo", "NA")),
+        *(("names", f"id,label\nAnn,0\nBo,1\nZoë,0\n北京,1\n{odd},1\n") for odd in ("Total", "ANN", "#Bo", "--")),
         ("names", "Knoten,2024\nAnn,0\nBo,1\nZoë,0\n北京,1\n"),
         ("".join(f"0 {i}\n" for i in range(40)), "".join(f"{i},1\n" for i in range(10, 41))),
         ("0 1\n", "".join(f"{i},1\n" for i in range(9))),
     ],
-    ids=["total", "case", "comment", "missing", "titles", "counted from 1", "most rows"],
+    ids=["total", "case", "comment", "rule", "titles", "counted from 1", "most rows"],
 )
 def test_an_unknown_id_that_may_be_a_slip_makes_no_node(load, graph, content):
     with pytest.raises(ValueError, match=r"the graph has no node.*unknown='add'"):

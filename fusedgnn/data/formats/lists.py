@@ -102,7 +102,7 @@ def read_dimacs(path: Path, options: Options) -> Loaded:
 
 def read_pajek(path: Path, options: Options) -> Loaded:
     """NetworkX's reader fails on unnamed vertices, as igraph writes them, and on lists of neighbours."""
-    section, nodes, labels, rows = "", 0, {}, []
+    section, nodes, labels, rows = "", 0, dict[int, str](), []
     for row in TextFile(path, options).rows(WHITESPACE):
         fields = row.fields or [""]
         if fields[0].startswith("*"):

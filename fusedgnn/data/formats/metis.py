@@ -1,7 +1,6 @@
 """METIS graph files: a header "nodes edges [fmt [ncon]]", then one line of neighbours per node."""
 
 import re
-from array import array
 from itertools import chain
 from pathlib import Path
 
@@ -15,7 +14,7 @@ from fusedgnn.data.tables.cells import Located
 from fusedgnn.data.tables.text import TextFile
 
 _HEADER = re.compile(r"([0-9]{1,30})\s+([0-9]{1,30})(?:\s+0*([01]{1,3})(?:\s+([0-9]{1,6}))?)?")
-_NO_COUNT = re.compile(r"[^0-9\s]|[0-9]{19}")
+_MAX_COUNT = 10**18
 
 
 def read(path: Path) -> Data:
@@ -30,14 +29,15 @@ def read(path: Path) -> Data:
     has_size, has_node_weights, has_edge_weights = (flag == "1" for flag in (header[3] or "").zfill(3))
     leading, stride = has_size + has_node_weights * (int(header[4] or 0) or 1), 1 + has_edge_weights
 
-    words, lengths, numbers = array("q"), array("q"), array("q")
-    for number, line in (item for item in lines if item[1] or len(lengths) < nodes):
-        if _NO_COUNT.search(line):
-            raise ValueError(f"{at(path, number)}: expected whole numbers without a sign, found {excerpt(line)}")
-        words.extend(map(int, fields := line.split()))
-        lengths.append(len(fields))
-        numbers.append(number)
-    table, values, counts = Located(path, [numbers]), np.asarray(words), np.asarray(lengths)
+    rows = [item for i, item in enumerate(lines) if item[1] or i < nodes]
+    table, text = Located(path, [[number for number, _ in rows]]), " ".join(line for _, line in rows if line)
+    is_clean = not text.encode().translate(None, b"0123456789 \t")
+    values = np.fromstring(text, np.int64, sep=" ") if is_clean else np.array([_MAX_COUNT])
+    if values.max(initial=0) >= _MAX_COUNT:  # NumPy saturates where a number overflows.
+        number, line = next(item for item in rows if re.search("[^0-9 \t]|[0-9]{19}", item[1]))
+        raise ValueError(f"{at(path, number)}: expected whole numbers without a sign, found {excerpt(line)}")
+    counts = np.array([len(line.split()) for _, line in rows], np.int64)
+    del rows, text
     table.check_length(nodes, "nodes' lines (a blank line counts as one)")
     degree, odd = np.divmod(counts - leading, stride)
     table.refuse((degree < 0) | (odd > 0), "a weight that the header announces is missing")

@@ -35,7 +35,8 @@ def _mostly(test: Callable[[str], bool], cells: Cells, column: int) -> bool:
 
 
 def _is_time(text: str) -> bool:
-    return dates.look_like_times(np.array([text], float)) if re.fullmatch(r"[0-9]+\.?[0-9]*", text) else is_date(text)
+    is_count = re.fullmatch(r"[0-9]+\.?[0-9]*", text) and dates.look_like_times(np.array([text], float))
+    return bool(is_count or dates.SERIAL_DATE.fullmatch(text) or is_date(text))
 
 
 def choose(cells: Cells, options: Options) -> Columns:
@@ -71,8 +72,10 @@ def choose(cells: Cells, options: Options) -> Columns:
         )
         is_clear = weight or is_export or not any(_mostly(is_number, cells, i) for i in rest)
         chosen = ends + weight if is_clear and not (is_period and len(rest) > 1) else []
-    elif len(others) == 2:
-        chosen = others[:: -1 if others[1] == found.get("source") or others[0] == found.get("target") else 1] + weight
+    elif len(others) == 2 or (len(others) > 2 and titles.are_two_kinds(*map(cells.title, others[:2]))):
+        ends = others[1::-1] if others[1] == found.get("source") or others[0] == found.get("target") else others[:2]
+        is_item_first = options.bipartite is None and titles.acts_on(*map(cells.title, ends[::-1]))
+        chosen = [] if is_item_first else ends + weight  # Recommendations are for the sources.
     elif len(used) == 3 and all(re.fullmatch("(?:column)?[0-9]*", name) for name in names):
         chosen = used if _mostly(is_number, cells, used[2]) else []
     if not chosen:

@@ -22,7 +22,7 @@ DATE = re.compile(
     r"(?:,?[ T]\d\d?:.*)?"
 )
 # A spreadsheet counts days from 30 December 1899. These are the years 1927 to 2099.
-_SERIAL = re.compile(r"(?:[1-6][0-9]{4}|7[0-2][0-9]{3})(?:[.,][0-9]+)?")
+SERIAL_DATE = re.compile(r"(?:[1-6][0-9]{4}|7[0-2][0-9]{3})(?:[.,][0-9]+)?")
 _SERIAL_OF_1970 = 25_569
 # Dates written as 20240131, and Unix times from 1973 to 2096 in seconds or their thousandths, millionths or billionths.
 _TIMES = [(1.9e7, 2.1e7), *((1e8 * unit, 4e9 * unit) for unit in (1, 1e3, 1e6, 1e9))]
@@ -61,10 +61,10 @@ def is_date(text: str, date_format: str | None = None) -> bool:
 def are_serials(cells: Cells, column: int, date_format: str | None) -> bool:
     """Whether the column's numbers are a spreadsheet's dates. If they could be, `date_format` has to tell."""
     first = cells.columns[column][:200].drop_null().cast(pa.string()).to_pylist()
-    if date_format == PLAIN_NUMBER or not all(_SERIAL.fullmatch(text) or looks_missing(text) for text in first):
+    if date_format == PLAIN_NUMBER or not all(SERIAL_DATE.fullmatch(text) or looks_missing(text) for text in first):
         return False
     texts = [text for text in cells.distinct(column)[1] if not looks_missing(text)]
-    if (could_be := bool(texts) and all(map(_SERIAL.fullmatch, texts))) and date_format != SERIAL:
+    if (could_be := bool(texts) and all(map(SERIAL_DATE.fullmatch, texts))) and date_format != SERIAL:
         fix = f"pass date_format={SERIAL!r} if it is, or else date_format={PLAIN_NUMBER!r}"
         raise cells.error(texts[0], [column], f"{texts[0]} may be a spreadsheet's date; {fix}")
     return could_be
@@ -88,7 +88,7 @@ def seconds(cells: Cells, column: int, date_format: str | None) -> np.ndarray:
     parsed, examples = np.full(len(texts), np.nan), {}
     for i, text in enumerate(texts):
         try:
-            if date_format == SERIAL and _SERIAL.fullmatch(text):
+            if date_format == SERIAL and SERIAL_DATE.fullmatch(text):
                 parsed[i] = round((float(text.replace(",", ".")) - _SERIAL_OF_1970) * SECONDS_PER_DAY)
             elif not looks_missing(text):
                 moment = _moment(text, date_format, day_first and text in short)
@@ -98,7 +98,7 @@ def seconds(cells: Cells, column: int, date_format: str | None) -> np.ndarray:
             problem = "has an unknown or ambiguous time zone; write its offset, such as -06:00"
             raise cells.error(text, [column], f"{excerpt(text)} {problem}, or spell it out in date_format=") from None
         except (ValueError, OverflowError, re.error):
-            fix = f"correct it, or pass date_format={repr(SERIAL) if _SERIAL.fullmatch(text) else ''}"
+            fix = f"correct it, or pass date_format={repr(SERIAL) if SERIAL_DATE.fullmatch(text) else ''}"
             raise cells.error(text, [column], f"cannot read {excerpt(text)} as a date; {fix}") from None
     if len(examples) == 2:
         problem = f"{excerpt(examples[False])} has no time zone, and {excerpt(examples[True])} has; give each one"

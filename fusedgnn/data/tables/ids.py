@@ -94,7 +94,8 @@ def plain_integers(columns: Sequence[pa.ChunkedArray]) -> np.ndarray | None:
             whole = chunk.cast(pa.int64())
         except pa.ArrowInvalid:
             return None
-        if not whole.cast(chunk.type).equals(chunk):
+        odd = chunk.filter(pc.less(chunk, "1")) if pa.types.is_string(chunk.type) else chunk[:0]  # As 007 or +7.
+        if not odd.cast(pa.int64()).cast(odd.type).equals(odd):
             return None
         values[start : start + len(chunk)], start = whole, start + len(chunk)
     return values
@@ -117,15 +118,15 @@ def names(cells: Cells, columns: Sequence[int], texts: pa.Array) -> pa.Array:
     return pa.array([unicodedata.normalize("NFC", text) for text in texts.to_pylist()], pa.string())
 
 
-def likely_slip(texts: pa.Array, stray: str = "") -> tuple[str, str] | None:
-    """A name that looks missing, or differs from another only in case, spacing or a leading #; and why."""
+def likely_slip(texts: pa.Array) -> tuple[str, str] | None:
+    """A name that looks missing, or differs from another only in case, spacing, a first # or a final stop; and why."""
     lower = pc.ascii_lower(texts)
-    are_plain = not stray and not pc.any(matches(lower, rf"{MISSING.pattern}|(?s:[#%].*|.*(?:[^ -~]|  ).*)")).as_py()
+    are_plain = not pc.any(matches(lower, rf"{MISSING.pattern}|(?s:[#%].*|.*\.|.*(?:[^ -~]|  ).*)")).as_py()
     if are_plain and (lower.equals(texts) or len(distinct.encode(pa.chunked_array([lower]))[1]) == len(texts)):
         return None
     spellings: dict[str, str] = {}
     for text in texts.to_pylist():
-        if (other := spellings.setdefault(key := folded(text).lstrip("#%").rstrip(stray), text)) != text or (
+        if (other := spellings.setdefault(key := folded(text).lstrip("#%").rstrip("."), text)) != text or (
             key and looks_missing(key)
         ):
             doubt = "a missing value" if other == text else f"another spelling of {excerpt(other)}"
@@ -144,7 +145,7 @@ def number(cells: Cells, columns: Sequence[int], kind: str | None, listed: Any =
     parts = [*(as_text(cells, i) for i in columns), *(ids.cast(pa.string()) for ids in listed)]
     codes, texts = distinct.encode(pa.chunked_array([chunk for part in parts for chunk in part.chunks], pa.string()))
     if pc.any(pc.equal(texts, "")).as_py():
-        raise cells.error("", columns, "an id is missing")
+        raise cells.error("", columns, "an id is missing; if the line is a title, pass skip_rows=")
     for text in texts.filter(pc.match_substring(texts, "\n"))[:1].to_pylist() if cells.delimiter and not kind else ():
         problem = f"the id {excerpt(text)} spans lines; close its quotation mark, or pass ids='names'"
         raise cells.error(text, columns, problem)

@@ -81,7 +81,7 @@ def _named(table: Cells, column: int, options: NodeOptions) -> Labels:
     names = ids.names(table, [column], pa.array(distinct, pa.string())).to_pylist()
     lists = {name: [part.strip() for part in re.split("[|;,]", name) if part.strip()] for name in names if name}
     if options.kind is None:
-        if slip := ids.likely_slip(pa.array(lists, pa.string()), stray="."):
+        if slip := ids.likely_slip(pa.array(lists, pa.string())):
             fix = "pass kind='classes' if it is a class of its own, or else correct it or name it in unlabelled="
             raise table.error(slip[0], [column], f"the label {slip[1]}; {fix}")
         for name in (name for name, parts in lists.items() if len(parts) > 1 and any(part in lists for part in parts)):

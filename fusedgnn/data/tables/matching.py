@@ -18,7 +18,7 @@ from fusedgnn.data.tables.ids import SIDES, Ids
 
 _BY_ROW = "pass first_id= with the first row's id, or order='ascending' for rows in the order of the ids"
 _OTHER_IDS = f"if another column holds the ids, pass id_column=; if none does, {_BY_ROW}"
-_NO_NODE = re.compile(rf"{numbers.MISSING.pattern}|(?:grand |sub)?total\b.*|sum|summe|gesamt|average|mean")
+_NO_NODE = re.compile(rf"{numbers.MISSING.pattern}|[\W_]+|(?:grand |sub)?total\b.*|sum|summe|gesamt|average|mean")
 
 
 @dataclass
@@ -44,12 +44,12 @@ class NodeTable:
         cells.refuse(pc.binary_length(texts).to_numpy() == 0, "the id is missing")
         if side.are_names:
             return _as_written(ids.names(cells, [column], texts), side) if cells.delimiter else texts
-        whole = [None if value is None or abs(value) >= 2**63 else value for value in map(ids.integer, texts.tolist())]
-        if is_strict and None in whole:
-            odd = texts[row := whole.index(None)].as_py()
-            fix = _OTHER_IDS if 2 * whole.count(None) >= len(texts) or numbers.is_number(odd) else "delete the line"
+        parsed = [None if value is None or abs(value) >= 2**63 else value for value in map(ids.integer, texts.tolist())]
+        if is_strict and None in parsed:
+            odd = texts[row := parsed.index(None)].as_py()
+            fix = _OTHER_IDS if 2 * parsed.count(None) >= len(texts) or numbers.is_number(odd) else "delete the line"
             raise ValueError(f"{cells.where(row)}: {excerpt(odd)} is not a whole number like the graph's ids; {fix}")
-        return pa.array(whole, pa.int64())
+        return pa.array(parsed, pa.int64())
 
     def _keys_by_row(self, side: Ids) -> pa.Array:
         path, options, count, nodes = self.cells.path, self.options, len(self.cells), len(side.values)
@@ -81,7 +81,7 @@ class NodeTable:
             return np.full(len(cells), SIDES.index(options.side) if options.side else titled.index(True))
         found = np.array([side.nodes(self._keys(side, is_strict=False)) >= 0 for side in loaded.sides])
         fix = "pass side='source' or side='target', or give the table a column 'side' with these words"
-        cells.refuse(found.all(axis=0), f"both sides of the graph have this id; {fix}")
+        cells.refuse(found[0] & found[1], f"both sides of the graph have this id; {fix}")
         return np.where(found.any(axis=0), found.argmax(axis=0), -1 if found.any(axis=1).all() else found[1].any())
 
     def _are_isolated(self, side: Ids, keys: pa.Array, is_new: np.ndarray) -> bool:
@@ -94,7 +94,9 @@ class NodeTable:
         taken = set(map(ids.folded, [*side.texts(), self.cells.title(self.id_column)]))
         may_be_titles = is_new[0] and not self.cells.header
         new = map(ids.folded, keys.filter(is_new).to_pylist())
-        return not may_be_titles and not any(name.lstrip("#%") in taken or _NO_NODE.fullmatch(name) for name in new)
+        return not may_be_titles and not any(
+            name.lstrip("#%").rstrip(".") in taken or _NO_NODE.fullmatch(name) for name in new
+        )
 
     def add_isolated_nodes(self, loaded: Loaded) -> None:
         """The nodes stay in ascending order."""

@@ -82,7 +82,7 @@ def _read(role: str, source: Any, options: NodeOptions, sides: list[Ids], labell
     elif options.columns is not None:
         columns = cells.find("feature_encoding" if stored else "columns", options.columns)
     taken = cells.find("ignore", options.ignore or ())
-    taken += cells.find("split_column", [split]) if titles.are_among([split], cells.header or []) else []
+    taken += cells.find("split_column", [str(split)]) if titles.are_among([split], cells.header or []) else []
     are_files = labelled and isinstance(source, Path) and isinstance(labelled.source, Path)
     if labelled and (source.samefile(labelled.source) if are_files else source is labelled.source):
         taken += [] if options.columns and labelled.options.label is None else labelled.columns

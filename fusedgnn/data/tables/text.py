@@ -80,7 +80,8 @@ class TextFile:
         first = 1
         for text in files.text_blocks(self.path, content, self.options.encoding, size):
             if (zero := text.find("\0")) >= 0:
-                raise ValueError(f"{at(self.path, first + text.count(chr(10), 0, zero))}: holds binary data, not text")
+                line = first + text.count("\n", 0, zero)
+                raise ValueError(f"{at(self.path, line)}: holds binary data, not text")
             if numbers := range(max(first, skip + 1), first + text.count("\n")):
                 yield numbers, text.split("\n", numbers.start - first)[-1]
             first = numbers.stop
@@ -147,7 +148,7 @@ class TextFile:
         """A line that starts like a comment but has a row's form is a row below a header, unless a space follows."""
         if not row.is_comment or self.options.comments is not None:
             return not row.is_comment
-        mark, second = f"{row.line.lstrip()} "[:2]
+        mark, second = row.line.lstrip()[0], row.line.lstrip()[1:2] or " "
         is_prose = second.isspace() or second == mark
         has_form = min(layout.width, 2) <= len(row.fields) <= layout.width
         if not has_form or (is_prose and (layout.delimiter == WHITESPACE or not layout.header)):
@@ -168,8 +169,10 @@ class TextFile:
             return None
         if quotes and (len(delimiter) > 1 or ("\t" if is_spaced else ' "') in block):
             return None
-        if len(delimiter.encode()) > 1 or is_spaced:
-            block = block.replace(*(("\t", " ") if is_spaced else (delimiter, delimiter := "\x1f")))
+        if is_spaced:
+            block = block.replace("\t", " ")
+        elif len(delimiter.encode()) > 1:
+            block, delimiter = block.replace(delimiter, "\x1f"), "\x1f"
         names, content = list(map(str, range(layout.width))), pa.py_buffer(block.encode())
         reading = pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=len(content) + 1)
         converting = pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False)

@@ -62,12 +62,19 @@ def roles(header: list[str]) -> dict[str, int]:
     return found
 
 
+def _noun(title: str) -> str:
+    words = re.findall(r"[^\W\d_]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", title).lower())
+    return "".join(word.removesuffix("id") for word in words if not _NO_KIND.fullmatch(word))
+
+
+def acts_on(first: str, second: str) -> bool:
+    return bool(_ACTORS.fullmatch(_noun(first)) and _THINGS.fullmatch(_noun(second)))
+
+
 def are_two_kinds(*ends: str) -> bool | None:
     """True for user_id and item_id; False for user1 and user2, or caller and callee; None if the titles do not tell."""
-    words = (re.findall(r"[^\W\d_]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", title).lower()) for title in ends)
-    first, second = nouns = ["".join(w.removesuffix("id") for w in each if not _NO_KIND.fullmatch(w)) for each in words]
-    is_one_stem = len({re.sub("(?:er|or|ee|ed|ing|s)$", "", noun) for noun in nouns}) == 1
-    if any(_ACTORS.fullmatch(a) and _THINGS.fullmatch(b) for a, b in ((first, second), (second, first))):
+    if acts_on(*ends) or acts_on(*ends[::-1]):
         return True
-    is_one_kind = is_one_stem or any(map(_PEERS.match, nouns)) or {"source", "target"} <= set(roles([*ends]))
+    stems = {re.sub("(?:er|or|ee|ed|ing|s)$", "", _noun(title)) for title in ends}
+    is_one_kind = len(stems) == 1 or any(map(_PEERS.match, stems)) or {"source", "target"} <= set(roles([*ends]))
     return False if is_one_kind else None
