@@ -45,12 +45,14 @@ class EdgeSet:
 
     Attributes:
         is_chain: Its items are nodes, recorded as if they were edges.
+        contracts: It is a chain that starts at contractions (`contractions.py`).
     """
 
     count: Any
     device: torch.device
     modes: Modes
     is_chain: bool = False
+    contracts: bool = False
 
 
 class Layout(IntEnum):
@@ -105,6 +107,7 @@ class Call:
 
     Attributes:
         flat: Gives the node and the lead of a call between nodes and their matrix of neighbours.
+        form: Gives the node of a contraction, from those of its arguments that are not contractions too.
         over: The end over whose edges it reduces, even if its result is per edge.
     """
 
@@ -118,6 +121,7 @@ class Call:
     arguments: list[Value] = field(init=False)
     results: Any = None
     flat: Any = None
+    form: Any = None
     lead: Lead | None = None
     over: End | None = None
 
@@ -135,6 +139,7 @@ class Value:
         target: The end whose nodes its rows are, or those of a pending value that it is made from.
         lead: Where its edges or nodes are, if they fill several dimensions. The node has them as one.
         base: The value whose memory it may share.
+        stand_in: What takes its place in autograd's graph while kernels compute past it (`recomputing.py`).
         learns: Whether it may need a gradient.
         layer: The layer or the operation that it comes from, which has named its graph and found it worth fusing.
     """
@@ -151,6 +156,7 @@ class Value:
     base: Value | None = None
     is_writable: bool = True
     real: Any = None
+    stand_in: Any = None
     holder: weakref.ref[Lazy] | None = None
     serial: int = field(default_factory=count().__next__)
 

@@ -9,14 +9,18 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from fusedgnn.tape.form import Node, walk
+import numpy as np
+import torch
+from torch import Tensor
+
+from fusedgnn.tape.form import ENDS, Node, walk
 
 #: For tests: fuse whatever can be fused, however small.
 IGNORES_SIZES = False
 
 # Regions
 
-PRODUCTS = frozenset({"linear", "matmul", "mm", "bmm", "einsum", "bilinear", "conv1d", "conv2d"})
+PRODUCTS = frozenset({"linear", "matmul", "mm", "bmm", "einsum", "tensordot", "bilinear", "conv1d", "conv2d"})
 NARROW = 4  # values per edge, such as a weight or an offset. Timed: a region that spares fewer never gains
 UNKNOWN_SIZE = 1 << 20  # edges in compiled code, which serves every size. Reasoned: above every threshold
 MOST_IDLE_CALLS = 256  # in a row, in one method. Timed: watching adds 45% to a call on tiny tensors
@@ -49,8 +53,10 @@ def grown(width: int) -> int:
     return 2 * max(width, _USUAL_WIDTH)
 
 
-def spared_by_a_network(outputs: int, inputs: int) -> int:
+def spared_by_a_network(outputs: int, inputs: int, learns: bool) -> int:
     """The same for one that starts at a Linear on the edges. A wide input costs more to copy than that."""
+    if learns and outputs >= 4 * inputs:  # a radial filter, of which forces and their gradient make several more
+        return 4 * outputs
     return outputs // 8 + NARROW if inputs <= 2 * outputs else 0
 
 
@@ -159,6 +165,70 @@ def work_per_node_pays(name: str, values: int, kernels_draw: bool) -> bool:
     return values >= (1 if IGNORES_SIZES else fewest)
 
 
+# Small axes and sparse constants
+
+_FEWEST_SPREAD_OUT = 1 << 17  # values of a contraction's result. Reasoned: torch makes fewer faster than it is deferred
+_WIDE_ROW = 256  # values. Reasoned: 16 channels of 16 components
+_MOST_RECOMPUTED = 72  # inputs: the usual radial bases have up to 64 functions, and a cutoff
+_MOST_DENSE = 1 << 14  # values per edge, of a product with a constant that is not folded. Reasoned: they stay in L2
+_MOST_UNROLLED_ON_A_GPU = 500  # steps. Reasoned: the second derivative is ten times as long, and has to be one kernel
+
+
+def is_sparse(tensor: Tensor) -> bool:
+    """Whether it is a constant whose contents are compiled in. A matrix may be data that changes, such as a cell."""
+    if (
+        tensor.dim() < 3
+        or tensor.requires_grad
+        or not tensor.is_cpu
+        or tensor.dtype not in (torch.float32, torch.float64)
+    ):
+        return False
+    return 0 < 2 * np.count_nonzero(tensor.numpy(force=True) != 0) <= tensor.numel()
+
+
+def may_spread(values: int) -> bool:
+    """For a script with contractions that is given a tensor of that size."""
+    return IGNORES_SIZES or values >= _FEWEST_SPREAD_OUT
+
+
+def spreading_pays(shape: Sequence[int], largest: int) -> bool:
+    """For a contraction with a result of that shape, and that many values in its largest operand."""
+    size = math.prod(shape)
+    return size > largest if IGNORES_SIZES else size >= max(4 * largest, _FEWEST_SPREAD_OUT, _WIDE_ROW * shape[0])
+
+
+@lru_cache(maxsize=1024)
+def unrolling_pays(outputs: tuple[Node, ...], learning: tuple[bool, ...]) -> bool:
+    """On the CPU, for a tape without constants. `learning` tells which of its inputs need a gradient.
+
+    Timed: one walk gains most on second derivatives, and a gradient for positions or edges suggests forces. The
+    rewrites do more for a product of gathered features.
+    """
+    every = walk(outputs)
+    products = [each for each in every if each.op == "linear"]
+    features = {each for each in every if each.domain in ENDS and math.prod(each.shape) > NARROW}
+    if any(each.domain != "row" for each in outputs) or features.intersection(walk(products)):
+        return False
+    geometry = [each for each in every if each.op == "input" and each.domain != "param" and each not in features]
+    has_forces = any(learning[each.attr] for each in geometry)
+    cutting = ("cat", "slice", "fold") if has_forces else ("cat", "slice")
+    has_blocks = any(each.op in cutting and math.prod(each.shape) > NARROW_INPUT for each in every)
+    return bool(products) + has_forces + has_blocks > 1
+
+
+def recomputing_pays(inputs: int, width: int) -> bool:
+    """For the result of one product of so many inputs per edge. Timed: a kernel makes it as fast as it reads it."""
+    return 0 < inputs <= _MOST_RECOMPUTED and (width >= 4 * inputs or IGNORES_SIZES)
+
+
+def may_stay_dense(outputs: Sequence[Node]) -> bool:
+    return all(math.prod(each.shape) <= _MOST_DENSE for each in walk(outputs) if each.domain != "param")
+
+
+def unrolling_pays_on_a_gpu(steps: int) -> bool:
+    return steps <= _MOST_UNROLLED_ON_A_GPU
+
+
 # Products per edge
 
 _MOST_WEIGHTS = 384 * 384  # Timed: beyond this, storing a product beats computing it again for the gradient
@@ -206,7 +276,11 @@ def _tables(outputs: tuple[Node, ...]) -> list[int]:
 def saves_products(region: Sequence[Node], setting: Setting) -> bool:
     """Whether the forward pass keeps its products, which spares the backward pass a third of its multiplications."""
     is_deep = any(each.op == "product" and each.args[0].shape[-1] > NARROW_INPUT for each in region)
-    return is_deep and setting.on_cpu and setting.has_few_edges and not setting.saves_memory
+    return is_deep and may_save_products(setting)
+
+
+def may_save_products(setting: Setting) -> bool:
+    return setting.on_cpu and setting.has_few_edges and not setting.saves_memory
 
 
 def multiplies_in_kernel(outputs: Sequence[Node], setting: Setting) -> bool:
