@@ -61,8 +61,9 @@ class TextOptions:
 
     def refuse(self, where: object, kind: str, *names: str, but: Collection[str] = ()) -> None:
         """An option that has no effect is an error. Without `names`, that is each one outside `but`."""
-        for name in self.given():
-            if name in names or not (names or name in (*but, "feature_encoding", "undirected")):
+        for name, value in self.given().items():
+            holds_for_any = name in ("feature_encoding", "undirected") or (name, value) == ("bipartite", False)
+            if name in names or not (names or name in but or holds_for_any):
                 raise ValueError(f"{where}: {name}= does not apply to {kind}")
 
 

@@ -74,7 +74,7 @@ def _read_object(source: Any, options: Options) -> Loaded:
 
 def _read_path(path: Path, options: Options, name: str | None = None) -> Loaded:
     # One file of a Planetoid or TU data set stands for it all, unless the caller asks for that file.
-    is_plain = not options.given().keys() - {"split", "feature_encoding", "undirected"}
+    is_plain = not options.given().keys() - {"split", "feature_encoding", "undirected", "bipartite"}
     if path.is_dir() or (is_plain and (planetoid.data_set_of(path) or tu.data_set_of(path))):
         options.refuse(path, "a folder", but=["split"])
         loaded = Loaded(_read_folder(path, options, name))

@@ -175,7 +175,7 @@ def _read(saved: SavedModel, graph: Any, features: Any, options: dict[str, Any])
         options = {"feature_encoding": {key: value for key, value in encoding.items() if key not in unread}} | options
     needs_table = reads_x or saved.fitted.get("node_time")
     if not isinstance(graph, Data):
-        stored = ({"bipartite": True} if saved.bipartite else {}) | _stored_options(reading.get("graph"), graph)
+        stored = {"bipartite": saved.bipartite} | _stored_options(reading.get("graph"), graph)
         unwanted = {*Options.of(graph, {})[1].given(), "num_nodes"}
         options = {name: value for name, value in stored.items() if name not in unwanted} | options
     if features is not None and needs_table:

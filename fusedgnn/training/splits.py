@@ -19,10 +19,16 @@ def has_masks(data: Data) -> bool:
     return any(name in data for name in _MASKS.values())
 
 
-def masked_split(data: Data, labelled: Tensor) -> dict[str, Tensor]:
-    """The labelled items under each of the data's masks."""
-    masks = {}
+def masked_split(data: Data, labelled: Tensor, classes: Tensor | None = None) -> dict[str, Tensor]:
+    """The labelled items under each of the data's masks. Without a validation part, a fifth of training's is drawn."""
+    masks, has_validation = {}, "val_mask" in data and bool(data.val_mask.any())
     for part, name in _MASKS.items():
+        if part == "valid" and not has_validation:
+            items = masks["train"].nonzero().flatten()
+            drawn = random_split(items, (0.4, 0.2, 0.4), "training labels", None if classes is None else classes[items])
+            masks[part] = torch.zeros_like(labelled).index_fill_(0, drawn[part], True)
+            masks["train"] &= ~masks[part]
+            continue
         mask = getattr(data, name, None)
         if mask is None or mask.dtype != torch.bool or mask.shape != labelled.shape:
             raise ValueError(f"{name} must hold one boolean per label; --split draws a new split instead")

@@ -77,7 +77,8 @@ class LabelledTask:
         evaluator = find_ogb_evaluator(data_name(data), settings.task) if self.own_split else None
         self.labels = Labels(data.y, count, what, evaluator)
         if self.own_split:
-            self.parts = masked_split(data, self.labels.present)
+            classes = self.labels.values if self.labels.kind == "classes" else None
+            self.parts = masked_split(data, self.labels.present, classes)
         elif settings.split_by == "time":
             items = self.labels.present.nonzero().flatten()
             self._times = times_of(data if "node_time" in data else place.whole(), "node_time")

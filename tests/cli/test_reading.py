@@ -126,3 +126,11 @@ def test_a_replaced_file_keeps_its_permissions(run, tmp_path, mode):
         path.chmod(mode)
         run("".join(f"{i},{(i + 1) % 60}\n" for i in range(60)), command)
         assert (path.stat().st_mode & 0o777, path.stat().st_size > 0) == (mode, True)
+
+
+def test_a_split_with_only_train_and_test(run, tmp_path):
+    rows = (f"{i},{i % 2},{'train' if i < 50 else 'test'}\n" for i in range(60))
+    (tmp_path / "nodes.csv").write_text("id,label,part\n" + "".join(rows))
+    edges = "".join(f"{i},{(i + 1) % 60}\n" for i in range(60))
+    split = run(edges, "train --label-file nodes.csv --split-column part --epochs 1 --no-baseline")[0]["split"]
+    assert (split["train"], split["valid"], split["test"]) == (40, 10, 10)

@@ -76,7 +76,7 @@ def test_new_rows_are_scaled_as_in_training_and_other_inputs_are_refused(path):
     together = predict(path, pd.concat([transfers, more], ignore_index=True), features=both).to_pandas()
     pd.testing.assert_frame_equal(together[:300], alone, atol=1e-6)
 
-    with pytest.warns(UserWarning, match="'balance' has no value"):
+    with pytest.raises(ValueError, match="'balance' has no value"):
         predict(path, transfers, features=accounts.assign(balance=np.nan))
     for graph, features, message in [
         (transfers, accounts.drop(columns="plan"), "lacks the column 'plan'"),

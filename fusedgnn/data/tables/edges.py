@@ -59,7 +59,7 @@ def build(cells: Cells, options: Options, claims: Claims | None = None, columns:
     values: dict[str, np.ndarray] = {"edge_index": ends}
     data, notes = Data(num_nodes=nodes), [_describe(cells, columns)]
     if columns.weight is not None:
-        fix = "to leave the weights out, pass columns=(source, target)"
+        fix = "correct it, or to leave a table's weights out pass columns=(source, target)"
         values["edge_weight"] = numbers.read(cells, [columns.weight], options, "weight", fix, np.float32)[0]
         cells.refuse(np.isnan(values["edge_weight"]), f"the weight is missing; {fix}")
         if options.columns is options.time is None and not titles.roles([cells.title(columns.weight)]):

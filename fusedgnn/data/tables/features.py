@@ -17,8 +17,9 @@ import torch
 from torch_geometric.data import Data
 
 from fusedgnn.data import limits
+from fusedgnn.data.files import excerpt
 from fusedgnn.data.options import TextOptions
-from fusedgnn.data.tables import dates, ids, numbers
+from fusedgnn.data.tables import dates, ids, numbers, titles
 from fusedgnn.data.tables.cells import Cells
 
 VERSION = 1
@@ -107,7 +108,7 @@ class Encoder:
             usual = sorted(counts, key=lambda name: (-counts[name], name))[:MAX_CATEGORIES]
             column["categories"] = sorted(name for name in usual if counts[name] > (len(counts) > MAX_CATEGORIES))
         if others := counts.keys() - column["categories"]:
-            self.notes.append(f"{len(others):,} rare or new values of {column['name']} are in none of its categories")
+            self.notes.append(f"{column['name']} has no category for {titles.listing(map(excerpt, sorted(others)))}")
         places = {name: i for i, name in enumerate(column["categories"])}
         return np.array([places.get(name, np.nan) for name in names])[codes]
 
@@ -117,7 +118,8 @@ class Encoder:
         counts = len(values) - gaps.sum(axis=0)
         means = values.sum(axis=0, dtype=np.float64) / counts.clip(min=1) * (missing != "zeros")
         for column, count, mean in zip(self.columns, counts, means.tolist(), strict=True):
-            if len(values) and not count and missing is None and column.get("categories") != []:
+            may_be_empty = column["kind"] == "category" and (self.is_new or self.part == "edges")
+            if len(values) and not count and missing is None and not may_be_empty:
                 fix = "pass ignore= to leave it out" if self.is_new else "if that is right, pass missing='mean'"
                 fix = fix if self.part == "nodes" else "fill it in, or train without it in edge_features="
                 known = "" if self.is_new else " that the stored encoding knows"
