@@ -70,7 +70,7 @@ def add_reverses(data: Data, wanted: Any = True, by_time: bool = False) -> None:
     if (lacking := tensor(wanted & ~contains(np.sort(keys[0]), keys[1]))).any():
         if isinstance(data, Batch):
             raise ValueError(f"{data.name}: undirected= does not apply to a collection of directed graphs")
-        for key in [key for key in data.keys() if key.startswith("edge_") and key != "edge_index"]:  # noqa: SIM118
+        for key in [key for key in data.edge_attrs() if "index" not in key]:
             data[key] = torch.cat([data[key], data[key][lacking]])
         data.edge_index = torch.cat([data.edge_index, data.edge_index[:, lacking].flip(0)], dim=1)
 

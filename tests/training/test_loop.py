@@ -96,7 +96,7 @@ def test_bad_options_are_named(options, message, communities):
         ({"x": torch.ones(7, 2)}, "x has 7 rows"),
         ({"edge_index": torch.tensor([[0, 1], [1, 120]])}, "edge 1"),
         ({"edge_index": torch.tensor([[0], [1]]), "edge_weight": -torch.ones(1)}, "negative edge weights"),
-        ({"train_mask": torch.ones(120, dtype=torch.bool)}, "val_mask must hold"),
+        ({"train_mask": torch.ones(120, dtype=torch.bool)}, "test_mask must hold"),
         (dict.fromkeys(["train_mask", "val_mask", "test_mask"], torch.ones(120, dtype=torch.bool)), "overlap"),
     ],
 )

@@ -37,9 +37,10 @@ def attach(loaded: Loaded, sources: dict[str, Any], label: Column, encoding: dic
     loaded.sides = loaded.sides or [Ids.of(data)]
     tables: dict[str, NodeTable] = {}
     for role in sorted(sources, reverse=True):  # Labels first, since their columns must not become features.
-        source, given = sources[role] if isinstance(sources[role], tuple) else (sources[role], {})
+        is_pair = isinstance(pair := sources[role], tuple) and len(pair) == 2 and isinstance(pair[1], dict)
+        source, given = pair if is_pair else (pair, {})
         others = ("label", "feature_encoding", *(() if shares_table else _OTHERS_OPTIONS[role]))
-        source, options = NodeOptions.of(source, dict(given), without=others)
+        source, options = NodeOptions.of(source, given, without=others)
         remember(data, role, source, options.given())
         if len({"id_column", "first_id", "order"} & set(options.given())) > 1:
             raise ValueError(f"{role}: id_column=, first_id= and order= exclude one another")

@@ -153,7 +153,7 @@ class TextFile:
         has_form = min(layout.width, 2) <= len(row.fields) <= layout.width
         if not has_form or (is_prose and (layout.delimiter == WHITESPACE or not layout.header)):
             return False
-        if layout.header and not is_prose:
+        if layout.header and not is_prose and layout.delimiter != WHITESPACE:
             return True
         if layout.header or not all(re.fullmatch(r"[-+0-9.,e]+", field.lstrip(mark)) for field in row.fields[:3]):
             problem = f"{excerpt(row.line)} may be a row or a comment; pass comments='' or comments={mark!r}"
