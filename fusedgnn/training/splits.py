@@ -21,7 +21,7 @@ def has_masks(data: Data) -> bool:
 
 def masked_split(data: Data, labelled: Tensor, classes: Tensor | None = None) -> dict[str, Tensor]:
     """The labelled items under each of the data's masks. Without a validation part, a fifth of training's is drawn."""
-    masks, has_validation = {}, "val_mask" in data and bool(data.val_mask.any())
+    masks, has_validation = dict[str, Tensor](), "val_mask" in data and bool(data.val_mask.any())
     for part, name in _MASKS.items():
         if part == "valid" and not has_validation:
             items = masks["train"].nonzero().flatten()
