@@ -37,6 +37,21 @@ def test_a_version_1_model_predicts():
     assert table["p_red"].to_pylist() == pytest.approx([0.18655, 0.21242, 0.40119, 0.53981, 0.71168, 0.39912], abs=1e-4)
 
 
+def test_a_version_2_checkpoint_resumes(rings, tmp_path):
+    path = shutil.copy(HERE / "checkpoint-2.pt", tmp_path)
+    losses = train(rings, checkpoint=path, resume=True, epochs=4)["runs"][0]["losses"]
+    assert losses[:2] == [1.4065308570861816, 1.3494843244552612]
+    unbroken = train(rings, hidden=2, dropout=0.0, epochs=4, aggregates=True)
+    assert losses == pytest.approx(unbroken["runs"][0]["losses"], abs=1e-4)
+
+
+def test_a_version_2_model_predicts():
+    edges = pd.DataFrame({"a": list("abcdefa"), "b": list("bcaefdd"), "sum": [5, 20, 3, 70, 8, 1, 9]})
+    nodes = pd.DataFrame({"id": list("abcdef"), "age": [20, 30, 45, 50, 60, 40]})
+    table = predict(HERE / "model-2.pt", edges, features=nodes)
+    assert table["p_y"].to_pylist() == pytest.approx([0.47077, 0.41917, 0.41917, 0.2369, 0.54542, 0.523], abs=1e-4)
+
+
 def open_shard(rank):
     return load_shard(HERE / "shards-1")
 
