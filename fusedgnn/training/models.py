@@ -137,10 +137,11 @@ class NodeEncoder(nn.Module):
     def fuses_dropout(self, graph: Data) -> bool:
         return self.may_fuse_dropout and self.training and graph.num_nodes * self.hidden >= FEWEST_PER_NODE
 
-    def neighbour_norms(self) -> Tensor:
-        """GraphSAGE's group lasso: the sum, over all layers' inputs, of the norms of their weights for neighbours."""
+    def lasso(self, aggregates: int) -> Tensor:
+        """GraphSAGE's group lasso, over each input from neighbours and each of a node's own last `aggregates`."""
         convs: list[Any] = [*self.convs, *self.reverse_convs]
-        return torch.cat([conv.lin_l.weight.norm(dim=0) for conv in convs]).sum()
+        own = torch.cat([convs[0].lin_r.weight, *(self.skips[0].parameters() if self.skips else ())])[:, -aggregates:]
+        return torch.cat([weight.norm(dim=0) for weight in (own, *(conv.lin_l.weight for conv in convs))]).sum()
 
     def forward(self, graph: Data) -> Tensor:
         x = graph.x

@@ -35,7 +35,7 @@ from fusedgnn.training.splits import (
 )
 
 _PAIRS_SCORED_AT_ONCE = 65536
-_NEIGHBOUR_PENALTY = 0.01  # without it, a few labels are memorised through their nodes' many neighbours
+_LASSO = 0.01  # without it, a few labels are memorised through the many inputs that say nothing
 
 
 class Task(Protocol):
@@ -164,7 +164,7 @@ class NodeTask(LabelledTask):
     def losses(self) -> Iterator[tuple[Tensor, int]]:
         for share, size in super().losses():
             if self.settings.aggregates and self.settings.model == "sage":
-                share = share + _NEIGHBOUR_PENALTY / self.place.ranks * self.model.neighbour_norms()
+                share = share + _LASSO / self.place.ranks * self.model.lasso(len(self.fitted["aggregates"][0]))
             yield share, size
 
     def baselines(self, trained: bool) -> dict[str, Scores]:

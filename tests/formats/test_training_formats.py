@@ -40,7 +40,7 @@ def test_a_version_1_model_predicts():
 def test_a_version_2_checkpoint_resumes(rings, tmp_path):
     path = shutil.copy(HERE / "checkpoint-2.pt", tmp_path)
     losses = train(rings, checkpoint=path, resume=True, epochs=4)["runs"][0]["losses"]
-    assert losses[:2] == [1.4065308570861816, 1.3494843244552612]
+    assert losses[:2] == [1.447023868560791, 1.3912935256958008]
     unbroken = train(rings, hidden=2, dropout=0.0, epochs=4, aggregates=True)
     assert losses == pytest.approx(unbroken["runs"][0]["losses"], abs=1e-4)
 
