@@ -4,9 +4,8 @@ import csv
 import json
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet
 import pytest
+import torch
 
 import fusedgnn as fg
 from fusedgnn.cli import main
@@ -93,12 +92,14 @@ ODD_IDS = [
 
 @pytest.mark.parametrize("suffix", [".csv", ".tsv", ".parquet"])
 def test_our_own_output_reads_back(tmp_path, suffix):
+    import pyarrow.parquet  # After torch, whose conda build needs its own C++ library.
+
     sources, targets = zip(*((u, v) for i, u in enumerate(ODD_IDS) for v in ODD_IDS[:i]), strict=True)
-    pyarrow.parquet.write_table(pa.table({"from": sources, "to": targets}), edges := tmp_path / "edges.parquet")
+    pyarrow.parquet.write_table(pyarrow.table({"from": sources, "to": targets}), edges := tmp_path / "edges.parquet")
     ranks = tmp_path / f"ranks{suffix}"
     assert main(["pagerank", str(edges), "-o", str(ranks)]) == 0
     data = fg.load(edges, features=ranks)
-    assert [data.node_id[node] for node in data.x.flatten().argsort(descending=True)] == ODD_IDS
+    assert [data.node_id[node] for node in torch.argsort(-data.x.flatten())] == ODD_IDS
     if suffix != ".parquet":
         with ranks.open(newline="") as file:
             names = [name for name, _ in csv.reader(file, delimiter="," if suffix == ".csv" else "\t")][1:]
