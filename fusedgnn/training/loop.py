@@ -1,5 +1,6 @@
 """Runs and epochs: optimises, keeps the model of the best validation epoch, writes checkpoints and reports."""
 
+import logging
 import math
 import os
 import statistics
@@ -32,7 +33,7 @@ from fusedgnn.training.tasks import LabelledTask, LinkTask, Task, make_task
 
 REPORT_VERSION = 1
 _SECONDS_BETWEEN_CHECKPOINTS = 10.0
-_TRIAL_EPOCHS = 50
+_TRIAL_EPOCHS, _SAMPLED_TRIAL_EPOCHS = 50, 5
 _SET_UP, _TRAINING, _SCORING = range(3)
 
 
@@ -81,6 +82,10 @@ def train(
         place.check(book.settings)
         with kept_randomness(place.device), torch.enable_grad():
             if len(choices) > 1:
+                if place.is_first:
+                    logging.getLogger("fusedgnn.data").info(
+                        "trying --aggregates and --no-aggregates; pass one to skip this"
+                    )
                 book.settings = max(choices, key=lambda settings: merit(_trial(place, settings, execution)))
             report, best = _train_runs(place, book, execution, path if place.is_first else None, on_epoch, baseline)
             if save is not None:
@@ -113,8 +118,9 @@ def _check_writable(path: Path, what: str) -> None:
 
 
 def _trial(place: Placement, settings: Settings, execution: Execution) -> Scores:
-    """The best validation scores of a short run."""
-    run = _Run(place, replace(settings, epochs=min(settings.epochs, _TRIAL_EPOCHS)), settings.seed, execution)
+    """The best validation scores of a short run. Its length is fixed, since --epochs may change on resuming."""
+    epochs = _SAMPLED_TRIAL_EPOCHS if settings.fanout else _TRIAL_EPOCHS
+    run = _Run(place, replace(settings, epochs=epochs, patience=None), settings.seed, execution)
     return max(run.epochs(keep_latest=False), key=merit)
 
 

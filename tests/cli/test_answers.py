@@ -62,7 +62,10 @@ def test_the_summary_of_a_rare_class_has_baselines_and_no_accuracy(capsys):
         table.to_csv(name, index=False)
     assert main(["train", "edges.csv", "--feature-file=nodes.csv", "--label-column=is_fraud", "--epochs=2"]) == 0
     printed = capsys.readouterr().out
-    assert re.search(r"baseline, majority class +average precision 2.00%.*\nbaseline, MLP .*\ntest +average", printed)
+    assert re.search(
+        r"majority class +average precision 2.00%.*\nbaseline, boosting .*\nbaseline, MLP .*\ntest ", printed
+    )
+    assert "100 nodes in validation, 100 in the test" in printed
     assert not re.search("accuracy|_", printed)
 
 

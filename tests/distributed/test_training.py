@@ -54,7 +54,7 @@ def variants():
         (small(), {"directed": True, "norm": "batch", "model": "graphconv", "runs": 2}),
         (small(), {"features": "structure", "norm": "layer", "split": (2, 1, 1)}),
         (small(), {"features": "learned", "patience": 1, "lr": 0.1}),
-        (small(x=None, edge_attr=None), {"memory_budget": "64M"}),
+        (small(x=None, edge_attr=None), {"memory_budget": "64M", "aggregates": False}),
         (small(x=words, y=numbers, edge_attr=None), {}),
         (small(y=(numbers > 0).float().where(~numbers.isnan(), numbers)), {}),
         (small(edge_time=torch.randperm(small().num_edges)), {}),
