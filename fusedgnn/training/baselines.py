@@ -12,7 +12,7 @@ from fusedgnn.training.labels import Labels
 from fusedgnn.training.metrics import Scores, merit
 from fusedgnn.training.ranking import top_unseen
 
-_TREES = ({}, {"max_depth": 4, "learning_rate": 0.05, "l2_regularization": 1.0, "min_samples_leaf": 5})
+_TREES: tuple[dict[str, float], ...] = ({}, {"max_depth": 4, "learning_rate": 0.05, "l2_regularization": 1.0, "min_samples_leaf": 5})
 _NEAREST_ITEMS = 100
 
 

@@ -34,7 +34,8 @@ class SavedModel:
     def of(
         cls, data: Data, settings: Settings, task: Task, weights: dict[str, Tensor], result: dict[str, Any]
     ) -> "SavedModel":
-        kind, labels, split = task.fitted["features"], None, None
+        labels: dict[str, Any] | None = None
+        kind, split = task.fitted["features"], None
         if isinstance(task, LabelledTask):
             names, own = data.get("label_names"), task.labels
             if own.kind == "classes":

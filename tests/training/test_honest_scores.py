@@ -16,6 +16,7 @@ from fusedgnn.training.defaults import candidates
 from fusedgnn.training.placement import Placement
 from fusedgnn.training.tasks import make_task
 from tests.accounts import laundering
+from tests.slow import slow
 
 
 @pytest.fixture(autouse=True)
@@ -91,7 +92,7 @@ def test_an_edge_just_after_a_nodes_time_does_not_give_its_label_away(path):
         train(data)
 
 
-@pytest.mark.parametrize("options", [{}, {"fanout": -1, "batch_size": 500}, {"memory_budget": "64M"}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"fanout": -1, "batch_size": 500}, slow({"memory_budget": "64M"})], ids=str)
 def test_the_direction_of_a_message_is_kept(options):
     """Each node has one flagged neighbour. Only whether that one sends or receives tells the label."""
     y, nodes = torch.arange(100) % 2, torch.arange(100)

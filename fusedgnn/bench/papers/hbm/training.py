@@ -3,7 +3,6 @@
 import statistics
 import sys
 import time
-import warnings
 from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import cycle, islice, pairwise
@@ -62,8 +61,7 @@ class Budgets:
             model, x = _Gcn(layers), torch.randn(work.num_nodes, WIDTHS[0])
 
         def step(budget: int = 0, merge: str = "") -> tuple[Tensor, ...]:
-            with warnings.catch_warnings(), offload(model, budget, merge=merge) if merge else nullcontext():
-                warnings.filterwarnings("ignore", "a memory budget")  # the table shows the peak
+            with offload(model, budget, merge=merge) if merge else nullcontext():
                 return torch.autograd.grad(model(x, work.edge_index).square().sum(), list(model.parameters()))
 
         def seconds(budget: int = 0, merge: str = "") -> float:
