@@ -20,7 +20,7 @@ from fusedgnn.streaming import offload
 from fusedgnn.streaming.stores import DiskStore
 
 LAYERS, WIDTH, CLASSES, ROUNDS = 8, 128, 16, 7
-ACTIVATIONS = 8  # the budget, in tensors of [nodes, WIDTH]
+ACTIVATIONS = 6  # the budget, in tensors of [nodes, WIDTH]
 RIVALS = ("in memory", "offloaded", "offloaded, evicted")
 
 
