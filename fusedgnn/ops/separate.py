@@ -151,7 +151,7 @@ def attach(
     shares, seen = _shares(program, wanted, groups), dict[int, int]()
     first = [seen.setdefault(id(operand), i) for i, operand in enumerate(operands)]
     histories = [
-        get_gradient_edge(each).node if flag and program.in_one_walk else None
+        get_gradient_edge(each).node if flag and program.is_costly else None
         for each, flag in zip(operands, wanted, strict=True)
     ]
     call = _Call(program, gradients, first, histories, torch.empty(0, device=outputs[0].device))
