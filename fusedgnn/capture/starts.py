@@ -44,7 +44,7 @@ class Starts:
         self.constants, self.module = Constants(self.regime), module
         self.per_edge: dict[int, Tensor] = {}
         self.too_few: set[int] = set()  # numbers of edges
-        self._last_gather: tuple[int, ...] = ()
+        self._last_gather: tuple[Any, int] = (None, 0)  # its table, weakly, and its number of ids
         self.expansion: tuple[weakref.ref[Tensor], Tensor] | None = None  # the last, and what it was made from
         self.node_counts: set[int] = set()  # the rows of tables that edges gather from
         self._weights: tuple[Any, list[torch.Size]] = None, []
@@ -116,9 +116,9 @@ class Starts:
         self.node_counts.add(rows if rows < count else 0)
         if rows == 0 or (dim and dim == table.dim() - 1):  # the last dimension is features more often than nodes
             return None
-        if self._last_gather == (last := (id(table), count, rows)) and ids.dim() == 1 and rows < count:
+        if rows < count == self._last_gather[1] and compat.referent(self._last_gather[0]) is table and ids.dim() == 1:
             self.note_graph(ids.shape[0])  # as in `positions[targets] - positions[sources]`
-        self._last_gather, width = last, estimate(table.numel()) // rows
+        self._last_gather, width = (weakref.ref(table), count), estimate(table.numel()) // rows
         if ids.dim() == 2 and (type(ids.shape[1]) is not int or ids.shape[1] != 2):
             if self.pays(ids.numel(), width):
                 raise TraceError("a matrix of ids needs the CPU, no torch.compile, and a table no longer than itself")

@@ -6,9 +6,12 @@ cannot be written or trusted, the library is loaded from the private folder in w
 """
 
 import hashlib
+import os
+import time
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import TypeVar
 
@@ -24,6 +27,7 @@ from fusedgnn.native.targets import Target
 Library = TypeVar("Library")
 
 _FOLDER = "kernels-v1"
+_MOST_BYTES = 1 << 29  # some 15,000 kernels
 _warned_about: set[Path] = set()
 
 
@@ -103,8 +107,11 @@ def _entry(name: str, suffix: str, compiler: Compiler) -> Path | None:
 
 
 def _is_intact(entry: Path) -> bool:
+    """It also notes the use, in the time of the checksum's file."""
     # Loading a truncated library kills the process with SIGBUS, so this cannot be left to the loader.
     try:
+        with suppress(OSError):
+            os.utime(entry.with_suffix(".sha256"))
         return entry.with_suffix(".sha256").read_bytes() == _checksum(entry.read_bytes())
     except OSError:
         return False
@@ -114,6 +121,23 @@ def _store(built: bytes, entry: Path) -> None:
     for path, content in ((entry, built), (entry.with_suffix(".sha256"), _checksum(built))):
         with write_atomically(path, permissions=0o700) as file:
             file.write(content)
+    _prune(entry.parent, int(time.time()) // 60)
+
+
+@lru_cache(maxsize=8)
+def _prune(folder: Path, _minute: int) -> None:
+    """Drop the entries that were used least recently. A process that has loaded one keeps it."""
+    entries: dict[str, list[tuple[float, int, Path]]] = {}
+    for path in folder.glob("[!.]*"):
+        with suppress(OSError):
+            status = path.stat()
+            entries.setdefault(path.name.partition(".")[0], []).append((status.st_mtime, status.st_size, path))
+    total = 0
+    for files in sorted(entries.values(), key=max, reverse=True):
+        total += sum(size for _, size, _ in files)
+        for _, _, path in files if total > _MOST_BYTES else ():
+            with suppress(OSError):
+                path.unlink()
 
 
 def _checksum(content: bytes) -> bytes:

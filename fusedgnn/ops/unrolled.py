@@ -17,7 +17,7 @@ from fusedgnn.program import derive
 from fusedgnn.program.form import signature_of
 from fusedgnn.tape import costs
 from fusedgnn.tape.form import ENDS, Node, TraceError, walk
-from fusedgnn.tape.regions import varying_with, with_numbers_apart
+from fusedgnn.tape.regions import saves_multiplications, varying_with, with_numbers_apart
 from fusedgnn.tape.rewrites import rewritten
 from fusedgnn.tape.unrolling import Sparse, Unrolled, unroll
 
@@ -38,6 +38,8 @@ def evaluate(
         return None
     constants = tuple((each, _contents(inputs[each.attr])) for each in sparse)
     tape, numbers, products = _prepared(outputs, constants, len(inputs))
+    if not sparse and saves_multiplications(tape, setting):
+        return None
     found = _runner(name, tape, setting.on_cpu, costs.may_save_products(setting))
     if setting.on_cpu and find_compiler() is None:
         found = "small axes need a C compiler; install gcc or clang"

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -16,8 +17,8 @@ import torch
 from fusedgnn.program import dump
 from fusedgnn.program.form import signature_of
 from fusedgnn.tape import form, nodes
-from fusedgnn.tape.costs import Setting, needs_library, saves_products, stores_terms
-from fusedgnn.tape.form import VIEWS, Node, refusal, walk
+from fusedgnn.tape.costs import Setting, needs_library, saves_products, stores_terms, weights_per_edge
+from fusedgnn.tape.form import BUGS, VIEWS, Node, TraceError, refusal, walk
 from fusedgnn.tape.integers import is_exact_in_kernel
 from fusedgnn.tape.lowering import lower
 from fusedgnn.tape.rewrites import REWRITES, applies, rewritten
@@ -57,13 +58,31 @@ def with_numbers_apart(outputs: Sequence[Node]) -> tuple[tuple[Node, ...], list[
 
 
 @lru_cache(maxsize=1024)
-def _steps(name: str, outputs: tuple[Node, ...], setting: Setting) -> tuple[tuple[Step, ...], tuple[int, ...]]:
+def _history(outputs: tuple[Node, ...], setting: Setting) -> list[tuple[str, tuple[Node, ...]]]:
+    """The tape, and then again after each rewrite that has changed it."""
     history = [("as recorded", outputs)]
     for rule in REWRITES:
         if applies(rule, outputs, setting):
             outputs = tuple(map(_whole, rewritten(outputs, rule)))
             if outputs != history[-1][1]:
                 history.append((rule.__name__, outputs))
+    return history
+
+
+@lru_cache(maxsize=1024)
+def saves_multiplications(outputs: tuple[Node, ...], setting: Setting) -> bool:
+    """Whether the rewrites do, beyond leaving out columns that nothing reads."""
+    try:
+        steps = pairwise(_history(outputs, setting))
+    except (TraceError, *BUGS):
+        return False
+    changes = [(old, new) for (_, old), (rule, new) in steps if rule not in ("push_slices_down", "lift_concatenations")]
+    return any(sum(weights_per_edge(new)) < sum(weights_per_edge(old)) for old, new in changes)
+
+
+@lru_cache(maxsize=1024)
+def _steps(name: str, outputs: tuple[Node, ...], setting: Setting) -> tuple[tuple[Step, ...], tuple[int, ...]]:
+    outputs = (history := _history(outputs, setting))[-1][1]
     for _, version in history if os.environ.get("FUSEDGNN_VERIFY") == "1" else ():
         form.verify(version)
     dump.write(name, "tape", lambda: "\n".join(f"# {title}\n{form.text(version)}" for title, version in history))

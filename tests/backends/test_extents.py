@@ -64,3 +64,25 @@ def test_each_width_has_its_own_kernels_up_to_a_limit(asked, monkeypatch):
         h, (out, _) = step(lambda h_j: h_j.abs(), (3, width))
         torch.testing.assert_close(out, torch.zeros_like(h).index_add(0, EDGE_INDEX[1], h[EDGE_INDEX[0]].abs()))
     assert set(asked.values()) == {(3, 16), (3, 24), (3, None)}
+
+
+def test_a_sequence_compiles_once(asked):
+    message, counts = CASES["linear"][0], set()
+    for length in (9, 10, 17):
+        step(message, (length, WIDTH))
+        counts.add(len(asked))
+    assert len(counts) == 1
+
+
+def test_a_batch_that_crosses_a_threshold_finds_its_kernels(asked, monkeypatch):
+    monkeypatch.setattr("fusedgnn.backends.cpu.schedule._WORTH_COMPILING", 6000)
+    counts = []
+    for nodes in (30, 100, 3000):
+        with fused():
+            fg.propagate(
+                fg.Graph.from_edge_index(torch.randint(nodes, (2, 4 * nodes)), nodes),
+                lambda h_j: h_j.erf().cos(),
+                h=torch.ones(nodes, 31),
+            )
+        counts.append(len(asked))
+    assert counts[0] == counts[1] < counts[2]

@@ -39,6 +39,7 @@ def programs(monkeypatch):
         return run(signature, *args, **kwargs)
 
     monkeypatch.setattr(plans, "run_in_order", noting)
+    monkeypatch.setattr("fusedgnn.ops.unrolled.run_in_order", noting)
     return found
 
 

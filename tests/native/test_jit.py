@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from fusedgnn import native
-from fusedgnn.native import progress
+from fusedgnn.native import jit, progress
 
 PORTABLE = native.TARGETS["portable"]
 
@@ -142,3 +142,20 @@ def test_a_long_wait_for_the_compiler_is_explained(returning, monkeypatch, caplo
         assert run(returning(number)) == number
     (line,) = caplog.messages
     assert "compiled 1 kernels" in line
+
+
+def test_the_cache_drops_what_was_used_least_recently(returning, monkeypatch, cache):
+    libraries = []
+    for number in (1, 2):
+        run(returning(number))
+        (new,) = set(cache.glob("*/*.so")) - set(libraries)
+        libraries.append(new)
+    for path in libraries[0].parent.iterdir():
+        os.utime(path, (0, int(path.stem == libraries[1].stem)))
+    run(returning(1))
+    monkeypatch.setattr(jit, "_MOST_BYTES", 2.5 * libraries[0].stat().st_size)
+    jit._prune.cache_clear()
+    assert run(returning(3)) == 3
+    assert [each.exists() for each in libraries] == [True, False]
+    assert len(list(libraries[0].parent.iterdir())) == 4
+    assert run(returning(2)) == 2

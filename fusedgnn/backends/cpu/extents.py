@@ -11,7 +11,7 @@ from fusedgnn.backends.cpu.passes import TypedPass
 from fusedgnn.program.expr import Domain
 
 _MOST_WIDTHS = 16  # more than the layers of a model or a sweep of benchmarks have; each gains up to twice
-_MOST_LENGTHS = 1  # of any other axis, where the gain was measured at 0 to 14%
+_MOST_HEADS = 1  # of any other short axis, where the gain was measured at 0 to 14%. A long one is never compiled in
 
 
 @lru_cache(maxsize=4096)
@@ -37,4 +37,5 @@ def compiled_extents(step: TypedPass) -> tuple[int | None, ...]:
     of_parameters = {axis for value in nodes if value.domain is Domain.PARAM for axis in value.axes}
     along_lanes = {value.axes[-1] for value in nodes if value.axes} & of_parameters | set(axes[-1:])
     widths = {i: extent(i, _MOST_WIDTHS) for i, axis in enumerate(axes) if axis in along_lanes}
-    return tuple(widths[i] if i in widths else extent(i, _MOST_LENGTHS, *widths.values()) for i in range(len(axes)))
+    most = [0 if axis.wide else _MOST_HEADS for axis in axes]
+    return tuple(widths[i] if i in widths else extent(i, most[i], *widths.values()) for i in range(len(axes)))

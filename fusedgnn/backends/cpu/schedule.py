@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from fusedgnn.backends.cpu.passes import TypedPass
@@ -11,6 +11,7 @@ from fusedgnn.codegen.c import DEFAULT_TILE
 from fusedgnn.native import find_compiler, machine
 
 _WORTH_COMPILING = 1 << 22  # values per pass; a kernel for exact extents is up to twice as fast, for 0.3 s once
+_SAME_SIZE = 2  # powers of two, in the numbers of nodes and in the degree
 _BYTES_IN_FLIGHT = 8192
 _LIMITS = {"tile": (1, 32), "block": (1, 2048), "prefetch": (0, 64), "panel": (0, 2**31)}  # see csrc/call.h
 
@@ -34,7 +35,22 @@ class Schedule:
 
 
 @lru_cache(maxsize=4096)
+def _earlier(_: TypedPass) -> dict[GraphKind, Schedule]:
+    return {}
+
+
+@lru_cache(maxsize=4096)
 def default_schedule(step: TypedPass, kind: GraphKind) -> Schedule:
+    """A graph of about an earlier one's size takes its kernel, so a batch that crosses a threshold compiles none."""
+    own, earlier = _modelled(step, kind), _earlier(step)
+    for other, first in list(earlier.items()):
+        if all(abs(a - b) <= _SAME_SIZE for a, b in zip(kind, other, strict=True)):
+            prefetch = own.prefetch if bool(own.prefetch) == bool(first.prefetch) else first.prefetch
+            return replace(own, specialised=first.specialised, prefetch=prefetch)
+    return earlier.setdefault(kind, own)
+
+
+def _modelled(step: TypedPass, kind: GraphKind) -> Schedule:
     """The cost model: it sizes everything by the bytes that an edge gathers and the caches that could hold them."""
     caches = machine()
     rows, columns, degree = (0.75 * 2**log for log in kind)
