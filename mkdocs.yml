@@ -26,6 +26,7 @@ nav:
       - layers.md
       - custom-layers.md
       - whole-models.md
+      - potentials.md
       - companions.md
       - operations.md
       - differences.md

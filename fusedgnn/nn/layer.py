@@ -48,7 +48,7 @@ def left_to_pyg(layer: Any, reason: str, place: Place | None = None) -> None:
 
 
 def _apart_from_the_watcher(forward: Callable[..., Any]) -> Callable[..., Any]:
-    """Its inputs become real. Unless they are large enough for work per node to gain, watching it would only cost."""
+    """Its inputs become real. Watching it would only cost, unless it has a network that works on many nodes."""
 
     @wraps(forward)
     @compat.passed_through
@@ -58,7 +58,8 @@ def _apart_from_the_watcher(forward: Callable[..., Any]) -> Callable[..., Any]:
         with stack.suspended():
             given = found(Tensor, (*args, *kwargs.values()))
             watcher.beside(tuple, given)
-            if not costs.is_worth_watching(max(map(Tensor.numel, given), default=0)):
+            has_network = "nn" in vars(self)[compat.CHILDREN]
+            if not (has_network and costs.is_worth_watching(max(map(Tensor.numel, given), default=0))):
                 return forward(self, *args, **kwargs)
         return forward(self, *args, **kwargs)
 

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fusedgnn.capture import stack
 from fusedgnn.compat import CHILDREN, has_hooks, is_plain_eager
 from fusedgnn.graph import Graph, internal
 from fusedgnn.graph.structure import Structure
@@ -41,6 +42,12 @@ class _Member(NamedTuple):
 
 def summed(layers: Sequence[Any], calls: Sequence[Sequence[Any]]) -> Tensor:
     """The sum of `layer(x, edge_index)` over the layers and their calls. Those that cannot join run as usual."""
+    with stack.suspended():
+        outputs, left = _sums_of_groups(layers, calls)
+    return reduce(torch.add, outputs + [layers[i](*calls[i]) for i in sorted(left)])
+
+
+def _sums_of_groups(layers: Sequence[Any], calls: Sequence[Sequence[Any]]) -> tuple[list[Tensor], set[int]]:
     groups: dict[Hashable, list[_Member]] = {}
     if is_plain_eager() and not torch.is_autocast_enabled("cpu") and len(layers) <= _MOST_LAYERS:
         for i, (layer, call) in enumerate(zip(layers, calls, strict=True)):
@@ -60,7 +67,7 @@ def summed(layers: Sequence[Any], calls: Sequence[Sequence[Any]]) -> Tensor:
         if len(members) >= FEWEST and (out := _joined(members, layers[members[0].call])) is not None:
             outputs.append(out)
             left -= {member.call for member in members}
-    return reduce(torch.add, outputs + [layers[i](*calls[i]) for i in sorted(left)])
+    return outputs, left
 
 
 def _member(call: int, layer: Any, x: Any, edges: Any) -> _Member | None:
