@@ -10,6 +10,8 @@ from torch_geometric.nn import MessagePassing, norm
 from fusedgnn import compat
 from fusedgnn.distributed import layers, ranks
 from fusedgnn.distributed.exchange import refuse_second_derivatives
+from fusedgnn.distributed.pooling import PoolingCheck
+from fusedgnn.distributed.randomness import OwnRandomness
 from fusedgnn.nn.layer import FusedLayer
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -29,8 +31,18 @@ def replicate(model: Model) -> Model:
     """Give every rank the weights of rank 0, and make batch norms take their statistics over all ranks' rows.
 
     The model is changed in place and returned; its `state_dict` keeps its form. Its `MessagePassing` layers then
-    take a `ShardGraph`, your own too. Other normalisations over all nodes, such as PyG's `GraphNorm`, are refused.
+    take a `ShardGraph`, your own too. Other normalisations over all nodes, such as PyG's `GraphNorm`, are refused,
+    and so is pooling, at the first call. Within the model, each rank draws random numbers of its own.
     """
+    synchronise(model)
+    if ranks.size() > 1:
+        OwnRandomness(model)
+        if not isinstance(model, MessagePassing):
+            PoolingCheck(model)
+    return model
+
+
+def synchronise(model: Model) -> Model:
     for name, module in model.named_modules():
         per_graph = isinstance(module, norm.LayerNorm) and module.mode == "graph"
         unknown = isinstance(module, compat.BatchNormRoot) and type(module) not in _BATCH_NORMS

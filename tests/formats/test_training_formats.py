@@ -26,7 +26,8 @@ def test_a_version_1_checkpoint_resumes(rings, tmp_path):
     path = shutil.copy(HERE / "checkpoint-1.pt", tmp_path)
     losses = train(rings, checkpoint=path, resume=True, epochs=4)["runs"][0]["losses"]
     assert losses[:2] == [0.5622520446777344, 0.5492919087409973]
-    assert losses == pytest.approx(train(rings, hidden=2, dropout=0.0, epochs=4)["runs"][0]["losses"], abs=1e-5)
+    unbroken = train(rings, hidden=2, dropout=0.0, epochs=4, aggregates=False, two_way=False)
+    assert losses == pytest.approx(unbroken["runs"][0]["losses"], abs=1e-5)
 
 
 def test_a_version_1_model_predicts():
@@ -34,6 +35,21 @@ def test_a_version_1_model_predicts():
     nodes = pd.DataFrame({"id": list("abcdef"), "age": [20, 30, None, 50, 60, 40], "plan": list("xyzxzy")})
     table = predict(HERE / "model-1.pt", edges, features=nodes)
     assert table["p_red"].to_pylist() == pytest.approx([0.18655, 0.21242, 0.40119, 0.53981, 0.71168, 0.39912], abs=1e-4)
+
+
+def test_a_version_2_checkpoint_resumes(rings, tmp_path):
+    path = shutil.copy(HERE / "checkpoint-2.pt", tmp_path)
+    losses = train(rings, checkpoint=path, resume=True, epochs=4)["runs"][0]["losses"]
+    assert losses[:2] == [1.447023868560791, 1.3912935256958008]
+    unbroken = train(rings, hidden=2, dropout=0.0, epochs=4, aggregates=True)
+    assert losses == pytest.approx(unbroken["runs"][0]["losses"], abs=1e-4)
+
+
+def test_a_version_2_model_predicts():
+    edges = pd.DataFrame({"a": list("abcdefa"), "b": list("bcaefdd"), "sum": [5, 20, 3, 70, 8, 1, 9]})
+    nodes = pd.DataFrame({"id": list("abcdef"), "age": [20, 30, 45, 50, 60, 40]})
+    table = predict(HERE / "model-2.pt", edges, features=nodes)
+    assert table["p_y"].to_pylist() == pytest.approx([0.47077, 0.41917, 0.41917, 0.2369, 0.54542, 0.523], abs=1e-4)
 
 
 def open_shard(rank):
