@@ -24,7 +24,8 @@ _PER_NODE: dict[str, Callable[..., Tensor]] = {"linear": dense.linear, "relu": d
 @lru_cache(maxsize=8)
 def _any_graph(edges: int, device: torch.device) -> Graph:
     with plain_tensors():
-        ids = torch.arange(edges, dtype=torch.int32, device=device) // _EDGES_PER_NODE
+        # A shift, since Inductor leaves the tail of a floor division of a symbolic range unwritten.
+        ids = torch.arange(edges, dtype=torch.int32, device=device) >> _EDGES_PER_NODE.bit_length() - 1
         return Graph.from_edge_index(ids.repeat(2, 1), edges // _EDGES_PER_NODE + 2)
 
 
