@@ -5,7 +5,7 @@ does each product once. Nothing per edge outlives its chunk, unless it is an out
 """
 
 from collections.abc import Iterable, Iterator
-from functools import cache, lru_cache
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from fusedgnn.graph.structure import Endpoints
 from fusedgnn.program.expr import NEUTRAL, Domain, Expr
 from fusedgnn.program.form import Program
 from fusedgnn.program.products import as_outer
+from fusedgnn.program.sweeps import levels
 
 # The same for every program: the gradient of a max needs the very bits of the forward pass, and so the same GEMM calls.
 CHUNK_EDGES = 1 << 16
@@ -55,16 +56,13 @@ def _in_order(roots: Iterable[Expr], only_edges: bool = False) -> list[Expr]:
 
 @lru_cache(maxsize=1024)
 def _sweeps(program: Program) -> list[list[_Step]]:
-    @cache
-    def earlier_sweeps(value: Expr) -> int:
-        return max((earlier_sweeps(each) + _sums_chunks(each) for each in _inputs(value)), default=0)
-
     every = _in_order(program.outputs)
-    levels = {value: earlier_sweeps(value) for value in every}  # inputs first, which keeps the recursion shallow
+    known = levels(every, _sums_chunks, _inputs)
+    turns = {value: known[value] - _sums_chunks(value) for value in every}
     results = [v for v in every if _sums_chunks(v) or (v.domain is Domain.EDGE and v in program.outputs)]
     sweeps = []
-    for level in sorted({levels[value] for value in results}):
-        order = _in_order([value for value in results if levels[value] == level], only_edges=True)
+    for level in sorted({turns[value] for value in results}):
+        order = _in_order([value for value in results if turns[value] == level], only_edges=True)
         last_use = {each: value for value in order for each in (value, *_inputs(value)) if each.domain is Domain.EDGE}
         sweeps.append([(value, [each for each, user in last_use.items() if user is value]) for value in order])
     return sweeps

@@ -12,6 +12,7 @@ from enum import Enum, StrEnum
 
 from fusedgnn.program.expr import IDENTITIES, TRANSCENDENTAL, Axes, Domain, Expr, walk
 from fusedgnn.program.form import Program
+from fusedgnn.program.sweeps import levels
 
 _LOADS = frozenset({"operand", "integer", "const", "degree", "lookup"})
 _REPEATABLE_OPS = 2  # what may be recomputed for each vector of a wider value rather than stored
@@ -62,9 +63,7 @@ class LoopOrder:
     def __init__(self, program: Program, side: Domain) -> None:
         self.program = program
         self.side = side
-        self._level: dict[Expr, int] = {}  # how many sweeps must end before the value is known
-        for value in program.nodes:
-            self._level[value] = max((self._level[arg] for arg in value.args), default=0) + (value.op == "reduce")
+        self._level = levels(program.nodes)
         self.stored = self._first_stored()
         self._arrange()
         while shared := self._slow_in_several_nests():

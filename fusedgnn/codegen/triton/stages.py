@@ -15,6 +15,7 @@ from functools import cached_property
 from fusedgnn.codegen.triton.tiling import fold_is_looped
 from fusedgnn.program.expr import Axis, Domain, Expr, node, substitute, walk
 from fusedgnn.program.form import Program
+from fusedgnn.program.sweeps import levels
 
 _LEAVES = ("operand", "integer", "degree")
 
@@ -62,26 +63,34 @@ def sums_edges(output: Expr) -> bool:
     return output.op == "total" and output.args[0].op == "reduce" and output.args[0].attr == "sum"
 
 
+def is_dot(value: Expr) -> bool:
+    return value.op == "fold" and value.args[0].wide and not value.wide and value.domain is not Domain.PARAM
+
+
 def _per_edge(value: Expr, side: Domain) -> bool:
     return value.domain not in (side, Domain.PARAM)
 
 
 def _homes(program: Program, side: Domain, extents: Mapping[Axis, int]) -> tuple[dict[Expr, int], dict[Expr, int]]:
     """The first stage that can compute each value, and the stage that does compute each of those that may be stored."""
-    time: dict[Expr, int] = {}  # 2s up to the end of the sweep of stage s, and 2s + 1 after it
-    dots = {v for v in program.nodes if v.op == "fold" and v.args[0].wide and not v.wide and v.domain != Domain.PARAM}
+    dots = set(filter(is_dot, program.nodes))
     # A kernel that takes a long row in panels would repeat its dot product for each.
     alone = {value for value in dots if fold_is_looped(value, extents)}
+
+    def ends_a_stage(value: Expr) -> bool:
+        return value.op == "reduce" or value in alone
+
+    known = levels(program.nodes, ends_a_stage)
+    earliest: dict[Expr, int] = {}
     for value in program.nodes:
-        ready = max((time[arg] + 2 * (arg in alone) for arg in value.args), default=0)
-        if value.op in ("fold", "reduce") or _per_edge(value, side):
-            ready += ready % 2
-        time[value] = ready + (value.op == "reduce")
-    earliest = {value: when // 2 for value, when in time.items()}
+        # Element-wise work on a finished row stays in the stage that finishes it.
+        follows = value.op not in ("fold", "reduce") and not _per_edge(value, side)
+        joined = max((earliest[arg] + (arg in alone) for arg in value.args), default=0)
+        earliest[value] = joined if follows else known[value] - ends_a_stage(value)
     first_use = {output: earliest[output] for output in program.outputs}
     homes = {}
     for value in reversed(program.nodes):
-        if value.op == "reduce" or value in alone:
+        if ends_a_stage(value):
             first_use[value] = earliest[value]
         if value.op == "reduce" or value in dots:
             homes[value] = first_use[value]
