@@ -110,7 +110,10 @@ class Indices:
         if not self.regime.may_read(ids):
             version = compat.version(ids)
             unchanged = (each for each in self._known if version is not None and each.version == version)
-            return next((each for each in unchanged if self._is_same_view(each.original, ids)), None)
+            found = next((each for each in unchanged if self._is_same_view(each.original, ids)), None)
+            if found and self.regime.is_eager:
+                internal.assert_ids(ids, found.copy)
+            return found
         alike = [each for each in self._known if each.copy.is_cpu and len(each.copy) == len(ids)]
         alike.sort(key=lambda each: not self._is_same_view(each.original, ids))
         ids = ids.contiguous() if alike else ids

@@ -3,8 +3,9 @@
 Neither a tensor's address nor its version tells that it is unchanged: addresses are reused, and writes through
 NumPy or `.data` leave the version alone. So every hit is compared, edge by edge, with the structure's own copy.
 
-On a GPU that comparison would make the host wait. There a tensor that is still alive, at the same address and version,
-is taken to be unchanged. Any other is taken to be new, unless it is so large that the wait costs less than its plan.
+On a GPU the host would have to wait for the answer. There a tensor that is still alive, at the same address and version,
+is a hit, and the device asserts that the comparison holds. Any other tensor is taken to be new, unless it is so large
+that the wait costs less than its plan.
 """
 
 import threading
@@ -28,6 +29,12 @@ MAX_GRAPHS = 256  # a heterogeneous model has one per edge type
 MAX_ORPHANS = 4  # graphs whose tensor is gone: past mini-batches, or an index that is recomputed on each step
 MAX_EDGES = 1 << 26  # in all, that any machine keeps. The newest graph stays whatever its size
 _BYTES_PER_EDGE = 128  # of memory, for graphs beyond that whose tensors live: four times what their layouts take
+_OVERWRITTEN = (
+    "fusedgnn: node ids were overwritten where torch cannot see it (through .data, DLPack or a CUDA graph's replay); "
+    "pass a clone of the tensor after such a write"
+)
+
+Verdict = bool | torch.Tensor  # which stays on the device
 
 
 @dataclass(eq=False, slots=True)
@@ -88,15 +95,29 @@ def structure_of(
     )
 
 
+def unshared_structure(edge_index: torch.Tensor, *size: int) -> Structure:
+    """One that no cache knows, so nothing that is derived from it outlives it."""
+    structure = Structure(_validated_copy(_readable(edge_index), *size), *size)
+    structure.recorded = streams.is_capturing(structure.device)
+    return structure
+
+
+def assert_unchanged(same: Verdict) -> None:
+    compat.assert_async(torch.as_tensor(same), _OVERWRITTEN)
+
+
 def structure_of_rows(
     matrix: Any, offsets: torch.Tensor, columns: torch.Tensor, build: Callable[[], Structure]
 ) -> Structure:
     """The same for a CSR matrix. Comparing its two arrays costs far less than expanding them into edges again."""
     form, columns = (len(columns), matrix.size(1), matrix.size(0), columns.device, on_host(columns)), _readable(columns)
 
-    def same(structure: Structure) -> bool:
+    def same(structure: Structure) -> Verdict:
         known = structure._derived.get("given offsets")
-        return known is not None and torch.equal(known, offsets) and _same(columns, structure.stored[0])
+        if known is None:
+            return False
+        with plain_tensors():
+            return (known == offsets).all() & _same(columns, structure.stored[0])
 
     found = _find(matrix, _stamp(offsets, columns), form, same, build)
     found.derived("given offsets", lambda: _readable(offsets).clone())
@@ -118,7 +139,7 @@ def _find(
     holder: Any,
     stamp: object,
     form: tuple[Any, ...],
-    same: Callable[[Structure], bool],
+    same: Callable[[Structure], Verdict],
     build: Callable[[], Structure],
     versioned: bool = True,
 ) -> Structure:
@@ -141,6 +162,9 @@ def _find(
         candidates.sort(key=lambda entry: entry.tensor() is not holder)
         found = next((entry.structure for entry in candidates if same(entry.structure)), None) or build()
         stamp = stamp if versioned else None
+    else:
+        own_index(found)  # makes this stream wait for the one that copied the edges
+        assert_unchanged(same(found))
     _remember(_Entry(found, form, weakref.ref(holder), stamp))
     return found
 
@@ -196,10 +220,10 @@ def _readable(index: torch.Tensor) -> torch.Tensor:
         return index.contiguous()
 
 
-def _same(index: torch.Tensor, edges: np.ndarray | torch.Tensor) -> bool:
+def _same(index: torch.Tensor, edges: np.ndarray | torch.Tensor) -> Verdict:
     if isinstance(edges, torch.Tensor):
         with plain_tensors():
-            return bool((index == edges).all())
+            return (index == edges).all()
     try:
         same_ids = runtime().fg_same_ids
     except Unavailable:

@@ -3,7 +3,7 @@
 import torch
 
 from fusedgnn import compat
-from fusedgnn.graph.cache import _same, on_host, structure_of
+from fusedgnn.graph.cache import _same, assert_unchanged, on_host, structure_of
 from fusedgnn.graph.graph import Graph
 
 #: `graph(structure, device)`: a graph of edges that are known to be valid, past the cache.
@@ -12,22 +12,27 @@ graph = Graph._of
 structure = Graph._built
 
 
-def from_ends(sources: torch.Tensor, targets: torch.Tensor, size: tuple[int, int], part: torch.Tensor) -> Graph:
-    """The cache keeps it for as long as the tensor lives that `part` is a part of."""
-    holder = compat.base(part)
+def from_ends(sources: torch.Tensor, targets: torch.Tensor, size: tuple[int, int], *given: torch.Tensor) -> Graph:
+    """The two are copies of the `given` ones. The cache keeps the graph while the tensor lives that holds the last."""
+    holder = compat.base(given[-1])
     index = torch.stack([sources, targets])
     if on_host(index):
         return Graph._of(structure_of(index, *size, holder=holder), index.device)
     if not index.is_cpu:  # where a negative id, which torch's indexing allows, cannot be handed back to it
         for ids, count in zip(index, size, strict=True):
             ids.add_(ids < 0, alpha=count)
-    parts = (sources, targets) if sources is not holder and compat.base(sources) is holder else ()
+    parts = given if given[0] is not holder and compat.base(given[0]) is holder and len(given) == 2 else ()
     return Graph._of(structure_of(index, *size, holder=holder if parts else None, parts=parts), index.device)
 
 
 def has_ids(ids: torch.Tensor, copy: torch.Tensor) -> bool:
     """Of two contiguous vectors on the host, of which the copy is int32."""
-    return _same(ids, copy.numpy())
+    return bool(_same(ids, copy.numpy()))
+
+
+def assert_ids(ids: torch.Tensor, copy: torch.Tensor) -> None:
+    """The same on a device, which fails an assertion if they differ."""
+    assert_unchanged(_same(ids, copy))
 
 
 def index(graph: Graph) -> torch.Tensor:

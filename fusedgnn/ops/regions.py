@@ -69,8 +69,8 @@ def _graph_of(source: End, target: End) -> Graph:
         return Graph.from_edge_index(torch.stack(ends), size=size)
     # On a device, the cache knows a graph by the code's own tensors and their versions.
     unchanged = all(end.version is not None and end.version == compat.version(end.original) for end in (source, target))
-    ids = [end.original if unchanged and not end.ids.is_cpu else end.ids for end in (source, target)]
+    given = (source.original, target.original) if unchanged else (target.original,)
     try:
-        return internal.from_ends(ids[0], ids[1], size, target.original if ids[1].is_cpu else ids[1])
+        return internal.from_ends(source.ids, target.ids, size, *given)
     except (IndexError, ValueError) as error:
         raise TraceError(str(error)) from None
