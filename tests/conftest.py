@@ -108,5 +108,5 @@ def _run_by_triton(self, job, operands):
 
     member = Member(CudaBackend())
     outputs, (entry,) = member.run(*member.take(job, operands))
-    record(entry.op, self.name if entry.fused else entry.backend, entry.reason, entry.target, entry.tier)
+    record(entry.op, self.name if entry.fused else entry.backend, entry.reason, entry.target, entry.tier, way=entry.way)
     return [output.cpu() for output in outputs]

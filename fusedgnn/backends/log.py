@@ -5,7 +5,7 @@ import threading
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import FrameType
 
 import torch
@@ -21,9 +21,10 @@ class Entry:
         fused: Whether it ran as generated kernels.
         reason: Why it did not; else empty.
         target: The kernels' instruction set, or the GPU's architecture.
-        tier: "prebuilt", "jit", or "library" for cuSPARSE, or cuBLAS over chunks of edges.
+        tier: "prebuilt", "jit", or "library" for cuSPARSE, or torch over chunks of edges.
         module: If it was not fused, the path within the model of the module that ran it, as in `named_modules`.
         file, line: If it was not fused, where in the user's code: the operation at fault, or else the call.
+        way: On a GPU, how it was scheduled, such as "tiles" or "rows".
     """
 
     op: str
@@ -35,6 +36,7 @@ class Entry:
     module: str | None = None
     file: str | None = None
     line: int | None = None
+    way: str | None = None
 
 
 Place = tuple[str, int]
@@ -92,12 +94,14 @@ def record(
     tier: str | None = None,
     at: Place | None = None,
     module: object = None,
+    way: str | None = None,
 ) -> None:
     """Note an operation. It counts as fused unless there is a reason."""
     _open.fused += backend not in ("pyg", "torch")
     if _open.logs:
         origin = (_path_of(module), *(at or users_line())) if reason else ()
         entry = Entry(op, backend if reason else _open.label or backend, not reason, reason, target, tier, *origin)
+        entry = replace(entry, way=way)
         for log in _open.logs:
             log.append(entry)
 

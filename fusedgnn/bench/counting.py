@@ -17,12 +17,16 @@ _INDEXING = (_aten.index.Tensor, _aten.index_put.default, _aten.index_put_.defau
 
 
 class Counter(compat.TorchDispatchMode):
-    """Names torch's `operations`, views and allocations included, our `kernels`, and the calls that `waits`."""
+    """Names torch's `operations`, views and allocations included, our `kernels`, and the calls that `waits`.
+
+    `launches` are the kernels, and the operations that compute something.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self.operations: list[str] = []
         self.kernels: list[str] = []
+        self.launches: list[str] = []
         self.waits: list[str] = []
         self.dtypes: set[torch.dtype] = set()
         self._patches, self._literal = ExitStack(), None
@@ -30,6 +34,7 @@ class Counter(compat.TorchDispatchMode):
     def __enter__(self) -> "Counter":
         # Neither a launch nor a read of a tensor's memory reaches the dispatcher.
         self._patches.enter_context(mock.patch.object(runtime, "launch", self._launching(runtime.launch)))
+        self._patches.enter_context(mock.patch.object(runtime.Bound, "__call__", runtime.Bound.through_triton))
         for name in ("tolist", "numpy"):
             self._patches.enter_context(mock.patch.object(Tensor, name, self._reading(name)))
         return super().__enter__()
@@ -40,6 +45,8 @@ class Counter(compat.TorchDispatchMode):
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.operations.append(str(function))
+        if not (function.is_view or "empty" in str(function) or function is _aten._unsafe_view.default):
+            self.launches.append(str(function))
         waits = not _WAITING.isdisjoint(function.tags)
         if function in _INDEXING:
             waits = any(index is not None and index.dtype is torch.bool for index in args[1])
@@ -53,6 +60,7 @@ class Counter(compat.TorchDispatchMode):
     def _launching(self, launch: Callable[..., None]) -> Callable[..., None]:
         def counted(kernel: Any, *rest: Any, **options: Any) -> None:
             self.kernels.append(kernel.fn.__name__)
+            self.launches.append(kernel.fn.__name__)
             waits = len(self.waits)
             with compat.without_dispatch_modes():
                 launch(kernel, *rest, **options)

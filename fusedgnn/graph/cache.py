@@ -3,9 +3,9 @@
 Neither a tensor's address nor its version tells that it is unchanged: addresses are reused, and writes through
 NumPy or `.data` leave the version alone. So every hit is compared, edge by edge, with the structure's own copy.
 
-On a GPU the host would have to wait for the answer. There a tensor that is still alive, at the same address and version,
-is a hit, and the device asserts that the comparison holds. Any other tensor is taken to be new, unless it is so large
-that the wait costs less than its plan.
+On a GPU the host would have to wait for the answer. There a tensor that is still alive, at the same address and
+version, is a hit, and the device asserts that the comparison holds. Any other tensor is taken to be new, unless it is
+so large that the wait costs less than its plan.
 """
 
 import threading

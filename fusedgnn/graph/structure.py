@@ -52,6 +52,7 @@ class Structure:
 
     runs = 0  # of programs on a GPU
     in_order = False  # whether a GPU must always sum a row's edges in the given order
+    is_moved = False  # to its device, and so likely to be used again
     recorded = False  # whether it was made while a CUDA graph was being captured
 
     def __init__(
@@ -77,13 +78,18 @@ class Structure:
         stored = self.stored
         return stored if isinstance(stored, np.ndarray) else self.derived("on the host", lambda: stored.cpu().numpy())
 
+    def anew(self) -> Structure:
+        """The same edges, with nothing derived from them yet."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _derived={}, launches={})
+        return twin
+
     def moved(self, device: torch.device, zero_copy: bool = False) -> Structure:
         """The same edges for another device."""
         if (device, zero_copy) == (self.device, self.zero_copy):
             return self
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self), device=device, zero_copy=zero_copy, _derived={}, launches={})
-        twin.in_order = True  # a graph is moved in order to be used again
+        twin = self.anew()
+        twin.device, twin.zero_copy, twin.is_moved = device, zero_copy, True
         with plain_tensors():
             on_host = zero_copy or device == HOST
             twin.stored = self.edges.copy() if on_host else torch.as_tensor(self.stored, device=device)
@@ -120,7 +126,7 @@ class Structure:
         def add_loops() -> Structure:
             looped = Structure(self.stored, self.num_sources, self.num_targets, loops=True)
             looped.device, looped.zero_copy = self.device, self.zero_copy
-            looped.recorded, looped.in_order = self.recorded, self.in_order
+            looped.recorded, looped.in_order, looped.is_moved = self.recorded, self.in_order, self.is_moved
             return looped
 
         return self.derived("loops", add_loops)

@@ -73,7 +73,8 @@ class Forward:
 
     def __init__(self, plain: Operator, wanted: derive.Mask, has_run: bool = False) -> None:
         program = plain.program if plain.program.saved or has_run else derive.saving(plain.program, wanted)
-        dtypes = plain.dtypes + (plain.real,) * (program.saved - plain.program.saved)
+        added = program.outputs[len(plain.dtypes) :]
+        dtypes = plain.dtypes + tuple(torch.float16 if out.op == "eq" else plain.real for out in added)  # 0 or 1
         self.operator, self.wanted = Operator(program, plain.extents, plain.operand_dtypes, dtypes), wanted
         self.varying = derive.varying_outputs(program, wanted)
         self.retained = derive.gradient(program, wanted, self.varying)[0].reads[: len(wanted)]

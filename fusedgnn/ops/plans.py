@@ -16,7 +16,7 @@ from fusedgnn.ops import dense
 from fusedgnn.ops.run import Scalar, run_in_order, signature
 from fusedgnn.program import catalogue
 from fusedgnn.tape.calls import PINNED
-from fusedgnn.tape.costs import MOST_OF_A_GPU, Setting, sized, stored_bytes
+from fusedgnn.tape.costs import MOST_OF_A_GPU, Setting, sized, stored_bytes, with_tiles
 from fusedgnn.tape.form import ENDS, Node, TraceError
 from fusedgnn.tape.regions import Plan, plan
 
@@ -32,6 +32,14 @@ class _TooClose(Exception):
 
 def _has_c_kernels(graph: Graph) -> bool:
     return graph.device.type == "cpu" and not current_key(graph.device).startswith(("cuda", "hybrid"))
+
+
+def _tiling(graph: Graph) -> tuple[bool, torch.dtype | None]:
+    """Whether a GPU may take flat tiles of edges, and the type that autocast gives their products."""
+    is_chosen, device = current_key(graph.device).startswith("cuda"), graph.device.type
+    if not (is_chosen and internal.is_whole(graph)) or torch.are_deterministic_algorithms_enabled():
+        return False, None
+    return True, torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
 
 
 def _outgrows_gpu(graph: Graph, outputs: Sequence[Node]) -> bool:
@@ -54,6 +62,8 @@ def evaluate(
     if not on_cpu:  # a hybrid splits a program into passes, which have no chunked form
         saves_memory = (saves_memory or _outgrows_gpu(graph, outputs)) and current_key(graph.device).startswith("cuda")
     setting = Setting(on_cpu, saves_memory, on_cpu and internal.is_whole(graph) and not torch.compiler.is_compiling())
+    if not on_cpu:
+        setting = with_tiles(setting, *_tiling(graph))
     if not torch.compiler.is_compiling() and internal.is_whole(graph):  # else one plan serves every size, or rank
         nodes = max(graph.num_sources, graph.num_targets)
         setting = sized(setting, tuple(outputs), graph.num_edges, nodes, lambda slot: len(inputs[slot]))
@@ -64,12 +74,14 @@ def evaluate(
 
 
 @torch.compiler.assume_constant_result
-def _pinned_plan(name: str, positions: tuple[int, ...], on_cpu: bool) -> Any:
-    return plan(name, tuple(PINNED[position] for position in positions), Setting(on_cpu, False, False))
+def _pinned_plan(name: str, positions: tuple[int, ...], on_cpu: bool, *tiling: Any) -> Any:
+    return plan(
+        name, tuple(PINNED[position] for position in positions), with_tiles(Setting(on_cpu, False, False), *tiling)
+    )
 
 
 def evaluate_pinned(graph: Graph, name: str, positions: tuple[int, ...], inputs: list[Tensor]) -> list[Tensor]:
-    return _follow(_pinned_plan(name, positions, _has_c_kernels(graph)), graph, inputs, ())
+    return _follow(_pinned_plan(name, positions, _has_c_kernels(graph), *_tiling(graph)), graph, inputs, ())
 
 
 def _follow(plan: Plan | str, graph: Graph, inputs: list[Tensor], borrowed: Collection[int]) -> list[Tensor]:

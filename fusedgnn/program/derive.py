@@ -129,7 +129,8 @@ def saving(program: Program, wanted: Mask) -> Program:
 
     def is_saved(value: Expr) -> bool:
         is_costly = program.saves_products and as_product(value) and any(axis.wide for axis in folded_axes(value))
-        return value not in late and (value.op == "reduce" or bool(is_costly))
+        is_winner = program.in_tiles and value.op == "eq" and value.args[1].op == "reduce"
+        return value not in late and (value.op == "reduce" or bool(is_costly) or is_winner)
 
     saved = tuple(filter(is_saved, walk(roots, stop=is_saved)))
     return replace(program, outputs=program.outputs + saved, saved=len(saved))

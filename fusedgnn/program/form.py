@@ -22,6 +22,7 @@ class Program:
     With `stores_terms`, a pass may store a wide value per edge so that no later one repeats its matrix products.
     With `in_chunks`, a GPU runs it as a library's products over chunks of edges, and not as generated kernels.
     With `saves_products`, the backward pass reads each edge's matrix products instead of computing them again.
+    With `in_tiles`, its products need a GPU's matrix units, and the backward pass reads which messages won a max.
     """
 
     name: str
@@ -31,6 +32,7 @@ class Program:
     stores_terms: bool = False
     in_chunks: bool = False
     saves_products: bool = False
+    in_tiles: bool = False
 
     def __hash__(self) -> int:
         return self._hash
@@ -45,7 +47,7 @@ class Program:
     @property
     def _flags(self) -> list[int]:
         """Stored tuning results name programs by a text without the last flags that are off."""
-        flags = [self.saved, self.stores_terms, self.in_chunks, self.saves_products]
+        flags = [self.saved, self.stores_terms, self.in_chunks, self.saves_products, self.in_tiles]
         return flags[: 1 + max((i for i, flag in enumerate(flags) if flag), default=0)]
 
     @cached_property

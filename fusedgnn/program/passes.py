@@ -31,7 +31,7 @@ class Pass:
         return f"{heading}\n{dump.listing(self.program)}"
 
 
-def _worth_storing(value: Expr) -> bool:
+def worth_storing(value: Expr) -> bool:
     """Whether a value of the far side is better computed once per node than once per edge."""
     if value.op in ("reduce", "degree", "fold"):
         return True
@@ -63,7 +63,7 @@ def split(program: Program) -> tuple[Pass, ...]:
         def is_stored(value: Expr) -> bool:
             far = value.domain in SIDES and value.domain is not side_of(root)
             handed_over = value in repeated and side_of(root) is Domain.SOURCE
-            return value is not root and (value.op == "total" or handed_over or (far and _worth_storing(value)))
+            return value is not root and (value.op == "total" or handed_over or (far and worth_storing(value)))
 
         return tuple(filter(is_stored, walk([root], stop=is_stored)))
 

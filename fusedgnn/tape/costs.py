@@ -7,7 +7,7 @@ comparison of whole steps on two x86 cores, and "reasoned" has not been timed.
 import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fusedgnn.tape.form import Node, walk
 
@@ -162,7 +162,7 @@ def work_per_node_pays(name: str, values: int, kernels_draw: bool) -> bool:
 # Products per edge
 
 _MOST_WEIGHTS = 384 * 384  # Timed: beyond this, storing a product beats computing it again for the gradient
-_MOST_WEIGHTS_ON_A_GPU = 1024  # Reasoned from the registers that Triton's compiler reports
+_MOST_WEIGHTS_IN_ROWS, _MOST_WEIGHTS_IN_TILES = 1024, 128 * 128  # Reasoned from the registers that Triton reports
 _WORTH_STORING = 1024  # weights. Timed: with fewer, the second pass repeats its products faster than it reads them
 NARROW_INPUT = 16  # columns. Timed: a product with no more costs less per edge than two per node and their check
 _MOST_SAVED_BYTES = 1 << 25  # of products, by one layer. Reasoned: on more edges, memory is what runs out
@@ -181,6 +181,12 @@ class Setting(NamedTuple):
     has_few_edges: bool = False  # so that a value for each may be kept until the backward pass
     has_few_nodes: bool = True  # for its edges, which is not so if one end's rows are edges themselves
     has_small_tables: bool = False
+    has_tiles: bool = False  # of edges, on a GPU: a schedule whose sums are atomic
+    autocast: Any = None  # the half type in which a GPU's tiles multiply
+
+
+def with_tiles(setting: Setting, has_tiles: bool, autocast: Any) -> Setting:
+    return setting._replace(has_tiles=has_tiles, autocast=autocast)
 
 
 def sized(setting: Setting, outputs: tuple[Node, ...], edges: int, nodes: int, rows: Callable[[int], int]) -> Setting:
@@ -212,17 +218,18 @@ def saves_products(region: Sequence[Node], setting: Setting) -> bool:
 def multiplies_in_kernel(outputs: Sequence[Node], setting: Setting) -> bool:
     """A kernel computes a product again for the gradient, which beats storing it only while the weights are small.
 
-    A GPU's kernels have no tiled product, and nest each in the loop of the next, so they get one small one at most.
-    More go to its library: over all edges at once, or over chunks of them to save memory.
+    A GPU's row schedule nests each product in the loop of the next, so it gets one small one at most. What its tiles
+    cannot take goes to its library: over all edges at once, or over chunks of them to save memory.
     """
     if setting.on_cpu:
         return setting.saves_memory or max(weights_per_edge(outputs), default=0) <= _MOST_WEIGHTS
-    return setting.saves_memory or not needs_library(outputs, setting)
+    fits_tiles = setting.has_tiles and max(weights_per_edge(outputs), default=0) <= _MOST_WEIGHTS_IN_TILES
+    return setting.saves_memory or fits_tiles or not outgrows_rows(outputs, setting)
 
 
-def needs_library(outputs: Sequence[Node], setting: Setting) -> bool:
+def outgrows_rows(outputs: Sequence[Node], setting: Setting) -> bool:
     sizes = weights_per_edge(outputs)
-    return not setting.on_cpu and (len(sizes) > 1 or sum(sizes) > _MOST_WEIGHTS_ON_A_GPU)
+    return not setting.on_cpu and (len(sizes) > 1 or sum(sizes) > _MOST_WEIGHTS_IN_ROWS)
 
 
 @lru_cache(maxsize=1024)

@@ -16,7 +16,7 @@ import torch
 from fusedgnn.program import dump
 from fusedgnn.program.form import signature_of
 from fusedgnn.tape import form, nodes
-from fusedgnn.tape.costs import Setting, needs_library, saves_products, stores_terms
+from fusedgnn.tape.costs import Setting, outgrows_rows, saves_products, stores_terms
 from fusedgnn.tape.form import VIEWS, Node, refusal, walk
 from fusedgnn.tape.integers import is_exact_in_kernel
 from fusedgnn.tape.lowering import lower
@@ -87,7 +87,7 @@ def _root(each: Node) -> Node:
 class _Planner:
     def __init__(self, name: str, outputs: Sequence[Node], setting: Setting) -> None:
         self.name, self.stores_terms, self.on_cpu = name, stores_terms(outputs, setting), setting.on_cpu
-        self.needs_library, self.setting = needs_library(outputs, setting), setting
+        self.outgrows_rows, self.setting = outgrows_rows(outputs, setting), setting
         self.steps: list[tuple[str, tuple[int, ...], Any, tuple[int, ...]]] = []
         self.slots: dict[Node, int] = {}
         self.by_torch: set[Node] = set()
@@ -218,11 +218,14 @@ class _Planner:
             )
             if not (each.floating or is_index):
                 slot = self._add("cast", [slot], dtype)
+            if self.setting.autocast and not wide and any(p.op == "product" and p.args[1] is each for p in inside):
+                slot = self._add("cast", [slot], self.setting.autocast)
             if each.shape != extents:
                 slot = self._add("reshape", [slot], (lead, extents))
             operands.append(self._ordered(slot, lead, order))
-        in_chunks = self.needs_library and any(each.op == "product" for each in inside)
-        program = replace(lowered.program, in_chunks=in_chunks, saves_products=saves_products(inside, self.setting))
+        program = replace(lowered.program, saves_products=saves_products(inside, self.setting))
+        if self.outgrows_rows and any(each.op == "product" for each in inside):
+            program = replace(program, in_chunks=self.setting.saves_memory, in_tiles=not self.setting.saves_memory)
         first = self._add("program", operands, (signature_of(program), dtype, lowered.extents), len(outputs))
         extent_of = dict(zip(lowered.program.axes, lowered.extents, strict=True))
         for slot, (output, order) in enumerate(zip(outputs, lowered.orders, strict=True), first):

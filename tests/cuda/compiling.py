@@ -13,6 +13,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from fusedgnn.backends.cuda import runtime
+from fusedgnn.graph import cache as cache_of_graphs
 
 
 class Compiled(NamedTuple):
@@ -51,10 +52,10 @@ def compiling(architecture, shared_memory=160 << 10):
 
     with (
         mock.patch("triton.runtime.jit.driver", SimpleNamespace(active=driver)),
-        mock.patch("fusedgnn.backends.cuda.backend._check_device"),
+        mock.patch.object(runtime, "check_device"),
         mock.patch.object(runtime, "check_launcher"),
         mock.patch.dict("fusedgnn.backends.cuda.launch._fitted", clear=True),
-        mock.patch.dict("fusedgnn.backends.cuda.backend._refused", clear=True),
+        mock.patch.dict("fusedgnn.backends.cuda.executable._refused", clear=True),
         mock.patch.multiple(
             runtime,
             launch=launch,
@@ -63,4 +64,5 @@ def compiling(architecture, shared_memory=160 << 10):
             device_name=lambda _: "absent",
         ),
     ):
+        cache_of_graphs.clear()  # which hold the calls that were bound to them
         yield found.values()

@@ -1,19 +1,19 @@
-"""Hand one stage's tensors to its kernels."""
+"""The row schedule: bind one stage's kernels to a graph."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from functools import cache
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterator
+from functools import cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fusedgnn.backends.buffers import Buffer, check_index, readable, snapshots
+from fusedgnn.backends.buffers import Buffer, snapshots
 from fusedgnn.backends.cuda import library, runtime
+from fusedgnn.backends.cuda.calls import Call, Values, constant, new, perform, resources, stride
 from fusedgnn.backends.cuda.plan import Plan
-from fusedgnn.backends.cuda.schedule import Schedule, default_schedule, fitted, interpreter_schedule
+from fusedgnn.backends.cuda.schedule import Schedule, default_schedule, fitted, interpreter_schedule, lighter
 from fusedgnn.backends.cuda.stages import TypedStage, source_of
 from fusedgnn.backends.winners import GraphKind, Winners, key_of
 from fusedgnn.codegen.triton import Tile
@@ -28,12 +28,6 @@ _TABLE_PIECES = 1024
 _fitted: dict[tuple[TypedStage, Schedule, str], Schedule] = {}
 
 
-class _Call(NamedTuple):
-    kernel: Any
-    grid: tuple[int, int]
-    arguments: tuple[Any, ...]
-
-
 @cache
 def winners_on(device: torch.device) -> Winners[Schedule]:
     name = runtime.device_name(device)
@@ -41,20 +35,13 @@ def winners_on(device: torch.device) -> Winners[Schedule]:
 
 
 class Launch:
-    def __init__(self, step: TypedStage, plan: Plan, inputs: Sequence[Any], table: Sequence[Tensor] = ()) -> None:
-        """`inputs` has None for a degree. `table` is the index and the table of a stage that sums by table row."""
-        structure = plan.structure
-        self.step, self.plan, self.structure, self.table = step, plan, structure, table
-        self.device = structure.device
-        self.inputs = [
-            plan.degrees(buffer.value.domain) if buffer.value.op == "degree" else readable(t, buffer)
-            for t, buffer in zip(inputs, step.inputs, strict=True)
-        ]
-        for position, index in step.lookups:
-            check_index(self.inputs[index], len(self.inputs[position]))
-        side = step.stage.side
-        if table:
-            check_index(table[0], len(table[1]))
+    def __init__(self, step: TypedStage, plan: Plan, values: Values) -> None:
+        """`values` has the tensors that the stage reads. Their ids have been checked."""
+        structure, side = plan.structure, step.stage.side
+        self.step, self.plan, self.structure, self.device = step, plan, structure, structure.device
+        self.table = table = [values[slot] for slot in step.table]  # the index and the table, if it sums by table row
+        self.reads = [b.value.domain if slot is None else slot for slot, b in zip(step.reads, step.inputs, strict=True)]
+        self.inputs = [plan.degrees(slot) if isinstance(slot, Domain) else values[slot] for slot in self.reads]
         self.rows = len(table[1]) if table else 1 if side is Domain.PARAM else structure.count(side)
         far = structure.count(Domain.SOURCE if side is Domain.TARGET else Domain.TARGET)
         self.kind = GraphKind.of(self.rows, far, structure.num_edges)
@@ -67,17 +54,15 @@ class Launch:
         )
 
     def snapshot(self) -> Launch:
-        table = [self.table[0].clone(), self.table[1].detach()] if self.table else ()
-        return Launch(self.step, Plan(self.structure, settled=True), snapshots(self.inputs, self.step.inputs), table)
+        values: Values = dict(zip(self.reads, snapshots(self.inputs, self.step.inputs), strict=True))
+        values |= {slot: tensor.detach().clone() for slot, tensor in zip(self.step.table, self.table, strict=True)}
+        return Launch(self.step, Plan(self.structure, settled=True), values)
 
     def default_schedule(self) -> Schedule:
         return (interpreter_schedule if runtime.interpreting() else default_schedule)(self.step, self.kind)
 
     def schedule(self) -> Schedule:
-        found = (self.winners.stored and self.winners.stored.get(self.key())) or self.default_schedule()
-        # Learning whether cuSPARSE can take a graph waits for the device.
-        waits = found.library and (not self.plan.is_settled or streams.is_capturing(self.device))
-        return replace(found, library=False) if waits else found
+        return (self.winners.stored and self.winners.stored.get(self.key())) or self.default_schedule()
 
     def changes(self, reorder: bool) -> Iterator[dict[str, Any]]:
         rows = default_schedule(self.step, self.kind).rows
@@ -96,58 +81,53 @@ class Launch:
         return torch.allclose(first, second, 0, scale * torch.finfo(second.dtype).eps ** 0.5, equal_nan=True)
 
     def trial(self, schedule: Schedule) -> list[Tensor]:
-        outputs, _ = self.run(schedule)
+        values: Values = dict(zip(self.reads, self.inputs, strict=True))
+        with runtime.selected(self.device):
+            perform(self.calls(schedule), values)
         runtime.wait_for(self.device)
-        return outputs
+        return [values[slot] for slot in self.step.writes]
 
-    def run(self, schedule: Schedule) -> tuple[list[Tensor], str]:
-        """The outputs, and the tier of the kernel. Raises `Unavailable`."""
-        step = self.step
-        if schedule.library and step.plain_sum:
-            dense, weight = (None if i is None else self.inputs[i] for i in step.plain_sum)
-            assert dense is not None
-            if (product := library.product(self.structure, step.stage.side, dense, weight)) is not None:
-                return [product], "library"
+    def calls(self, schedule: Schedule) -> list[Call]:
+        """Raises `Unavailable`."""
+        step, side = self.step, self.step.stage.side
+        # Learning whether cuSPARSE can take a graph waits for the device.
+        may_wait = schedule.library and self.plan.is_settled and not streams.is_capturing(self.device)
+        if may_wait and step.plain_sum and (product := library.product(self.structure, side)):
+            return [Call(product, tuple(self.reads[i] for i in step.plain_sum if i is not None), step.writes[0])]
         key = step, schedule, runtime.target_name(self.device)
         if key not in _fitted:
-            _fitted[key] = schedule if runtime.interpreting() else fitted(schedule, self._resources)
-        schedule = _fitted[key]
-        outputs, calls = self._calls(schedule)
-        for call in calls:
-            runtime.launch(*call, self.device, schedule.warps)
-        return [out.sum(0) if i in step.totals else out for i, out in enumerate(outputs)], "jit"
+            _fitted[key] = schedule if runtime.interpreting() else fitted(lighter(schedule), self._resources)
+        return self._calls(_fitted[key])
 
     def _resources(self, schedule: Schedule) -> list[runtime.Resources]:
-        calls = self._calls(schedule)[1]
-        return [runtime.resources(call.kernel, call.arguments, self.device, schedule.warps) for call in calls]
+        return resources(self._calls(schedule), dict(zip(self.reads, self.inputs, strict=True)))
 
-    def _calls(self, schedule: Schedule) -> tuple[list[Tensor], list[_Call]]:
-        """New outputs, and the kernels that fill them."""
-        step, calls = self.step, []
+    def _calls(self, schedule: Schedule) -> list[Call]:
+        step, inputs = self.step, list(zip(self.inputs, self.step.inputs, strict=True))
+        calls = [constant(slot, t) for slot, t in zip(self.reads, self.inputs, strict=True) if isinstance(slot, Domain)]
         edges, work, hubs = self._edges(schedule.segment)
         counts = self.rows if work is None else work.size, hubs.size if hubs and step.stage.row_outputs else 0
         blocks = [-(-count // schedule.rows) for count in counts]
         if step.totals:
             most = min(_TOTALS_BYTES // sum(step.outputs[i].bytes for i in step.totals) + 1, _MOST_BLOCKS)
             blocks = [min(count, most) for count in blocks]
-        outputs = [self._output(buffer, sum(blocks)) for buffer in step.outputs]
-        partials = None
+        calls += [self._output(slot, b, sum(blocks)) for slot, b in zip(step.writes, step.outputs, strict=True)]
         if work and step.partial_size:
-            partials = torch.empty((work.segments, step.partial_size), dtype=step.real, device=self.device)
-        operands: list[Any] = [
-            len(t) for t, b in zip(self.inputs, step.inputs, strict=True) if b.value.domain == "table"
-        ]
-        for tensor, buffer in zip(self.inputs, step.inputs, strict=True):
-            # A stride is compiled in, so one that nothing reads must not vary.
-            operands += [tensor, 0 if buffer.value.domain is Domain.PARAM or len(tensor) < 2 else tensor.stride(0)]
+            calls.append(new("partials", (work.segments, step.partial_size), step.real, self.device))
+        else:
+            calls.append(constant("partials", None))
+        tables = [len(tensor) for tensor, buffer in inputs if buffer.value.domain is Domain.TABLE]
+        strides = [stride(tensor, buffer.value) for tensor, buffer in inputs]
         for finishing, items in enumerate((work, hubs)):
             if blocks[finishing]:
                 *lists, _, segments = items or (None, None, None, 0, 0)
-                first_total = blocks[0] * finishing
-                arguments = (*lists, *edges, counts[finishing], segments, first_total, *operands, *outputs, partials)
+                given = (*lists, *edges, counts[finishing], segments, blocks[0] * finishing, *tables)
                 kernel = runtime.kernel_of(source_of(step, Tile(schedule.rows, schedule.edges), bool(finishing)))
-                calls.append(_Call(kernel, (blocks[finishing], step.tiling.panels), arguments))
-        return outputs, calls
+                grid = blocks[finishing], step.tiling.panels
+                bound = runtime.Bound(kernel, grid, schedule.warps, self.device, given, strides)
+                calls.append(Call(bound, (*self.reads, *step.writes, "partials"), None))
+        calls += [Call(partial(torch.sum, dim=0), (step.writes[i],), step.writes[i]) for i in step.totals]
+        return [*calls, constant("partials", None)]
 
     def _edges(self, segment: int) -> tuple[tuple[Tensor | None, ...], Work | None, Work | None]:
         """The sources, targets and ids in the order of the sweep, the list of items, and the list of hubs."""
@@ -160,7 +140,7 @@ class Launch:
         grouped = table_edges(structure, self.table[0], self.rows, max(segment, structure.num_edges // _TABLE_PIECES))
         return grouped[:3], grouped.pieces, grouped.rows
 
-    def _output(self, buffer: Buffer, blocks: int) -> Tensor:
+    def _output(self, slot: Hashable, buffer: Buffer, blocks: int) -> Call:
         value, structure = buffer.value, self.structure
         count, is_written = [self.rows], True
         if value.op == "total":
@@ -171,5 +151,4 @@ class Launch:
             count = [structure.stored.shape[1] + structure.num_loops]
         elif value.domain is Domain.EDGE:
             count, is_written = [structure.num_edges], structure.stored.shape[1] == structure.num_edges
-        new = torch.empty if is_written else torch.zeros
-        return new((*count, *buffer.item), dtype=buffer.dtype, device=self.device)
+        return new(slot, (*count, *buffer.item), buffer.dtype, self.device, None if is_written else 0)

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from fusedgnn.backends.cuda import runtime
-from fusedgnn.graph import streams
 from fusedgnn.graph.device import LARGE, Work, device_rows, device_work, hub_bounds
 from fusedgnn.graph.structure import Structure
 
@@ -35,14 +34,12 @@ class Plan:
 
     def __init__(self, structure: Structure, settled: bool = False) -> None:
         self.structure = structure
-        capturing = streams.is_capturing(structure.device)
-        structure.runs += not capturing
         #: Whether the graph has been used enough to be worth a wait for the device.
         self.is_settled = settled or structure.runs > RUNS_TO_REPAY
         edges = structure.stored
         countable = type(structure) is Structure and isinstance(edges, Tensor) and edges.is_contiguous()
         small = max(structure.num_edges, structure.num_sources, structure.num_targets) < LARGE
-        in_order = structure.in_order or torch.are_deterministic_algorithms_enabled()
+        in_order = structure.in_order or structure.is_moved or torch.are_deterministic_algorithms_enabled()
         self.is_sorted = self.is_settled or in_order or not (countable and small)
         self._sweeps: dict[tuple[str, int], Sweep] = {}
 

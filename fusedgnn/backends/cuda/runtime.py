@@ -6,7 +6,7 @@ import re
 import sys
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cache, lru_cache
 from types import ModuleType
@@ -20,8 +20,11 @@ from fusedgnn.native import Unavailable
 OLDEST_TRITON = (3, 4)
 # A backward pass compares recomputed values bit for bit, so no multiplication may be fused with an addition.
 OPTIONS = {"enable_fp_fusion": False, "num_stages": 1}
+ALIGNMENT = 16  # bytes; Triton compiles a kernel again for a tensor that has less
 _WARP = 32
+_AS_IS = nullcontext()
 
+_compiled: dict[Hashable, Any] = {}
 _one_interpreter = threading.Lock()  # it keeps its state in globals
 
 
@@ -63,6 +66,14 @@ def _launcher_failure() -> str:
     except Exception as error:
         return f"Triton cannot start; it needs a C compiler and Python's headers ({error})"
     return ""
+
+
+def check_device(device: torch.device) -> None:
+    if device.type != "cuda" and not interpreting():
+        raise ValueError(
+            f'the cuda back end needs tensors on a GPU, not on {device}: move them with .to("cuda") '
+            "or --device cuda, or set TRITON_INTERPRET=1 before Python starts to run its kernels on the CPU, slowly"
+        )
 
 
 def default_device() -> torch.device:
@@ -112,7 +123,7 @@ class Resources(NamedTuple):
 
 def resources(kernel: Any, arguments: Sequence[Any], device: torch.device, warps: int) -> Resources:
     """Compiles a kernel without running it. Raises `Unavailable`."""
-    with _selected(device):
+    with selected(device):
         try:
             compiled = kernel.warmup(*arguments, grid=(1,), num_warps=warps, **OPTIONS)
         except Exception as error:  # each of the compiler's stages has its own kind
@@ -135,15 +146,15 @@ def spilled(local_bytes: int, ptx: str) -> int:
     return max(local_bytes - declared, 0)
 
 
-def launch(kernel: Any, grid: tuple[int, ...], arguments: Sequence[Any], device: torch.device, warps: int) -> None:
-    """Queue a kernel on the device's current stream. Raises `Unavailable`."""
+def launch(kernel: Any, grid: tuple[int, ...], arguments: Sequence[Any], device: torch.device, warps: int) -> Any:
+    """Queue a kernel on the device's current stream. Returns what was compiled, if anything. Raises `Unavailable`."""
     if interpreting():
         with _interpreter():
             kernel[grid](*arguments, num_warps=warps, **OPTIONS)
-        return
+        return None
     try:
-        with _selected(device):
-            kernel[grid](*arguments, num_warps=warps, **OPTIONS)
+        with selected(device):
+            return kernel[grid](*arguments, num_warps=warps, **OPTIONS)
     except Exception as error:
         # Other strides or alignments are compiled anew. An error of the device itself is not ours to hide.
         if resources(kernel, arguments, device, warps).fits:
@@ -151,8 +162,71 @@ def launch(kernel: Any, grid: tuple[int, ...], arguments: Sequence[Any], device:
         raise _not_compiled(error) from error
 
 
-def _selected(device: torch.device) -> Any:
-    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+class Bound:
+    """A kernel with all but its last arguments. Later calls must bring tensors of the first's types and alignments.
+
+    Those skip Triton's search for the variant to run, as does the first if an earlier one has found it.
+    The device must be selected.
+    """
+
+    def __init__(
+        self,
+        kernel: Any,
+        grid: tuple[int, int],
+        warps: int,
+        device: torch.device,
+        given: Sequence[Any],
+        fixed: Sequence[int],
+    ) -> None:
+        """`given` are lists, None, and counts on which the kernel is not specialised. `fixed` are compiled in."""
+        self.kernel, self.grid, self.warps, self.device = kernel, (*grid, 1), warps, device
+        self.head, self.stream = (*given, *fixed), current_stream(device)
+        self.variant = (kernel.fn, warps, device, *map(_form, given), *fixed)
+        self.direct: Any = None
+
+    def __call__(self, *tensors: Any) -> None:
+        if self.direct is None:
+            variant = (*self.variant, *map(_form, tensors))
+            if _compiled.get(variant) is None:
+                _compiled[variant] = self.through_triton(*tensors)
+                return
+            self.direct = _compiled[variant][self.grid]
+        self.direct(*self.head, *tensors, stream=self.stream)
+
+    def through_triton(self, *tensors: Any) -> Any:
+        return launch(self.kernel, self.grid, (*self.head, *tensors), self.device, self.warps)
+
+    def resources(self, *tensors: Any) -> Resources:
+        return resources(self.kernel, (*self.head, *tensors), self.device, self.warps)
+
+
+def _form(argument: Any) -> Hashable:
+    """All that Triton compiles in of it."""
+    if isinstance(argument, torch.Tensor):
+        return argument.dtype, argument.data_ptr() % ALIGNMENT == 0
+    return None if argument is None else argument >= 2**31
+
+
+def current_stream(device: torch.device) -> int:
+    return _stream_getter()(device.index) if device.type == "cuda" else 0
+
+
+@cache
+def _stream_getter() -> Any:
+    check_launcher()
+    return triton().runtime.driver.active.get_current_stream
+
+
+def allows_tf32() -> bool:
+    """In torch's own float32 products. Its older flag raises once the newer one has been set."""
+    newer = getattr(torch.backends.cuda.matmul, "fp32_precision", None)
+    return newer == "tf32" if newer else torch.backends.cuda.matmul.allow_tf32
+
+
+def selected(device: torch.device) -> Any:
+    return (
+        torch.cuda.device(device) if device.type == "cuda" and device.index != torch.cuda.current_device() else _AS_IS
+    )
 
 
 def _not_compiled(error: Exception) -> Unavailable:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import TypeVar
 
 from fusedgnn.backends.cuda.runtime import Resources
 from fusedgnn.backends.cuda.stages import TypedStage
@@ -19,7 +20,8 @@ _REGISTER_BYTES = 4 * 96  # of a thread, for values; addresses and masks take ab
 _MOST_SPILLED = 512  # bytes of a thread; beyond that its traffic outweighs what fusion saves
 _MOST_WARPS = 8  # more could not all have their 255 registers
 _INTERPRETED_VALUES = 1 << 16
-_LIBRARY_EDGES, _LIBRARY_WIDTH = 16, 16  # the first as a power of two
+
+Shape = TypeVar("Shape")
 
 
 @dataclass(frozen=True)
@@ -45,28 +47,32 @@ def default_schedule(step: TypedStage, kind: GraphKind) -> Schedule:
     live = 2 + sum(len(b.value.axes) == widest for b in (*step.inputs, *step.outputs))
     room = _WARP * _REGISTER_BYTES // (rows * item * live)
     edges = min(padded(room + 1) // 2, 8, 1 << kind.log_degree)
-    large = kind.log_rows + kind.log_degree > _LIBRARY_EDGES and step.outputs[0].size >= _LIBRARY_WIDTH
-    return Schedule(rows, max(edges, 1), library=large and step.plain_sum is not None)
+    return Schedule(rows, max(edges, 1))
 
 
-def fitted(schedule: Schedule, resources: Callable[[Schedule], Sequence[Resources]]) -> Schedule:
-    """The schedule, made lighter until its compiled kernels fit the device and spill nothing. Raises `Unavailable`."""
+def fitted(
+    shapes: Iterable[Shape],
+    resources: Callable[[Shape], Sequence[Resources]],
+    slight: int = 0,
+    most: int = _MOST_SPILLED,
+) -> Shape:
+    """The first whose kernels fit the device with a `slight` spill, or else the least. Raises `Unavailable`."""
     spills = {}
-    for candidate in _lighter(schedule):
+    for candidate in shapes:
         used = resources(candidate)
         if all(each.fits for each in used):
             spills[candidate] = max((each.spilled for each in used), default=0)
-            if not spills[candidate]:
+            if spills[candidate] <= slight:
                 return candidate
     if not spills:
         raise Unavailable("a kernel needs more shared memory or threads than the GPU has")
     best = min(spills, key=spills.__getitem__)
-    if spills[best] > _MOST_SPILLED:
+    if spills[best] > most:
         raise Unavailable(f"a kernel needs too many registers: each thread would spill {spills[best]} bytes")
     return best
 
 
-def _lighter(schedule: Schedule) -> Iterator[Schedule]:
+def lighter(schedule: Schedule) -> Iterator[Schedule]:
     """Each gives a thread fewer values to hold than the one before."""
     yield schedule
     while schedule.edges > 1:

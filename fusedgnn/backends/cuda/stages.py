@@ -9,13 +9,13 @@ from functools import cached_property, lru_cache
 
 import torch
 
-from fusedgnn.backends.buffers import Buffer, lookups
+from fusedgnn.backends.buffers import Buffer
 from fusedgnn.backends.protocol import accumulation_dtype
 from fusedgnn.codegen.triton import Stage, Tile, Tiling, kernel_source, stages_of
 from fusedgnn.codegen.triton.kernel import partial_places
 from fusedgnn.native import Unavailable
 from fusedgnn.program import dump
-from fusedgnn.program.expr import SIDES, Domain
+from fusedgnn.program.expr import SIDES, Axis, Domain
 from fusedgnn.program.form import Program
 from fusedgnn.program.passes import split
 
@@ -39,10 +39,6 @@ class TypedStage:
     @cached_property
     def extents(self) -> tuple[int, ...]:
         return tuple(self.tiling.extents[axis] for axis in self.stage.program.axes)
-
-    @cached_property
-    def lookups(self) -> tuple[tuple[int, int], ...]:
-        return lookups(self.stage.program)
 
     @cached_property
     def totals(self) -> tuple[int, ...]:
@@ -79,6 +75,12 @@ def source_of(step: TypedStage, tile: Tile, finishing: bool) -> str:
     return source
 
 
+def checked_tiling(program: Program, extents: dict[Axis, int]) -> Tiling:
+    if (tiling := Tiling(program, extents)).panels > _MOST_PANELS:
+        raise Unavailable(f"features of shape {list(extents.values())} are too large for a GPU kernel")
+    return tiling
+
+
 @lru_cache(maxsize=4096)
 def typed_stages(
     program: Program, extents: tuple[int, ...], dtypes: tuple[torch.dtype | None, ...]
@@ -90,9 +92,7 @@ def typed_stages(
     for number, each in enumerate(split(program)):
         outer: dict[int | None, Hashable] = {None: None, **dict(enumerate((*each.reads, *each.writes)))}
         for stage in stages_of(each.program, each.side, extent_of):
-            tiling = Tiling(stage.program, extent_of)
-            if tiling.panels > _MOST_PANELS:
-                raise Unavailable(f"features of shape {list(extents)} are too large for a GPU kernel")
+            tiling = checked_tiling(stage.program, extent_of)
             reads, writes, table = (
                 tuple(outer.get(slot, (number, slot)) for slot in slots)
                 for slots in (stage.reads, stage.writes, stage.table or ())

@@ -13,7 +13,7 @@ from fusedgnn.codegen.triton.tiling import Tile, Tiling
 from fusedgnn.codegen.triton.values import Scope, Values
 from fusedgnn.program.expr import NEUTRAL, SIDES, Domain, Expr, walk
 
-_PRELUDE = """import triton
+PRELUDE = """import triton
 import triton.language as tl
 
 
@@ -49,16 +49,8 @@ class _Writer:
             for i, output in enumerate(stage.program.outputs)
             if not finishing or output in stage.row_outputs
         ]
-        values.kernel.lines += [
-            f"origin = tl.full({[1] * values.rank}, 0, tl.int32)",
-            "block = tl.program_id(0).to(tl.int64)",
-            f"first = block * {tile.rows}",
-        ]
-        self.spans, later = {}, tiling.panels
-        for axis, panels in tiling.counts.items():
-            later //= panels
-            start = f"tl.program_id(1) // {later} % {panels} * {tiling.blocks[axis]}"
-            self.spans[axis] = values.span(axis, tiling.blocks[axis], start, values.kernel)
+        self.spans = values.panel_spans(tiling)
+        values.kernel.lines += ["block = tl.program_id(0).to(tl.int64)", f"first = block * {tile.rows}"]
 
     def module(self) -> str:
         self._body()
@@ -70,12 +62,15 @@ class _Writer:
             *(f"{v.attr}_rows" for v in program.operands if v.domain is Domain.TABLE),
         ]
         parameters = ["rows", "starts", "lengths", "sources", "targets", "edges", *counts]
-        parameters += [name for v in program.operands for name in (v.attr, f"{v.attr}_stride: tl.constexpr")]
+        parameters += [
+            *(f"{v.attr}_stride: tl.constexpr" for v in program.operands),
+            *(v.attr for v in program.operands),
+        ]
         parameters += [f"out{i}" for i in range(len(program.outputs))]
         parameters.append("partials")
         module = Scope(0, [f"@triton.jit(do_not_specialize={counts})"])
         module.close(f"def kernel({', '.join(parameters)}):", self.values.kernel)
-        return _PRELUDE + "\n".join(module.lines) + "\n"
+        return PRELUDE + "\n".join(module.lines) + "\n"
 
     def _body(self) -> None:
         values, stage = self.values, self.stage

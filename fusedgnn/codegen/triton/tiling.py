@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from fusedgnn.program.expr import Axis, Expr
+from fusedgnn.program.expr import Axes, Axis, Domain, Expr
 from fusedgnn.program.form import Program
 from fusedgnn.program.rules import folded_axes
 
@@ -14,6 +14,9 @@ _LARGEST_ITEM = 512  # values; a warp holds them in 16 registers per thread
 _PANEL = 128  # values; one 16-byte load for each thread of a warp
 _NARROWEST_PANEL = 32  # of the last axis; less would waste part of a cache line
 _HEADS_AT_ONCE = 8
+_NARROWEST_MATRIX = 16  # that a tensor core takes
+WIDEST_MATRIX = 128  # The compiler reports that a wider one spills
+MATRICES = ("product", "outer")
 
 
 class Tile(NamedTuple):
@@ -25,6 +28,18 @@ class Tile(NamedTuple):
 
 def padded(extent: int) -> int:
     return 1 << (extent - 1).bit_length()
+
+
+def matrix_axes(value: Expr) -> tuple[Axes, Axes]:
+    """The rows and the columns of a product's weight, or of an outer product."""
+    weight = value if value.domain is Domain.PARAM else value.args[1]
+    return value.attr, tuple(axis for axis in weight.axes if axis not in value.attr)
+
+
+def matrix_blocks(axes: Axes, extents: Mapping[Axis, int]) -> dict[Axis, int]:
+    blocks = {axis: padded(extents[axis]) for axis in axes}
+    blocks[axes[-1]] *= max(_NARROWEST_MATRIX // math.prod(blocks.values()), 1)
+    return blocks
 
 
 def fold_chunks(fold: Expr, extents: Mapping[Axis, int]) -> dict[Axis, int]:
@@ -47,10 +62,21 @@ def fold_is_looped(fold: Expr, extents: Mapping[Axis, int]) -> bool:
 
 
 class Tiling:
-    """The axes of a stage's outputs are cut into `blocks`. Each combination of blocks is a panel of the grid."""
+    """The axes of a stage's outputs are cut into `blocks`. Each combination of blocks is a panel of the grid.
+
+    A kernel with matrix products holds every axis whole.
+    """
 
     def __init__(self, program: Program, extents: Mapping[Axis, int]) -> None:
         self.program, self.extents = program, extents
+        self.matrices = [value for value in program.nodes if value.op in MATRICES]
+        if self.matrices:
+            self.blocks = {axis: padded(extents[axis]) for axis in program.axes}
+            for axes in (axes for value in self.matrices for axes in matrix_axes(value)):
+                self.blocks |= {a: max(size, self.blocks[a]) for a, size in matrix_blocks(axes, extents).items()}
+            self.counts, self.panels = dict.fromkeys(self.blocks, 1), 1
+            self.item = max(math.prod(self.blocks[a] for a in v.axes) for v in program.nodes if v.domain != "param")
+            return
         self.blocks = {axis: padded(extents[axis]) for output in program.outputs for axis in output.axes}
         folded = {axis for value in program.nodes if value.op == "fold" for axis in folded_axes(value)}
         # Each panel repeats the folds over its axes, so those axes are cut last and least.

@@ -14,7 +14,7 @@ from itertools import count
 
 from fusedgnn.codegen.triton import formulas
 from fusedgnn.codegen.triton.stages import Stage
-from fusedgnn.codegen.triton.tiling import Tile, fold_chunks
+from fusedgnn.codegen.triton.tiling import Tile, Tiling, fold_chunks
 from fusedgnn.program.expr import IDENTITIES, NEUTRAL, Axis, Domain, Expr, const_value
 from fusedgnn.program.form import Program
 
@@ -50,11 +50,13 @@ Spans = Mapping[Axis, Span]
 class Values:
     """Its lines use what the kernel defines: `row` and `live` per row; `position`, `on` and the ends per edge."""
 
+    lead = 2  # dimensions before the axes
+
     def __init__(self, stage: Stage, extents: Mapping[Axis, int], tile: Tile, real: str, fixed_order: bool) -> None:
         self.stage, self.extents, self.tile, self.real = stage, extents, tile, real
         self.fixed_order = fixed_order
-        self.dimensions = _dimensions(stage.program)
-        self.rank = 2 + len(set(self.dimensions.values()))
+        self.dimensions = _dimensions(stage.program, self.lead)
+        self.rank = max(self.lead + len(set(self.dimensions.values())), 2)
         self.kernel = Scope(0)
         self.rows = self.kernel.inner()
         self.edges = self.rows.inner()
@@ -78,11 +80,21 @@ class Values:
         span = Span(name, size, f"({name} < {self.extents[axis]})" if self.extents[axis] % size else "", scope)
         return self._whole.setdefault(axis, span) if whole else span
 
+    def panel(self, tiling: Tiling, axis: Axis) -> str:
+        """Which of the axis's blocks this thread block has."""
+        later = math.prod(panels for other, panels in tiling.counts.items() if other > axis)
+        return f"tl.program_id(1) // {later} % {tiling.counts[axis]}"
+
+    def panel_spans(self, tiling: Tiling) -> dict[Axis, Span]:
+        self.kernel.lines.append(f"origin = tl.full({[1] * self.rank}, 0, tl.int32)")
+        sizes = sorted(tiling.blocks.items())
+        return {axis: self.span(axis, n, f"{self.panel(tiling, axis)} * {n}", self.kernel) for axis, n in sizes}
+
     def shape(self, value: Expr, spans: Spans, per_edge: bool = False) -> list[int]:
         per_edge = per_edge or self.stage.per_edge(value)
         leading = [self.tile.edges if per_edge else 1, self.tile.rows if per_edge or self._per_row(value) else 1]
         sizes = {self.dimensions[axis]: spans[axis].size for axis in value.axes}
-        return leading + [sizes.get(dimension, 1) for dimension in range(2, self.rank)]
+        return leading[: self.lead] + [sizes.get(dimension, 1) for dimension in range(self.lead, self.rank)]
 
     def size(self, value: Expr) -> int:
         return math.prod(self.extents[axis] for axis in value.axes)
@@ -208,13 +220,16 @@ class Values:
         return lines
 
 
-def _dimensions(program: Program) -> dict[Axis, int]:
+def _dimensions(program: Program, lead: int) -> dict[Axis, int]:
     """Axes that no value has together share a dimension, so that Triton need not move values between layouts."""
     from_last: dict[Axis, int] = {}
+    weights = {value.args[1] for value in program.nodes if value.op == "product"}
+    held = {arg for value in program.nodes for arg in value.args if value.op != "product" or arg not in weights}
+    held.update(output for output in program.outputs if output.op != "outer")
     for axis in reversed(program.axes):
-        later = {other for value in program.nodes if axis in value.axes for other in value.axes if other > axis}
+        later = {other for value in held if axis in value.axes for other in value.axes if other > axis}
         from_last[axis] = 1 + max((from_last[other] for other in later), default=-1)
-    return {axis: 2 + max(from_last.values()) - depth for axis, depth in from_last.items()}
+    return {axis: lead + max(from_last.values()) - depth for axis, depth in from_last.items()}
 
 
 def _literal(number: float) -> str:
