@@ -22,6 +22,8 @@ PARALLEL := -n 2 --dist worksteal
 MARKS := not slow
 TRITON_TESTS := tests/ops tests/cuda tests/backends/test_hybrid.py tests/backends/test_chunks.py tests/nn/test_options.py tests/pyg_contract \
 	tests/nn/test_edge_networks.py
+# These run on flat tiles, as any new graph does, and again on rows.
+SCHEDULED_TESTS := tests/ops tests/nn/test_options.py tests/pyg_contract tests/nn/test_edge_networks.py
 QUICK_TRITON_TESTS := tests/cuda tests/backends/test_hybrid.py tests/backends/test_chunks.py \
 	$(addprefix tests/ops/test_,spmm.py sddmm.py softmax.py attention.py types.py) \
 	tests/nn/test_edge_networks.py::test_triton_does_at_most_twice_pygs_multiplications
@@ -42,12 +44,14 @@ demo: .venv/.installed
 	$(BIN)/fusedgnn train
 
 test: TRITON_TESTS := $(QUICK_TRITON_TESTS)
+test: SCHEDULED_TESTS := tests/ops/test_softmax.py
 test-full: MARKS :=
 test test-full: .venv/.installed-dev
 	$(BIN)/python -c '$(BUILD_KERNELS)'
 	$(MAKE) --no-print-directory -j2 types lint docs
 	$(BIN)/pytest $(PARALLEL) -m '$(MARKS)'
 	$(BIN)/pytest $(PARALLEL) -m '$(MARKS)' --kernels interpreter $(TRITON_TESTS)
+	FUSEDGNN_SCHEDULE=rows $(BIN)/pytest $(PARALLEL) -m '$(MARKS)' --kernels interpreter $(SCHEDULED_TESTS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check
@@ -59,9 +63,10 @@ types: .venv/.installed-dev
 
 # In the Python that is active, which needs a CUDA torch and pytest. Nothing is installed or built.
 test-gpu:
-	$(PYTHON) -m pytest --kernels gpu $(TRITON_TESTS)
+	FUSEDGNN_SCHEDULE=tiles $(PYTHON) -m pytest --kernels gpu $(TRITON_TESTS)
+	FUSEDGNN_SCHEDULE=rows $(PYTHON) -m pytest --kernels gpu $(SCHEDULED_TESTS)
 
-# Also in the active Python, within 8 minutes. OPTIONS=--small runs a few cases under Triton's interpreter instead.
+# Also in the active Python, within 30 minutes. OPTIONS=--small runs a few cases under Triton's interpreter instead.
 check-gpu:
 	$(PYTHON) -m fusedgnn.bench.gpu_check $(OPTIONS)
 

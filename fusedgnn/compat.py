@@ -6,6 +6,7 @@ A name that the installed torch lacks is listed in `MISSING`. Its stand-in gives
 from __future__ import annotations
 
 import pkgutil
+import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
@@ -319,6 +320,12 @@ def wrap_traced_functions(on_apply: Callable[..., Any]) -> None:
     """The same for where Dynamo follows the `apply` of an autograd.Function."""
     if CAN_CAPTURE:
         _wrap(_FunctionVariable, "call_apply", on_apply)
+
+
+def compiles_cuda_graphs() -> bool:
+    """Whether Inductor is to record what is being traced, as with `mode="reduce-overhead"`."""
+    options = getattr(sys.modules.get("torch._inductor.config"), "triton", None)
+    return bool(getattr(options, "cudagraphs", False))
 
 
 def inductor(mode: str | None, options: dict[str, Any] | None) -> Callable[..., Any]:

@@ -12,6 +12,8 @@ from fusedgnn.backends import explain
 TOLERANCE = 5e-4
 # Of the whole tensor's norm. Where two candidates for a maximum differ by rounding, either may get the gradient.
 KINKED_TOLERANCE = 2e-2
+# The same for the output and for a gradient, where products keep 8 bits.
+ROUGH_TOLERANCES = 3e-2, 2e-1
 _BLOCK_VALUES = 1 << 18
 _SAMPLE_EDGES = 20_000
 
@@ -37,13 +39,20 @@ def must_fuse() -> Iterator[None]:
 
 
 @torch.no_grad()
-def compare(ours: Sequence[Tensor], theirs: Sequence[Tensor], rival: str, kinked: bool = False) -> None:
-    """Raise unless the output, and each gradient after it, agree."""
+def compare(
+    ours: Sequence[Tensor], theirs: Sequence[Tensor], rival: str, kinked: bool = False, exact: bool = True
+) -> None:
+    """Raise unless the output, and each gradient after it, agree. Not `exact` are products in TF32 or a half type."""
     for position, (got, wanted) in enumerate(zip(ours, theirs, strict=True)):
         what = f"fusedgnn and {rival} differ in {f'gradient {position}' if position else 'the output'}"
         if got.shape != wanted.shape:
             raise CheckFailed(f"{what}: shapes {list(got.shape)} and {list(wanted.shape)}")
-        if kinked and position:
+        if not exact:
+            error, limit = (
+                float(torch.dist(got.float(), wanted.float()) / wanted.float().norm()),
+                ROUGH_TOLERANCES[position > 0],
+            )
+        elif kinked and position:
             error, limit = float(torch.dist(got, wanted) / wanted.norm().clamp(min=1e-30)), KINKED_TOLERANCE
         else:
             error, limit = _worst_row_error(got, wanted), TOLERANCE

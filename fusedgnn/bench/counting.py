@@ -13,6 +13,7 @@ from fusedgnn.backends.cuda import runtime
 
 _aten = torch.ops.aten
 _WAITING = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
+_FREE = ("aten._unsafe_view", "aten.promote_types")
 _INDEXING = (_aten.index.Tensor, _aten.index_put.default, _aten.index_put_.default)
 
 
@@ -45,7 +46,7 @@ class Counter(compat.TorchDispatchMode):
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.operations.append(str(function))
-        if not (function.is_view or "empty" in str(function) or function is _aten._unsafe_view.default):
+        if not (function.is_view or "empty" in str(function) or str(function).startswith(_FREE)):
             self.launches.append(str(function))
         waits = not _WAITING.isdisjoint(function.tags)
         if function in _INDEXING:

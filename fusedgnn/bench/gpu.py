@@ -48,6 +48,13 @@ def generated(name: str, nodes: int, edges: int, device: torch.device) -> Worklo
     return Workload(name, torch.stack([cells // nodes, cells % nodes]), nodes)
 
 
+def molecules(count: int, atoms: int, device: torch.device) -> Workload:
+    """A batch of random clusters, with about half of each one's pairs of atoms for edges, sorted by target."""
+    points = torch.rand(count, atoms, 3, generator=torch.Generator().manual_seed(0))
+    member, target, source = ((torch.cdist(points, points) < 0.66) & ~torch.eye(atoms, dtype=torch.bool)).nonzero().T
+    return Workload("molecules", (torch.stack([source, target]) + member * atoms).to(device), count * atoms)
+
+
 def rivals(
     case: str, width: int, work: Workload, fresh: bool = False, compiled: bool = False
 ) -> dict[str, Callable[[], Step]]:
@@ -95,9 +102,22 @@ def measure(
     case: str, width: int, work: Workload, budget: float, fresh: bool = False, compiled: bool = False
 ) -> dict[str, Any]:
     """With `fresh`, each step meets its graph for the first time. `compiled` adds PyG under torch.compile."""
-    device, steps = work.edge_index.device, {}
-    found: dict[str, dict[str, Any]] = {}
-    (_, prepare), *others = rivals(case, width, work, fresh, compiled).items()
+    found = compared(rivals(case, width, work, fresh, compiled), work.edge_index.device, budget, fresh, case != "spmm")
+    return {"data": work.name, "case": case, "width": width, "rivals": found}
+
+
+def compared(
+    rivals: dict[str, Callable[[], Step]],
+    device: torch.device,
+    budget: float,
+    fresh: bool,
+    kinked: bool,
+    exact: bool = True,
+) -> dict[str, dict[str, Any]]:
+    """Check ours, which comes first, against each of the others, and time them all."""
+    steps, found = {}, dict[str, dict[str, Any]]()
+    (_, prepare), *others = rivals.items()
+    prepare()()  # it may time its schedules, which takes memory of its own
     with checks.must_fuse():
         steps[OURS], ours, peak = _first_step(prepare, device)
     found[OURS] = {"peak_bytes": peak}
@@ -107,7 +127,7 @@ def measure(
         except torch.OutOfMemoryError:
             found[name] = {"skipped": "out of memory"}
             continue
-        checks.compare(ours, theirs, name, kinked=case != "spmm")
+        checks.compare(ours, theirs, name, kinked, exact)
         found[name] = {"peak_bytes": peak}
 
     def finished(step: Step) -> Step:
@@ -125,7 +145,10 @@ def measure(
     wait_for(device)
     for name, samples in interleave({name: finished(step) for name, step in steps.items()}, budget, 3).items():
         found[name] |= {"seconds": statistics.median(samples), "samples": samples}
-    return {"data": work.name, "case": case, "width": width, "rivals": found}
+    with fg.explain() as log:
+        finished(steps[OURS])()
+    found[OURS]["ways"] = sorted({entry.way for entry in log if entry.way})
+    return found
 
 
 def run(
@@ -156,7 +179,7 @@ def markdown(rows: Sequence[dict[str, Any]]) -> str:
                     f"{ratio:.2f}x",
                     f"{peak / 2**20:,.0f} MiB" if peak else "",
                 ]
-            lines.append(f"| {row.get('name', row['case'])} | {row['width']} | {name} | {' | '.join(cells)} |")
+            lines.append(f"| {row['case']} | {row['width']} | {name} | {' | '.join(cells)} |")
     return "\n".join(lines)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
 from importlib import import_module
+from itertools import product
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ import fusedgnn as fg
 from fusedgnn import compat
 from fusedgnn.backends.cuda.plan import RUNS_TO_REPAY
 from fusedgnn.bench import checks, gpu
-from fusedgnn.bench.case import OURS, Spec
+from fusedgnn.bench.case import OURS, Spec, Step
 from fusedgnn.bench.counting import Counter
 from fusedgnn.bench.workload import Workload
 from fusedgnn.graph import internal
@@ -26,10 +27,22 @@ SIZES = {
     "tiny": (12, 40, 8),
     "checked": (2_000, 60_000, 128),
     "batch": (8_000, 120_000, 128),
+    "networks": (48_000, 960_000, 128),
+    "molecules": (128 * 20, 0, 128),  # of 20 atoms each
     "large": (80_000, 2_700_000, 128),
 }
 _LAYERS = {"gcn": "GCNConv", "sage-mean": "SAGEConv", "gat": "GATConv"}
 _NETWORKS = {"edge_networks": ("two-layers", "egnn", "schnet"), "plain": ("mean", "attention", "link-decoder")}
+PRECISIONS = ("float32", "tf32", "bfloat16")
+# Timed in each precision: a size, a family of models, and a model.
+_WHOLE = (
+    *(("networks", "edge_networks", model) for model in ("edgeconv", "meshgraphnet", "schnet")),
+    *(("networks", "plain", model) for model in ("mean", "attention")),
+    ("molecules", "plain", "schnet-forces"),
+    ("molecules", "layers", "gin"),
+    ("large", "layers", "gat"),
+)
+_STOCK, _COMPILED = ("pyg", "eager"), ("pyg-compiled", "inductor")
 
 
 def cases(device: str, small: bool) -> tuple[Cases, Cases]:
@@ -39,7 +52,8 @@ def cases(device: str, small: bool) -> tuple[Cases, Cases]:
     checked |= {f"waits/{model}": partial(waits, device, size, model) for model in _LAYERS if model in models}
     checked |= {check.__name__: partial(check, device, size) for check in (checkpointing, search, embeddings)}
     if small:
-        return checked, {"tiny/spmm": partial(timing, device, size, "spmm")}
+        network = partial(whole, device, size, "edge_networks", "schnet", "bfloat16", 0)
+        return checked, {"tiny/spmm": partial(timing, device, size, "spmm"), "tiny/schnet/bfloat16": network}
     checked |= {check.__name__: partial(check, device, size) for check in (capture, reduce_overhead, streams)}
     for family, names in _NETWORKS.items():
         checked |= {f"values/{name}": partial(values, device, size, family, name) for name in names}
@@ -48,29 +62,38 @@ def cases(device: str, small: bool) -> tuple[Cases, Cases]:
     }
     for size in ("large", "batch"):
         timed |= {f"{size}/{model}/compiled": partial(timing, device, size, model, True) for model in _LAYERS}
+    for (size, family, model), precision in product(_WHOLE, PRECISIONS):
+        case = partial(whole, device, size, family, model, precision)
+        checked[f"values/{size}/{model}/{precision}"] = partial(case, 0)
+        timed[f"{size}/{model}/{precision}"] = partial(case, 1)
     return checked, timed
 
 
 def _workload(device: str, size: str) -> tuple[Workload, int]:
     nodes, edges, width = SIZES[size]
     torch.manual_seed(0)
+    if size == "molecules":
+        return gpu.molecules(nodes // 20, 20, torch.device(device)), width
     return gpu.generated(size, nodes, edges, torch.device(device)), width
 
 
-def values(device: str, size: str, family: str, model: str) -> dict[str, Any]:
-    """Outputs and gradients of a step on a new graph, and on one that has been used enough to be sorted."""
-    work, width = _workload(device, size)
+def _rivals(family: str, model: str, width: int, work: Workload) -> dict[str, Callable[[], Step]]:
     if family == "layers":
-        rivals = gpu.rivals(model, width, work)
-    else:
-        with torch.device(device):
-            built = import_module(f"fusedgnn.bench.{family}").build(Spec(family, width, True, model=model), work)
-        rivals = {name: rival.prepare for name, rival in built.rivals.items()}
+        return gpu.rivals(model, width, work, compiled=True)
+    with work.edge_index.device:
+        built = import_module(f"fusedgnn.bench.{family}").build(Spec(family, width, True, model=model), work)
+    return {name: rival.prepare for name, rival in built.rivals.items()}
+
+
+def values(device: str, size: str, family: str, model: str) -> dict[str, Any]:
+    """Outputs and gradients of each schedule on a new graph, and on one that has been used enough to be sorted."""
+    work, width = _workload(device, size)
+    rivals = _rivals(family, model, width, work)
     expected = rivals["eager" if family == "plain" else "pyg"]()()
-    for runs in (0, RUNS_TO_REPAY):
+    for runs, schedule in product((0, RUNS_TO_REPAY), ("tiles", "rows")):
         for structure in (given := internal.structure(work.graph), given.with_loops()):
             structure.runs = runs
-        with fg.backend("cuda"), checks.must_fuse(), fg.explain() as log:
+        with fg.backend("cuda", schedule=schedule), checks.must_fuse(), fg.explain() as log:
             actual = rivals[OURS]()()
         checks.compare(actual, expected, "stock", kinked=True)
     return {"left_to_torch": sorted({entry.reason for entry in log if not entry.fused})}
@@ -80,6 +103,47 @@ def timing(device: str, size: str, model: str, compiled: bool = False) -> dict[s
     work, width = _workload(device, size)
     with fg.backend("cuda") if device == "cpu" else nullcontext():
         return gpu.measure(model, width, work, 0 if size == "tiny" else 1, fresh=size == "batch", compiled=compiled)
+
+
+def whole(device: str, size: str, family: str, model: str, precision: str, budget: float) -> dict[str, Any]:
+    """A training step beside stock and `torch.compile`. Each batch of molecules is a new graph."""
+    work, width = _workload(device, size)
+
+    def in_precision(prepare: Callable[[], Step]) -> Step:
+        return torch.autocast(work.edge_index.device.type, torch.bfloat16, precision == "bfloat16")(prepare())
+
+    names = OURS, *_STOCK, *(() if size == "tiny" else _COMPILED)
+    rivals = {
+        name: partial(in_precision, each) for name, each in _rivals(family, model, width, work).items() if name in names
+    }
+    torch.compiler.reset()
+    torch.set_float32_matmul_precision("high" if precision == "tf32" else "highest")
+    try:
+        with fg.backend("cuda") if device == "cpu" else nullcontext():
+            found = gpu.compared(
+                rivals, torch.device(device), budget, size == "molecules", True, precision == "float32"
+            )
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    return {"width": width, "rivals": found} if budget or size == "tiny" else {}
+
+
+def table(rows: Sequence[dict[str, Any]]) -> str:
+    """For the manual: our time, how many times as long each rival takes, and stock's peak memory over ours."""
+    lines = [
+        "| Case | Ours | Stock | `torch.compile` | cuSPARSE | Memory | Schedules |",
+        "|---|--:|--:|--:|--:|--:|---|",
+    ]
+    for row in rows:
+        ours, cells = row["rivals"][OURS], []
+        columns = [(names, "seconds") for names in (_STOCK, _COMPILED, ("cusparse", "pyg-csr"))]
+        for names, what in (*columns, (_STOCK, "peak_bytes")):
+            theirs = next((row["rivals"][name] for name in names if name in row["rivals"]), {})
+            cells.append(f"{theirs[what] / ours[what]:.2f}x" if theirs.get(what) else theirs.get("skipped", ""))
+        lines.append(
+            f"| {row['name']} | {ours['seconds'] * 1e3:.3f} ms | {' | '.join(cells)} | {', '.join(ours['ways'])} |"
+        )
+    return "\n".join(lines)
 
 
 def _twins(device: str, size: str, model: str) -> tuple[Any, Any, Tensor, Tensor]:
@@ -111,7 +175,7 @@ def waits(device: str, size: str, model: str) -> dict[str, Any]:
                 torch.cuda.set_sync_debug_mode("default")
     if counter.waits:
         raise checks.CheckFailed(f"the host waits in {', '.join(counter.waits)}")
-    return {"operations": len(counter.operations), "kernels": len(counter.kernels), "stock": len(theirs.operations)}
+    return {"launches": len(counter.launches), "stock": len(theirs.launches)}
 
 
 def checkpointing(device: str, size: str) -> None:
@@ -138,11 +202,15 @@ def capture(device: str, size: str) -> None:
 
 def reduce_overhead(device: str, size: str) -> None:
     ours, stock, x, index = _twins(device, size, "gat")
-    compiled = torch.compile(ours, mode="reduce-overhead")
+    compiled = torch.compile(ours, mode="reduce-overhead", fullgraph=True)
     for _ in range(4):  # it warms up, records, then replays
         torch.compiler.cudagraph_mark_step_begin()
         index = torch.randperm(len(x), device=device)[index]
-        checks.compare(_step(ours, x, index, compiled), _step(stock, x, index), "stock", kinked=True)
+        with fg.explain() as log:
+            actual = _step(ours, x, index, compiled)
+        checks.compare(actual, _step(stock, x, index), "stock", kinked=True)
+    if log:
+        raise checks.CheckFailed(f"{log[0].op} was left out of the CUDA graph")
 
 
 def streams(device: str, size: str) -> None:

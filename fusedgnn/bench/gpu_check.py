@@ -15,18 +15,20 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from threading import Lock
 from typing import Any
+from unittest import mock
 
 import torch
 
 from fusedgnn.backends.cuda import runtime
-from fusedgnn.bench import gpu, gpu_cases
+from fusedgnn.bench import gpu_cases
 from fusedgnn.native import Unavailable, write_atomically
 from fusedgnn.native.hardware import core_count
 
 Row = dict[str, Any]
-_SECONDS, _CASE_SECONDS = 450, 180
+_SECONDS, _CASE_SECONDS = 1800, 300
 _MOST_WORKERS = 6
 
 
@@ -125,9 +127,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if runtime.interpreting():  # its times mean nothing, so one worker serves both
         run_cases(phases[0] | phases[1], 1, start + options.seconds, done)
     else:
-        run_cases(phases[0], min(max(core_count() // 2, 1), _MOST_WORKERS), start + options.seconds / 2, done)
+        # What is measured on a shared GPU must not be kept.
+        with TemporaryDirectory() as folder, mock.patch.dict(os.environ, FUSEDGNN_CACHE=folder):
+            run_cases(phases[0], min(max(core_count() // 2, 1), _MOST_WORKERS), start + options.seconds / 2, done)
         run_cases(phases[1], 1, start + options.seconds, done)
-    print(gpu.markdown([row for row in rows if "rivals" in row]))
+    print(gpu_cases.table([row for row in rows if "rivals" in row]))
     passed = sum(row["status"] == "passed" for row in rows)
     print(f"{passed} of {len(rows)} cases passed; the report is {options.out}")
     return int(any(row["status"] in ("failed", "unfinished") for row in rows))

@@ -19,7 +19,7 @@ from fusedgnn.backends.memory import snapshot
 from fusedgnn.backends.protocol import Backend, Executable, Job, Tensors, accumulation_dtype, output_shape, prepare
 from fusedgnn.backends.reference import interpret
 from fusedgnn.backends.selection import by_key
-from fusedgnn.graph.cache import structure_of
+from fusedgnn.graph.cache import structure_of, unshared_structure
 from fusedgnn.graph.structure import Structure
 from fusedgnn.ops import separate
 from fusedgnn.program import derive
@@ -269,7 +269,9 @@ class _Transformable(torch.autograd.Function):
     def forward(boxed: _Boxed, index: torch.Tensor, *operands: Any) -> tuple[torch.Tensor, ...]:
         op, site = boxed.forward.operator, boxed.site
         dtypes = [_DTYPES.index(dtype) for dtype in op.dtypes]
-        return tuple(torch.ops.fusedgnn.run(op.program.text, site.key, index, *site.size, op.extents, dtypes, operands))
+        is_recorded = site.key.startswith("cuda") and compat.compiles_cuda_graphs()
+        run = torch.ops.fusedgnn.run_alone if is_recorded else torch.ops.fusedgnn.run
+        return tuple(run(op.program.text, site.key, index, *site.size, op.extents, dtypes, operands))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, ...]) -> None:
@@ -333,17 +335,22 @@ _DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 
 # A bare operator: under torch.library.custom_op, jvp silently gives zeros.
 _library = torch.library.Library("fusedgnn", "DEF")
-_library.define(
-    "run(str program, str backend, Tensor index, SymInt sources, SymInt targets, bool loops, SymInt[] extents, "
-    "int[] dtypes, Tensor?[] operands) -> Tensor[]",
-    tags=(torch.Tag.cudagraph_unsafe,),  # a replay would not look the graph up again
+_SCHEMA = (
+    "(str program, str backend, Tensor index, SymInt sources, SymInt targets, bool loops, SymInt[] extents, "
+    "int[] dtypes, Tensor?[] operands) -> Tensor[]"
 )
+_library.define(f"run{_SCHEMA}", tags=(torch.Tag.cudagraph_unsafe,))  # a replay would not look the graph up again
 
 
 def _run(text: str, key: str, index: torch.Tensor, *rest: Any) -> list[torch.Tensor]:
     *size, extents, dtypes, operands = rest
     job = Job(parse(text), _find_structure(index, *size), tuple(extents), tuple(_DTYPES[i] for i in dtypes))
-    return by_key(key).run(job, operands)
+    return _run_job(key, job, operands)
+
+
+def _run_job(key: str, job: Job, operands: Tensors) -> list[torch.Tensor]:
+    executable = prepare(by_key(key), job, operands) if key.startswith("cuda") else None
+    return executable(job.structure, operands) if executable else by_key(key).run(job, operands)
 
 
 def _run_fake(text: str, key: str, index: torch.Tensor, *rest: Any) -> list[torch.Tensor]:
@@ -359,3 +366,18 @@ def _run_fake(text: str, key: str, index: torch.Tensor, *rest: Any) -> list[torc
 
 _library.impl("run", _run, "CompositeExplicitAutograd")
 torch.library.register_fake("fusedgnn::run", _run_fake, lib=_library)
+
+
+def _run_alone(text: str, key: str, index: torch.Tensor, *rest: Any) -> list[torch.Tensor]:
+    """For Inductor's CUDA graphs. They replay it on other ids, and own all that it allocates, so it keeps nothing."""
+    sources, targets, loops, extents, dtypes, operands = rest
+    structure = unshared_structure(index, sources, targets)
+    types = tuple(_DTYPES[i] for i in dtypes)
+    return _run_job(
+        key, Job(parse(text), structure.with_loops() if loops else structure, tuple(extents), types), operands
+    )
+
+
+_library.define(f"run_alone{_SCHEMA}")
+_library.impl("run_alone", _run_alone, "CompositeExplicitAutograd")
+torch.library.register_fake("fusedgnn::run_alone", _run_fake, lib=_library)

@@ -25,6 +25,7 @@ class InChunks:
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
     monkeypatch.setattr(chunks, "CHUNK_EDGES", 32)
+    monkeypatch.setattr("fusedgnn.codegen.triton.steps.WIDEST_MATRIX", 0)  # as for a network too wide for tiles
 
 
 @pytest.mark.parametrize("seed", slow_except(range(60), *range(12)))
@@ -57,8 +58,8 @@ def test_a_gpu_that_prefers_memory(name, edges, device):
         pytest.skip("BatchNorm has no statistics of no edges")
     with fg.backend("cuda"):
         log = check(NETWORKS[name]().to(device), *(each.to(device) for each in graph(12, edges)), 2, "memory")
-    tiers = {entry.tier for entry in log if entry.op.startswith("Layer")}
-    assert tiers == {"library"} or (not edges and tiers == {"jit"})  # where there is nothing to multiply
+    ways = {entry.way for entry in log if entry.op.startswith("Layer")}
+    assert ways == {"torch"} or (not edges and {entry.tier for entry in log} == {"jit"})  # with nothing to multiply
 
 
 class LargestTensor(TorchDispatchMode):

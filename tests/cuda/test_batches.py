@@ -63,6 +63,8 @@ def test_a_step_never_waits_and_asks_no_more_of_the_device_than_stock(name, devi
     assert on_cuda(log)
     assert ours.waits == []
     assert len(ours.operations) + len(ours.kernels) <= len(theirs.operations)
+    assert len(ours.launches) < len(theirs.launches)
+    print(name, len(ours.launches), len(ours.kernels), len(theirs.launches), len(theirs.waits))
 
 
 def test_the_counter_sees_each_way_to_wait(device):
@@ -83,8 +85,8 @@ def test_a_plan_lists_each_edge_once_and_is_sorted_only_when_that_pays(side, loo
     with as_on_a_gpu(device), Counter() as counter:
         given = internal.structure(fg.Graph.from_edge_index(index.to(device), size=(11, 14)))
         given = given.with_loops() if loops else given
-        plans = [plan.Plan(given) for _ in range(1 + plan.RUNS_TO_REPAY * (how == "reused"))]
-        neighbours, ids, degrees, work, hubs = plans[-1].sweep(side, 4)
+        given.runs = plan.RUNS_TO_REPAY + (how == "reused")
+        neighbours, ids, degrees, work, hubs = plan.Plan(given).sweep(side, 4)
     assert (counter.waits, any("sort" in each for each in counter.operations)) == ([], how != "counted")
 
     edges = [(*ends, i) for i, ends in enumerate(index.T.tolist()) if not (loops and ends[0] == ends[1])]
@@ -109,6 +111,72 @@ def test_a_bad_id_fails_an_assertion_on_the_device(edge):
             fg.Graph.from_edge_index(torch.tensor(edge)[:, None], size=(3, 5))
 
 
+@pytest.mark.usefixtures("interpreted")
+@pytest.mark.parametrize("write", [lambda ids: ids.data, torch.from_dlpack], ids=["data", "DLPack"])
+@pytest.mark.parametrize("form", ["layer", "CSR columns", "CSR offsets", "indexing"])
+def test_a_write_that_torch_cannot_see_fails_an_assertion_without_a_wait(form, write, thresholds_off):
+    x, ids = batch("cpu")
+    given, call = ids, fg.nn.SAGEConv(8, 8).double()
+    if form == "indexing":
+        call = fg.accelerate(plain_models.MeanConvolution(8).double())
+    elif form != "layer":
+        given = torch.sparse_csr_tensor(torch.arange(13), torch.arange(12), torch.ones(12).double())
+        ids = given.col_indices() if form == "CSR columns" else given.crow_indices()
+    call(x, given), (alias := write(ids))
+    with as_on_a_gpu("cpu"):
+        call(x, given)
+        with Counter() as counter:
+            call(x, given)
+        assert counter.waits == []
+        alias[..., 1] = (alias[..., 1] + 1) % 12
+        with pytest.raises(RuntimeError, match="overwritten where torch cannot see it"):
+            call(x, given)
+
+
+@pytest.mark.usefixtures("interpreted", "thresholds_off")
+@pytest.mark.parametrize("gathers_again", [False, True])
+def test_such_a_write_within_a_call(gathers_again):
+    class Model(torch.nn.Module):
+        def forward(self, x, index):
+            targets, messages = index[1].clone(), x[index[0]].sin() * x[index[1]]
+            index.data[0] = 0
+            messages = messages + x[index[0]] if gathers_again else messages
+            return torch.zeros_like(x).index_add(0, targets if gathers_again else index[1], messages)
+
+    x, index = batch("cpu")
+    expected = Model()(x, index.clone())
+    with as_on_a_gpu("cpu"), fg.explain() as log:
+        if gathers_again:
+            with pytest.raises(RuntimeError, match="overwritten where torch cannot see it"):
+                fg.accelerate(Model())(x, index)
+        else:
+            torch.testing.assert_close(fg.accelerate(Model())(x, index), expected)
+            assert on_cuda(log)
+
+
+def test_code_for_inductor_s_cuda_graphs_is_whole_and_keeps_nothing(device, monkeypatch):
+    from functorch.compile import make_boxed_func
+    from torch._dynamo.backends.common import aot_autograd
+
+    (x, index), stock, ours = batch(device), pyg.SAGEConv(8, 8).double().to(device), []
+
+    def compiler(graph, _):
+        ours.extend(node.target for node in graph.graph.nodes if "fusedgnn" in str(node.target))
+        return make_boxed_func(graph)
+
+    monkeypatch.setattr(cache, "LARGE", 1)  # such a graph is otherwise kept
+    layer = torch.compile(
+        fg.accelerate(copy.deepcopy(stock)), backend=aot_autograd(fw_compiler=compiler), fullgraph=True
+    )
+    with fg.backend("cuda"), torch._inductor.config.patch({"triton.cudagraphs": True}):
+        for _ in range(2):
+            outputs = [each(x.requires_grad_(), index) for each in (layer, stock)]
+            torch.testing.assert_close(*[(out, *torch.autograd.grad(out.square().sum(), x)) for out in outputs])
+            index.data.copy_(index.flip(0))
+    assert [torch.Tag.cudagraph_unsafe in each.tags for each in ours] == [False, False]
+    assert not cache._entries
+
+
 def test_only_a_large_new_tensor_is_compared_with_known_graphs(device, monkeypatch):
     _, index = batch(device)
     assert structure(index) is structure(index) is not structure(index.clone())
@@ -130,9 +198,9 @@ def test_compiled_code_does_not_wait_either(device):
 @pytest.mark.usefixtures("interpreted")
 def test_a_capture_records_the_whole_plan_and_leaves_nothing_behind(monkeypatch):
     x, index = batch("cpu")
-    with fg.backend("cuda"):
+    with fg.backend("cuda", schedule="rows"):
         fg.spmm(known := fg.Graph.from_edge_index(index, 12), x)
-        with monkeypatch.context() as patch, as_on_a_gpu("cpu"), Counter() as counter:
+        with monkeypatch.context() as patch, as_on_a_gpu("cpu", schedule="rows"), Counter() as counter:
             patch.setattr(streams, "is_capturing", lambda device: True)
             fg.spmm(recorded := fg.Graph.from_edge_index(index, 12), x)
             kept = {}

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import time
 from functools import partial
 
@@ -11,14 +12,15 @@ from fusedgnn.bench import gpu_check
 
 
 @pytest.mark.needs_triton
-def test_the_small_mode_checks_and_times(tmp_path, device):
+def test_the_small_mode_checks_and_times(tmp_path, device, capsys):
     if device != "cpu":
         pytest.skip("this process has already chosen the GPU")
     assert gpu_check.main(["--small", "--out", str(tmp_path / "report.json")]) == 0
     rows = {row["name"]: row for row in json.loads((tmp_path / "report.json").read_text())["cases"]}
     assert {row["status"] for row in rows.values()} == {"passed"}
-    assert rows["waits/gcn"]["kernels"] > 0
+    assert rows["waits/gcn"]["launches"] > 0
     assert rows["tiny/spmm"]["rivals"].keys() == {"fusedgnn", "torch-csr", "pyg"}
+    assert re.search(r"\| tiny/schnet/bfloat16 \| [\d.]+ ms \| [\d.]+x \|.*tiles", capsys.readouterr().out)
 
 
 @pytest.mark.slow

@@ -9,17 +9,19 @@ import pytest
 import torch
 
 import fusedgnn as fg
-from fusedgnn.backends.cuda import launch, runtime
+from fusedgnn.backends.cuda import executable, launch, runtime
 from fusedgnn.backends.cuda.launch import Launch
 from fusedgnn.backends.cuda.plan import Plan
 from fusedgnn.backends.cuda.schedule import Schedule, default_schedule
 from fusedgnn.backends.cuda.search import VIRTUAL_WARPS
 from fusedgnn.backends.cuda.stages import source_of
+from fusedgnn.backends.cuda.tiles import MOST_SPILLED
 from fusedgnn.backends.reference import _warn_once
 from fusedgnn.backends.winners import GraphKind
 from fusedgnn.bench import edge_networks, plain
 from fusedgnn.bench import layers as layer_bench
 from fusedgnn.bench.case import OURS, Spec
+from fusedgnn.bench.gpu_cases import PRECISIONS
 from fusedgnn.bench.workload import Workload
 from fusedgnn.graph import internal
 from fusedgnn.program import algorithms, catalogue, layers
@@ -55,6 +57,7 @@ def _as_on_a_large_graph(monkeypatch):
     kind = GraphKind.of(10**6, 10**6, 10**8)
     monkeypatch.setattr(Launch, "schedule", lambda self: default_schedule(self.step, kind))
     monkeypatch.setattr("fusedgnn.backends.cuda.library.product", lambda *_: None)
+    monkeypatch.setenv("FUSEDGNN_SCHEDULE", "rows")
 
 
 def run_with_gradients(case, choices):
@@ -90,6 +93,49 @@ def test_built_in_programs_at_width_128(program, choices, dtype, architecture):
         assert kernel.spilled == 0
 
 
+@pytest.mark.parametrize("architecture", [slow(80), 90])
+@pytest.mark.parametrize(("program", "choices", "dtype"), thinned(USES, "spmm"), ids=[use[0].name for use in USES])
+def test_built_in_programs_on_tiles(program, choices, dtype, architecture):
+    heads = 4 if catalogue.HEAD in program.axes else 1
+    extents = {axis.order: 128 // heads if axis.wide else 4 for axis in program.axes} | {0: 16, 4: 16}
+    case = Case(program, random_graph(20, 20), 0, dtype, extents)
+    with compiling(architecture) as kernels, fg.backend("cuda", schedule="tiles"), fg.explain() as log:
+        run_with_gradients(case, choices)
+    assert {entry.backend for entry in log} == {"cuda"}
+    assert {entry.way for entry in log} == {"tiles"} or log[0].way == "tiles-cublas" or "max" in program.text
+    assert max(kernel.spilled for kernel in kernels) <= MOST_SPILLED
+
+
+NETWORKS = list(itertools.product([80, 90], ["edgeconv", "schnet", "meshgraphnet"], [64, 128], PRECISIONS))
+
+
+@pytest.mark.parametrize(
+    ("architecture", "model", "width", "precision"),
+    [each if each == (90, "schnet", 64, "bfloat16") else slow(*each) for each in NETWORKS],
+)
+def test_edge_networks_compile_to_matrix_instructions(architecture, model, width, precision, monkeypatch):
+    monkeypatch.setattr(runtime, "allows_tf32", lambda: precision == "tf32")
+    work = Workload("tiny", random_graph(20, 20).edge_index, 20)
+    step = edge_networks.build(Spec("", width, True, model=model), work).rivals[OURS].prepare()
+    autocast = torch.autocast("cpu", enabled=precision == "bfloat16")
+    with compiling(architecture) as kernels, fg.backend("cuda", schedule="tiles"), fg.explain() as log, autocast:
+        step()
+    print(
+        "WAYS",
+        architecture,
+        model,
+        width,
+        precision,
+        [e.way for e in log],
+        [k.spilled for k in kernels if "mma" in k.ptx],
+    )
+    assert all(entry.way.startswith("tiles") for entry in log)
+    assert log[0].way == "tiles"  # so the forward pass leaves nothing to cuBLAS
+    factors = "bf16" if precision == "bfloat16" else "tf32"
+    assert any(re.search(rf"mma\S*\.{factors}", kernel.ptx) for kernel in kernels)
+    assert max(kernel.spilled for kernel in kernels) <= MOST_SPILLED == 128
+
+
 BENCHMARKED = [("layers", layer_bench), ("edge_networks", edge_networks), ("plain", plain)]
 
 
@@ -99,7 +145,8 @@ BENCHMARKED = [("layers", layer_bench), ("edge_networks", edge_networks), ("plai
     ("family", "model"), [pytest.param(each, m, id=f"{name}-{m}") for name, each in BENCHMARKED for m in each.MODELS]
 )
 @pytest.mark.parametrize("width", [256, 64])
-def test_the_benchmark_s_models_spill_nothing(width, family, model, architecture, monkeypatch):
+def test_the_benchmark_s_models_spill_nothing_on_rows(width, family, model, architecture, monkeypatch):
+    monkeypatch.setattr("fusedgnn.ops.plans._tiling", lambda graph: (False, None))
     monkeypatch.setattr("fusedgnn.tape.costs.IGNORES_SIZES", True)
     work = Workload("hubs", random_graph(20, 20, hubs=True).edge_index, 20)
     step = family.build(Spec("", width, True, model=model), work).rivals[OURS].prepare()
@@ -134,6 +181,7 @@ def test_a_kernel_that_cannot_be_had_is_left_to_torch_with_one_warning(fault, mo
     monkeypatch.setattr(Launch, "schedule", lambda self: Schedule(edges=1, warps=8))
     graph, x = random_graph(), torch.randn(17, 3)
     _warn_once.cache_clear()
+    monkeypatch.setattr(internal.structure(graph), "in_order", True)  # so that tiles cannot step in
     with compiling(90, shared_memory=-1 if fault == "shared memory" else 1 << 16), monkeypatch.context() as patch:
         if fault == "cannot build":
             patch.setattr(launch, "source_of", lambda *given: source_of(*given).replace("tl.load", "tl.lost"))
@@ -153,10 +201,12 @@ def test_the_declared_triton_is_the_one_that_the_oldest_torch_brings():
 
 
 @pytest.mark.parametrize("seed", slow_except(range(4), 3))
-def test_random_programs(seed):
+@pytest.mark.parametrize("schedule", ["rows", slow("tiles")])
+def test_random_programs(seed, schedule):
     case = Case.random(seed, depth=2, hubs=True, dtype=[torch.float32, torch.float64, torch.bfloat16, torch.half][seed])
-    with compiling(90) as kernels, fg.backend("cuda"):
+    with compiling(90) as kernels, fg.backend("cuda", schedule=schedule):
         case.derivatives(1)
+        assert not [reason for reason in executable._refused.values() if "cannot build" in reason]
     assert kernels
 
 

@@ -3,7 +3,6 @@
 import json
 import pickle
 import weakref
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -106,10 +105,12 @@ def test_a_graph_moves_with_its_weights(zero_copy, device):
 @pytest.mark.parametrize("weighted", [False, True])
 @pytest.mark.parametrize("repeats", [False, True])
 def test_plain_sums_by_the_library_unless_an_edge_repeats(repeats, weighted, monkeypatch):
-    monkeypatch.setattr(launch.Launch, "schedule", lambda self: replace(self.default_schedule(), library=True))
+    monkeypatch.setattr("fusedgnn.backends.cuda.plan.RUNS_TO_REPAY", 0)
+    monkeypatch.setattr("fusedgnn.backends.cuda.executable._LIBRARY_EDGES", 0)
+    monkeypatch.setenv("FUSEDGNN_SCHEDULE", "modelled")
     cells = torch.randperm(110)[[*range(45), *[0] * repeats]]
     graph = fg.Graph.from_edge_index(torch.stack([cells // 10, cells % 10]), size=(11, 12))
-    tensors = [randn(11, 6), randn(graph.num_edges)][: 1 + weighted]
+    tensors = [randn(11, 16), randn(graph.num_edges)][: 1 + weighted]
     with fg.explain() as log:
         check(lambda *x: fg.spmm(*x).mul_(1), dense_spmm, graph, *tensors)
     assert log[0].tier == ("jit" if repeats else "library")

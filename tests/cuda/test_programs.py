@@ -23,6 +23,11 @@ pytestmark = pytest.mark.needs_triton
 SEEDS = range(*map(int, os.environ.get("FUSEDGNN_SEEDS", "0:16").split(":")))
 
 
+@pytest.fixture(autouse=True)
+def _rows(monkeypatch):
+    monkeypatch.setenv("FUSEDGNN_SCHEDULE", "rows")
+
+
 def agree(case, order=1):
     with fg.backend("reference"):
         expected = case.derivatives(order)
@@ -32,8 +37,10 @@ def agree(case, order=1):
     assert_agree(actual, expected)
 
 
-@pytest.mark.parametrize("seed", [seed if seed < 8 else slow(seed) for seed in SEEDS])
-def test_random_program(seed, kernels, monkeypatch):
+@pytest.mark.parametrize("seed", [seed if seed < 6 else slow(seed) for seed in SEEDS])
+@pytest.mark.parametrize("way", ["rows", "tiles"])
+def test_random_program(seed, way, kernels, monkeypatch):
+    monkeypatch.setenv("FUSEDGNN_SCHEDULE", way)
     rng = random.Random(seed)
     sizes = [1, 2, 4] if kernels == "gpu" else [16, 32]  # large tiles compile slowly, and small ones interpret slowly
     schedule = Schedule(rng.choice(sizes), rng.choice(sizes), warps=2, segment=rng.choice([9, 32, 128]))
@@ -58,7 +65,9 @@ def test_random_program(seed, kernels, monkeypatch):
     ],
     ids=["panels", "a long dot product", "a matrix per edge"],
 )
-def test_the_schedules_that_a_gpu_gets(program, extents, monkeypatch):
+@pytest.mark.parametrize("way", ["rows", slow("tiles")])
+def test_the_schedules_that_a_gpu_gets(program, extents, way, monkeypatch):
+    monkeypatch.setenv("FUSEDGNN_SCHEDULE", way)
     monkeypatch.setattr(Launch, "schedule", lambda self: default_schedule(self.step, self.kind))
     case = Case(program, random_graph(3, 3, edges=7), seed=0, extents=extents)
     case.floats |= {"rate": torch.tensor(0.3).double()} if "rate" in case.floats else {}
@@ -66,7 +75,9 @@ def test_the_schedules_that_a_gpu_gets(program, extents, monkeypatch):
 
 
 @pytest.mark.parametrize(("rows", "edges"), [(1, 5), (7, 0), (40, 300)])
-def test_a_table_s_gradient_with_unused_rows_and_long_ones(rows, edges, monkeypatch):
+@pytest.mark.parametrize("way", ["rows", "tiles"])
+def test_a_table_s_gradient_with_unused_rows_and_long_ones(rows, edges, way, monkeypatch):
+    monkeypatch.setenv("FUSEDGNN_SCHEDULE", way)
     monkeypatch.setattr(Launch, "schedule", lambda self: Schedule(32, 8, segment=16))
     graph = random_graph(edges=edges)
     kind = (randn(edges).abs() * 2).long().clamp(max=rows - 1) * 3 % rows

@@ -196,9 +196,10 @@ def test_dropout_between_products_has_one_mask_both_ways():
 
 
 @pytest.mark.needs_triton
-def test_triton_does_at_most_twice_pygs_multiplications(device):
+def test_triton_does_at_most_twice_pygs_multiplications(device, monkeypatch):
     from torch.utils.flop_counter import FlopCounterMode
 
+    monkeypatch.setattr("fusedgnn.tape.costs._MOST_WEIGHTS_IN_TILES", 0)  # as for a wider network
     stock, (x, edge_index) = network(40).to(device), (each.to(device) for each in graph(40))
     fused, counts, products = fg.accelerate(copy.deepcopy(stock)), [], []
 
