@@ -65,10 +65,10 @@ def evaluate(
     if not on_cpu:
         setting = with_tiles(setting, *_tiling(graph))
     if not torch.compiler.is_compiling() and internal.is_whole(graph):  # else one plan serves every size, or rank
-        if is_plain_eager() and (results := unrolled.evaluate(graph, name, tuple(outputs), inputs, borrowed, on_cpu)):
-            return results
         nodes = max(graph.num_sources, graph.num_targets)
         setting = sized(setting, tuple(outputs), graph.num_edges, nodes, lambda slot: len(inputs[slot]))
+        if is_plain_eager() and (results := unrolled.evaluate(graph, name, tuple(outputs), inputs, borrowed, setting)):
+            return results
     try:
         return _follow(plan(name, tuple(outputs), setting), graph, inputs, borrowed)
     except _TooClose:
