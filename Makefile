@@ -76,7 +76,7 @@ test-compat: .compat/.floors
 	.compat/bin/python -c '$(BUILD_KERNELS)'
 	.compat/bin/python -m pytest $(PARALLEL) -m '$(MARKS)' tests/graph tests/ops tests/nn tests/pyg_contract tests/sampling \
 		tests/test_compat.py tests/cli/test_reading.py tests/cli/test_cli.py::test_help_does_not_import_torch
-	.compat/bin/python -m pytest -m '$(MARKS)' tests/cuda/test_compile.py -k 'spmm or new_graph'
+	.compat/bin/python -m pytest -m '$(MARKS)' tests/cuda/test_compile.py -k 'spmm or matrix'
 	.compat/bin/python -m pytest --kernels interpreter tests/cuda/test_batches.py -k 'a_step or search'
 
 # Capture depends on the interpreter and on torch's internals, so it also runs on the newest of each.

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 import fusedgnn as fg
-from fusedgnn.backends.cuda.plan import RUNS_TO_REPAY
+from fusedgnn.backends.cuda.executable import RUNS_TO_REPAY
 from fusedgnn.backends.cuda.runtime import wait_for
 from fusedgnn.bench import checks, peers
 from fusedgnn.bench.case import OURS, Spec, Step

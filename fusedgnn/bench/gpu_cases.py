@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fusedgnn as fg
 from fusedgnn import compat
-from fusedgnn.backends.cuda.plan import RUNS_TO_REPAY
+from fusedgnn.backends.cuda.executable import RUNS_TO_REPAY
 from fusedgnn.bench import checks, gpu
 from fusedgnn.bench.case import OURS, Spec, Step
 from fusedgnn.bench.counting import Counter
@@ -86,7 +86,7 @@ def _rivals(family: str, model: str, width: int, work: Workload) -> dict[str, Ca
 
 
 def values(device: str, size: str, family: str, model: str) -> dict[str, Any]:
-    """Outputs and gradients of each schedule on a new graph, and on one that has been used enough to be sorted."""
+    """Outputs and gradients of each schedule on a new graph, and on one that has been used enough for cuSPARSE."""
     work, width = _workload(device, size)
     rivals = _rivals(family, model, width, work)
     expected = rivals["eager" if family == "plain" else "pyg"]()()

@@ -14,7 +14,7 @@ from torch import Tensor
 from fusedgnn.graph.structure import HOST, Structure
 
 Arrays = TypeVar("Arrays", bound=tuple)
-#: Edges, from which a step takes so long that a sort, or a wait for the device, is small beside it.
+#: Edges, from which a step takes so long that a wait for the device is small beside it.
 LARGE = 1 << 22
 
 
@@ -70,12 +70,6 @@ def device_rows(structure: Structure, side: str) -> Rows:
     return _kept(structure, ("device rows", side), build)
 
 
-def hub_bounds(edges: int, rows: int, segment: int) -> tuple[int, int]:
-    """The most rows that can have more than `segment` edges, and the most pieces that they can have together."""
-    hubs = min(edges // (segment + 1), rows)
-    return hubs, edges // segment + hubs if hubs else 0
-
-
 def device_work(structure: Structure, side: str, segment: int) -> tuple[Work, Work]:
     """The rows, with those of more than `segment` edges cut up; and those hubs, as runs of their segments.
 
@@ -83,7 +77,8 @@ def device_work(structure: Structure, side: str, segment: int) -> tuple[Work, Wo
     together, and within a bucket they keep whatever locality their numbering has.
     """
     offsets, degrees, neighbours, _ = device_rows(structure, side)
-    most_hubs, segments = hub_bounds(len(neighbours), len(degrees), segment)
+    most_hubs = min(len(neighbours) // (segment + 1), len(degrees))
+    segments = len(neighbours) // segment + most_hubs if most_hubs else 0
 
     def hubs() -> Work:
         rows = (degrees > segment).byte().argsort(descending=True, stable=True)[:most_hubs]

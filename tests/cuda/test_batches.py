@@ -10,10 +10,11 @@ from torch_geometric import nn as pyg
 
 import fusedgnn as fg
 from fusedgnn.algorithms import embedding
-from fusedgnn.backends.cuda import plan, runtime, search
+from fusedgnn.backends.cuda import runtime, search
 from fusedgnn.bench import plain_models
 from fusedgnn.bench.counting import Counter
 from fusedgnn.graph import cache, internal, streams
+from fusedgnn.graph.device import device_rows, device_work
 from fusedgnn.program import catalogue
 from tests.cuda.pretending import as_on_a_gpu
 from tests.oracles import assert_right_search, on_cuda, random_graph
@@ -64,7 +65,6 @@ def test_a_step_never_waits_and_asks_no_more_of_the_device_than_stock(name, devi
     assert ours.waits == []
     assert len(ours.operations) + len(ours.kernels) <= len(theirs.operations)
     assert len(ours.launches) < len(theirs.launches)
-    print(name, len(ours.launches), len(ours.kernels), len(theirs.launches), len(theirs.waits))
 
 
 def test_the_counter_sees_each_way_to_wait(device):
@@ -74,20 +74,15 @@ def test_the_counter_sees_each_way_to_wait(device):
     assert len(counter.waits) == 5
 
 
-@pytest.mark.parametrize("how", ["counted", "deterministic", "reused"])
 @pytest.mark.parametrize("loops", [False, True])
 @pytest.mark.parametrize("side", ["target", "source"])
-def test_a_plan_lists_each_edge_once_and_is_sorted_only_when_that_pays(side, loops, how, device, monkeypatch):
-    monkeypatch.setattr(plan, "SEGMENT", 4)
-    monkeypatch.setattr(plan, "_BLOCK", 8)
-    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: how == "deterministic")
+def test_the_rows_list_each_edge_once(side, loops, device):
     index = (torch.rand(2, 50) ** 2 * torch.tensor([[11], [14]])).long()
     with as_on_a_gpu(device), Counter() as counter:
         given = internal.structure(fg.Graph.from_edge_index(index.to(device), size=(11, 14)))
         given = given.with_loops() if loops else given
-        given.runs = plan.RUNS_TO_REPAY + (how == "reused")
-        neighbours, ids, degrees, work, hubs = plan.Plan(given).sweep(side, 4)
-    assert (counter.waits, any("sort" in each for each in counter.operations)) == ([], how != "counted")
+        (_, degrees, neighbours, ids), (work, hubs) = device_rows(given, side), device_work(given, side, 4)
+    assert counter.waits == []
 
     edges = [(*ends, i) for i, ends in enumerate(index.T.tolist()) if not (loops and ends[0] == ends[1])]
     edges += [(node, node, 50 + node) for node in range(11 * loops)]
@@ -122,7 +117,7 @@ def test_a_write_that_torch_cannot_see_fails_an_assertion_without_a_wait(form, w
     elif form != "layer":
         given = torch.sparse_csr_tensor(torch.arange(13), torch.arange(12), torch.ones(12).double())
         ids = given.col_indices() if form == "CSR columns" else given.crow_indices()
-    call(x, given), (alias := write(ids))
+    alias = write(ids)
     with as_on_a_gpu("cpu"):
         call(x, given)
         with Counter() as counter:
@@ -205,7 +200,7 @@ def test_a_capture_records_the_whole_plan_and_leaves_nothing_behind(monkeypatch)
             fg.spmm(recorded := fg.Graph.from_edge_index(index, 12), x)
             kept = {}
             assert (streams.shared(kept, "key", lambda: 1, x.device, recorded=False), kept) == (1, {})
-    assert ("count_edges" in counter.kernels, counter.waits) == (True, [])
+    assert (any("sort" in each for each in counter.operations), counter.waits) == (True, [])
     assert structure(index) is internal.structure(known) is not internal.structure(recorded)
 
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import fusedgnn as fg
-from fusedgnn.backends.cuda import backend, executable, measuring, plan, runtime
+from fusedgnn.backends.cuda import backend, executable, measuring, runtime
 from fusedgnn.backends.protocol import Job
 from fusedgnn.graph import internal, streams
 from fusedgnn.native import Unavailable
@@ -57,7 +57,7 @@ def gpu(device, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("fastest", ["tiles", "rows", "cusparse", "torch"])
 def test_the_fastest_is_kept_and_stored(fastest, gpu, monkeypatch, caplog):
-    monkeypatch.setattr(plan, "RUNS_TO_REPAY", 0 if fastest == "cusparse" else 64)
+    monkeypatch.setattr(executable, "RUNS_TO_REPAY", 0 if fastest == "cusparse" else 64)
     gpu.seconds[fastest] = 0.6
     with caplog.at_level(logging.INFO, "fusedgnn"):
         assert gpu.run() == fastest
@@ -158,7 +158,7 @@ def test_a_prepared_call_goes_straight_to_the_compiled_kernels(schedule, device,
     launched, calls = [], []
     monkeypatch.setattr(runtime, "_compiled", {})
     monkeypatch.setattr(runtime, "launch", lambda *given: launched.append((Compiled(), *given)) or launched[-1][0])
-    monkeypatch.setattr(plan, "RUNS_TO_REPAY", 0)
+    monkeypatch.setattr(executable, "RUNS_TO_REPAY", 0)
     program, x = catalogue.attention(""), randn(3, 2, 8).to(device)
     structures = [internal.structure(graph_of(edges, 3).to(device)) for edges in (EDGES, EDGES[::-1])]
     operands = [x if operand.axes else x[0, 0, 0] for operand in program.operands]

@@ -11,7 +11,6 @@ import torch
 import fusedgnn as fg
 from fusedgnn.backends.cuda import executable, launch, runtime
 from fusedgnn.backends.cuda.launch import Launch
-from fusedgnn.backends.cuda.plan import Plan
 from fusedgnn.backends.cuda.schedule import Schedule, default_schedule
 from fusedgnn.backends.cuda.search import VIRTUAL_WARPS
 from fusedgnn.backends.cuda.stages import source_of
@@ -155,15 +154,6 @@ def test_the_benchmark_s_models_spill_nothing_on_rows(width, family, model, arch
     assert "reference" not in {entry.backend for entry in log}
     assert kernels or {entry.backend for entry in log} <= {"torch", "pyg"}
     assert [kernel.spilled for kernel in kernels if kernel.spilled] == []
-
-
-@pytest.mark.parametrize("architecture", [slow(80), 90])
-def test_the_kernels_that_group_a_new_graph(architecture, monkeypatch):
-    monkeypatch.setattr("fusedgnn.graph.cache.on_host", lambda tensor: False)
-    looped = internal.structure(fg.Graph.from_edge_index(torch.randint(9, (2, 300)), 9)).with_loops()
-    with compiling(architecture) as kernels:
-        Plan(looped).sweep("target", 128)
-    assert [kernel.spilled for kernel in kernels] == [0] * 3
 
 
 @pytest.mark.slow

@@ -11,10 +11,9 @@ import torch
 import fusedgnn as fg
 from fusedgnn.backends import tuning
 from fusedgnn.backends.cuda import launch
-from fusedgnn.backends.cuda.plan import Plan
 from fusedgnn.backends.cuda.search import VIRTUAL_WARPS
 from fusedgnn.graph import internal
-from fusedgnn.graph.device import device_work
+from fusedgnn.graph.device import device_rows, device_work
 from fusedgnn.program import catalogue
 from tests.oracles import assert_right_search, check, dense_spmm, graph_of, on_cuda, randn, random_graph
 from tests.random_programs import fused
@@ -97,7 +96,7 @@ def test_a_graph_moves_with_its_weights(zero_copy, device):
     graph = fg.Graph.from_sparse(matrix.to_sparse_csr()).to(device, zero_copy=zero_copy)
     with fg.backend("cuda"):
         torch.testing.assert_close(fg.spmm(graph, x.to(device)).cpu(), matrix @ x)
-    neighbours = Plan(internal.structure(graph)).sweep("target", 128).neighbours
+    neighbours = device_rows(internal.structure(graph), "target").neighbours
     assert neighbours.is_pinned() if zero_copy and device != "cpu" else neighbours.device == torch.device(device)
     assert torch.equal(graph.to("cpu").edge_index, graph.edge_index.cpu())
 
@@ -105,7 +104,7 @@ def test_a_graph_moves_with_its_weights(zero_copy, device):
 @pytest.mark.parametrize("weighted", [False, True])
 @pytest.mark.parametrize("repeats", [False, True])
 def test_plain_sums_by_the_library_unless_an_edge_repeats(repeats, weighted, monkeypatch):
-    monkeypatch.setattr("fusedgnn.backends.cuda.plan.RUNS_TO_REPAY", 0)
+    monkeypatch.setattr("fusedgnn.backends.cuda.executable.RUNS_TO_REPAY", 0)
     monkeypatch.setattr("fusedgnn.backends.cuda.executable._LIBRARY_EDGES", 0)
     monkeypatch.setenv("FUSEDGNN_SCHEDULE", "modelled")
     cells = torch.randperm(110)[[*range(45), *[0] * repeats]]

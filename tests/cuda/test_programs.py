@@ -45,8 +45,6 @@ def test_random_program(seed, way, kernels, monkeypatch):
     sizes = [1, 2, 4] if kernels == "gpu" else [16, 32]  # large tiles compile slowly, and small ones interpret slowly
     schedule = Schedule(rng.choice(sizes), rng.choice(sizes), warps=2, segment=rng.choice([9, 32, 128]))
     monkeypatch.setattr(Launch, "schedule", lambda self: schedule)
-    monkeypatch.setattr("fusedgnn.backends.cuda.plan.RUNS_TO_REPAY", [0, 2, 99][seed % 3])  # sorted, both, counted
-    monkeypatch.setattr("fusedgnn.backends.cuda.plan.SEGMENT", schedule.segment)
     if seed % 2:  # so that small features are cut into panels and chunks, as large ones are
         for name, size in (("_LARGEST_ITEM", 32), ("_PANEL", 16), ("_NARROWEST_PANEL", 8), ("_HEADS_AT_ONCE", 2)):
             monkeypatch.setattr(f"fusedgnn.codegen.triton.tiling.{name}", size)

@@ -137,5 +137,5 @@ def test_deterministic_mode_runs_only_sorted_rows(device, sources, monkeypatch):
     with Counter() as counter:
         log = check(network(12).to(device), *(each.to(device) for each in graph(12, 40)), fuses=False)
     assert {entry.way for entry in log if entry.fused} == {"rows"}
-    assert "count_edges" not in counter.kernels
+    assert any("sort" in each for each in counter.operations)
     assert not any("atomic" in source for source in sources)

@@ -16,12 +16,11 @@ from torch import Tensor
 from fusedgnn import compat
 from fusedgnn.backends.buffers import Buffer, check_index, lookups, readable
 from fusedgnn.backends.chunks import run_in_chunks
-from fusedgnn.backends.cuda import library, plan, runtime
+from fusedgnn.backends.cuda import library, runtime
 from fusedgnn.backends.cuda.calls import Call, Values, perform
 from fusedgnn.backends.cuda.launch import Launch, winners_on
 from fusedgnn.backends.cuda.measuring import TILES, Ranking, ranked, rankings_on
-from fusedgnn.backends.cuda.plan import Plan
-from fusedgnn.backends.cuda.stages import TypedStage, typed_stages
+from fusedgnn.backends.cuda.stages import typed_stages
 from fusedgnn.backends.cuda.tiles import tiles_of
 from fusedgnn.backends.log import record, withheld
 from fusedgnn.backends.protocol import Job, Tensors
@@ -33,6 +32,7 @@ from fusedgnn.graph.structure import Structure
 from fusedgnn.native import Unavailable
 from fusedgnn.program.products import with_products
 
+RUNS_TO_REPAY = 64  # programs, after which a graph counts as reused: more than one step of a deep model runs
 _LIBRARY_EDGES, _LIBRARY_WIDTH = 1 << 16, 16  # from which the cost model prefers cuSPARSE
 _TF32_ROUNDING = 2**-10
 
@@ -83,7 +83,7 @@ class Executable:
         capturing = streams.is_capturing(device)
         structure.runs += not capturing
         tf32 = bool(self.matrices) and runtime.allows_tf32()
-        mode = torch.are_deterministic_algorithms_enabled(), capturing, structure.runs > plan.RUNS_TO_REPAY, tf32
+        mode = torch.are_deterministic_algorithms_enabled(), capturing, structure.runs > RUNS_TO_REPAY, tf32
         try:
             key = self, way, form, mode, runtime.current_stream(device), winners_on(device).stored, is_observed()
             with runtime.selected(device):
@@ -91,7 +91,7 @@ class Executable:
                     perform(known.calls, values)
                 else:
                     ways = [way] if way else self._ways(structure, operands, _Mode(*mode))
-                    known = self._first(ways, structure, values, tf32)
+                    known = self._first(ways, structure, values, _Mode(*mode))
                     if known.calls and not (capturing or is_observed()):
                         structure.launches[key] = known
         except Unavailable as error:
@@ -169,18 +169,18 @@ class Executable:
         with withheld(), compat.without_dispatch_modes(), torch.no_grad():
             return ranked(program, ways, run, rounding, structure.device)
 
-    def _first(self, ways: Sequence[str], structure: Structure, values: Values, tf32: bool) -> _Known:
+    def _first(self, ways: Sequence[str], structure: Structure, values: Values, mode: _Mode) -> _Known:
         """Run in the first way that can be had."""
         target = runtime.target_name(structure.device)
         for way in ways:
-            if (key := (self, way, target, tf32)) not in _refused:
+            if (key := (self, way, target, mode.tf32)) not in _refused:
                 try:
-                    return self._bind(way, structure, values, tf32, target)
+                    return self._bind(way, structure, values, mode, target)
                 except Unavailable as error:
                     _refused[key] = str(error)
         raise Unavailable(_refused[key])
 
-    def _bind(self, way: str, structure: Structure, values: Values, tf32: bool, target: str) -> _Known:
+    def _bind(self, way: str, structure: Structure, values: Values, mode: _Mode, target: str) -> _Known:
         program, calls, own = self.job.program, [], dict(values)
         if way == "torch":
             operands = [values.get(slot) for slot in range(len(program.operands))]
@@ -190,14 +190,13 @@ class Executable:
             return _Known([], way, target, "library")
         runtime.check_launcher()
         if way in TILES:
-            tiles = tiles_of(program, self.job.extents, self.dtypes, TILES[way], tf32)
+            tiles = tiles_of(program, self.job.extents, self.dtypes, TILES[way], mode.tf32)
             if program.in_chunks and tiles.uses_library:
                 raise Unavailable("its products would be stored for every edge")
             upcoming, may_repeat = tiles.calls(structure, own), True
         else:
-            steps = typed_stages(program, self.job.extents, self.dtypes)
-            upcoming = self._by_rows(steps, Plan(structure), own, way == "cusparse")
-            may_repeat = not any(step.table for step in steps)  # whose lists follow the index's values
+            upcoming = self._by_rows(structure, own, way == "cusparse", mode)
+            may_repeat = all(out.op != "scatter" for out in program.outputs)  # whose lists follow the index's values
         for call in upcoming:
             perform([call], own)
             calls.append(call)
@@ -205,8 +204,9 @@ class Executable:
         tier = "library" if any(isinstance(call.function, library.Product) for call in calls) else "jit"
         return _Known(calls if may_repeat else [], way, target, tier)
 
-    def _by_rows(self, steps: Sequence[TypedStage], lists: Plan, values: Values, cusparse: bool) -> Iterator[Call]:
-        for step in steps:
-            launch = Launch(step, lists, values)
-            yield from launch.calls(replace(launch.schedule(), library=True) if cusparse else launch.schedule())
+    def _by_rows(self, structure: Structure, values: Values, cusparse: bool, mode: _Mode) -> Iterator[Call]:
+        may_wait = mode.reused and not mode.capturing  # to learn whether cuSPARSE can take the graph
+        for step in typed_stages(self.job.program, self.job.extents, self.dtypes):
+            schedule = (launch := Launch(step, structure, values)).schedule()
+            yield from launch.calls(replace(schedule, library=may_wait and (cusparse or schedule.library)))
             show(self.job.program.name, launch)

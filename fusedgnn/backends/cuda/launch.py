@@ -12,13 +12,12 @@ from torch import Tensor
 from fusedgnn.backends.buffers import Buffer, snapshots
 from fusedgnn.backends.cuda import library, runtime
 from fusedgnn.backends.cuda.calls import Call, Values, constant, new, perform, resources, stride
-from fusedgnn.backends.cuda.plan import Plan
 from fusedgnn.backends.cuda.schedule import Schedule, default_schedule, fitted, interpreter_schedule, lighter
 from fusedgnn.backends.cuda.stages import TypedStage, source_of
 from fusedgnn.backends.winners import GraphKind, Winners, key_of
 from fusedgnn.codegen.triton import Tile
-from fusedgnn.graph import streams
-from fusedgnn.graph.device import Work, table_edges
+from fusedgnn.graph.device import Work, device_rows, device_work, table_edges
+from fusedgnn.graph.structure import Structure
 from fusedgnn.program.expr import SIDES, Domain
 
 _MOST_BLOCKS = 4096  # that each write a partial total; enough to fill any GPU
@@ -35,13 +34,13 @@ def winners_on(device: torch.device) -> Winners[Schedule]:
 
 
 class Launch:
-    def __init__(self, step: TypedStage, plan: Plan, values: Values) -> None:
+    def __init__(self, step: TypedStage, structure: Structure, values: Values) -> None:
         """`values` has the tensors that the stage reads. Their ids have been checked."""
-        structure, side = plan.structure, step.stage.side
-        self.step, self.plan, self.structure, self.device = step, plan, structure, structure.device
+        side = step.stage.side
+        self.step, self.structure, self.device = step, structure, structure.device
         self.table = table = [values[slot] for slot in step.table]  # the index and the table, if it sums by table row
         self.reads = [b.value.domain if slot is None else slot for slot, b in zip(step.reads, step.inputs, strict=True)]
-        self.inputs = [plan.degrees(slot) if isinstance(slot, Domain) else values[slot] for slot in self.reads]
+        self.inputs = [device_rows(structure, s).degrees if isinstance(s, Domain) else values[s] for s in self.reads]
         self.rows = len(table[1]) if table else 1 if side is Domain.PARAM else structure.count(side)
         far = structure.count(Domain.SOURCE if side is Domain.TARGET else Domain.TARGET)
         self.kind = GraphKind.of(self.rows, far, structure.num_edges)
@@ -56,7 +55,7 @@ class Launch:
     def snapshot(self) -> Launch:
         values: Values = dict(zip(self.reads, snapshots(self.inputs, self.step.inputs), strict=True))
         values |= {slot: tensor.detach().clone() for slot, tensor in zip(self.step.table, self.table, strict=True)}
-        return Launch(self.step, Plan(self.structure, settled=True), values)
+        return Launch(self.step, self.structure, values)
 
     def default_schedule(self) -> Schedule:
         return (interpreter_schedule if runtime.interpreting() else default_schedule)(self.step, self.kind)
@@ -90,9 +89,7 @@ class Launch:
     def calls(self, schedule: Schedule) -> list[Call]:
         """Raises `Unavailable`."""
         step, side = self.step, self.step.stage.side
-        # Learning whether cuSPARSE can take a graph waits for the device.
-        may_wait = schedule.library and self.plan.is_settled and not streams.is_capturing(self.device)
-        if may_wait and step.plain_sum and (product := library.product(self.structure, side)):
+        if schedule.library and step.plain_sum and (product := library.product(self.structure, side)):
             return [Call(product, tuple(self.reads[i] for i in step.plain_sum if i is not None), step.writes[0])]
         key = step, schedule, runtime.target_name(self.device)
         if key not in _fitted:
@@ -135,8 +132,8 @@ class Launch:
         if not stage.sweeps:
             return (None, None, None), None, None
         if stage.side in SIDES:
-            sweep = self.plan.sweep(stage.side, segment)
-            return (sweep.neighbours, sweep.neighbours, sweep.edge_ids), sweep.work, sweep.hubs
+            rows = device_rows(structure, stage.side)
+            return (rows.neighbours, rows.neighbours, rows.edge_ids), *device_work(structure, stage.side, segment)
         grouped = table_edges(structure, self.table[0], self.rows, max(segment, structure.num_edges // _TABLE_PIECES))
         return grouped[:3], grouped.pieces, grouped.rows
 
