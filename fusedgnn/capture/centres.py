@@ -22,16 +22,23 @@ _REDUCTIONS = ("sum", "mean", "amax", "amin", "max", "min", "softmax", "log_soft
 
 
 @lru_cache(maxsize=8)
-def _targets(rows: int, k: int) -> tuple[Tensor, Tensor]:
+def _targets(rows: int, k: int, device: torch.device) -> tuple[Tensor, Tensor]:
     """Each edge's, and its place among that target's edges."""
     with plain_tensors():
-        numbers = torch.arange(rows * k, device="cpu")
+        numbers = torch.arange(rows * k, device=device)
         return numbers // k, (numbers % k).float()
 
 
-def _end(recorder: Any, lead: Lead) -> End:
-    rows = math.prod(lead.sizes[:-1])
-    end = recorder.indices.end(_targets(rows, lead.sizes[-1])[0], rows)
+def _numbered(recorder: Any, lead: Lead, edges: EdgeSet) -> tuple[Tensor, Tensor]:
+    """A GPU's last for one call. Kept longer, they would tie streams and captures together."""
+    key, known = (math.prod(lead.sizes[:-1]), lead.sizes[-1], edges.device), recorder.indices.centres
+    if key not in known:
+        known[key] = (_targets if edges.device.type == "cpu" else _targets.__wrapped__)(*key)
+    return known[key]
+
+
+def _end(recorder: Any, lead: Lead, edges: EdgeSet) -> End:
+    end = recorder.indices.end(_numbered(recorder, lead, edges)[0], math.prod(lead.sizes[:-1]))
     end.is_target = True
     return end
 
@@ -57,14 +64,14 @@ def spread(recorder: Any, edges: EdgeSet, lead: Lead, rank: int, operand: Any, r
         if not (value := operand.value).is_per_node:
             return operand
         fits = value.places.shifted(rank - operand.dim()) == (lead.sizes[:-1], lead.at[:-1])
-        if fits and operand.dim() >= -k and operand.shape[k] == 1 and value.target is _end(recorder, lead):
+        if fits and operand.dim() >= -k and operand.shape[k] == 1 and value.target is _end(recorder, lead, edges):
             table = value
         else:
             operand = real(operand)
     if table is None:
         sizes = (1,) * (rank - operand.dim()) + operand.shape
         fits = all(sizes[at] in (1, size) for size, at in zip(*lead, strict=True))
-        if not (fits and recorder.regime.is_plain(operand) and operand.is_floating_point() and operand.is_cpu):
+        if not (fits and recorder.regime.is_plain(operand) and operand.is_floating_point() and operand.device == edges.device):
             return operand
         if sizes[k] == 1 or (operand.stride(k) == 0 and not operand.requires_grad):
             table = recorder.operands.copy(operand)
@@ -72,7 +79,7 @@ def spread(recorder: Any, edges: EdgeSet, lead: Lead, rank: int, operand: Any, r
             table = _Expanded.apply(operand, k)
         else:
             return operand
-    call = Call(GATHER, replay or (lambda table, *_: table), (table, _end(recorder, lead), False))
+    call = Call(GATHER, replay or (lambda table, *_: table), (table, _end(recorder, lead, edges), False))
     call.flat = partial(matrices.spread, lead, rank)
     value = (result := recorder.own_call(edges, call, table.target if type(table) is Value else None)).value
     value.layout = Layout.IN_ORDER if replay else value.layout
@@ -132,10 +139,10 @@ def reduction(recorder: Any, name: str, function: Any, args: Any, kwargs: dict[s
     (dim, keepdim), lead, rest = _over(*args, **kwargs), value.lead, [tuple(a) if type(a) is list else a for a in args]
     if value.is_per_node or not value.node.floating or dim not in (lead.at[-1], lead.at[-1] - len(value.shape)):
         return None
-    end, is_pair = _end(recorder, lead), name in ("max", "min")
+    end, is_pair = _end(recorder, lead, value.edges), name in ("max", "min")
     options = {key: tuple(each) if type(each) is list else each for key, each in kwargs.items()}
     run = partial(_replay, function, rest[1:], options)
-    numbers = _targets(end.rows, lead.sizes[-1])[1] if is_pair and value.learns else None
+    numbers = _numbered(recorder, lead, value.edges)[1] if is_pair and value.learns else None
     call = Call(name if "softmax" in name else SCATTER, partial(run, 0 if is_pair else None), (value, end, numbers))
     call.flat, call.over = partial(matrices.reduced, name, keepdim), end
     result = recorder.own_call(value.edges, call, end)

@@ -15,6 +15,7 @@ from functools import partial
 from types import FrameType
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from fusedgnn import compat
@@ -48,7 +49,7 @@ class Kernels(Protocol):
     def spmm(self, graph: Graph, x: Tensor, reduce: str) -> Tensor:
         """With the graph's own weights."""
 
-    def serves_nodes(self) -> bool:
+    def serves_nodes(self, gpu: torch.device | None = None) -> bool:
         """Whether work per node on the CPU is better done here than by torch."""
 
     def per_node(self, name: str) -> Callable[..., Tensor] | None:

@@ -63,11 +63,13 @@ class Indices:
 
     Attributes:
         given: For each end of a graph that the caller has named, its source, its target and the graph.
+        centres: The ids that neighbour matrices of each shape have for targets. No other code can write them.
     """
 
     def __init__(self, regime: Regime) -> None:
         self.regime = regime
         self.given: dict[End, tuple[End, End, Graph]] = {}
+        self.centres: dict[Any, tuple[Tensor, Tensor]] = {}
         self._known: list[_Index] = []
 
     def end(self, ids: Tensor, rows: Any) -> End | None:
@@ -111,7 +113,7 @@ class Indices:
             version = compat.version(ids)
             unchanged = (each for each in self._known if version is not None and each.version == version)
             found = next((each for each in unchanged if self._is_same_view(each.original, ids)), None)
-            if found and self.regime.is_eager:
+            if found and self.regime.is_eager and not any(ids is own for own, _ in self.centres.values()):
                 internal.assert_ids(ids, found.copy)
             return found
         alike = [each for each in self._known if each.copy.is_cpu and len(each.copy) == len(ids)]

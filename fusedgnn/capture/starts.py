@@ -216,9 +216,12 @@ class Starts:
         kernels_draw = not self.kernels.options.exact_dropout
         if not (regime.is_eager and regime.is_plain(x) and costs.work_per_node_pays(name, x.numel(), kernels_draw)):
             return None
-        if not (x.dim() == 2 and x.is_cpu and x.dtype in _CHAIN_TYPES and x.is_contiguous()):
+        gains = x.is_cpu or (x.is_cuda and costs.chain_pays_on_a_gpu(name, x.numel()))
+        if not (gains and x.dim() == 2 and x.dtype in _CHAIN_TYPES and x.is_contiguous()):
             return None
-        if (name == "dropout" and not (kernels_draw and is_random(*args, **kwargs))) or not self.kernels.serves_nodes():
+        if name == "dropout" and not (kernels_draw and is_random(*args, **kwargs)):
+            return None
+        if not self.kernels.serves_nodes(None if x.is_cpu else x.device):
             return None
         if stand_in := self.kernels.per_node(name):
             return None if kwargs.keys() - {"inplace"} else stand_in(*args)

@@ -10,7 +10,7 @@ from fusedgnn import compat
 from fusedgnn.backends.selection import current_key
 from fusedgnn.capture.options import Options
 from fusedgnn.capture.values import EdgeSet, End
-from fusedgnn.graph import Graph, internal
+from fusedgnn.graph import Graph, internal, streams
 from fusedgnn.graph.structure import HOST, plain_tensors
 from fusedgnn.native import find_compiler
 from fusedgnn.ops import dense, named, notes
@@ -41,8 +41,9 @@ class Regions:
     def spmm(self, graph: Graph, x: Tensor, reduce: str) -> Tensor:
         return named.spmm(graph, x, None, reduce)
 
-    def serves_nodes(self) -> bool:
-        return current_key(HOST) == "cpu" and find_compiler() is not None and not compat.dispatch_depth()
+    def serves_nodes(self, gpu: torch.device | None = None) -> bool:
+        is_chosen = current_key(gpu).startswith("cuda") if gpu else current_key(HOST) == "cpu"
+        return is_chosen and find_compiler() is not None and not compat.dispatch_depth()
 
     def per_node(self, name: str) -> Callable[..., Tensor] | None:
         return _PER_NODE.get(name)
@@ -54,7 +55,8 @@ class Regions:
 
     def graph(self, edges: EdgeSet, ends: dict[str, End]) -> Graph:
         if not ends:
-            return (_any_graph.__wrapped__ if torch.compiler.is_compiling() else _any_graph)(edges.count, edges.device)
+            is_recorded = torch.compiler.is_compiling() or streams.is_capturing(edges.device)
+            return (_any_graph.__wrapped__ if is_recorded else _any_graph)(edges.count, edges.device)
         graph = next((graph for known, graph in self._graphs if known == ends), None)
         if graph is None:
             graph = _graph_of(ends["source"], ends["target"])

@@ -229,6 +229,11 @@ def unrolling_pays_on_a_gpu(steps: int) -> bool:
     return steps <= _MOST_UNROLLED_ON_A_GPU
 
 
+def chain_pays_on_a_gpu(name: str, values: int) -> bool:
+    """Reasoned: a pass over fewer takes the device less time than recording takes the host."""
+    return name in CHAIN_STARTS and (IGNORES_SIZES or values >= 1 << 26)
+
+
 # Products per edge
 
 _MOST_WEIGHTS = 384 * 384  # Timed: beyond this, storing a product beats computing it again for the gradient
