@@ -6,7 +6,7 @@ The models and data files need PyG, and are left out without it.
 
 import statistics
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from importlib.util import find_spec
 from typing import Any
 
@@ -107,7 +107,7 @@ def measure(
 
 
 def compared(
-    rivals: dict[str, Callable[[], Step]],
+    rivals: Mapping[str, Callable[[], Step]],
     device: torch.device,
     budget: float,
     fresh: bool,

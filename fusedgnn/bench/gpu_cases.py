@@ -138,7 +138,7 @@ def table(rows: Sequence[dict[str, Any]]) -> str:
         ours, cells = row["rivals"][OURS], []
         columns = [(names, "seconds") for names in (_STOCK, _COMPILED, ("cusparse", "pyg-csr"))]
         for names, what in (*columns, (_STOCK, "peak_bytes")):
-            theirs = next((row["rivals"][name] for name in names if name in row["rivals"]), {})
+            theirs: Any = next((row["rivals"][name] for name in names if name in row["rivals"]), {})
             cells.append(f"{theirs[what] / ours[what]:.2f}x" if theirs.get(what) else theirs.get("skipped", ""))
         lines.append(
             f"| {row['name']} | {ours['seconds'] * 1e3:.3f} ms | {' | '.join(cells)} | {', '.join(ours['ways'])} |"

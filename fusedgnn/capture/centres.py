@@ -70,8 +70,8 @@ def spread(recorder: Any, edges: EdgeSet, lead: Lead, rank: int, operand: Any, r
             operand = real(operand)
     if table is None:
         sizes = (1,) * (rank - operand.dim()) + operand.shape
-        fits = all(sizes[at] in (1, size) for size, at in zip(*lead, strict=True))
-        if not (fits and recorder.regime.is_plain(operand) and operand.is_floating_point() and operand.device == edges.device):
+        fits = all(sizes[at] in (1, size) for size, at in zip(*lead, strict=True)) and operand.device == edges.device
+        if not (fits and recorder.regime.is_plain(operand) and operand.is_floating_point()):
             return operand
         if sizes[k] == 1 or (operand.stride(k) == 0 and not operand.requires_grad):
             table = recorder.operands.copy(operand)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusedgnn.backends.buffers import check_index
 from fusedgnn.capture.centres import spread
 from fusedgnn.capture.layouts import is_in_order
 from fusedgnn.capture.lazy import Lazy, found, mapped, real
@@ -16,7 +17,22 @@ from fusedgnn.tape.ops.shapes import listed, spelt_out
 
 
 def _is_ids(ids: Any) -> bool:
-    return type(ids) is Tensor and ids.is_cpu and ids.dtype in (torch.int64, torch.int32) and not ids.is_nested
+    return type(ids) is Tensor and _is_served(ids) and ids.dtype in (torch.int64, torch.int32) and not ids.is_nested
+
+
+def _is_served(tensor: Tensor) -> bool:
+    return tensor.is_cpu or tensor.is_cuda
+
+
+def _are_within(ids: Tensor, count: int) -> bool:
+    """On a GPU a look would wait, so a bad id fails an assertion there, as in torch."""
+    if not ids.is_cpu:
+        check_index(ids, count)
+    return not ids.is_cpu or bool(0 <= ids.min() <= ids.max() < count)
+
+
+def _is_repeated(index: Tensor, dim: int) -> bool:
+    return index.stride(dim) == 0 or (index.is_cpu and torch.equal(index, index.narrow(dim, 0, 1).expand_as(index)))
 
 
 # Each reader gives the table, its dimensions that are picked from, the ids for each, and where theirs go in the result.
@@ -45,10 +61,11 @@ def _gather(input: Tensor, dim: int, index: Tensor) -> Any:
         return None
     dims = list(range(input.dim()))
     for i in reversed(range(input.dim())):
-        if i != dim and (index.stride(i) == 0 or torch.equal(index, index.narrow(i, 0, 1).expand_as(index))):
+        if i != dim and _is_repeated(index, i):
             index = index.select(i, 0)
             dims.remove(i)
-    batches = [torch.arange(input.shape[i]).view(-1, *[1] * (len(dims) - 1 - at)) for at, i in enumerate(dims)]
+    numbers = [torch.arange(input.shape[i], device=index.device) for i in dims]
+    batches = [each.view(-1, *[1] * (len(dims) - 1 - at)) for at, each in enumerate(numbers)]
     return input, dims, [index if i == dim else each for i, each in zip(dims, batches, strict=True)], dims
 
 
@@ -78,13 +95,14 @@ def gathered(starts: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Tenso
     recorder, table = starts.recorder, args[name == "embedding"]
     if not (type(table) is Lazy or starts.regime.is_plain(table)):
         return None
-    if not (table.is_cpu and table.is_floating_point() and table.numel()):  # elsewhere a look at the ids would wait
+    if not (_is_served(table) and table.is_floating_point() and table.numel()):
         return None
     sizes = [each.numel() for each in found(Tensor, (args, kwargs)) if _is_ids(each)]
     if not (sizes and starts.pays(max(sizes), costs.grown(table.shape[-1] if name != "gather" else 1))):
         return None
     try:
         _, dims, ids, at = _READERS[name](*args, **kwargs)
+        ids = [each.to(table.device) if name == "getitem" and each.is_cpu else each for each in ids]
         shape = torch.broadcast_shapes(*(each.shape for each in ids))
     except (TypeError, IndexError, ValueError, RuntimeError):  # such as `out=`, or arguments that torch will refuse
         return None
@@ -93,7 +111,7 @@ def gathered(starts: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Tenso
         return None
     flat: Any = 0
     for each, dim in zip(ids, dims, strict=True):
-        if not 0 <= each.min() <= each.max() < table.shape[dim]:
+        if each.device != table.device or not _are_within(each, table.shape[dim]):
             return None
         flat = flat * table.shape[dim] + each.long()
     is_lazy, table = type(table) is Lazy, real(table, "indexing along the edges")
@@ -124,7 +142,7 @@ def copied(starts: Any, spelled: str, name: str, function: Any, args: Any, kwarg
             return None
         shape = x.shape[:-1]
     lead, count = Lead.of(shape), math.prod(shape)
-    if not (starts.regime.is_plain(x) and x.is_cpu and x.is_floating_point() and len(lead.at) > 1):
+    if not (starts.regime.is_plain(x) and _is_served(x) and x.is_floating_point() and len(lead.at) > 1):
         return None
     if not starts.pays(count, math.prod(x.shape[len(shape) :])):
         return None

@@ -82,7 +82,7 @@ class Starts:
         self._last_gather, width = last, estimate(table.numel()) // rows
         if ids.dim() == 2 and (type(ids.shape[1]) is not int or ids.shape[1] != 2):
             if self.pays(ids.numel(), width):
-                raise TraceError("a matrix of ids needs the CPU, no torch.compile, and a table no longer than itself")
+                raise TraceError("a matrix of ids needs eager mode, and a table no longer than itself")
             return None
         is_spared = costs.copying_the_table_pays(count, rows) or not self.regime.is_eager
         if not self.pays(ids.shape[0], costs.grown(width) // (1 if is_spared else 2)):

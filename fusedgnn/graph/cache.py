@@ -95,9 +95,9 @@ def structure_of(
     )
 
 
-def unshared_structure(edge_index: torch.Tensor, *size: int) -> Structure:
+def unshared_structure(edge_index: torch.Tensor, sources: int, targets: int) -> Structure:
     """One that no cache knows, so nothing that is derived from it outlives it."""
-    structure = Structure(_validated_copy(_readable(edge_index), *size), *size)
+    structure = Structure(_validated_copy(_readable(edge_index), sources, targets), sources, targets)
     structure.recorded = streams.is_capturing(structure.device)
     return structure
 

@@ -30,7 +30,7 @@ Shape = tuple[int, int]  # the items of a tile, and the warps that take it
 MOST_SPILLED = 128  # bytes of a thread, in a kernel with products; beyond that cuBLAS gets them
 # From the compiler's reports: the most load with which so many edges in a tile have fitted, where the load is the
 # number of products, times an edge's width, times what each of its values costs.
-_MOST_LOAD = {64: 400, 32: 800, 16: math.inf}
+_MOST_LOAD = {64: 256, 32: 800, 16: math.inf}
 _COSTS = {"bfloat16": 1, "float16": 1, "tf32": 1.5, "tf32x3": 3, "float64": 4}
 _MOST_SUMMED = 2 * 128 * 128  # values of weights' gradients: half of a block's registers
 _VALUES_PER_TILE = 2048  # with no product: 16 for each thread of four warps
