@@ -66,12 +66,9 @@ class _Writer(Values):
 
     def _write(self, name: str, output: Expr) -> None:
         spans, lines, size = self.spans, self.edges.lines, self.size(output)
-        # Panels of an axis that the value lacks would each add it.
-        once = [
-            f"({self.panel(self.tiling, a)} == 0)"
-            for a, n in self.tiling.counts.items()
-            if n > 1 and a not in output.axes
-        ]
+        # Panels of an axis that the value lacks would each add it, so all but the first add zeros.
+        cut = [axis for axis, count in self.tiling.counts.items() if count > 1 and axis not in output.axes]
+        mask = " & ".join(["on", *(f"({self.panel(self.tiling, axis)} == 0)" for axis in cut)])
         if output.op == "outer":
             rows, columns = matrix_axes(output)
             a, b = (self._matrix(x, axes, spans, "on") for x, axes in zip(output.args, (rows, columns), strict=True))
@@ -82,18 +79,21 @@ class _Writer(Values):
         elif output.op == "total":
             term, shape = self(output.args[0], spans), self.shape(output, spans)
             self.kernel.lines.append(f"{name}_sum = {self.full(shape, 0.0)}")
-            lines.append(f"{name}_sum += tl.sum(tl.where(on, {term}, 0), 0, keep_dims=True)")
-            address, mask = self.place(output, spans, name, " & ".join(once))
+            lines.append(f"{name}_sum += tl.sum(tl.where({mask}, {term}, 0), 0, keep_dims=True)")
+            address, mask = self.place(output, spans, name, "")
             self.last.append(f'tl.atomic_add({address}, {name}_sum, {mask}, sem="relaxed")')
         elif output.op in ("reduce", "scatter"):
-            term, row, mask = self(output.args[0], spans), str(output.domain), "on"
+            term, row = self(output.args[0], spans), str(output.domain)
             if output.op == "scatter":
                 row = self(output.args[1], spans)
-                mask += f" & ({row} >= 0) & ({row} < {output.args[2].attr}_rows)"
+                lines.append(f"{name}_on = on & ({row} >= 0) & ({row} < {output.args[2].attr}_rows)")
+            # In full, since the atomics of Triton's interpreter misread a value that is only broadcast.
+            lines.append(f"{name}_term = tl.where({mask}, {term}, {self.full(self.shape(output, spans), 0.0)})")
             if output.attr in ("max", "min"):
-                lines += self._extreme(output.attr, *self.place(output, spans, f"{name} + {row} * {size}", mask), term)
+                address, mask = self.place(output, spans, f"{name} + {row} * {size}", mask)
+                lines += self._extreme(output.attr, address, mask, f"{name}_term")
             else:
-                self._add(name, output, term, row, mask, " & ".join(once))
+                self._add(name, output, f"{name}_term", row, f"{name}_on" if output.op == "scatter" else "on")
         elif self.domain is Domain.PARAM:
             term, (address, mask) = self(output, spans), self.place(output, spans, name, "")
             lines.append(f"tl.store({address}, {term}, {mask})")
@@ -102,12 +102,12 @@ class _Writer(Values):
             address, mask = self.place(output, spans, f"{name} + {self.domain} * {size}", "listed")
             lines.append(f"tl.store({address}, tl.where(on, {term}, 0), {mask})")
 
-    def _add(self, name: str, output: Expr, term: str, row: str, mask: str, once: str) -> None:
+    def _add(self, name: str, output: Expr, term: str, row: str, mask: str) -> None:
         """If many edges share the first one's row, as a hub's or sorted ones do, they are summed first."""
 
         def add(values: str, row: str, *masks: str) -> str:
             base = f"{name} + {row} * {self.size(output)}"
-            address, mask = self.place(output, self.spans, base, " & ".join(filter(None, (*masks, once))))
+            address, mask = self.place(output, self.spans, base, " & ".join(masks))
             return f'tl.atomic_add({address}, {values}, {mask}, sem="relaxed")'
 
         if self.tiling.matrices:  # which need every register
