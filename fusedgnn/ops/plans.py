@@ -66,7 +66,7 @@ def evaluate(
         setting = with_tiles(setting, *_tiling(graph))
     if not torch.compiler.is_compiling() and internal.is_whole(graph):  # else one plan serves every size, or rank
         nodes = max(graph.num_sources, graph.num_targets)
-        setting = sized(setting, tuple(outputs), graph.num_edges, nodes, lambda slot: len(inputs[slot]))
+        setting = sized(setting, tuple(outputs), graph.num_edges, nodes, inputs)
         if is_plain_eager() and (results := unrolled.evaluate(graph, name, tuple(outputs), inputs, borrowed, setting)):
             return results
     try:

@@ -232,6 +232,7 @@ class _Planner:
         program = replace(lowered.program, saves_products=saves_products(inside, self.setting))
         if self.outgrows_rows and any(each.op == "product" for each in inside):
             program = replace(program, in_chunks=self.setting.saves_memory, in_tiles=not self.setting.saves_memory)
+        program = replace(program, in_one_walk=self.setting.has_forces)
         first = self._add("program", operands, (signature_of(program), dtype, lowered.extents), len(outputs))
         extent_of = dict(zip(lowered.program.axes, lowered.extents, strict=True))
         for slot, (output, order) in enumerate(zip(outputs, lowered.orders, strict=True), first):

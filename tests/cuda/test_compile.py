@@ -101,7 +101,7 @@ def test_built_in_programs_on_tiles(program, choices, dtype, architecture):
     with compiling(architecture) as kernels, fg.backend("cuda", schedule="tiles"), fg.explain() as log:
         run_with_gradients(case, choices)
     assert {entry.backend for entry in log} == {"cuda"}
-    assert {entry.way for entry in log} == {"tiles"} or log[0].way == "tiles-cublas" or "max" in program.text
+    assert all(entry.way.startswith("tiles") for entry in log)
     assert max(kernel.spilled for kernel in kernels) <= MOST_SPILLED
 
 

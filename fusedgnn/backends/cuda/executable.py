@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -27,6 +28,7 @@ from fusedgnn.backends.protocol import Job, Tensors
 from fusedgnn.backends.reference import fall_back, interpret
 from fusedgnn.backends.tuning import is_observed, show
 from fusedgnn.backends.winners import GraphKind, key_of
+from fusedgnn.codegen.triton.tiling import MATRICES
 from fusedgnn.graph import streams
 from fusedgnn.graph.structure import Structure
 from fusedgnn.native import Unavailable
@@ -34,6 +36,7 @@ from fusedgnn.program.products import with_products
 
 RUNS_TO_REPAY = 64  # programs, after which a graph counts as reused: more than one step of a deep model runs
 _LIBRARY_EDGES, _LIBRARY_WIDTH = 1 << 16, 16  # from which the cost model prefers cuSPARSE
+_MOST_PRODUCTS_IN_ROWS = 4  # as in a second derivative of one. Each nests in the loop of the next
 _TF32_ROUNDING = 2**-10
 
 # Why a way cannot run on an architecture. Finding that out again would compile it again.
@@ -64,7 +67,7 @@ class Executable:
         self.outputs = range(len(operand_dtypes), len(self.dtypes))
         self.lookups = lookups(program)
         self.checks = self.lookups or self.dtypes[: len(operand_dtypes)] != operand_dtypes
-        self.matrices = {value.op for value in with_products(program).nodes} & {"product", "outer"}
+        self.matrices = Counter(value.op for value in with_products(program).nodes if value.op in MATRICES)
         self.rankings: dict[str, Ranking | None] = {}
 
     def __call__(self, structure: Structure, operands: Any, way: str = "") -> list[Tensor]:
@@ -143,8 +146,10 @@ class Executable:
         if mode.deterministic or is_tied or not is_listed:
             return plain
         tiles = list(TILES) if self.matrices and not program.in_chunks else ["tiles"]
-        if self.matrices == {"product"}:
+        if not self.matrices["outer"]:
             tiles = [way for way in tiles if TILES[way] != ("outer",)]
+        if self.matrices["product"] > _MOST_PRODUCTS_IN_ROWS and self.schedule != "rows":
+            plain = ["torch"]
         if plain == ["torch"] or not (mode.reused or structure.is_moved):
             return [*tiles, *plain]
         ways = ["rows", *tiles]
