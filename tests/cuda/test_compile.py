@@ -119,15 +119,6 @@ def test_edge_networks_compile_to_matrix_instructions(architecture, model, width
     autocast = torch.autocast("cpu", enabled=precision == "bfloat16")
     with compiling(architecture) as kernels, fg.backend("cuda", schedule="tiles"), fg.explain() as log, autocast:
         step()
-    print(
-        "WAYS",
-        architecture,
-        model,
-        width,
-        precision,
-        [e.way for e in log],
-        [k.spilled for k in kernels if "mma" in k.ptx],
-    )
     assert all(entry.way.startswith("tiles") for entry in log)
     assert log[0].way == "tiles"  # so the forward pass leaves nothing to cuBLAS
     factors = "bf16" if precision == "bfloat16" else "tf32"
