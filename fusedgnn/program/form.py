@@ -52,6 +52,11 @@ class Program:
         flags = [self.saved, self.stores_terms, self.in_chunks, self.saves_products, self.in_one_walk, self.in_tiles]
         return flags[: 1 + max((i for i, flag in enumerate(flags) if flag), default=0)]
 
+    @property
+    def is_costly(self) -> bool:
+        """Whether leaving out a gradient that nobody asks for is worth another kernel."""
+        return self.in_one_walk or self.stores_terms
+
     @cached_property
     def nodes(self) -> list[Expr]:
         return walk(self.outputs)
