@@ -23,6 +23,7 @@ class Program:
     With `in_chunks`, a GPU runs it as a library's products over chunks of edges, and not as generated kernels.
     With `saves_products`, the backward pass reads each edge's matrix products instead of computing them again.
     With `in_one_walk`, the CPU computes all outputs in one walk over the edges, if they are plain sums (`sums.py`).
+    With `in_tiles`, its products need a GPU's matrix units, and the backward pass reads which messages won a max.
     """
 
     name: str
@@ -33,6 +34,7 @@ class Program:
     in_chunks: bool = False
     saves_products: bool = False
     in_one_walk: bool = False
+    in_tiles: bool = False
 
     def __hash__(self) -> int:
         return self._hash
@@ -47,7 +49,7 @@ class Program:
     @property
     def _flags(self) -> list[int]:
         """Stored tuning results name programs by a text without the last flags that are off."""
-        flags = [self.saved, self.stores_terms, self.in_chunks, self.saves_products, self.in_one_walk]
+        flags = [self.saved, self.stores_terms, self.in_chunks, self.saves_products, self.in_one_walk, self.in_tiles]
         return flags[: 1 + max((i for i, flag in enumerate(flags) if flag), default=0)]
 
     @property
