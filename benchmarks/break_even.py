@@ -1,8 +1,8 @@
 """Where a region repays its recording: the measurements behind the thresholds in `tape/costs.py`.
 
-Each point is a training step of two layers, with a Linear per node, on a new graph. It is timed as written, accelerated,
-and accelerated with every threshold off. The first ratio should never be below one, and the second shows what it could be.
-Set FUSEDGNN_TARGET to time another instruction set. Words select kinds of region.
+Each point is a training step of two layers, with a Linear per node, on a new graph. It is timed as written,
+accelerated, and accelerated with every threshold off. The first ratio should never be below one, and the second shows
+what it could be. Set FUSEDGNN_TARGET to time another instruction set. Words select kinds of region.
 """
 
 import copy
