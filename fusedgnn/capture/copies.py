@@ -63,11 +63,13 @@ class Indices:
 
     Attributes:
         given: For each end of a graph that the caller has named, its source, its target and the graph.
+        centres: The ids that neighbour matrices of each shape have for targets. No other code can write them.
     """
 
     def __init__(self, regime: Regime) -> None:
         self.regime = regime
         self.given: dict[End, tuple[End, End, Graph]] = {}
+        self.centres: dict[Any, tuple[Tensor, Tensor]] = {}
         self._known: list[_Index] = []
 
     def end(self, ids: Tensor, rows: Any) -> End | None:
@@ -110,7 +112,10 @@ class Indices:
         if not self.regime.may_read(ids):
             version = compat.version(ids)
             unchanged = (each for each in self._known if version is not None and each.version == version)
-            return next((each for each in unchanged if self._is_same_view(each.original, ids)), None)
+            found = next((each for each in unchanged if self._is_same_view(each.original, ids)), None)
+            if found and self.regime.is_eager and not any(ids is own for own, _ in self.centres.values()):
+                internal.assert_ids(ids, found.copy)
+            return found
         alike = [each for each in self._known if each.copy.is_cpu and len(each.copy) == len(ids)]
         alike.sort(key=lambda each: not self._is_same_view(each.original, ids))
         ids = ids.contiguous() if alike else ids
