@@ -22,7 +22,7 @@ class Entry:
         fused: Whether it ran as generated kernels.
         reason: Why it did not; else empty.
         target: The kernels' instruction set, or the GPU's architecture.
-        tier: "prebuilt", "jit", "carried" by an exported model, or "library" for cuSPARSE, or torch over chunks of edges.
+        tier: "prebuilt", "jit", "carried" by an export, or "library" for cuSPARSE, or torch over chunks of edges.
         module: If it was not fused, the path within the model of the module that ran it, as in `named_modules`.
         file, line: If it was not fused, where in the user's code: the operation at fault, or else the call.
         way: On a GPU, how it was scheduled, such as "tiles" or "rows".
