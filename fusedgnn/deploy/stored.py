@@ -28,6 +28,7 @@ def _run(version: int, kernels: Tensor | None, text: str, index: Tensor, *rest: 
     if kernels is not None and trusting.get():
         carried.adopt(kernels.cpu().numpy().tobytes())
         trusting.set(False)
+    rest = (*rest[:3], rest[3] or [], *rest[4:])  # AOTInductor gives None for no extents
     _check_frozen(*rest[-1])
     _check_shapes(text, index, *rest)
     return autograd.run_opaque(text, current_key(index.device), index, *rest)
