@@ -20,37 +20,36 @@ plugins:
             filters: ["!^_"]
             docstring_options: {warn_missing_types: false}
 nav:
-  - Guide: index.md
-  - tutorial.md
-  - Models:
-      - layers.md
-      - custom-layers.md
-      - whole-models.md
-      - potentials.md
-      - companions.md
-      - operations.md
-      - export.md
-      - differences.md
-  - Training:
-      - data.md
-      - training.md
-      - answers.md
-      - sampling.md
-      - neighbours.md
-      - streaming.md
-      - partitioning.md
-      - distributed.md
-  - algorithms.md
-  - Devices:
-      - backends.md
-      - piuma.md
-      - ipu.md
-      - profiling.md
-  - papers.md
-  - Speed:
-      - performance.md
-      - tuning.md
+  - Getting started:
+      - index.md
+      - getting-started/tutorial.md
+  - Guides:
+      - guides/layers.md
+      - guides/custom-layers.md
+      - guides/whole-models.md
+      - guides/potentials.md
+      - guides/companions.md
+      - guides/export.md
+      - guides/data.md
+      - guides/training.md
+      - guides/answers.md
+      - guides/sampling.md
+      - guides/neighbours.md
+      - guides/streaming.md
+      - guides/partitioning.md
+      - guides/distributed.md
+      - guides/algorithms.md
+      - guides/backends.md
+      - guides/profiling.md
+      - guides/tuning.md
+      - guides/piuma.md
+      - guides/ipu.md
   - Reference:
-      - api.md
-      - limits.md
+      - reference/operations.md
+      - reference/differences.md
+      - reference/performance.md
+      - reference/api.md
+      - reference/limits.md
       - architecture.md
+  - The papers:
+      - papers/index.md

@@ -1,4 +1,4 @@
-"""Run every convolution of PyG under `accelerate`, and print which are fused, as the table of docs/custom-layers.md."""
+"""Run every convolution of PyG under `accelerate`, and print which are fused."""
 
 import torch
 from pyg_convolutions import CONVOLUTIONS, build, inputs

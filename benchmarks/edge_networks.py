@@ -2,7 +2,7 @@
 
 from common import PHOTO, cases, milliseconds, speedup
 
-from fusedgnn.bench.papers.study import table
+from fusedgnn.bench.tables import table
 
 RIVALS = ("pyg", "pyg-split", "pyg-compiled")
 LARGEST = "edgeconv,meshgraphnet,egnn,egnn-forces"

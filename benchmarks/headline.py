@@ -4,7 +4,7 @@ import json
 
 from common import RESULTS, kept, over_the_best, speedup
 
-from fusedgnn.bench.papers.study import table
+from fusedgnn.bench.tables import table
 
 SHOWN = {
     "layers": {"gcn": "GCN", "sage-mean": "GraphSAGE", "gat": "GAT", "gatv2": "GATv2", "transformer": "Transformer"},

@@ -2,7 +2,7 @@
 
 from common import TWITTER, cases, milliseconds, over_the_best, speedup
 
-from fusedgnn.bench.papers.study import table
+from fusedgnn.bench.tables import table
 
 LAYERS = "layers --models gcn,sage-mean,sage-max,gat,gatv2,transformer"
 

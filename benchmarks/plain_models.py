@@ -9,7 +9,7 @@ from common import PHOTO, cases, milliseconds, speedup
 from torch import nn
 
 import fusedgnn as fg
-from fusedgnn.bench.papers.study import table
+from fusedgnn.bench.tables import table
 from fusedgnn.bench.timing import interleave
 
 

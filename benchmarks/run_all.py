@@ -13,7 +13,7 @@ from common import ROOT
 
 from fusedgnn import native
 
-PAGES = [*sorted(ROOT.glob("docs/*.md")), ROOT / "README.md"]
+PAGES = [*sorted(ROOT.glob("docs/**/*.md")), ROOT / "README.md"]
 SECTION = r"(<!-- benchmarks/({})\.py -->\n).*?(<!-- end -->)"
 UNTIMED = {"accuracy", "convolution_table", "drawing", "headline", "ogb_projections", "partition_methods"}
 

@@ -4,7 +4,7 @@ from itertools import groupby
 
 from common import FIVE_GRAPHS, TORCH, cases
 
-from fusedgnn.bench.papers.study import table
+from fusedgnn.bench.tables import table
 
 WIDTHS = (32, 47, 128, 256)
 

@@ -14,8 +14,8 @@ from fusedgnn.backends.cpu.backend import _Executable
 from fusedgnn.backends.tuning import observing
 from fusedgnn.bench import edge_networks
 from fusedgnn.bench.case import Spec
-from fusedgnn.bench.papers.study import table
 from fusedgnn.bench.roofline import limits
+from fusedgnn.bench.tables import table
 from fusedgnn.bench.workload import Workload
 from fusedgnn.ops.dense import _Linear
 from fusedgnn.program.products import with_products

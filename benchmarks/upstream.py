@@ -18,7 +18,7 @@ from torch import Tensor
 from upstream_cases import CASES, Case
 
 import fusedgnn as fg
-from fusedgnn.bench.papers.study import table
+from fusedgnn.bench.tables import table
 from fusedgnn.bench.timing import interleave
 
 PINS = Path(__file__).with_suffix(".txt")

@@ -14,7 +14,7 @@ from fusedgnn.backends.cpu.launch import Launch
 
 ROOT = Path(__file__).parent.parent
 SAMPLE = re.compile(r"(?<!<!-- not run -->\n)^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
-PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if SAMPLE.search(page.read_text())]
+PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))) if SAMPLE.search(page.read_text())]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
@@ -35,7 +35,9 @@ def test_the_samples_run(page, tmp_path, monkeypatch):
 
 def test_the_readme_links_every_page():
     linked = set(re.findall(r"\]\((docs/[^)#]+)", (ROOT / "README.md").read_text()))
-    assert {link for link in linked if link.endswith(".md")} == {f"docs/{page.name}" for page in ROOT.glob("docs/*.md")}
+    assert {link for link in linked if link.endswith(".md")} == {
+        str(page.relative_to(ROOT)) for page in ROOT.glob("docs/**/*.md")
+    }
     assert all((ROOT / link).exists() for link in linked)
 
 

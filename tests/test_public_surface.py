@@ -17,7 +17,7 @@ from fusedgnn.cli import app
 PINNED = Path(__file__).with_name("public_surface.txt")
 PACKAGES = ("fusedgnn", *(f"fusedgnn.{name}" for name in fg._PACKAGES))
 ROOT = PINNED.parent.parent
-PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if page.name != "architecture.md"]
+PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))) if page.name != "architecture.md"]
 CODE = "\n".join(code for page in PAGES for _, code in re.findall(r"(`+)(.+?)\1", page.read_text(), re.DOTALL))
 
 
@@ -78,7 +78,7 @@ def test_the_surface_is_the_pinned_one():
 
 
 def test_the_reference_has_every_name():
-    documented = set(re.findall(r"^::: (\S+)", (ROOT / "docs/api.md").read_text(), re.MULTILINE))
+    documented = set(re.findall(r"^::: (\S+)", (ROOT / "docs/reference/api.md").read_text(), re.MULTILINE))
     for package in map(import_module, PACKAGES):
         names = {name.rpartition(".")[2] for name in documented if package is fg or name.startswith(package.__name__)}
         assert package.__name__ in documented or set(package.__all__) <= names

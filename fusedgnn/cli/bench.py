@@ -199,10 +199,10 @@ def _paper(
     quick: Annotated[bool, Option("--quick", help="Tiny sizes: checks the command, not the paper.")] = False,
 ) -> None:
     """Run a paper's experiments, and list each of its findings beside ours."""
-    from fusedgnn.bench.papers.study import Setup
     from fusedgnn.native import write_atomically
+    from fusedgnn.papers.study import Setup
 
-    experiments = importlib.import_module(f"fusedgnn.bench.papers.{name}")
+    experiments = importlib.import_module(f"fusedgnn.papers.{name}")
     folder = output or Path(f"paper-{name}")
     folder.mkdir(parents=True, exist_ok=True)
     with redirect_stdout(sys.stderr):

@@ -39,7 +39,7 @@ _AGGREGATES_RECIPE = _TABLE_RECIPE | {"model": "sage", "dropout": 0.3}
 
 @dataclass(frozen=True)
 class Settings:
-    """None stands for an option that does not apply, or that is off. docs/training.md describes each."""
+    """None stands for an option that does not apply, or that is off. docs/guides/training.md describes each."""
 
     task: str = "node"
     model: str = "gcn"

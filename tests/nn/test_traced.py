@@ -20,7 +20,9 @@ from tests.slow import slow_except
 
 NODES, EDGES, WIDTH = 30, 150, 24
 TABLE = dict(
-    re.findall(r"\| `(\w+)` \| (yes|no|not run) \|", (Path(__file__).parents[2] / "docs/custom-layers.md").read_text())
+    re.findall(
+        r"\| `(\w+)` \| (yes|no|not run) \|", (Path(__file__).parents[2] / "docs/guides/custom-layers.md").read_text()
+    )
 )
 
 
