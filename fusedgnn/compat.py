@@ -47,6 +47,7 @@ _interpreters = private("torch._C._functorch:get_interpreter_stack", _always(Non
 _forward_mode_is_enabled = private("torch._C:_is_fwd_grad_enabled", _always(False))
 _top_hooks = private("torch._C._autograd:_top_saved_tensors_default_hooks", _always(None))
 _dispatch_mode = private("torch._C:_get_dispatch_mode", _always(True))
+data_loader_iterator = private("torch.utils.data:DataLoader._get_iterator")
 _TRACERS = [private(f"torch._C:_TorchDispatchModeKey.{key}") for key in ("FAKE", "PROXY")]
 private("torch.autograd.forward_ad:_current_level")
 
@@ -59,6 +60,11 @@ def dual_level() -> int:
 def is_plain_eager() -> bool:
     """Whether operations run as they are called, with no compiler or transform in between."""
     return not (torch.compiler.is_compiling() or transforms_are_active() or dual_level() >= 0)
+
+
+def is_unobserved() -> bool:
+    """Whether, besides, no tracer or dispatch mode records them."""
+    return is_plain_eager() and not (dispatch_depth() or is_jit_tracing())
 
 
 def active_transforms() -> list[str]:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusedgnn.backends.cpu import draws
 from fusedgnn.capture import centres, hooks, outer, stack, statistics
 from fusedgnn.capture.computing import Computer
 from fusedgnn.capture.layouts import layout_of
@@ -287,11 +288,9 @@ class Recorder(Computer):
             return self._record("dropout", in_place, replay, args, kwargs)
         if tensor.value.layout is not Layout.IN_ORDER and self.strict:
             raise TraceError("dropout of a transposed value, whose mask follows its layout in memory")
-        mask = torch.empty(tensor.shape, dtype=tensor.dtype, device=edges.device)  # torch draws it, now
-        if self.regime.may_read(mask) and type(rate) is float and 0 < rate < 1 and mask.numel():
-            mask.bernoulli_(1 - rate).div_(1 - rate)
-        else:
-            mask = function(mask.fill_(1), *args[1:], **kwargs)
+        on_host = self.regime.is_eager and edges.device.type == "cpu"
+        if (mask := draws.mask(tensor.shape, tensor.dtype, rate) if on_host else None) is None:
+            mask = function(torch.ones(tensor.shape, dtype=tensor.dtype, device=edges.device), *args[1:], **kwargs)
         if tensor.value.node.op not in ("moved", "looped") and not tensor.value.lead:
             mask = self.adopt(edges, mask)
         return tensor.mul_(mask) if in_place else tensor * mask

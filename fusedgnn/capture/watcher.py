@@ -6,6 +6,7 @@ import gc
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from fusedgnn.capture import (
     compact,
     constants,
     contractions,
+    dropping,
     dynamo,
     extremes,
     hooks,
@@ -42,6 +44,7 @@ _NEED_A_LAZY_VALUE = frozenset({"index_add", "index_add_", "scatter_add", "scatt
 _HAS_A_START = frozenset({*spellings.NAMES, *PER_NODE, *WITH_A_WEIGHT, *neighbours.COPYING, *sparse.NAMES, *_SPREADING})
 _READ_ONLY_THE_FORM = ("new_zeros", "new_ones", "new_full", "new_empty", "new_tensor")
 _READ_THE_LAYOUT = ("empty_like", "rand_like", "randn_like")
+_DROPPING = ("dropout", "dropout_")
 _EXPANDING = ("expand", "expand_as")
 _FACTS = METADATA | {"device", "is_cpu", "is_cuda"}
 
@@ -136,6 +139,8 @@ class Watcher(stack.Stacked):
             dynamo.intercept_while_tracing()
         elif (name := name_of(function)) not in _FACTS:
             self._idle_calls += 1
+            if name in _DROPPING and function in dropping.SPELLINGS and not self._sees_all:
+                function = partial(dropping.dropout, function)
             if name in sparse.NAMES and sparse.has_matrix(args):
                 may_start = True
             elif name in PER_NODE or name in WITH_A_WEIGHT:

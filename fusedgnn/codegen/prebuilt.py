@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from fusedgnn.codegen.c.kernel import kernel_source, matmul_source, sparse_features_source
+from fusedgnn.codegen.c.kernel import draws_source, kernel_source, matmul_source, sparse_features_source
 from fusedgnn.codegen.c.variant import Variant
 from fusedgnn.native import Target
 from fusedgnn.program import algorithms, catalogue, derive, layers
@@ -23,7 +23,7 @@ def _programs() -> Iterator[Program]:
 def prebuilt_sources(target: Target) -> list[str]:
     programs = [*((program, 32) for program in _programs()), *algorithms.prebuilt()]
     passes = dict.fromkeys((each.program, each.side, bits) for program, bits in programs for each in split(program))
-    sources = [matmul_source(), sparse_features_source(32)]
+    sources = [draws_source(), matmul_source(), sparse_features_source(32)]
     for program, side, bits in passes:
         storage = tuple("int64_t" if v.op == "integer" else "real" for v in (*program.operands, *program.outputs))
         sources.append(kernel_source(program, side, Variant(target, bits, storage)))

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fusedgnn import compat
+from fusedgnn.backends.cpu import draws
 from fusedgnn.graph import Graph, internal
 from fusedgnn.ops.run import Scalar
 
@@ -24,6 +25,8 @@ def mask(rate: float, shape: tuple[int, int], dtype: torch.dtype, device: torch.
     """What torch's dropout would multiply a tensor by. A GPU's draws depend on the type."""
     if torch.compiler.is_compiling():
         return torch.dropout(torch.ones(shape, dtype=dtype, device=device), rate, True)
+    if device.type == "cpu" and (drawn := draws.mask(shape, dtype, rate)) is not None:
+        return drawn
     with compat.without_function_modes():  # a watcher would defer the draw
         return torch.dropout(torch.ones(shape, dtype=dtype, device=device), rate, True)
 

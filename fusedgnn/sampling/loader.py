@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from fusedgnn import compat
 from fusedgnn.sampling.sampler import Subgraph
 from fusedgnn.sampling.slicing import Slicer
 from fusedgnn.sampling.source import Source
@@ -48,7 +49,8 @@ class SamplingLoader(DataLoader):
         inputs: Any = _Positions(num_inputs)
         DataLoader.__init__(self, inputs, collate_fn=self._draw, **options)
 
-    _get_iterator = DataLoader._get_iterator  # a subclass may also derive from PyG's loader, only to be taken for one
+    # A subclass may also derive from PyG's loader, only to be taken for one.
+    _get_iterator = compat.data_loader_iterator
 
     def __call__(self, index: Tensor | Sequence[int]) -> Any:
         """The batch of the inputs at these positions."""

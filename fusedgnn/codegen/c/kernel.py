@@ -31,6 +31,10 @@ def matmul_source() -> str:
     return (CSRC / "templates" / "matmul.c").read_text(encoding="utf-8")
 
 
+def draws_source() -> str:
+    return (CSRC / "templates" / "draws.c").read_text(encoding="utf-8")
+
+
 def sparse_features_source(bits: int) -> str:
     return f"#define FG_REAL_BITS {bits}\n" + (CSRC / "templates" / "sparse_features.c").read_text(encoding="utf-8")
 
