@@ -68,7 +68,7 @@ test-gpu:
 
 # Also in the active Python, within 30 minutes. OPTIONS=--small runs a few cases under Triton's interpreter instead.
 check-gpu:
-	$(PYTHON) -m fusedgnn.bench.gpu_check $(OPTIONS)
+	$(PYTHON) -m tests.cuda.check_gpu $(OPTIONS)
 
 # The oldest supported version of each requirement, with torch-sparse and LLVM's OpenMP.
 test-compat: export PYTHONPATH := $(CURDIR)

@@ -4,11 +4,14 @@ import json
 
 from common import command, located
 
-print("| Data | fusedgnn | `--stock` |\n|---|--:|--:|")
+from fusedgnn.bench.tables import table
+
+rows = []
 for title, name in (("Cora", "cora"), ("PubMed", "pubmed")):
     reports = [
         json.loads(command("train", located(name), "--runs", 5, "--no-baseline", "--json", *how))
         for how in ((), ("--stock",))
     ]
     cells = (f"{report['test']['accuracy']:.1%} +- {100 * report['test_std']['accuracy']:.1f}" for report in reports)
-    print(f"| {title} | {' | '.join(cells)} |")
+    rows.append((title, *cells))
+print(table(("Data", "fusedgnn", "`--stock`"), rows))

@@ -1,11 +1,18 @@
-"""What the scripts share. Each passes its own arguments on to `fusedgnn bench`, where they override the script's."""
+"""What the scripts share. Those that run `fusedgnn bench` pass their arguments on, which override the script's.
 
+FUSEDGNN_GRAPHS names a graph to use in place of every other, such as a small one for a trial.
+"""
+
+import io
 import json
 import os
 import shutil
 import subprocess
 import sys
+from contextlib import redirect_stdout
 from pathlib import Path
+
+from fusedgnn import cli
 
 ROOT = Path(__file__).resolve().parent.parent
 IMAGES = ROOT / "docs" / "images"
@@ -14,42 +21,42 @@ GENERATED = "communities-30m"
 FIVE_GRAPHS = ("pubmed", "ogbl_ddi", "ego-twitter.mtx.gz", "web-NotreDame.txt.gz", GENERATED)
 TWITTER = ("ego-twitter.mtx.gz",)
 PHOTO = ("amazon-photo.npz",)
-TORCH = "--peers torch-csr,torch-reduce"
+RIVALS = {
+    "pyg": "PyG",
+    "eager": "eager torch",
+    "pyg-compiled": "`torch.compile`",
+    "inductor": "`torch.compile`",
+    "pyg-csr": "PyG given a CSR matrix",
+    "pyg-split": "PyG split by hand",
+    "csr": "a hand-written CSR product",
+    "dgl": "DGL",
+}
 
 
 def located(graph: str) -> str:
-    if graph == GENERATED:
-        return graph
+    if graph == GENERATED or os.environ.get("FUSEDGNN_GRAPHS"):
+        return os.environ.get("FUSEDGNN_GRAPHS") or graph
     folder = os.environ.get("FUSEDGNN_DATA")
     if not folder or not Path(folder, graph).exists():
         sys.exit(f"set FUSEDGNN_DATA to a folder that holds {graph}")
     return str(Path(folder, graph))
 
 
-def _bench(name: str, command: str, graphs: tuple[str, ...]) -> str:
-    """The Markdown table, which is kept with its JSON and its plot. FUSEDGNN_GRAPHS replaces the graphs."""
-    data = os.environ.get("FUSEDGNN_GRAPHS", "").split() or [located(graph) for graph in graphs]
-    stem = RESULTS / name
-    arguments = [*command.split(), *data, "--json", f"{stem}.json", "--plot", f"{stem}.png", *sys.argv[1:]]
-    run = subprocess.run([sys.executable, "-m", "fusedgnn", "bench", *arguments], stdout=subprocess.PIPE, text=True)
-    if run.returncode:
-        sys.exit(run.stdout or run.returncode)
-    Path(f"{stem}.md").write_text(run.stdout)
-    return run.stdout
-
-
-def table(name: str, command: str, graphs: tuple[str, ...]) -> None:
-    print(_bench(name, command, graphs), flush=True)
-
-
 def cases(name: str, command: str, graphs: tuple[str, ...]) -> list[dict]:
-    """For a script that makes a table of its own."""
-    _bench(name, command, graphs)
+    """The rows of the report of `fusedgnn bench COMMAND`, which is kept under `name`."""
+    data = dict.fromkeys(map(located, graphs))
+    with redirect_stdout(io.StringIO()) as printed:
+        status = cli.main(["bench", *command.split(), *data, "--json", str(RESULTS / f"{name}.json"), *sys.argv[1:]])
+    if status:
+        sys.exit(printed.getvalue() or status)
+    (RESULTS / f"{name}.md").write_text(printed.getvalue())
     return kept(name)
 
 
-def kept(name: str) -> list[dict]:
-    return json.loads((RESULTS / f"{name}.json").read_text())["cases"]
+def kept(name: str):
+    if not (file := RESULTS / f"{name}.json").exists():
+        sys.exit(f"{file} is missing: first run the script that writes it")
+    return json.loads(file.read_text())["cases"]
 
 
 def milliseconds(case: dict) -> str:
@@ -61,8 +68,8 @@ def speedup(case: dict, rival: str) -> str:
 
 
 def over_the_best(case: dict) -> str:
-    best = min(case["speedups"], key=case["speedups"].get)
-    return f"{speedup(case, best)} `{best}`"
+    best = min(case["speedups"].keys() & RIVALS, key=case["speedups"].get)
+    return f"{speedup(case, best)} over {RIVALS[best]}"
 
 
 def paper(name: str, *graphs: str) -> None:

@@ -4,6 +4,7 @@ import torch
 from pyg_convolutions import CONVOLUTIONS, build, inputs
 
 import fusedgnn as fg
+from fusedgnn.bench.tables import table
 
 NODES, EDGES, WIDTH = 30, 150, 24
 
@@ -24,7 +25,5 @@ def verdict(name: str) -> tuple[str, str]:
 
 if __name__ == "__main__":
     verdicts = {name: verdict(name) for name in CONVOLUTIONS}
-    print("| Convolution | Fused | Note |\n|---|---|---|")
-    for name, (fused, note) in verdicts.items():
-        print(f"| `{name}` | {fused} | {note} |")
+    print(table(("Convolution", "Fused", "Note"), [(f"`{name}`", *cells) for name, cells in verdicts.items()], 3))
     print(f"\n{sum(fused == 'yes' for fused, _ in verdicts.values())} of {len(verdicts)} are fused.")

@@ -10,12 +10,13 @@ import torch.distributed as dist
 from common import located
 
 import fusedgnn as fg
+from fusedgnn.bench.tables import table
 from fusedgnn.training import train
 
 CASES = {  # rounds, and the options of train
-    "GCN, nodes": (5, {"epochs": 8}),
-    "GCN, nodes, no dropout": (5, {"epochs": 8, "dropout": 0.0}),
-    "GAT, nodes, no dropout": (5, {"epochs": 8, "dropout": 0.0, "model": "gat"}),
+    "GCN, nodes": (3, {"epochs": 8}),
+    "GCN, nodes, no dropout": (3, {"epochs": 8, "dropout": 0.0}),
+    "GAT, nodes, no dropout": (3, {"epochs": 8, "dropout": 0.0, "model": "gat"}),
     "GCN, links (seven steps an epoch)": (1, {"epochs": 1, "task": "link"}),
 }
 
@@ -35,6 +36,7 @@ def compare(rank, folder):
     torch.set_num_threads(1)
     dist.init_process_group("gloo", store=dist.FileStore(str(folder / "store"), 2), rank=rank, world_size=2)
     shard, whole = fg.distributed.load_shard(folder), mesh()
+    rows = []
     for name, (rounds, options) in CASES.items():
         one, two, both = [], [], []
         for _ in range(rounds):
@@ -46,10 +48,10 @@ def compare(rank, folder):
             dist.barrier()
         if rank == 0:
             one, two, both = map(statistics.median, (one, two, both))
-            print(
-                f"| {name} | {one * 1e3:,.0f} | {two * 1e3:,.0f} | {one / two:.2f}x | {2 * one / both:.2f}x |",
-                flush=True,
-            )
+            rows.append((name, f"{one * 1e3:,.0f}", f"{two * 1e3:,.0f}", f"{one / two:.2f}x", f"{2 * one / both:.2f}x"))
+    if rank == 0:
+        titles = "mdual", "One process, ms per epoch", "Two ranks, ms per epoch", "Speed-up", "Two separate runs"
+        print(table(titles, rows), flush=True)
     dist.destroy_process_group()
 
 
@@ -58,8 +60,6 @@ if __name__ == "__main__":
     os.environ["THP_MEM_ALLOC_ENABLE"] = "1"  # for both rivals, as `fusedgnn train` sets it
     data = mesh()
     partition = fg.partition.partition(fg.Graph.from_edge_index(data.edge_index, data.num_nodes), 2, method="metis")
-    print("| mdual | One process, ms per epoch | Two ranks, ms per epoch | Speed-up | Two separate runs |")
-    print("|---|--:|--:|--:|--:|", flush=True)
     with tempfile.TemporaryDirectory() as folder:
         fg.distributed.write_shards(data, partition, folder)
         torch.multiprocessing.spawn(compare, args=(Path(folder),), nprocs=2)

@@ -1,24 +1,25 @@
 """Layers with a network on every edge: a training step beside PyG as written, split by hand, and compiled."""
 
-from common import PHOTO, cases, milliseconds, speedup
+from common import PHOTO, cases, located, milliseconds, speedup
 
-from fusedgnn.bench.tables import table
+from fusedgnn.bench import fresh
+from fusedgnn.bench.case import OURS, Spec
+from fusedgnn.bench.tables import table_of
+from fusedgnn.bench.workload import Workload
 
-RIVALS = ("pyg", "pyg-split", "pyg-compiled")
-LARGEST = "edgeconv,meshgraphnet,egnn,egnn-forces"
+RIVALS = {"vs PyG": "pyg", "vs split": "pyg-split", "vs compiled": "pyg-compiled"}
+LARGEST = ("edgeconv", "meshgraphnet", "egnn")
 
-found = cases("edge_networks", "edges", PHOTO)
-found += cases("edge_networks_edgeconv", "edges --models edgeconv --widths 64,256", PHOTO)
-found += cases("edge_networks_wide", "edges --models meshgraphnet --widths 512 --peers pyg,pyg-split", PHOTO)
-costs = {}
-for case in cases(
-    "edge_networks_memory", f"edges --models {LARGEST} --peers pyg --memory --first-call --repeats 1", PHOTO
-):
-    ours, stock = (case["rivals"][name]["peak_bytes"] for name in ("fusedgnn", "pyg"))
-    costs[case["model"], case["width"]] = f"{ours / stock:.0%}", f"{case['first_call_seconds']:.1f}"
-rows = [
-    (*key, milliseconds(case), *(speedup(case, rival) for rival in RIVALS), *costs.get(key, ("", "")))
-    for case in found
-    for key in [(case["model"], case["width"])]
-]
-print(table(("Model", "Width", "ms", "vs PyG", "vs split", "vs compiled", "Of PyG's memory", "First step, s"), rows))
+found = cases("edge_networks", f"edges --models {','.join(LARGEST)},egnn-forces,schnet-pyg,gate-batchnorm,rgcn", PHOTO)
+wide = cases("edge_networks_wide", "edges --models meshgraphnet --widths 512 --peers pyg,pyg-split", PHOTO)
+work, rows = Workload.load(located(*PHOTO)), []
+for case in found + wide:
+    row = {"Model": case["model"], "Width": case["width"], "ms": milliseconds(case)}
+    row |= {title: speedup(case, rival) for title, rival in RIVALS.items()}
+    if case in found and case["model"] in LARGEST:
+        spec = Spec("edges", case["width"], True, model=case["model"])
+        ours, stock = fresh.measure(spec, work, OURS, empty_cache=True), fresh.measure(spec, work, "pyg")
+        row["Of PyG's memory"] = f"{ours['peak_bytes'] / stock['peak_bytes']:.0%}"
+        row["First step, s"] = f"{ours['seconds']:.1f}"
+    rows.append(row)
+print(table_of(rows))

@@ -1,14 +1,14 @@
 """A training step of two SAGE layers over 100 small edge types, stock and accelerated."""
 
 import copy
-import statistics
 import string
 
 import torch
 from torch_geometric import nn as pyg
 
 import fusedgnn as fg
-from fusedgnn.bench.timing import interleave
+from fusedgnn.bench.tables import table
+from fusedgnn.bench.timing import medians
 
 WIDTH, EDGE_TYPES = 64, 100
 
@@ -32,8 +32,7 @@ def step(model, x, edges):
 
 
 torch.manual_seed(0)
-print("| Model | Node types | Nodes a type | Edges a type | Stock | Accelerated | Speed-up |")
-print("|---|--:|--:|--:|--:|--:|--:|")
+rows = []
 for kinds, nodes, count in [(10, 200, 500), (25, 50, 100), (5, 2000, 5000)]:
     names = list(string.ascii_lowercase[:kinds])  # to_hetero confuses n1 and n11
     types = [(names[torch.randint(kinds, ())], f"r{i}", names[i % kinds]) for i in range(EDGE_TYPES)]
@@ -42,5 +41,6 @@ for kinds, nodes, count in [(10, 200, 500), (25, 50, 100), (5, 2000, 5000)]:
     models = {"to_hetero": pyg.to_hetero(pyg.GraphSAGE(WIDTH, WIDTH, 2), (names, types)), "HeteroConv": ByHand(types)}
     for name, stock in models.items():
         steps = {"stock": step(stock, x, edges), "ours": step(fg.accelerate(copy.deepcopy(stock)), x, edges)}
-        a, b = (1000 * statistics.median(times) for times in interleave(steps, 2.0, 5).values())
-        print(f"| `{name}` | {kinds} | {nodes:,} | {count:,} | {a:.0f} ms | {b:.0f} ms | {a / b:.2f}x |", flush=True)
+        a, b = (1000 * seconds for seconds in medians(steps, 2.0, 5).values())
+        rows.append((f"`{name}`", kinds, f"{nodes:,}", f"{count:,}", f"{a:.0f} ms", f"{b:.0f} ms", f"{a / b:.2f}x"))
+print(table(("Model", "Node types", "Nodes a type", "Edges a type", "Stock", "Accelerated", "Speed-up"), rows))

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch_geometric.data import Data
 
 import fusedgnn as fg
+from fusedgnn.bench.tables import table
 from fusedgnn.training.embeddings import node_classification
 
 sys.path.insert(0, str(ROOT))
@@ -63,8 +64,6 @@ graphs = {
     "Amazon Photo": (fg.load(located("amazon-photo.npz")), 1),
     "Overlapping groups": (overlapping_groups(), 1),
 }
-print("| Method |", " | ".join(graphs), "|\n|---|" + "--:|" * len(graphs))
-for name, method in METHODS.items():
-    print(f"| {name} |", *(f"{mean_f1(method, *case):.3f} |" for case in graphs.values()), flush=True)
+rows = [(name, *(f"{mean_f1(method, *case):.3f}" for case in graphs.values())) for name, method in METHODS.items()]
 exact = (micro_f1(dense_netmf(data.edge_index, data.num_nodes, 128), data.y) for data, _ in graphs.values())
-print("| NetMF, exact and dense |", *(f"{score:.3f} |" for score in exact))
+print(table(("Method", *graphs), [*rows, ("NetMF, exact and dense", *(f"{score:.3f}" for score in exact))]))

@@ -1,13 +1,12 @@
 """Force2Vec: the time of an epoch against the same update in plain PyTorch."""
 
-import statistics
-
 import torch
 from common import located
 from torch import Tensor
 
 import fusedgnn as fg
-from fusedgnn.bench.runner import interleave
+from fusedgnn.bench.tables import table
+from fusedgnn.bench.timing import medians
 
 EPOCHS, DIM, BATCH, NEGATIVES, RATE = 100, 128, 256, 5, 0.02
 
@@ -28,7 +27,7 @@ def in_torch(batches: list[tuple[Tensor, Tensor]], nodes: int) -> Tensor:
     return z
 
 
-def compare(name: str) -> None:
+def compare(name: str) -> tuple[str, ...]:
     data = fg.load(located(name))
     graph, (sources, targets) = fg.Graph.from_edge_index(data.edge_index, data.num_nodes), data.edge_index
     inside = [targets // BATCH == batch for batch in range(-(-data.num_nodes // BATCH))]
@@ -38,10 +37,8 @@ def compare(name: str) -> None:
         "torch": lambda: in_torch(batches, data.num_nodes),
     }
     torch.testing.assert_close(rivals["fusedgnn"](), rivals["torch"](), rtol=0, atol=1e-3)
-    ours, theirs = (statistics.median(seconds) / EPOCHS * 1e3 for seconds in interleave(rivals, 3, 5).values())
-    print(f"| {name} | {ours:.2f} | {theirs:.1f} | {theirs / ours:.1f}x |")
+    ours, theirs = (seconds / EPOCHS * 1e3 for seconds in medians(rivals, 3, 5, patience=5).values())
+    return name, f"{ours:.2f}", f"{theirs:.1f}", f"{theirs / ours:.1f}x"
 
 
-print("| data | fusedgnn ms per epoch | PyTorch ms | speed-up |\n|---|--:|--:|--:|")
-compare("cora")
-compare("pubmed")
+print(table(("data", "fusedgnn ms per epoch", "PyTorch ms", "speed-up"), map(compare, ("cora", "pubmed"))))

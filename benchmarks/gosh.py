@@ -1,12 +1,12 @@
 """GOSH on ego-Twitter: the time to a link-prediction AUC of 0.95, with and without coarsening; and Jaccard weights."""
 
-import statistics
 from functools import cache, partial
 
 from common import TWITTER, located
 
 import fusedgnn as fg
-from fusedgnn.bench.runner import interleave
+from fusedgnn.bench.tables import table
+from fusedgnn.bench.timing import medians
 from fusedgnn.training.embeddings import HeldOutEdges
 
 WANTED = 0.95
@@ -31,8 +31,6 @@ def fewest_epochs(**options: bool) -> int:
 
 variants = {"coarsened": {}, "coarsened, Jaccard": {"jaccard": True}, "not coarsened": {"coarsen": False}}
 found = {name: fewest_epochs(**options) for name, options in variants.items()}
-seconds = interleave({name: partial(train, epochs=found[name], **variants[name]) for name in variants}, 0, 3)
-print("| variant | epochs to 0.95 | seconds | AUC after 1,000 epochs |\n|---|--:|--:|--:|")
-for name, epochs in found.items():
-    final = auc(epochs=1000, **variants[name])
-    print(f"| {name} | {epochs} | {statistics.median(seconds[name]):.2f} | {final:.3f} |")
+seconds = medians({name: partial(train, epochs=found[name], **variants[name]) for name in variants}, 0, 3)
+rows = [(name, found[name], f"{seconds[name]:.2f}", f"{auc(epochs=1000, **variants[name]):.3f}") for name in variants]
+print(table(("variant", "epochs to 0.95", "seconds", "AUC after 1,000 epochs"), rows))

@@ -16,6 +16,7 @@ import torch
 
 import fusedgnn as fg
 from fusedgnn.bench import memory
+from fusedgnn.bench.tables import table
 from fusedgnn.graph import internal
 
 GROWTH, DEGREE, WIDTH, CLASSES, PARTS = 10, 50, 128, 8, 64
@@ -100,13 +101,11 @@ def main() -> None:
     print(f"Generated communities of mean degree {DEGREE}, on {torch.get_num_threads()} threads.")
     print("A ratio per edge of 1 is linear growth.\n")
     titles = [title for unit in ("s", "MiB") for title in (*(f"{n / 1e6:g}M edges, {unit}" for n in sizes), "per edge")]
-    print(f"| Job | {' | '.join(titles)} |\n|---|{'---:|' * len(titles)}")
     with tempfile.TemporaryDirectory(prefix="fusedgnn-growth-") as scratch:
         warm_up, *folders = (Path(scratch, name) for name in ("warm-up", "small", "large"))
         for edges, folder in zip((4000, *sizes), (warm_up, *folders), strict=True):
             write(edges, folder)
-        for job in options.jobs:
-            print(f"| {' | '.join(row(job, warm_up, folders))} |", flush=True)
+        print(table(("Job", *titles), [row(job, warm_up, folders) for job in options.jobs]))
 
 
 if __name__ == "__main__":

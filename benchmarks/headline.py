@@ -1,22 +1,34 @@
-"""The README's table, from the results of `layers.py`, `edge_networks.py` and `plain_models.py`."""
+"""The README's table, from the results that `upstream.py`, `layers.py` and `edge_networks.py` keep."""
 
 import json
+import statistics
 
 from common import RESULTS, kept, over_the_best, speedup
 
 from fusedgnn.bench.tables import table
 
-SHOWN = {
-    "layers": {"gcn": "GCN", "sage-mean": "GraphSAGE", "gat": "GAT", "gatv2": "GATv2", "transformer": "Transformer"},
-    "edge_networks": {"edgeconv": "EdgeConv", "meshgraphnet": "MeshGraphNet", "egnn": "EGNN"},
-    "plain_models": {"attention": "Attention in plain indexing", "link-decoder": "A link decoder"},
-}
+PACKAGES = ("mace-train", "mace-md", "painn-train", "torchmd-train", "chgnet", "compgcn")  # and always the worst
+LAYERS = {"gcn": "GCN", "sage-mean": "GraphSAGE", "gat": "GAT", "transformer": "Graph transformer"}
+NETWORKS = {"edgeconv": "EdgeConv", "meshgraphnet": "MeshGraphNet"}
 
-rows = []
-for script, names in SHOWN.items():
-    for case in [case for case in kept(script) if case["model"] in names]:
-        case["speedups"].pop("fusedgnn-compiled", None)
-        gains = speedup(case, "pyg") or speedup(case, "eager"), over_the_best(case)
-        rows.append((names[case["model"]], f"{case['edges']:,}", *gains))
-print(table(("Training step, width 128", "Edges", "Faster than stock PyG", "Than the best rival"), rows))
-print(f"\nMeasured on two cores of an {json.loads((RESULTS / 'layers.json').read_text())['processor']}.")
+upstream = kept("upstream")
+gains = {name: case["stock"] / case["ours"] for name, case in upstream.items()}
+worst, rows = min(gains, key=gains.get), []
+for name in sorted({*PACKAGES, worst}, key=gains.get, reverse=True):
+    case, note = upstream[name], f", the worst of {len(gains)}" if name == worst else ""
+    rows.append((f"{case['model']} (`{case['package']}`){note}", case["task"], f"{gains[name]:.1f}x"))
+print(table(("Unchanged package", "One step of", "Faster than stock"), rows, 2))
+print(f"\nThe median of all {len(gains)} cases is {statistics.median(gains.values()):.1f}x.\n")
+
+rows = [
+    (names[case["model"]], f"{task}, {case['edges']:,} edges", speedup(case, "pyg"), over_the_best(case))
+    for names, task, found in (
+        (LAYERS, "Training three layers", kept("layers-products") + kept("layers")),
+        (NETWORKS, "One layer's gradients", kept("edge_networks")),
+    )
+    for case in found
+    if case["model"] in names
+]
+print(table(("Textbook layer, width 128", "One step of", "Faster than PyG", "Than the best rival"), rows, 2))
+report = json.loads((RESULTS / "layers.json").read_text())
+print(f"\nMeasured on {report['method']['threads'][0]} cores of an {report['processor']}.")

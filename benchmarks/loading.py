@@ -1,9 +1,5 @@
-"""Time and peak memory of loading a CSV file of edges with text ids, each run in a new process.
+"""Time and peak memory of loading a CSV file of edges with text ids, each run in a new process."""
 
-An argument names a folder with another version of the package, which then takes turns with this one.
-"""
-
-import os
 import statistics
 import subprocess
 import sys
@@ -13,7 +9,8 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.csv
-from common import ROOT
+
+from fusedgnn.bench.tables import table
 
 ROUNDS = 3
 SIZES = [(10**6, 10**5), (10**7, 10**5), (10**7, 10**6)]
@@ -38,26 +35,16 @@ def write(path, edges, nodes):
         pyarrow.csv.write_csv(table, file, pyarrow.csv.WriteOptions(include_header=False, quoting_style="none"))
 
 
-def measure(version, path):
-    environment = os.environ | {"PYTHONPATH": str(version)}
-    output = subprocess.check_output([sys.executable, "-c", TIMED, path], env=environment, cwd=path.parent)
-    return [float(value) for value in output.split()]
+def measure(path):
+    return [float(value) for value in subprocess.check_output([sys.executable, "-c", TIMED, path]).split()]
 
 
-def medians(runs):
-    return [statistics.median(values) for values in zip(*runs, strict=True)]
+def row(path, edges, nodes):
+    write(path, edges, nodes)
+    figures = [statistics.median(values) for values in zip(*(measure(path) for _ in range(ROUNDS)), strict=True)]
+    return f"{edges:,}", f"{nodes:,}", *map(str.format, FORMATS, figures), f"{figures[0] / edges * 1e6:.2f}"
 
 
-versions = [ROOT, *(Path(folder).resolve() for folder in sys.argv[1:2])]
-titles = ["Edges", "Nodes", "Seconds", "CPU seconds", "Peak MiB", "us per edge"]
-titles += ["Other version, s", "CPU s", "MiB", "Speed-up"] * (len(versions) - 1)
-print("| " + " | ".join(titles) + " |\n" + "|--:" * len(titles) + "|")
 with tempfile.TemporaryDirectory() as folder:
-    for edges, nodes in SIZES:
-        write(path := Path(folder, "edges.csv"), edges, nodes)
-        runs = zip(*([measure(version, path) for version in versions] for _ in range(ROUNDS)), strict=True)
-        ours, *others = map(medians, runs)
-        cells = [f"{edges:,}", f"{nodes:,}", *map(str.format, FORMATS, ours), f"{ours[0] / edges * 1e6:.2f}"]
-        for theirs in others:
-            cells += [*map(str.format, FORMATS, theirs), f"{theirs[0] / ours[0]:.1f}x"]
-        print("| " + " | ".join(cells) + " |", flush=True)
+    rows = [row(Path(folder, "edges.csv"), *size) for size in SIZES]
+print(table(("Edges", "Nodes", "Seconds", "CPU seconds", "Peak MiB", "us per edge"), rows, 0))

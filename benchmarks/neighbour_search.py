@@ -1,12 +1,11 @@
 """Neighbour searches beside SciPy's cKDTree, both on one thread, with building the tree included."""
 
-import statistics
-
 import numpy as np
 import torch
 from scipy.spatial import cKDTree
 
-from fusedgnn.bench.timing import interleave
+from fusedgnn.bench.tables import table
+from fusedgnn.bench.timing import medians
 from fusedgnn.sampling import knn_graph, radius_graph
 
 torch.manual_seed(0)
@@ -38,7 +37,7 @@ def scipy_knn(x, k, batch):
     return built.query(built.data, k + 1)[1]
 
 
-print("| Points | Search | Edges | fusedgnn | cKDTree | Share of its time |\n|---|---|--:|--:|--:|--:|")
+rows = []
 CASES = [
     ("A million, uniform in a cube", torch.rand(10**6, 3), None, 0.0156, 16, 1),
     ("128 molecules", *molecules(128), 5.0, 8, 30),
@@ -52,5 +51,6 @@ for name, x, batch, r, k, repeats in CASES:
     for search, (ours, theirs, extent) in searches.items():
         edges = ours().shape[1]
         steps = {"ours": ours, "theirs": lambda f=theirs, x=x, e=extent, b=batch: f(x, e, b)}
-        a, b = (1000 * statistics.median(times) for times in interleave(steps, 1.0, repeats).values())
-        print(f"| {name} | {search} | {edges:,} | {a:,.2f} ms | {b:,.2f} ms | {a / b:.2f} |", flush=True)
+        a, b = (1000 * seconds for seconds in medians(steps, 1.0, repeats).values())
+        rows.append((name, search, f"{edges:,}", f"{a:,.2f} ms", f"{b:,.2f} ms", f"{a / b:.2f}"))
+print(table(("Points", "Search", "Edges", "fusedgnn", "cKDTree", "Share of its time"), rows, 2))

@@ -1,6 +1,5 @@
 """PageRank on ego-Twitter: the error against NetworkX, and the time of an iteration against SciPy and NetworKit."""
 
-import statistics
 from importlib.util import find_spec
 
 import networkx as nx
@@ -9,7 +8,8 @@ from common import TWITTER, located
 
 import fusedgnn as fg
 from fusedgnn.bench import graph500
-from fusedgnn.bench.runner import interleave
+from fusedgnn.bench.tables import table
+from fusedgnn.bench.timing import medians
 from fusedgnn.bench.workload import Workload
 
 ITERATIONS, DAMPING = 50, 0.85
@@ -44,10 +44,9 @@ if find_spec("networkit"):
     graph, rivals["NetworKit"] = graph500.networkit_graph(work), with_networkit
 for rival in rivals.values():
     np.testing.assert_allclose(rival(), with_scipy(), rtol=1e-6)
-times = {name: statistics.median(seconds) / ITERATIONS for name, seconds in interleave(rivals, 4, 5).items()}
-print("| rival | ms per iteration | ours is faster by |\n|---|--:|--:|")
-for name, seconds in times.items():
-    print(f"| {name} | {seconds * 1e3:.2f} | {seconds / times['fusedgnn']:.2f}x |")
+times = {name: seconds / ITERATIONS for name, seconds in medians(rivals, 4, 5).items()}
+rows = [(name, f"{seconds * 1e3:.2f}", f"{seconds / times['fusedgnn']:.2f}x") for name, seconds in times.items()]
+print(table(("rival", "ms per iteration", "ours is faster by"), rows))
 
 exact = nx.pagerank(nx.from_scipy_sparse_array(matrix, create_using=nx.DiGraph), tol=1e-17, max_iter=1000)
 error = np.abs(fg.algorithms.pagerank(work.graph).numpy() - [exact[node] for node in range(nodes)]).sum()

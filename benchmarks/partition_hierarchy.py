@@ -5,6 +5,7 @@ import time
 import torch
 from common import located
 
+from fusedgnn.bench.tables import table
 from fusedgnn.bench.workload import Workload
 from fusedgnn.partition import Partition, partition
 
@@ -19,15 +20,16 @@ results = {
     "METIS on each level": partition(graph, SHAPE, "metis"),
     "balanced": partition(graph, SHAPE),
 }
-print("| method | across devices | within devices | largest volume |\n|---|--:|--:|--:|")
-for name, result in results.items():
-    print(f"| {name} | {result.traffic[0]:,} | {result.traffic[1]:,} | {int(result.part_volumes.max()):,} |")
+rows = [
+    (name, *(f"{volume:,}" for volume in (*result.traffic, int(result.part_volumes.max()))))
+    for name, result in results.items()
+]
+print(table(("method", "across devices", "within devices", "largest volume"), rows), end="\n\n")
 
-print("\n| parts | method | largest volume | seconds |\n|---|---|--:|--:|")
+rows = []
 for parts in (5888, (4, 1472)):
     for method in ("metis", "balanced"):
         start = time.perf_counter()
         result = partition(graph, parts, method)
-        print(
-            f"| {result.topology} | {method} | {int(result.part_volumes.max())} | {time.perf_counter() - start:.1f} |"
-        )
+        rows.append((result.topology, method, int(result.part_volumes.max()), f"{time.perf_counter() - start:.1f}"))
+print(table(("parts", "method", "largest volume", "seconds"), rows, 2))

@@ -1,7 +1,6 @@
 """Whole models in plain indexing, eager and compiled; and what `accelerate` costs a model with no graph."""
 
 import copy
-import statistics
 import warnings
 
 import torch
@@ -10,7 +9,7 @@ from torch import nn
 
 import fusedgnn as fg
 from fusedgnn.bench.tables import table
-from fusedgnn.bench.timing import interleave
+from fusedgnn.bench.timing import medians
 
 
 class Block(nn.Module):
@@ -37,19 +36,17 @@ def cost(stock, x):
     models = (stock, fg.accelerate(copy.deepcopy(stock)))
     steps = {i: lambda model=model: model(x).square().mean().backward() for i, model in enumerate(models)}
     with warnings.catch_warnings(action="ignore"):
-        samples = interleave(steps, 10, repeats=20)
-    return statistics.median(samples[1]) / statistics.median(samples[0])
+        before, after = medians(steps, 4, repeats=20).values()
+    return after / before
 
 
 simple = cases("plain_models", "plain --models mean,attention,rotate,link-decoder", PHOTO)
-networks = cases("plain_networks", "plain --models meshgraphnet,egnn,painn --peers eager,message-passing", PHOTO)
 rows = []
-for case in [*simple, *networks, *cases("plain_schnet", "plain --models schnet-forces --widths 64", PHOTO)]:
+for case in simple + cases("plain_networks", "plain --models meshgraphnet,egnn,painn --peers eager", PHOTO):
     gains = case["speedups"]
     compiled = f"{gains['inductor'] / gains['fusedgnn-compiled']:.1f}x" if "inductor" in gains else ""
-    by_hand = f"{gains['message-passing']:.2f}x" if "message-passing" in gains else ""
-    rows.append((case["model"], case["width"], milliseconds(case), speedup(case, "eager"), compiled, by_hand))
-print(table(("Model", "Width", "ms", "vs eager", "Our back end vs Inductor", "vs accelerated `MessagePassing`"), rows))
+    rows.append((case["model"], case["width"], milliseconds(case), speedup(case, "eager"), compiled))
+print(table(("Model", "Width", "ms", "vs eager", "Our back end vs Inductor"), rows))
 resnet = cost(nn.Sequential(*(Block(32) for _ in range(8))), torch.randn(8, 32, 16, 16))
 transformer = cost(Language(), torch.randint(1000, (8, 64)))
-print(f"\nAccelerated, a small ResNet takes {resnet:.3f} of its time, and a small Transformer {transformer:.3f}.")
+print(f"\nAccelerated, a small ResNet takes {resnet:.2f} of its time, and a small Transformer {transformer:.2f}.")

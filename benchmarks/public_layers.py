@@ -17,6 +17,7 @@ from torch_geometric.nn import InstanceNorm, MessagePassing, SAGEConv
 from torch_geometric.utils import degree, scatter, softmax
 
 import fusedgnn as fg
+from fusedgnn.bench.tables import table
 
 WIDTH, RELATIONS, QUERIES = 64, 16, 8
 
@@ -296,15 +297,16 @@ def main(edges=None):
     data = fg.load(located("amazon-photo.npz"))
     edge_index = data.edge_index[:, torch.randperm(data.num_edges)[:edges].sort().values]
     print(f"A training step at width {WIDTH} on amazon-photo, with {edge_index.size(1):,} edges.\n")
-    print("| Layer | Fused | Difference in outputs | In gradients | Speed-up |\n|---|---|--:|--:|--:|")
+    rows = []
     for kind in LAYERS:
         layer = kind(WIDTH)
         with contextlib.redirect_stdout(io.StringIO()):
             found = fg.compare(layer, *inputs(layer, data.num_nodes, edge_index))
         ran = {entry.fused for entry in found.log}
         fused = "yes" if ran == {True} else "partly" if True in ran else "no"
-        differences = f"{found.output_difference:.0e} | {found.gradient_difference:.0e}"
-        print(f"| {kind.__name__} | {fused} | {differences} | {found.seconds[0] / found.seconds[1]:.1f}x |", flush=True)
+        differences = f"{found.output_difference:.0e}", f"{found.gradient_difference:.0e}"
+        rows.append((kind.__name__, fused, *differences, f"{found.seconds[0] / found.seconds[1]:.1f}x"))
+    print(table(("Layer", "Fused", "Difference in outputs", "In gradients", "Speed-up"), rows, 2))
 
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@ Run it to time a training step of each beside its stock self.
 
 import copy
 import math
-import statistics
 import sys
 from typing import Any
 
@@ -16,7 +15,8 @@ from torch import Tensor, nn
 from torch_geometric.utils import degree, scatter, softmax
 
 import fusedgnn as fg
-from fusedgnn.bench.runner import interleave
+from fusedgnn.bench.tables import table
+from fusedgnn.bench.timing import medians
 
 RELATIONS, RADIAL, HEADS, QUERIES = 11, 20, 4, 4
 
@@ -177,20 +177,16 @@ def inputs(layer: nn.Module, width: int, nodes: int, edge_index: Tensor, dtype: 
     return {name: makers[name]() for name in code.co_varnames[1 : code.co_argcount]}
 
 
-def milliseconds(name: str, width: int, nodes: int = 2000, edges: int = 40_000) -> tuple[float, float]:
+def row(name: str, width: int = 128, nodes: int = 2000, edges: int = 40_000) -> tuple[object, ...]:
     torch.manual_seed(0)
     stock = LAYERS[name](width)
     arguments = inputs(stock, width, nodes, torch.randint(nodes, (2, edges)))
-    fused = fg.accelerate(copy.deepcopy(stock))
-    steps = [lambda layer=layer: layer(**arguments).square().sum().backward() for layer in (stock, fused)]
-    steps[1]()
-    samples = interleave(dict(enumerate(steps)), 0, repeats=3)
-    return statistics.median(samples[0]) * 1e3, statistics.median(samples[1]) * 1e3
+    layers = {"ours": fg.accelerate(copy.deepcopy(stock)), "stock": stock}
+    steps = {key: lambda layer=layer: layer(**arguments).square().sum().backward() for key, layer in layers.items()}
+    steps["ours"]()
+    after, before = (1e3 * seconds for seconds in medians(steps, 1, repeats=3).values())
+    return name, width, f"{before:,.0f}", f"{after:,.0f}", f"{before / after:.1f}x"
 
 
 if __name__ == "__main__":
-    print("| Layer | Width | Stock ms | Fused ms | Speed-up |\n|---|--:|--:|--:|--:|")
-    for name in sys.argv[1:] or LAYERS:
-        for width in (64, 128, 256):
-            stock, fused = milliseconds(name, width)
-            print(f"| {name} | {width} | {stock:,.0f} | {fused:,.0f} | {stock / fused:.1f}x |", flush=True)
+    print(table(("Layer", "Width", "Stock ms", "Fused ms", "Speed-up"), map(row, sys.argv[1:] or LAYERS)))

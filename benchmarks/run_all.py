@@ -15,7 +15,8 @@ from fusedgnn import native
 
 PAGES = [*sorted(ROOT.glob("docs/**/*.md")), ROOT / "README.md"]
 SECTION = r"(<!-- benchmarks/({})\.py -->\n).*?(<!-- end -->)"
-UNTIMED = {"accuracy", "convolution_table", "drawing", "headline", "ogb_projections", "partition_methods"}
+UNTIMED = {"accuracy", "convolution_table", "drawing", "embeddings", "headline", "ogb_projections", "partition_methods"}
+ARGUMENTS = {"upstream": ["--install"]}
 
 
 def sections():
@@ -47,7 +48,8 @@ def main(wanted):
     failed = []
     for name in wanted or homes:
         start = time.monotonic()
-        run = subprocess.run([sys.executable, ROOT / "benchmarks" / f"{name}.py"], stdout=subprocess.PIPE, text=True)
+        script = [sys.executable, ROOT / "benchmarks" / f"{name}.py", *ARGUMENTS.get(name, ())]
+        run = subprocess.run(script, stdout=subprocess.PIPE, text=True)
         print(f"## {name} ({time.monotonic() - start:.0f} s)\n\n{run.stdout}", flush=True)
         if run.returncode:
             failed.append(name)

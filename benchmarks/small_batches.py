@@ -12,7 +12,8 @@ from torch_geometric.data import Batch, Data
 from torch_geometric.utils import subgraph
 
 import fusedgnn as fg
-from fusedgnn.bench.timing import interleave
+from fusedgnn.bench.tables import table
+from fusedgnn.bench.timing import medians
 
 NODES, LAYERS = 600, 3
 
@@ -70,26 +71,19 @@ def trainer(model, data):
     return step
 
 
-def medians(steps):
-    samples = [interleave(steps, 2.0, 50) for _ in range(3)]
-    return [statistics.median(time for run in samples for time in run[name]) for name in steps]
-
-
 def training(widths):
-    data, ratios = batches(300), {width: [] for width in widths}
-    headings = [f"Width {width}: PyG, ms | Speed-up" for width in widths]
-    print(f"| Model | {' | '.join(headings)} |\n|---|{'--:|' * 2 * len(widths)}")
+    data, rows, ratios = batches(300), [], {width: [] for width in widths}
     for name in CONVOLUTIONS:
-        cells = []
+        rows.append([name])
         for width in widths:
             stock, ours = (Classifier(name, data[0].num_features, width) for _ in range(2))
-            theirs, fused = medians({"pyg": trainer(stock, data), "ours": trainer(fg.accelerate(ours), data)})
+            steps = {"pyg": trainer(stock, data), "ours": trainer(fg.accelerate(ours), data)}
+            theirs, fused = medians(steps, 3, 100).values()
             ratios[width].append(theirs / fused)
-            cells += [f"{theirs * 1e3:.2f}", f"{theirs / fused:.2f}x"]
-        print(f"| {name} | {' | '.join(cells)} |", flush=True)
-    print(
-        f"| Geometric mean | {' | '.join(f' | {statistics.geometric_mean(each):.2f}x' for each in ratios.values())} |"
-    )
+            rows[-1] += [f"{theirs * 1e3:.2f}", f"{theirs / fused:.2f}x"]
+    means = [cell for each in ratios.values() for cell in ("", f"{statistics.geometric_mean(each):.2f}x")]
+    titles = [title for width in widths for title in (f"Width {width}: PyG, ms", "Speed-up")]
+    print(table(("Model", *titles), [*rows, ("Geometric mean", *means)]))
 
 
 def one_product(width, repeats=20):
@@ -99,8 +93,8 @@ def one_product(width, repeats=20):
         "torch": lambda: torch.zeros_like(x).index_add_(0, target, x.index_select(0, source)),
         "ours": lambda: fg.spmm(graph, x),
     }
-    times = medians({name: lambda call=call: [call() for _ in range(repeats)] for name, call in calls.items()})
-    return " against ".join(f"{time / repeats * 1e6:.1f} us" for time in times[::-1])
+    times = medians({name: lambda call=call: [call() for _ in range(repeats)] for name, call in calls.items()}, 2, 200)
+    return " against ".join(f"{time / repeats * 1e6:.1f} us" for time in reversed(times.values()))
 
 
 if __name__ == "__main__":

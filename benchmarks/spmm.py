@@ -2,7 +2,7 @@
 
 from itertools import groupby
 
-from common import FIVE_GRAPHS, TORCH, cases
+from common import FIVE_GRAPHS, cases
 
 from fusedgnn.bench.tables import table
 
@@ -13,6 +13,8 @@ def cell(case):
     return f"{1e3 * case['rivals']['fusedgnn']['seconds']:,.1f} ms, {min(case['speedups'].values()):.1f}x"
 
 
-found = cases("spmm", f"spmm --widths {','.join(map(str, WIDTHS))} {TORCH} --budget 0.5", FIVE_GRAPHS)
+found = cases(
+    "spmm", f"spmm --widths {','.join(map(str, WIDTHS))} --peers torch-csr,torch-reduce --budget 0.5", FIVE_GRAPHS
+)
 rows = [(graph, *map(cell, own)) for graph, own in groupby(found, lambda case: case["data"])]
 print(table(("Graph", *(f"Width {width}" for width in WIDTHS)), rows))

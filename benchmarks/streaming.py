@@ -16,10 +16,11 @@ from common import TWITTER, located
 
 import fusedgnn as fg
 from fusedgnn.bench import memory
+from fusedgnn.bench.tables import table
 from fusedgnn.streaming import offload
 from fusedgnn.streaming.stores import DiskStore
 
-LAYERS, WIDTH, CLASSES, ROUNDS = 8, 128, 16, 7
+LAYERS, WIDTH, CLASSES, ROUNDS = 8, 128, 16, 5
 ACTIVATIONS = 6  # the budget, in tensors of [nodes, WIDTH]
 RIVALS = ("in memory", "offloaded", "offloaded, evicted")
 
@@ -45,7 +46,7 @@ def write_and_evict(store, chunks, write=DiskStore._write):
 
 def prepare():
     torch.manual_seed(0)
-    data = fg.load(os.environ.get("FUSEDGNN_GRAPHS") or located(*TWITTER))
+    data = fg.load(located(*TWITTER))
     x, y = torch.randn(data.num_nodes, WIDTH), torch.randint(CLASSES, (data.num_nodes,))
     models = {rival: GCN() for rival in RIVALS}  # each has its own spill file
     for model in models.values():
@@ -87,12 +88,13 @@ def main():
             wall[rival].append(time.perf_counter() - start[0])
             cpu[rival].append(time.process_time() - start[1])
     print(f"{LAYERS}-layer GCN of width {WIDTH}, budget {budget / 2**20:.0f} MiB, {torch.get_num_threads()} threads.")
-    print("The gradients are bit-equal.\n\n| Activations | Step, ms | Ratio | CPU, ms | Ratio | Peak, MiB | Ratio |")
-    print("|---|---|---|---|---|---|---|")
+    print("The gradients are bit-equal.\n")
     figures = {r: (1e3 * statistics.median(wall[r]), 1e3 * statistics.median(cpu[r]), peaks[r] / 2**20) for r in RIVALS}
+    rows = []
     for rival, own in figures.items():
-        cells = (f"{value:.0f} | {value / base:.2f}" for value, base in zip(own, figures[RIVALS[0]], strict=True))
-        print(f"| {rival} | {' | '.join(cells)} |")
+        pairs = zip(own, figures[RIVALS[0]], strict=True)
+        rows.append((rival, *(cell for value, base in pairs for cell in (f"{value:.0f}", f"{value / base:.2f}"))))
+    print(table(("Activations", "Step, ms", "Ratio", "CPU, ms", "Ratio", "Peak, MiB", "Ratio"), rows))
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ from torch_geometric import nn as pyg
 
 import fusedgnn as fg
 from fusedgnn.bench import memory
+from fusedgnn.bench.tables import table
 from fusedgnn.streaming import infer
 from fusedgnn.streaming.scratch import disk_folder
 
@@ -51,15 +52,24 @@ def main(folder):
     edges = np.concatenate([random.integers(NODES, size=(2, DEGREE * NODES)), spokes, spokes[::-1]], axis=1)
     np.save(folder / "edges.npy", edges[:, random.permutation(edges.shape[1])])
     print(f"{NODES} nodes, {edges.shape[1]} edges, {4 * BUDGET >> 20} MiB of features, budget {BUDGET >> 20} MiB.\n")
-    print("| 2 layers | In memory, s | Peak, MiB | In blocks, s | Peak, MiB | Of the budget | Relative difference |")
-    print("|---|---|---|---|---|---|---|")
+    rows = []
     for name in MODELS:
         commands = ([sys.executable, __file__, "--run", name, how, folder] for how in ("whole", "blocks"))
         figures = [figure for command in commands for figure in json.loads(subprocess.check_output(command))]
         whole, blocks = np.load(folder / "whole.npy"), np.load(folder / "blocks.npy")
         difference = (abs(whole - blocks).max(axis=1) / abs(whole).max(axis=1)).max()
-        cells = " | ".join(f"{figure:.1f}" for figure in figures)
-        print(f"| {name} | {cells} | {figures[-1] * 2**20 / BUDGET:.2f} | {difference:.0e} |", flush=True)
+        cells = (f"{figure:.1f}" for figure in figures)
+        rows.append((name, *cells, f"{figures[-1] * 2**20 / BUDGET:.2f}", f"{difference:.0e}"))
+    titles = (
+        "2 layers",
+        "In memory, s",
+        "Peak, MiB",
+        "In blocks, s",
+        "Peak, MiB",
+        "Of the budget",
+        "Relative difference",
+    )
+    print(table(titles, rows))
 
 
 if __name__ == "__main__":

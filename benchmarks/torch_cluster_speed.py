@@ -52,17 +52,20 @@ def serve(is_ours):
 
 
 def main(rival=sys.executable):
+    from fusedgnn.bench.tables import table  # the rival's interpreter, which also runs this file, may lack it
+
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     commands = [sys.executable, __file__, "--ours"], [rival, __file__, "--theirs"]
     with subprocess.Popen(commands[0], **pipes) as ours, subprocess.Popen(commands[1], **pipes) as theirs:
         names, _ = (each.stdout.readline().strip().split("\t") for each in (ours, theirs))
-        print(f"| On {torch.get_num_threads()} threads | fusedgnn | torch-cluster | Speed-up |\n|---|--:|--:|--:|")
+        rows = []
         for name in names:
             rounds, end = [], time.monotonic() + 2
             while len(rounds) < 4 or time.monotonic() < end:
                 rounds.append([asked(each, name) for each in (ours, theirs)])
             a, b = (1000 * statistics.median(times) for times in zip(*rounds[1:], strict=True))
-            print(f"| {name} | {a:,.2f} ms | {b:,.2f} ms | {b / a:.1f}x |", flush=True)
+            rows.append((name, f"{a:,.2f} ms", f"{b:,.2f} ms", f"{b / a:.1f}x"))
+    print(table((f"On {torch.get_num_threads()} threads", "fusedgnn", "torch-cluster", "Speed-up"), rows))
 
 
 def asked(process, name):

@@ -1,8 +1,8 @@
-"""Training steps of unchanged models from PyPI, stock and accelerated. Needs the `dev` extra and, once, `--install`."""
+"""Steps of unchanged models from PyPI, stock and accelerated. Needs the `dev` extra and, once, `--install`."""
 
 import argparse
+import json
 import shutil
-import statistics
 import subprocess
 import sys
 import traceback
@@ -13,13 +13,13 @@ from importlib import metadata
 from pathlib import Path
 
 import torch
-from common import ROOT
+from common import RESULTS, ROOT, kept
 from torch import Tensor
 from upstream_cases import CASES, Case
 
 import fusedgnn as fg
-from fusedgnn.bench.tables import table
-from fusedgnn.bench.timing import interleave
+from fusedgnn.bench.tables import table_of
+from fusedgnn.bench.timing import medians
 
 PINS = Path(__file__).with_suffix(".txt")
 FOLDER = ROOT / "build" / "upstream"
@@ -33,10 +33,13 @@ class Trainer:
     def __init__(self, case: Case, prepare: Callable[[torch.nn.Module], object]) -> None:
         torch.manual_seed(0)
         self.model, self.run = case.build()
-        prepare(self.model.train())
+        self.trains = case.trains
+        prepare(self.model.train() if case.trains else self.model.eval().requires_grad_(False))
         self.optimiser = torch.optim.Adam(self.model.parameters(), lr=1e-4)
 
     def backward(self) -> list[Tensor]:
+        if not self.trains:
+            return list(self.run())
         torch.manual_seed(1)  # the same targets and dropout masks for each copy
         self.optimiser.zero_grad()
         outputs = list(self.run())
@@ -50,13 +53,16 @@ class Trainer:
 
     def step(self) -> None:
         self.backward()
-        self.optimiser.step()
+        if self.trains:
+            self.optimiser.step()
 
 
 def difference(ours: dict[str, Tensor], stock: dict[str, Tensor]) -> float:
     """The largest relative difference of any tensor. Raises if it is over the tolerance."""
     if odd := ours.keys() ^ stock.keys():
         raise ValueError(f"only one copy has {', '.join(sorted(odd))}")
+    if not stock:
+        return 0.0
     # Some gradients are zero but for rounding, such as that of a bias before a batch norm.
     floor = 1e-3 * max(float(each.norm()) for each in stock.values())
     errors = {name: float(torch.dist(ours[name], each) / each.norm().clamp(min=floor)) for name, each in stock.items()}
@@ -66,13 +72,14 @@ def difference(ours: dict[str, Tensor], stock: dict[str, Tensor]) -> float:
     return max(errors.values())
 
 
-def measure(case: Case, timed: bool) -> list[object]:
+def measure(case: Case, timed: bool) -> dict:
     stock, ours = Trainer(case, lambda model: model), Trainer(case, fg.accelerate)
     errors: list[float] = []
     for _ in range(CHECKED_STEPS):
         with fg.explain() as log:
             results = ours.results()
         errors += map(difference, results, stock.results())
+        ours.optimiser.step()  # so that Adam's state exists before the timing
         stock.optimiser.step()  # new weights, the same in both copies, expose anything stale
         for weight, updated in zip(ours.model.parameters(), stock.model.parameters(), strict=True):
             with torch.no_grad():
@@ -82,13 +89,23 @@ def measure(case: Case, timed: bool) -> list[object]:
     )
     for reason, count in left.items():
         print(f"  left to torch, {count} x {reason}")
-    cells: list[object] = [f"{max(errors):.0e}", len(log) - left.total(), left.total()]
-    if timed:
-        steps = {"stock": stock.step, "ours": ours.step}
-        interleave(steps, 0, repeats=1)  # Adam allocates its state
-        before, after = map(statistics.median, interleave(steps, 10, repeats=7).values())
-        cells += [f"{1e3 * before:,.0f}", f"{1e3 * after:,.0f}", f"{before / after:.2f}x"]
-    return cells
+    found = {"model": case.model, "package": case.package, "version": metadata.version(case.package), "task": case.task}
+    found |= {"difference": max(errors), "fused": len(log) - left.total(), "calls": len(log)}
+    return found | (medians({"ours": ours.step, "stock": stock.step}, 2, repeats=5, patience=6) if timed else {})
+
+
+def row(found: dict) -> dict[str, str]:
+    cells = {"Model": found["model"], "Package": f"{found['package']} {found['version']}", "Step": found["task"]}
+    if "ours" in found:
+        cells |= {"Stock, ms": f"{1e3 * found['stock']:,.0f}", "Speed-up": f"{found['stock'] / found['ours']:.2f}x"}
+    return cells | {"Difference": f"{found['difference']:.0e}", "Calls fused": f"{found['fused']}/{found['calls']}"}
+
+
+def keep(results: dict[str, dict]) -> None:
+    """For `headline.py`. Cases that were not run keep their earlier results."""
+    file = RESULTS / "upstream.json"
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_text(json.dumps({"cases": (kept("upstream") if file.exists() else {}) | results}, indent=1))
 
 
 def missing() -> list[str]:
@@ -113,21 +130,20 @@ def main() -> None:
     if absent := missing():
         sys.exit(f"missing from {FOLDER}, which --install fills: {', '.join(absent)}")
     sys.path.insert(0, str(FOLDER))
-    rows, failed = [], []
+    results, failed = {}, []
     for name, case in CASES.items():
         if options.words and not any(word in name for word in options.words):
             continue
         with redirect_stdout(sys.stderr):  # the packages print too
             print(name)
             try:
-                cells = measure(case, timed=not options.check)
+                results[name] = measure(case, timed=not options.check)
             except Exception:
                 traceback.print_exc()
                 failed.append(name)
-            else:
-                rows.append([name, f"{case.package} {metadata.version(case.package)}", case.size, *cells])
-    times = [] if options.check else ["Stock, ms", "Accelerated, ms", "Speed-up"]
-    print(table(["Case", "Package", "Input", "Difference", "Fused calls", "Left to torch", *times], rows, 3))
+    if not options.check:
+        keep(results)
+    print(table_of([row(found) for found in results.values()], 3))
     if failed:
         sys.exit(f"failed: {', '.join(failed)}")
 

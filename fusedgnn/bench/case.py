@@ -7,6 +7,7 @@ from torch import Tensor
 
 OURS = "fusedgnn"
 TUNED = "tuned"
+STOCK = ("pyg", "eager")
 TORCH_PATHS = ("torch-csr", "torch-reduce")
 HEADS = 4
 FLOAT_BYTES = 4
@@ -18,7 +19,10 @@ Step = Callable[[], Sequence[Tensor]]
 
 @dataclass(frozen=True)
 class Spec:
-    """What to compute. With a graph it determines a case, so that another process can build the same one."""
+    """What to compute. With a graph it determines a case, so that another process can build the same one.
+
+    `precision` is "float32", "tf32" or "bfloat16". With `new_graphs`, no rival may sort the edges ahead of a step.
+    """
 
     op: str
     width: int
@@ -27,6 +31,8 @@ class Spec:
     weighted: bool = False
     model: str | None = None
     edge_dim: int | None = None
+    precision: str = "float32"
+    new_graphs: bool = False
 
 
 @dataclass(frozen=True)

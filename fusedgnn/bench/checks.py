@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from fusedgnn.backends import explain
+from fusedgnn.backends.log import Entry, explain
 
 # Of a row's largest value: ten times float32's error on a hub, and a tenth of what one lost edge of 10,000 does.
 TOLERANCE = 5e-4
@@ -32,6 +32,10 @@ def check_names(option: str, given: Iterable[str], known: Collection[str]) -> No
 def must_fuse() -> Iterator[None]:
     with explain() as log:
         yield
+    check_fused(log)
+
+
+def check_fused(log: Sequence[Entry]) -> None:
     # A step between kernels that the cost model gives to torch is no fallback.
     reasons = sorted({f"{entry.op}: {entry.reason}" for entry in log if not entry.fused and entry.backend != "torch"})
     if reasons or not any(entry.fused for entry in log):
@@ -48,10 +52,8 @@ def compare(
         if got.shape != wanted.shape:
             raise CheckFailed(f"{what}: shapes {list(got.shape)} and {list(wanted.shape)}")
         if not exact:
-            error, limit = (
-                float(torch.dist(got.float(), wanted.float()) / wanted.float().norm()),
-                ROUGH_TOLERANCES[position > 0],
-            )
+            error = float(torch.dist(got.float(), wanted.float()) / wanted.float().norm())
+            limit = ROUGH_TOLERANCES[position > 0]
         elif kinked and position:
             error, limit = float(torch.dist(got, wanted) / wanted.norm().clamp(min=1e-30)), KINKED_TOLERANCE
         else:
@@ -90,7 +92,7 @@ def spot_check(
     """
     random = torch.Generator().manual_seed(0)
     source, target = edge_index
-    chosen = torch.rand(num_nodes, generator=random) < _SAMPLE_EDGES / len(target) / 20 ** (hops - 1)
+    chosen = torch.rand(num_nodes, generator=random).to(target.device) < _SAMPLE_EDGES / len(target) / 20 ** (hops - 1)
     chosen[torch.bincount(target).argmax()] = True
     reached = chosen.clone()
     for _ in range(hops - 1):
@@ -110,7 +112,7 @@ def spot_check(
     got, wanted = (got[edges], wanted) if per_edge else (got[nodes[chosen[nodes]]], wanted[chosen[nodes]])
     ours, theirs = [got], [wanted]
     if learned := [name for name, tensor in whole.items() if tensor.requires_grad]:
-        upstream = torch.randn(got.shape, generator=random)
+        upstream = torch.randn(got.shape, generator=random).to(got.device)
         gradients = torch.autograd.grad(got, [whole[name] for name in learned], upstream)
         ours += [gradient[rows[inputs[name][0]]] for name, gradient in zip(learned, gradients, strict=True)]
         theirs += torch.autograd.grad(wanted, [part[name] for name in learned], upstream.double())

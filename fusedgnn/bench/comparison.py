@@ -2,7 +2,6 @@
 
 import copy
 import random
-import statistics
 import sys
 import warnings
 from collections import Counter
@@ -22,7 +21,7 @@ from fusedgnn import compat
 from fusedgnn.backends.log import Entry, explain
 from fusedgnn.backends.pool import empty_cache
 from fusedgnn.bench import memory
-from fusedgnn.bench.timing import interleave
+from fusedgnn.bench.timing import medians
 from fusedgnn.nn import accelerate, restore, watching
 
 _SECONDS, _REPEATS = 1.0, 3
@@ -113,11 +112,9 @@ class _Side:
 
     def peak_bytes(self) -> int:
         empty_cache()
-        if self.gpus:
-            torch.cuda.reset_peak_memory_stats(self.gpus[0])
-        before = torch.cuda.memory_allocated(self.gpus[0]) if self.gpus else memory.reset_peak()
+        before = memory.reset_peak(*self.gpus[:1])
         self.step()
-        return max((torch.cuda.max_memory_allocated(self.gpus[0]) if self.gpus else memory.peak()) - before, 0)
+        return max(memory.peak(*self.gpus[:1]) - before, 0)
 
 
 @contextmanager
@@ -221,9 +218,8 @@ def compare(model: Callable[..., Any], /, *inputs: Any, **named_inputs: Any) -> 
         with explain() as log:
             fused.step()
         peaks = (stock.peak_bytes(), fused.peak_bytes()) if stock.gpus or sys.platform == "linux" else None
-        samples = interleave({"stock": stock.step, "fused": fused.step}, _SECONDS, _REPEATS)
+        seconds = medians({"stock": stock.step, "fused": fused.step}, _SECONDS, _REPEATS)
     _waves.cache_clear()
-    seconds = statistics.median(samples["stock"]), statistics.median(samples["fused"])
-    comparison = Comparison(*differences, seconds, peaks, tuple(log), in_eval_mode, draws)
+    comparison = Comparison(*differences, (seconds["stock"], seconds["fused"]), peaks, tuple(log), in_eval_mode, draws)
     print(comparison)
     return comparison

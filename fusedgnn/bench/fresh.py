@@ -13,13 +13,14 @@ from typing import Any
 
 import torch
 
-from fusedgnn.bench import edge_networks, layers, memory, operations, plain
-from fusedgnn.bench.case import Case, Spec
+from fusedgnn.bench import memory, operations
+from fusedgnn.bench.case import STOCK, Case, Spec
 from fusedgnn.bench.workload import Workload
 
 
 def build_case(spec: Spec, work: Workload) -> Case:
-    return {"layers": layers, "edges": edge_networks, "plain": plain}.get(spec.op, operations).build(spec, work)
+    """Only the models need PyG."""
+    return (import_module("fusedgnn.bench.training") if spec.model else operations).build(spec, work)
 
 
 def measure(spec: Spec, work: Workload, rival: str, empty_cache: bool = False) -> dict[str, Any]:
@@ -46,7 +47,7 @@ def _run(job: str) -> dict[str, Any]:
     step = rival.prepare()
     step()
     seconds = time.perf_counter() - start
-    if name != "pyg":  # which keeps nothing from step to step, and is slow
+    if name not in STOCK:  # which keeps nothing from step to step, and is slow
         step()  # it runs beside all that the first one kept
     return {"seconds": seconds, "peak_bytes": None if level is None else memory.peak() - level}
 

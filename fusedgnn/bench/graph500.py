@@ -15,6 +15,7 @@ from fusedgnn.algorithms import bfs
 from fusedgnn.algorithms.search import Search
 from fusedgnn.bench.case import OURS
 from fusedgnn.bench.checks import CheckFailed
+from fusedgnn.bench.tables import table
 from fusedgnn.bench.workload import Workload
 from fusedgnn.graph import internal
 
@@ -120,21 +121,14 @@ def measure(work: Workload, roots: int, peers: Collection[str], seed: int) -> di
         }
         for name, times in seconds.items()
     }
-    return {
-        "data": work.name,
-        "nodes": work.num_nodes,
-        "edges": work.num_edges,
-        "roots": len(chosen),
-        "rivals": results,
-    }
+    sizes = {"nodes": work.num_nodes, "edges": work.num_edges, "roots": len(chosen)}
+    return {"data": work.name, **sizes, "rivals": results}
 
 
 def markdown(rows: list[dict[str, Any]]) -> str:
-    lines = ["| data | rival | median ms | million TEPS | ours is faster by |", "|---|---|--:|--:|--:|"]
+    lines = []
     for row in rows:
         for name, result in row["rivals"].items():
             ratio = "" if name == OURS else f"{result['seconds'] / row['rivals'][OURS]['seconds']:.2f}x"
-            lines.append(
-                f"| {row['data']} | {name} | {result['seconds'] * 1e3:.3g} | {result['teps'] / 1e6:,.0f} | {ratio} |"
-            )
-    return "\n".join(lines)
+            lines.append((row["data"], name, f"{result['seconds'] * 1e3:.3g}", f"{result['teps'] / 1e6:,.0f}", ratio))
+    return table(("data", "rival", "median ms", "million TEPS", "ours is faster by"), lines, 2)

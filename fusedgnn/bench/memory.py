@@ -7,6 +7,8 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
+import torch
+
 _CGROUPS = Path("/sys/fs/cgroup")
 
 
@@ -42,12 +44,15 @@ def release() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def reset_peak() -> int:
-    """Forget the peak so far, and return the resident bytes. Linux only."""
+def reset_peak(gpu: int | None = None) -> int:
+    """Forget the peak so far, and return the bytes in use: torch's on a GPU, or else the resident ones, on Linux."""
+    if gpu is not None:
+        torch.cuda.reset_peak_memory_stats(gpu)
+        return torch.cuda.memory_allocated(gpu)
     release()
     Path("/proc/self/clear_refs").write_text("5")
     return _field("/proc/self/status", "VmRSS")
 
 
-def peak() -> int:
-    return _field("/proc/self/status", "VmHWM")
+def peak(gpu: int | None = None) -> int:
+    return _field("/proc/self/status", "VmHWM") if gpu is None else torch.cuda.max_memory_allocated(gpu)

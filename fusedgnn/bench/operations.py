@@ -3,16 +3,18 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from importlib import import_module
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch_geometric.utils import scatter, softmax
 
 import fusedgnn as fg
 from fusedgnn.bench import checks, peers
 from fusedgnn.bench.case import FLOAT_BYTES, HEADS, OURS, Case, Rival, Spec, Step
 from fusedgnn.bench.workload import Csr, Workload
+from fusedgnn.graph import cache
 
 Function = Callable[..., Tensor]
 _MLP_HIDDEN = 32
@@ -50,13 +52,25 @@ def _at(x: Tensor, nodes: Tensor) -> Tensor:
     return x.index_select(0, nodes)
 
 
+def _pyg(name: str, *arguments: Any, **options: Any) -> Tensor:
+    """Imported late, since SpMM must run on a GPU machine that has only torch."""
+    return getattr(import_module("torch_geometric.utils"), name)(*arguments, **options)
+
+
+def _scatter(messages: Tensor, index: Tensor, nodes: int, reduce: str = "sum") -> Tensor:
+    if reduce != "sum":
+        return _pyg("scatter", messages, index[1], 0, nodes, reduce)
+    targets = index[1].view(-1, *[1] * (messages.dim() - 1)).expand_as(messages)
+    return messages.new_zeros(nodes, *messages.shape[1:]).scatter_add_(0, targets, messages)  # as PyG sums
+
+
 def _spmm(spec: Spec) -> Operation:
     def fused(graph: fg.Graph, x: Tensor, weight: Tensor | None = None) -> Tensor:
         return fg.spmm(graph, x, weight, spec.reduce)
 
     def formula(index: Tensor, nodes: int, x: Tensor, weight: Tensor | None = None) -> Tensor:
         messages = _at(x, index[0]) if weight is None else weight[:, None] * _at(x, index[0])
-        return scatter(messages, index[1], 0, nodes, spec.reduce)
+        return _scatter(messages, index, nodes, spec.reduce)
 
     def on_csr(peer: str, csr: Csr, weight: Tensor | None = None) -> Function:
         return peers.spmm(peer, spec, csr, weight)
@@ -91,10 +105,10 @@ def _sddmm(spec: Spec) -> Operation:
 
 def _softmax(spec: Spec) -> Operation:
     def formula(index: Tensor, nodes: int, scores: Tensor) -> Tensor:
-        return softmax(scores, index[1], num_nodes=nodes)
+        return _pyg("softmax", scores, index[1], num_nodes=nodes)
 
     def on_csr(csr: Csr) -> Function:
-        return partial(lambda offsets, scores: softmax(scores, ptr=offsets), csr.offsets.long())
+        return partial(lambda offsets, scores: _pyg("softmax", scores, ptr=offsets), csr.offsets.long())
 
     row = ("edge", (spec.width,))
     return Operation(
@@ -108,7 +122,7 @@ def _sigmoid(spec: Spec) -> Operation:
 
     def formula(index: Tensor, nodes: int, x: Tensor, y: Tensor) -> Tensor:
         y_j = _at(y, index[0])
-        return scatter((_at(x, index[1]) * y_j).sum(-1, keepdim=True).sigmoid() * y_j, index[1], 0, nodes)
+        return _scatter((_at(x, index[1]) * y_j).sum(-1, keepdim=True).sigmoid() * y_j, index, nodes)
 
     def on_csr(product: peers.Product, csr: Csr) -> Function:
         return lambda x, y: peers.WeightedSum.apply(
@@ -130,7 +144,7 @@ def _layout(spec: Spec) -> Operation:
 
     def formula(index: Tensor, nodes: int, x: Tensor, y: Tensor) -> Tensor:
         offset = _at(x, index[1]) - _at(y, index[0])
-        return scatter(_force(offset.norm(dim=-1, keepdim=True)) * offset, index[1], 0, nodes)
+        return _scatter(_force(offset.norm(dim=-1, keepdim=True)) * offset, index, nodes)
 
     row = ("node", (spec.width,))
     return Operation({"x": row, "y": row}, row, fused, formula, (3, 5), 5, scale=spec.width**-0.5)
@@ -145,7 +159,7 @@ def _mlp(spec: Spec) -> Operation:
 
     def formula(index: Tensor, nodes: int, x: Tensor, y: Tensor, first: Tensor, second: Tensor) -> Tensor:
         messages = perceptron(first, second)(_at(x, index[1]), _at(y, index[0])).sigmoid()
-        return scatter(messages, index[1], 0, nodes, "max")
+        return _scatter(messages, index, nodes, "max")
 
     row, hidden = ("node", (spec.width,)), _MLP_HIDDEN / spec.width
     weights = {"first": ("param", (_MLP_HIDDEN, 2 * spec.width)), "second": ("param", (spec.width, _MLP_HIDDEN))}
@@ -157,8 +171,8 @@ def _mlp(spec: Spec) -> Operation:
 def _attention(spec: Spec) -> Operation:
     def formula(index: Tensor, nodes: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         scores = (_at(query, index[1]) * _at(key, index[0])).sum(-1) * query.shape[-1] ** -0.5
-        weights = softmax(scores, index[1], num_nodes=nodes)
-        return scatter(weights[..., None] * _at(value, index[0]), index[1], 0, nodes)
+        weights = _pyg("softmax", scores, index[1], num_nodes=nodes)
+        return _scatter(weights[..., None] * _at(value, index[0]), index, nodes)
 
     row, scalars = ("node", (HEADS, spec.width // HEADS)), HEADS / spec.width
     inputs = dict.fromkeys(("query", "key", "value"), row)
@@ -174,7 +188,7 @@ def _gated(spec: Spec) -> Operation:
         return fg.propagate(graph, _gate, reduce="sum", **inputs)
 
     def formula(index: Tensor, nodes: int, k: Tensor, q: Tensor, v: Tensor) -> Tensor:
-        return scatter(_gate(_at(k, index[1]), _at(q, index[0]), _at(v, index[0])), index[1], 0, nodes)
+        return _scatter(_gate(_at(k, index[1]), _at(q, index[0]), _at(v, index[0])), index, nodes)
 
     row = ("node", (spec.width,))
     return Operation({"k": row, "q": row, "v": row}, row, fused, formula, (5, 6))
@@ -201,9 +215,13 @@ def build(spec: Spec, work: Workload) -> Case:
     random = torch.Generator().manual_seed(0)
 
     def draw(kind: str, shape: tuple[int, ...]) -> Tensor:
-        if kind == "param":
-            return torch.randn(shape, generator=random) * shape[-1] ** -0.5
-        return torch.empty(nodes if kind == "node" else edges, *shape).normal_(std=op.scale, generator=random)
+        rows, scale = ((), shape[-1] ** -0.5) if kind == "param" else ((nodes if kind == "node" else edges,), op.scale)
+        return torch.empty(*rows, *shape).normal_(std=scale, generator=random).to(work.device)
+
+    def fused(**tensors: Tensor) -> Tensor:
+        if spec.new_graphs:
+            cache.clear()
+        return op.fused(fg.Graph.from_edge_index(work.edge_index, nodes) if spec.new_graphs else work.graph, **tensors)
 
     kinds = {name: kind for name, (kind, _) in op.inputs.items()}
     inputs = {name: draw(*op.inputs[name]).requires_grad_(spec.backward and name not in op.constant) for name in kinds}
@@ -226,15 +244,15 @@ def build(spec: Spec, work: Workload) -> Case:
 
     def spot_check() -> None:
         tagged = {name: (kinds[name], tensor) for name, tensor in inputs.items()}
-        fused, per_edge = partial(op.fused, work.graph), op.output[0] == "edge"
+        per_edge = op.output[0] == "edge"
         checks.spot_check(fused, op.formula, work.edge_index, nodes, tagged, per_edge=per_edge, kinked=op.kinked)
 
     output_bytes = FLOAT_BYTES * (nodes if op.output[0] == "node" else edges) * torch.Size(op.output[1]).numel()
     operand_bytes = output_bytes + sum(tensor.nbytes for tensor in inputs.values())
     lean = (3 if spec.backward else 2) * operand_bytes + _CSR_BYTES_PER_EDGE * edges
     unfused = lean + op.edge_tensors[spec.backward] * FLOAT_BYTES * edges * spec.width
-    rivals = {OURS: Rival(lambda: _step(partial(op.fused, work.graph), inputs, upstream), lean)}
-    for name, peer in op.on_csr.items():
+    rivals = {OURS: Rival(lambda: _step(fused, inputs, upstream), lean)}
+    for name, peer in ({} if spec.new_graphs else op.on_csr).items():
         needs = "torch_sparse" if name == "torch-sparse" else None
         memory = unfused if name == "pyg-csr" else lean
         rivals[name] = Rival(partial(prepare_on_csr, peer), memory, needs, from_csr_order)

@@ -29,7 +29,7 @@ class _ConstantProduct(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         product, transpose = context.saved
-        return None, None, None, product(transpose, upstream)
+        return None, None, None, product(transpose, upstream.contiguous())
 
 
 def _dots(csr: Csr, target: Tensor, source: Tensor) -> Tensor:

@@ -7,29 +7,19 @@ from typing import Any
 from unittest.mock import MagicMock
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch_geometric.nn.conv.gcn_conv import gcn_norm
 
-from fusedgnn.bench.workload import Csr
+from fusedgnn.bench import peers
+from fusedgnn.bench.case import Spec
+from fusedgnn.bench.workload import Csr, Workload
 
 Product = Callable[[Tensor], Tensor]
 
 
-class _WithTranspose(torch.autograd.Function):
-    """torch would transpose the matrix again in each backward pass."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, matrix: Tensor, transpose: Tensor) -> Tensor:
-        ctx.transpose = transpose
-        return torch.sparse.mm(matrix, x, "sum")
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return torch.sparse.mm(ctx.transpose, grad.contiguous(), "sum"), None, None
-
-
 def by_csr(edges: Tensor, weight: Tensor, nodes: int) -> Product:
-    matrices = [(csr := Csr(*ends, nodes)).matrix(weight[csr.order]) for ends in (edges.flip(0), edges)]  # type: ignore[call-arg]
-    return lambda x: _WithTranspose.apply(x, *matrices)
+    csr = Csr(edges[1], edges[0], nodes)
+    return peers.spmm("torch-reduce", Spec("spmm", 0, backward=True), csr, weight[csr.order])
 
 
 def by_dgl(edges: Tensor, weight: Tensor, nodes: int) -> Product:
@@ -41,12 +31,18 @@ def by_dgl(edges: Tensor, weight: Tensor, nodes: int) -> Product:
     return lambda x: dgl.ops.u_mul_e_sum(graph, x, weight[:, None])
 
 
-def scores(product: Product, network: nn.ModuleList, x: Tensor, _: Any) -> Tensor:
-    """With the weights of PyG's layers. The product runs on the narrower side of each."""
-    layer: Any
-    for depth, layer in enumerate(network):
-        x, is_sage = x.relu() if depth else x, hasattr(layer, "lin_l")
-        weight, bias = (layer.lin_l.weight, layer.lin_l.bias) if is_sage else (layer.lin.weight, layer.bias)
-        out = product(x @ weight.T) + bias if len(weight) < x.shape[1] else torch.addmm(bias, product(x), weight.T)
-        x = out.addmm(x, layer.lin_r.weight.T) if is_sage else out
-    return x
+def by_hand(make: Callable[[Tensor, Tensor, int], Product], work: Workload, model: Any) -> Callable[..., Tensor]:
+    """A classifier with the weights of PyG's layers. The product runs on the narrower side of each."""
+    edges, nodes, is_sage = work.edge_index, work.num_nodes, hasattr(model.layers[0], "lin_l")
+    edges, values = (edges, 1 / torch.bincount(edges[1])[edges[1]]) if is_sage else gcn_norm(edges, num_nodes=nodes)
+    product = make(edges, values, nodes)
+
+    def scores(x: Tensor, **_: Tensor) -> Tensor:
+        for depth, layer in enumerate(model.layers):
+            x = x.relu() if depth else x
+            weight, bias = (layer.lin_l.weight, layer.lin_l.bias) if is_sage else (layer.lin.weight, layer.bias)
+            out = product(x @ weight.T) + bias if len(weight) < x.shape[1] else torch.addmm(bias, product(x), weight.T)
+            x = out.addmm(x, layer.lin_r.weight.T) if is_sage else out
+        return x
+
+    return scores

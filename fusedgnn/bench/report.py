@@ -1,37 +1,47 @@
 """The report, which is also the JSON file, and its Markdown table."""
 
+import json
 import os
 import platform
 import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from importlib import metadata
+from pathlib import Path
 from typing import Any
+
+import torch
 
 from fusedgnn import __version__, native
 from fusedgnn.bench.case import OURS, REPORT_VERSION, TUNED
-from fusedgnn.bench.runner import Method
+from fusedgnn.bench.runner import Method, Row
+from fusedgnn.bench.tables import table_of
 
-Row = dict[str, Any]
 _PACKAGES = ("torch", "torch-geometric", "torch-sparse", "scipy")
 _SWITCHES = ("THP_MEM_ALLOC_ENABLE", "OMP_NUM_THREADS", "OMP_WAIT_POLICY", "OMP_PROC_BIND")
-_LABELS = ("data", "op", "model", "width", "threads")
+_LABELS = ("data", "case", "width", "threads")
 
 
-def start(command: str, method: Method) -> dict[str, Any]:
+def start(command: str, method: Method, device: torch.device) -> dict[str, Any]:
     compiler = native.find_compiler()
     installed = {name: found.version for name in _PACKAGES for found in metadata.distributions(name=name)}
     return {
         "version": REPORT_VERSION,
         "command": command,
-        "processor": native.machine().cpu,
-        "target": native.current_target().name,
+        "processor": torch.cuda.get_device_name(device) if device.type == "cuda" else native.machine().cpu,
+        "target": "cuda" if device.type == "cuda" else native.current_target().name,
         "compiler": compiler and compiler.version,
         "packages": {"fusedgnn": __version__, "python": platform.python_version(), **installed},
         "environment": {name: os.environ.get(name) for name in _SWITCHES},
         "method": asdict(method),
         "cases": [],
     }
+
+
+def store(report: dict[str, Any], file: Path | None) -> None:
+    if file:
+        with native.write_atomically(file, "w") as stream:
+            json.dump(report, stream, indent=1, allow_nan=False)
 
 
 def summarise(rows: Sequence[Row]) -> dict[str, dict[str, float]]:
@@ -53,16 +63,11 @@ def varying(rows: Sequence[Row]) -> list[str]:
 
 def heading(report: dict[str, Any]) -> str:
     first, torch_version = report["cases"][0], report["packages"]["torch"]
-    options = [
-        "forward and backward" if first["backward"] else "forward",
-        *([first["reduce"], "weighted" if first["weighted"] else "unweighted"] if report["command"] == "spmm" else []),
-        *(
-            f"{key} {first[key]}"
-            for key in ("model", "width", "threads", "edge_dim")
-            if first[key]
-            if key not in varying(report["cases"])
-        ),
-    ]
+    options = ["forward and backward" if first["backward"] else "forward"]
+    if report["command"] == "spmm":
+        options += [first["reduce"], "weighted" if first["weighted"] else "unweighted"]
+    same = (key for key in ("model", "width", "threads", "edge_dim") if len({row[key] for row in report["cases"]}) == 1)
+    options += [f"{key} {first[key]}" for key in same if first[key]]
     huge_pages = ", THP_MEM_ALLOC_ENABLE=1" * (report["environment"]["THP_MEM_ALLOC_ENABLE"] == "1")
     machine = f"{report['processor']}, {report['target']}, torch {torch_version}{huge_pages}"
     return f"{report['command']}: {', '.join(options)}\n{machine}"
@@ -73,7 +78,7 @@ def flops_per_second(row: Row) -> float:
 
 
 def _number(value: float) -> str:
-    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.1f}" if abs(value) >= 10 else f"{value:.2f}"
+    return f"{value:,.{sum(abs(value) < limit for limit in (100, 10, 1))}f}"
 
 
 def _ratio_title(name: str) -> str:
@@ -110,7 +115,7 @@ def _cells(row: Row, report: dict[str, Any]) -> Iterator[tuple[str, str]]:
     for name, result in row["rivals"].items():
         if result.get("peak_bytes") is not None:
             yield f"{name} MiB", _number(result["peak_bytes"] / 2**20)
-    if ours.get("peak_bytes") is not None and not row["model"]:
+    if report["method"]["memory"] and ours.get("peak_bytes") is not None and not row["model"]:
         yield "outputs MiB", _number(row["output_bytes"] / 2**20)
         rest = (ours["peak_bytes"] - row["output_bytes"]) / (row["edges"] * row["heads"])
         yield "other bytes per edge and head", _number(rest)
@@ -119,26 +124,18 @@ def _cells(row: Row, report: dict[str, Any]) -> Iterator[tuple[str, str]]:
 
 
 def progress_line(row: Row, report: dict[str, Any]) -> str:
-    label = " ".join(str(row[key]) for key in ("data", "op", "model") if row[key])
     results = row.get("error") or ", ".join(f"{title} {text}" for title, text in _cells(row, report))
-    return f"{label}, width {row['width']}, threads {row['threads']}: {results}"
+    return f"{row['data']} {row['case']}, width {row['width']}, threads {row['threads']}: {results}"
 
 
 def markdown(report: dict[str, Any]) -> str:
     labels = list(dict.fromkeys(["data", *varying(report["cases"])]))
     lines = [{key: str(row[key]) for key in labels} | dict(_cells(row, report)) for row in report["cases"]]
-    titles = list(dict.fromkeys(title for line in sorted(lines, key=len, reverse=True) for title in line))
     if len(lines) > 1 and report["summary"]:
         for key in ("geometric_mean", "least"):
             means = {_ratio_title(name): f"{_number(found[key])}x" for name, found in report["summary"].items()}
             lines.append({"data": key.replace("_", " "), **means})
-    columns = []
-    for title in titles:
-        cells = [line.get(title, "") for line in lines]
-        width = max(3, *map(len, (title, *cells)))
-        pad, rule = (str.ljust, "-") if title in _LABELS[:3] else (str.rjust, ":")
-        columns.append([pad(cell, width) for cell in (title, rule.rjust(width, "-"), *cells)])
-    table = "\n".join(f"| {' | '.join(cells)} |" for cells in zip(*columns, strict=True))
+    table = table_of(lines, 1 + ("case" in labels), padded=True)
     roofs = "".join(
         f"\nthreads {found['threads']}: memory {found['bytes_per_second'] / 1e9:.1f} GB/s, "
         f"FMA peak {found['flops_per_second'] / 1e9:.0f} GFLOP/s"

@@ -1,38 +1,29 @@
 """From the command's options to a finished report."""
 
-import json
 import sys
 import warnings
 from collections.abc import Sequence
+from importlib.util import find_spec
 from itertools import product
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from fusedgnn import native
 from fusedgnn.backends.tuning import Tuned, tune
-from fusedgnn.bench import edge_networks, fresh, gpu, layers, memory, plain, report, roofline
-from fusedgnn.bench.case import HEADS, OURS, TORCH_PATHS, Spec
+from fusedgnn.bench import fresh, memory, report, roofline
+from fusedgnn.bench.case import HEADS, OURS, STOCK, TORCH_PATHS, Spec
 from fusedgnn.bench.checks import check_names
 from fusedgnn.bench.operations import OPERATIONS
 from fusedgnn.bench.runner import Method, run_case
 from fusedgnn.bench.workload import Workload
 from fusedgnn.program.functions import REDUCERS
 
-_PLAIN_PEERS = ("eager", "inductor", "fusedgnn-compiled", "message-passing")
-PEERS = (
-    *TORCH_PATHS,
-    "pyg",
-    "pyg-csr",
-    "pyg-split",
-    "pyg-compiled",
-    "csr",
-    "dgl",
-    "torch-sparse",
-    "scipy",
-    *_PLAIN_PEERS,
-)
+_COMPILED = ("pyg-compiled", "inductor", "fusedgnn-compiled")
+PEERS = (*STOCK, *_COMPILED, *TORCH_PATHS, "pyg-csr", "pyg-split", "csr", "dgl", "torch-sparse", "scipy")
+DEVICE_PEERS = ("torch-csr", "pyg", "pyg-csr")  # on a GPU, the first and the last are cuSPARSE
+DEVICE_CASES = ("spmm", "gcn", "sage-mean", "sage-max", "gat", "gatv2", "transformer")
+DEVICE_GRAPH = 80_000, 2_700_000  # nodes and edges
 _ROOFLINE_OPS = ("spmm", "sddmm", "sigmoid", "attention")
 
 
@@ -47,46 +38,74 @@ def specs(
 ) -> list[Spec]:
     """The cases to run on each graph."""
     check_names("--reduce", [reduce], REDUCERS)
-    if known := {"edges": edge_networks.MODELS, "plain": plain.MODELS}.get(command):
-        check_names("--models", models or (), known)
-        return [Spec(command, width, True, model=name) for name, width in product(models or known, widths)]
-    if command == "layers":
-        suitable = [name for name, model in layers.MODELS.items() if model.attends or not edge_dim]
-        check_names("--models with --edge-dim" if edge_dim else "--models", models or (), suitable)
-        pairs = product(models or suitable, widths)
-        found = [Spec(command, width, True, model=model, edge_dim=edge_dim) for model, width in pairs]
-    else:
+    if command in OPERATIONS or command == "roofline":
         ops = _ROOFLINE_OPS if command == "roofline" else [command]
         found = [Spec(op, width, backward, reduce, weighted) for op, width in product(ops, widths)]
-    for spec in found:
-        if spec.width % HEADS and (spec.op == "attention" or (spec.model and layers.MODELS[spec.model].attends)):
+        attending = [spec for spec in found if spec.op == "attention"]
+    else:
+        from fusedgnn.bench.models import ATTENDING, FAMILIES
+
+        known = ATTENDING if edge_dim else FAMILIES[command]
+        check_names("--models with --edge-dim" if edge_dim else "--models", models or (), known)
+        pairs = product(models or known, widths)
+        found = [Spec(command, width, True, model=model, edge_dim=edge_dim) for model, width in pairs]
+        attending = [spec for spec in found if spec.model in (*ATTENDING, "attention")]
+    for spec in attending:
+        if spec.width % HEADS:
             raise ValueError(f"--widths: {spec.width} does not divide into {HEADS} heads")
     return found
+
+
+def named_specs(names: Sequence[str], widths: Sequence[int], backward: bool = True) -> list[Spec]:
+    """Of operations, and of models of PyG's usual layers."""
+    groups = (specs(n, widths, backward) if n in OPERATIONS else specs("layers", widths, models=[n]) for n in names)
+    return [spec for group in groups for spec in group]
+
+
+def checked_device(name: str) -> torch.device:
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError) as error:
+        raise ValueError(f"--device {name}: torch has no such device here ({str(error).splitlines()[0]})") from None
 
 
 def tune_cases(
     data: str, ops: Sequence[str], widths: Sequence[int], backward: bool, budget: float, reorder: bool, device: str
 ) -> list[Tuned]:
     """Tune the kernels of some operations and of some models' training steps."""
-    check_names("--ops", ops, [*(OPERATIONS if device == "cpu" else ["spmm"]), *layers.MODELS])
-    groups = [specs(op, widths, backward) if op in OPERATIONS else specs("layers", widths, models=[op]) for op in ops]
-    cases = [spec for group in groups for spec in group]
-    if device == "cpu":
-        work = Workload.load(data)
-        steps = (fresh.build_case(spec, work).rivals[OURS].prepare() for spec in cases)
-    else:
-        work = gpu.workload(data, gpu.checked_device(device))
-        steps = (gpu.rivals(spec.model or spec.op, spec.width, work)[OURS]() for spec in cases)
+    from fusedgnn.bench.models import LAYERS
+
+    check_names("--ops", ops, [*(OPERATIONS if device == "cpu" else ["spmm"]), *LAYERS])
+    cases, work = named_specs(ops, widths, backward), Workload.load(data, checked_device(device))
+    steps = (fresh.build_case(spec, work).rivals[OURS].prepare() for spec in cases)
     return [found for step in steps for found in tune(step, budget / len(cases), reorder=reorder)]
+
+
+def run_on_device(
+    device: str,
+    data: str | None,
+    cases: Sequence[str] | None = None,
+    widths: Sequence[int] = (128,),
+    json_file: Path | None = None,
+    budget: float = 1.0,
+) -> dict[str, Any]:
+    """SpMM beside cuSPARSE, and training steps beside PyG. Without `data`, SpMM needs nothing but torch."""
+    check_names("--cases", cases or (), DEVICE_CASES)
+    if cases is None and not find_spec("torch_geometric"):
+        print("PyG is not installed, so the models are left out", file=sys.stderr)
+        cases = ["spmm"]
+    method = Method((torch.get_num_threads(),), DEVICE_PEERS, budget)
+    return run("device", [data], named_specs(cases or DEVICE_CASES, widths), method, json_file, device=device)
 
 
 def run(
     command: str,
-    data: Sequence[str],
+    data: Sequence[str | None],
     cases: Sequence[Spec],
     method: Method,
     json_file: Path | None = None,
     plot_file: Path | None = None,
+    device: str = "cpu",
 ) -> dict[str, Any]:
     """Run every case on every graph. The JSON file is written after each, so an interruption loses little."""
     check_names("--peers", method.peers or (), PEERS)
@@ -100,29 +119,22 @@ def run(
 
         plots.format_of(plot_file)
 
-    result = report.start(command, method)
+    place = checked_device(device)
+    result = report.start(command, method, place)
     if command == "roofline":
         result["limits"] = [roofline.limits(threads) for threads in method.threads]
-    threads_before = torch.get_num_threads()
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Sparse (CSR tensor support|invariant checks)")
-            for path_or_name in data:
-                _run_on(Workload.load(path_or_name), cases, method, result, json_file)
-                memory.release()
-    finally:
-        torch.set_num_threads(threads_before)
+    for name in data:
+        work = Workload.generated(*DEVICE_GRAPH, place) if name is None else Workload.load(name, place)
+        for spec in cases:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Sparse (CSR tensor support|invariant checks)")
+                rows = run_case(spec, work, method)
+            result["cases"] += rows
+            result["summary"] = report.summarise(result["cases"])
+            print(*(report.progress_line(row, result) for row in rows), sep="\n", file=sys.stderr)
+            report.store(result, json_file)
+        del work
+        memory.release()
     if plot_file:
         plots.save(result, plot_file)
     return result
-
-
-def _run_on(work: Workload, cases: Sequence[Spec], method: Method, result: dict[str, Any], file: Path | None) -> None:
-    for spec in cases:
-        for row in run_case(spec, work, method):
-            result["cases"].append(row)
-            result["summary"] = report.summarise(result["cases"])
-            print(report.progress_line(row, result), file=sys.stderr)
-            if file:
-                with native.write_atomically(file, "w") as stream:
-                    json.dump(result, stream, indent=1, allow_nan=False)

@@ -43,13 +43,25 @@ class Workload:
     graph_of: Tensor | None = None
 
     @classmethod
-    def load(cls, path_or_name: str) -> "Workload":
+    def load(cls, path_or_name: str, device: torch.device | str = "cpu") -> "Workload":
         from fusedgnn.data import load
 
         data = load(path_or_name)
         if not data.num_edges:
             raise ValueError(f"{path_or_name}: has no edges, so there is nothing to measure")
-        return cls(data.name, data.edge_index.contiguous(), data.num_nodes, data.batch)
+        return cls(data.name, data.edge_index.contiguous().to(device), data.num_nodes, data.batch)
+
+    @classmethod
+    def generated(cls, nodes: int, edges: int, device: torch.device | str) -> "Workload":
+        """Skewed degrees, and no repeated edges. Unlike `load`, it does not need PyG."""
+        random = torch.Generator().manual_seed(0)
+        ends = torch.randperm(nodes, generator=random)[(torch.rand(2, edges, generator=random) ** 2 * nodes).long()]
+        cells = (ends[0] * nodes + ends[1]).to(device).unique()
+        return cls("generated", torch.stack([cells // nodes, cells % nodes]), nodes)
+
+    @property
+    def device(self) -> torch.device:
+        return self.edge_index.device
 
     @property
     def num_edges(self) -> int:

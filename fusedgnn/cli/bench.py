@@ -52,22 +52,17 @@ def _on_device(
     if device is None:
         raise typer.BadParameter("give a command, or --device; --help lists them")
     sizes = numbers("--widths", widths or "128")
-    from fusedgnn.bench import gpu
+    from fusedgnn.bench import suite
 
-    rows = list(gpu.run(device, data, names(cases), sizes))
-    _store(json_file, "device", rows)
-    print(gpu.markdown(rows))
+    _print(suite.run_on_device(device, data, names(cases), sizes, json_file))
 
 
-def _store(file: Path | None, command: str, rows: list[dict[str, Any]]) -> None:
-    import json
+def _print(result: dict[str, Any]) -> None:
+    from fusedgnn.bench import report
 
-    from fusedgnn.bench.case import REPORT_VERSION
-    from fusedgnn.native import write_atomically
-
-    if file:
-        with write_atomically(file, "w") as stream:
-            json.dump({"version": REPORT_VERSION, "command": command, "cases": rows}, stream, indent=1)
+    print(report.markdown(result))
+    if errors := [row["error"] for row in result["cases"] if "error" in row]:
+        raise ValueError(f"{len(errors)} of {len(result['cases'])} cases failed their check; the first: {errors[0]}")
 
 
 def _run(
@@ -82,7 +77,7 @@ def _run(
         Option(
             help="For layers: gcn, sage-mean, sage-max, graphconv, gin, gat, gatv2, transformer. For edges: "
             "two-layers, edgeconv, meshgraphnet, egnn, egnn-forces, schnet, schnet-pyg, gate-batchnorm, rgcn. "
-            "Default: all."
+            "For plain: mean, attention, rotate, link-decoder, meshgraphnet, egnn, painn, schnet-forces. Default: all."
         ),
     ] = None,
     edge_dim: Annotated[int | None, Option(min=1, help="Give the attention models edge features this wide.")] = None,
@@ -91,7 +86,7 @@ def _run(
         Option(
             help="none, or some of: torch-csr (csr @ x), torch-reduce (torch.sparse.mm with a reduction), pyg (gather "
             "and scatter), pyg-csr, pyg-split (the first Linear split by hand), pyg-compiled, torch-sparse, scipy; "
-            "for plain: eager, inductor, fusedgnn-compiled, message-passing. Default: all that apply. "
+            "for plain: eager, inductor, fusedgnn-compiled. Default: all that apply. "
             "For layers, only when named: pyg-compiled, csr (by hand, with its transpose built ahead), dgl."
         ),
     ] = None,
@@ -102,7 +97,9 @@ def _run(
     tune_budget: Annotated[float, Option(min=0.1, help="Seconds of tuning for each case.")] = 10.0,
     reorder: Annotated[bool, Option(help="Let tuning visit rows in community order.")] = True,
     budget: Annotated[float, Option(min=0, help="Seconds of timing for each case.")] = 1.0,
-    repeats: Annotated[int, Option(min=1, help="Timed calls of each rival, at least.")] = 3,
+    repeats: Annotated[
+        int | None, Option(min=1, help="Timed calls of each rival, at least. Default: 3, but a peer stops after 5 s.")
+    ] = None,
     json_file: Annotated[Path | None, Option("--json", help="Write every sample, and the set-up, here.")] = None,
     plot: Annotated[Path | None, Option(help="Draw the results in this .png, .svg or .pdf file.")] = None,
 ) -> None:
@@ -110,23 +107,22 @@ def _run(
     with redirect_stdout(sys.stderr):
         import torch
 
-        from fusedgnn.bench import report, runner, suite
+        from fusedgnn.bench import runner, suite
 
         cases = suite.specs(command, sizes, backward, reduce, weighted, names(models), edge_dim)
         method = runner.Method(
             threads=counts or (torch.get_num_threads(),),
             peers=() if peers == "none" else names(peers),
             budget=budget,
-            repeats=repeats,
+            repeats=repeats or runner.Method.repeats,
+            patience=None if repeats else runner.Method.patience,
             memory=memory,
             first_call=first_call,
             tune=tune_budget if tuned else None,
             reorder=reorder,
         )
         result = suite.run(command, data or [DEFAULT_DATA], cases, method, json_file, plot)
-    print(report.markdown(result))
-    if errors := [row["error"] for row in result["cases"] if "error" in row]:
-        raise ValueError(f"{len(errors)} of {len(result['cases'])} cases failed their check; the first: {errors[0]}")
+    _print(result)
 
 
 def names(text: str | None) -> tuple[str, ...] | None:
@@ -168,14 +164,14 @@ def _bfs(
     json_file: Annotated[Path | None, Option("--json", help="Write the results here.")] = None,
 ) -> None:
     """Breadth-first search, by the method of Graph500."""
-    from fusedgnn.bench import checks, graph500
+    from fusedgnn.bench import checks, graph500, report
     from fusedgnn.bench.workload import Workload
 
     rivals = () if peers == "none" else names(peers) or ()
     checks.check_names("--peers", rivals, graph500.PEERS)
     graphs = data or [f"graph500:scale={scale},seed={seed}"]
     rows = [graph500.measure(Workload.load(graph), roots, rivals, seed) for graph in graphs]
-    _store(json_file, "bfs", rows)
+    report.store({"version": report.REPORT_VERSION, "command": "bfs", "cases": rows}, json_file)
     print(graph500.markdown(rows))
 
 

@@ -28,8 +28,7 @@ def tune(
     sizes = numbers("--widths", widths)
     from fusedgnn.backends.cpu.launch import WINNERS
     from fusedgnn.backends.cuda.launch import winners_on
-    from fusedgnn.bench.gpu import checked_device
-    from fusedgnn.bench.suite import tune_cases
+    from fusedgnn.bench.suite import checked_device, tune_cases
 
     results = tune_cases(data, names(ops) or (), sizes, backward, budget, reorder, device)
     winners = WINNERS if device == "cpu" else winners_on(checked_device(device))

@@ -4,6 +4,7 @@ import os
 import statistics
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,7 @@ import fusedgnn as fg
 from fusedgnn.backends.cpu.backend import _Executable
 from fusedgnn.backends.cpu.launch import Launch
 from fusedgnn.backends.winners import Stored
-from fusedgnn.bench import checks, fresh, layers, memory, runner
+from fusedgnn.bench import checks, fresh, memory, runner, tables, timing
 from fusedgnn.bench.case import Spec
 from fusedgnn.bench.workload import Workload
 from fusedgnn.cli import main
@@ -65,6 +66,7 @@ def test_help_shows_only_what_applies_and_imports_no_torch():
         ("gated --no-first-call", "pyg"),
         ("layers --models gcn", "pyg pyg-csr"),
         slow("layers --models sage-max,gin", "pyg"),
+        slow("layers --models gcn,sage-mean --peers csr", "csr"),
         slow("layers --models gatv2 --edge-dim 3", "pyg"),
     ],
 )
@@ -99,8 +101,34 @@ def test_the_report_follows_from_its_samples(bench, tmp_path, monkeypatch):
 
 def test_rivals_take_turns():
     calls = []
-    runner.interleave({name: lambda name=name: calls.append(name) for name in "abc"}, budget=0, repeats=3)
+    timing.interleave({name: lambda name=name: calls.append(name) for name in "abc"}, budget=0, repeats=3)
     assert "".join(calls) == "abcacbabc"
+
+
+def test_a_slow_peer_drops_out_and_leaves_the_budget_to_the_rest(monkeypatch):
+    spent = []
+    monkeypatch.setattr(timing.time, "perf_counter", lambda: sum(spent))
+    steps = {name: partial(spent.append, seconds) for name, seconds in {"ours": 2, "slow": 9, "quick": 1}.items()}
+    assert timing.interleave(steps, 12, 3, patience=5) == {"ours": [2] * 4, "slow": [9], "quick": [1] * 4}
+
+
+def test_only_stock_is_ever_timed_by_the_call_that_checks_it():
+    method = runner.Method((1,), ("pyg", "torch-csr"), budget=0, patience=1e-9)
+    contest, calls = runner._Contest(Spec("spmm", 8), Workload.load(GRAPH), method), []
+    contest.check()
+    contest.steps = {name: partial(calls.append, name) for name in contest.steps}
+    assert contest.timed()["speedups"].keys() == {"pyg", "torch-csr"}
+    assert calls == ["fusedgnn", "torch-csr", "fusedgnn", "fusedgnn"]
+
+
+def test_a_table_has_every_row_s_columns():
+    rows = [{"name": "a|b"}, {"name": "c", "time": 1234}]
+    assert tables.table_of(rows) == "| name | time |\n| --- | --: |\n| a\\|b |  |\n| c | 1234 |"
+    assert tables.table_of(rows, padded=True).splitlines()[1:] == [
+        "| ---- | ---: |",
+        "| a\\|b |      |",
+        "| c    | 1234 |",
+    ]
 
 
 @pytest.mark.parametrize("peers", ["torch-csr", "none"])
@@ -160,7 +188,7 @@ def test_peak_memory_counts_the_output_but_not_the_input(bench):
 def test_every_step_on_a_collection_builds_its_graph(monkeypatch):
     ring = torch.tensor([[0, 1, 2], [1, 2, 0]])
     work = Workload("rings", torch.cat([ring + 3 * k for k in range(50)], dim=1), 150, torch.arange(150) // 3)
-    step = layers.build(Spec("layers", 8, True, model="gcn"), work).rivals["fusedgnn"].prepare()
+    step = fresh.build_case(Spec("layers", 8, True, model="gcn"), work).rivals["fusedgnn"].prepare()
     built, copy = [], cache._validated_copy
     monkeypatch.setattr(cache, "_validated_copy", lambda index, *size: built.append(size) or copy(index, *size))
     assert [len(step()[0]) for _ in range(3)] == [96] * 3
@@ -229,6 +257,6 @@ def test_the_device_suite(tmp_path, capsys):
     assert main(["bench", "--device", "cpu", *arguments, "--json", str(tmp_path / "out.json")]) == 0
     (row,) = json.loads((tmp_path / "out.json").read_text())["cases"]
     assert list(row["rivals"]) == ["fusedgnn", "torch-csr", "pyg"]
-    assert "| spmm | 8 | fusedgnn |" in capsys.readouterr().out
+    assert "vs torch-csr | vs pyg |" in capsys.readouterr().out
     assert main(["bench", "--device", "cuda:99"]) == 1
     assert "no such device" in capsys.readouterr().err

@@ -16,12 +16,12 @@ sys.modules.update(dict.fromkeys({ABSENT}))
 
 import pytest
 import fusedgnn as fg
-from fusedgnn.bench import gpu
+from fusedgnn.bench import gpu, report, suite
 
 status = pytest.main(sys.argv[1:])
-gpu._NODES, gpu._EDGES = 20, 100
+suite.DEVICE_GRAPH = 20, 100
 with fg.backend("cuda"):
-    print(gpu.markdown(list(gpu.run("cpu", None, widths=[8], budget=0))))
+    print(report.markdown(suite.run_on_device("cpu", None, widths=[8], budget=0)))
 sys.exit(status)
 """
 
@@ -39,4 +39,4 @@ def test_the_gpu_tests_and_the_benchmark_need_nothing_more():
     )
     assert run.returncode == 0, run.stdout + run.stderr
     assert "6 passed" in run.stdout
-    assert "| spmm | 8 | torch-csr |" in run.stdout
+    assert "vs torch-csr | vs pyg |" in run.stdout

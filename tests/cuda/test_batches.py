@@ -11,11 +11,11 @@ from torch_geometric import nn as pyg
 import fusedgnn as fg
 from fusedgnn.algorithms import embedding
 from fusedgnn.backends.cuda import runtime, search
-from fusedgnn.bench import plain_models
-from fusedgnn.bench.counting import Counter
+from fusedgnn.bench import models
 from fusedgnn.graph import cache, internal, streams
 from fusedgnn.graph.device import device_rows, device_work
 from fusedgnn.program import catalogue
+from tests.cuda.counting import Counter
 from tests.cuda.pretending import as_on_a_gpu
 from tests.oracles import assert_right_search, on_cuda, random_graph
 
@@ -113,7 +113,7 @@ def test_a_write_that_torch_cannot_see_fails_an_assertion_without_a_wait(form, w
     x, ids = batch("cpu")
     given, call = ids, fg.nn.SAGEConv(8, 8).double()
     if form == "indexing":
-        call = fg.accelerate(plain_models.MeanConvolution(8).double())
+        call = fg.accelerate(models.MeanConvolution(8).double())
     elif form != "layer":
         given = torch.sparse_csr_tensor(torch.arange(13), torch.arange(12), torch.ones(12).double())
         ids = given.col_indices() if form == "CSR columns" else given.crow_indices()
@@ -240,7 +240,7 @@ def test_plain_indexing_and_traced_layers_never_wait(name, device):
     x, index = batch(device)
     if name == "LinkDecoder":
         index[0, :5] -= 12  # as torch's indexing allows
-    stock = pyg.EdgeConv(torch.nn.Linear(16, 8)) if name == "EdgeConv" else getattr(plain_models, name)(8)
+    stock = pyg.EdgeConv(torch.nn.Linear(16, 8)) if name == "EdgeConv" else getattr(models, name)(8)
 
     def step(model):
         out = model(x, index)

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import fusedgnn as fg
-from fusedgnn.bench.counting import Counter
 from tests.capture import test_matrices as matrices
+from tests.cuda.counting import Counter
 from tests.cuda.pretending import as_on_a_gpu
 from tests.nn import test_chains as chains
 from tests.slow import slow

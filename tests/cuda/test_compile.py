@@ -17,13 +17,12 @@ from fusedgnn.backends.cuda.stages import source_of
 from fusedgnn.backends.cuda.tiles import MOST_SPILLED
 from fusedgnn.backends.reference import _warn_once
 from fusedgnn.backends.winners import GraphKind
-from fusedgnn.bench import edge_networks, plain
-from fusedgnn.bench import layers as layer_bench
+from fusedgnn.bench import models, training
 from fusedgnn.bench.case import OURS, Spec
-from fusedgnn.bench.gpu_cases import PRECISIONS
 from fusedgnn.bench.workload import Workload
 from fusedgnn.graph import internal
 from fusedgnn.program import algorithms, catalogue, layers
+from tests.cuda.gpu_cases import PRECISIONS
 from tests.oracles import dense_spmm, random_graph
 from tests.random_programs import Case
 from tests.slow import slow, slow_except
@@ -115,7 +114,7 @@ NETWORKS = list(itertools.product([80, 90], ["edgeconv", "schnet", "meshgraphnet
 def test_edge_networks_compile_to_matrix_instructions(architecture, model, width, precision, monkeypatch):
     monkeypatch.setattr(runtime, "allows_tf32", lambda: precision == "tf32")
     work = Workload("tiny", random_graph(20, 20).edge_index, 20)
-    step = edge_networks.build(Spec("", width, True, model=model), work).rivals[OURS].prepare()
+    step = training.build(Spec("edges", width, True, model=model), work).rivals[OURS].prepare()
     autocast = torch.autocast("cpu", enabled=precision == "bfloat16")
     with compiling(architecture) as kernels, fg.backend("cuda", schedule="tiles"), fg.explain() as log, autocast:
         step()
@@ -126,20 +125,17 @@ def test_edge_networks_compile_to_matrix_instructions(architecture, model, width
     assert max(kernel.spilled for kernel in kernels) <= MOST_SPILLED == 128
 
 
-BENCHMARKED = [("layers", layer_bench), ("edge_networks", edge_networks), ("plain", plain)]
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("architecture", [80, 90])
 @pytest.mark.parametrize(
-    ("family", "model"), [pytest.param(each, m, id=f"{name}-{m}") for name, each in BENCHMARKED for m in each.MODELS]
+    ("family", "model"), [(family, model) for family, each in models.FAMILIES.items() for model in each]
 )
 @pytest.mark.parametrize("width", [256, 64])
 def test_the_benchmark_s_models_spill_nothing_on_rows(width, family, model, architecture, monkeypatch):
     monkeypatch.setattr("fusedgnn.ops.plans._tiling", lambda graph: (False, None))
     monkeypatch.setattr("fusedgnn.tape.costs.IGNORES_SIZES", True)
     work = Workload("hubs", random_graph(20, 20, hubs=True).edge_index, 20)
-    step = family.build(Spec("", width, True, model=model), work).rivals[OURS].prepare()
+    step = training.build(Spec(family, width, True, model=model), work).rivals[OURS].prepare()
     with compiling(architecture) as kernels, fg.backend("cuda"), fg.explain() as log:
         step()
     assert "reference" not in {entry.backend for entry in log}

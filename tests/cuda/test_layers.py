@@ -7,8 +7,8 @@ import torch
 from torch_geometric import nn as pyg
 
 import fusedgnn as fg
-from fusedgnn.bench import gpu
-from fusedgnn.bench.counting import Counter
+from fusedgnn.bench import suite
+from tests.cuda.counting import Counter
 from tests.cuda.pretending import as_on_a_gpu
 from tests.layer_cases import ATTENDING, LAYERS, gradients, random_edges, twins
 from tests.oracles import on_cuda, randn
@@ -74,7 +74,7 @@ def test_a_layer_shared_between_two_devices(name, device):
 
 def test_the_benchmark_checks_and_times_a_model(device):
     with fg.backend("cuda"):
-        (row,) = gpu.run(device, "erdos-renyi:nodes=12,edges=40", ["gcn"], [4], budget=0)
+        (row,) = suite.run_on_device(device, "erdos-renyi:nodes=12,edges=40", ["gcn"], [4], budget=0)["cases"]
     assert {name: len(found["samples"]) for name, found in row["rivals"].items()} == {
         "fusedgnn": 3,
         "pyg": 3,

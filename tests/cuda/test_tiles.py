@@ -11,7 +11,7 @@ from torch_geometric import nn as pyg
 import fusedgnn as fg
 from fusedgnn.backends.cuda import executable, runtime
 from fusedgnn.backends.cuda.measuring import TILES
-from fusedgnn.bench.counting import Counter
+from tests.cuda.counting import Counter
 from tests.nn.test_edge_networks import CONTENTS, Layer, check, derivatives, graph, network
 from tests.oracles import dense_spmm, graph_of
 from tests.slow import slow, slow_except

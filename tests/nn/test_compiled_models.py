@@ -10,7 +10,7 @@ from torch import nn
 from torch._dynamo import lookup_backend
 
 import fusedgnn as fg
-from fusedgnn.bench import plain
+from fusedgnn.bench.models import PLAIN
 from fusedgnn.nn import compiling
 from tests.nn.test_plain_models import WIDTH, Stack, check, inputs, mean, results
 
@@ -32,7 +32,7 @@ def check_at_two_sizes(stock, model):
 
 @pytest.mark.parametrize("name", ["attention", "rotate", "egnn"])
 def test_one_graph_serves_every_size(name):
-    stock = plain.MODELS[name](WIDTH).double()
+    stock = PLAIN[name](WIDTH).double()
     check_at_two_sizes(stock, torch.compile(stock, backend=without_inductor, fullgraph=True, dynamic=True))
 
 
@@ -40,7 +40,7 @@ def test_one_graph_serves_every_size(name):
 def test_the_back_end_by_name_hands_the_rest_to_inductor():
     if not entry_points(group="console_scripts", name="fusedgnn"):
         pytest.skip("the package is not installed")
-    stock = plain.MODELS["mean"](WIDTH).double()
+    stock = PLAIN["mean"](WIDTH).double()
     check_at_two_sizes(stock, torch.compile(stock, backend="fusedgnn", fullgraph=True, dynamic=True))
 
 
@@ -105,7 +105,7 @@ def test_super_within_a_watched_class():
 
 
 def test_a_row_that_no_edge_reads_reaches_no_gradient():
-    stock, given = plain.MODELS["egnn"](WIDTH).double(), inputs()
+    stock, given = PLAIN["egnn"](WIDTH).double(), inputs()
     given["x"] = torch.cat([given["x"], torch.full((1, WIDTH), torch.nan)]).detach()
 
     def messages(x, edge_index, pos, **_):

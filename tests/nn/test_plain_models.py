@@ -17,7 +17,7 @@ from torch_geometric.data import Data
 from torch_geometric.utils import scatter, softmax
 
 import fusedgnn as fg
-from fusedgnn.bench import plain, plain_models
+from fusedgnn.bench import models
 from fusedgnn.capture import storing
 from fusedgnn.tape import costs
 
@@ -64,7 +64,7 @@ def mean(x, edge_index, **_):
 class Stack(nn.Module):
     def __init__(self, call=lambda layer, *args: layer(*args)):
         super().__init__()
-        self.layers = nn.ModuleList([plain_models.Attention(WIDTH), plain_models.MeanConvolution(WIDTH)]).double()
+        self.layers = nn.ModuleList([models.Attention(WIDTH), models.MeanConvolution(WIDTH)]).double()
         self.call = call
 
     def forward(self, x, edge_index, **_):
@@ -76,13 +76,13 @@ class Stack(nn.Module):
         return (x[pairs[0]] * x[pairs[1]]).sum(-1)
 
 
-@pytest.mark.parametrize("name", [name for name in plain.MODELS if name != "schnet-forces"])
+@pytest.mark.parametrize("name", [name for name in models.PLAIN if name != "schnet-forces"])
 def test_research_models_fuse_whole(name):
-    check(plain.MODELS[name](WIDTH).double(), inputs(edges=1000 if name == "rotate" else EDGES))
+    check(models.PLAIN[name](WIDTH).double(), inputs(edges=1000 if name == "rotate" else EDGES))
 
 
 def test_pygs_schnet_with_forces_fuses_its_filters():
-    stock = plain.MODELS["schnet-forces"](16).double()
+    stock = models.PLAIN["schnet-forces"](16).double()
     with fg.backend("reference"):
         model, given = fg.accelerate(copy.deepcopy(stock)), inputs()
         with fg.explain() as log:
@@ -166,7 +166,7 @@ def test_decoders(score):
 
 @pytest.mark.parametrize("nodes", [3 * EDGES, 20 * EDGES])
 def test_few_pairs_from_a_large_table(nodes):
-    check(plain_models.RotatE(WIDTH).double(), inputs(nodes))
+    check(models.RotatE(WIDTH).double(), inputs(nodes))
 
 
 @pytest.mark.parametrize("name", ["scatter_max", "scatter_min"])

@@ -23,9 +23,9 @@ from unittest import mock
 import torch
 
 from fusedgnn.backends.cuda import runtime
-from fusedgnn.bench import gpu_cases
 from fusedgnn.native import Unavailable, write_atomically
 from fusedgnn.native.hardware import core_count
+from tests.cuda import gpu_cases
 
 Row = dict[str, Any]
 _SECONDS, _CASE_SECONDS = 1800, 300

@@ -15,135 +15,121 @@ from torch.utils.checkpoint import checkpoint
 import fusedgnn as fg
 from fusedgnn import compat
 from fusedgnn.backends.cuda.executable import RUNS_TO_REPAY
-from fusedgnn.bench import checks, gpu
-from fusedgnn.bench.case import OURS, Spec, Step
-from fusedgnn.bench.counting import Counter
+from fusedgnn.bench import checks, fresh, runner, suite, tables
+from fusedgnn.bench.case import OURS, STOCK, Spec
 from fusedgnn.bench.workload import Workload
 from fusedgnn.graph import internal
+from tests.cuda.counting import Counter
 
 Cases = dict[str, Callable[[], Any]]
+_ATOMS = 20
 # Nodes, edges and width. The degrees are alike, so that the checks compile the kernels that the timings need.
 SIZES = {
     "tiny": (12, 40, 8),
     "checked": (2_000, 60_000, 128),
     "batch": (8_000, 120_000, 128),
     "networks": (48_000, 960_000, 128),
-    "molecules": (128 * 20, 0, 128),  # of 20 atoms each
+    "molecules": (128 * _ATOMS, 0, 128),
     "large": (80_000, 2_700_000, 128),
 }
 _LAYERS = {"gcn": "GCNConv", "sage-mean": "SAGEConv", "gat": "GATConv"}
-_NETWORKS = {"edge_networks": ("two-layers", "egnn", "schnet"), "plain": ("mean", "attention", "link-decoder")}
+_NETWORKS = {"edges": ("two-layers", "egnn", "schnet"), "plain": ("mean", "attention", "link-decoder")}
 PRECISIONS = ("float32", "tf32", "bfloat16")
 # Timed in each precision: a size, a family of models, and a model.
 _WHOLE = (
-    *(("networks", "edge_networks", model) for model in ("edgeconv", "meshgraphnet", "schnet")),
+    *(("networks", "edges", model) for model in ("edgeconv", "meshgraphnet", "schnet")),
     *(("networks", "plain", model) for model in ("mean", "attention")),
     ("molecules", "plain", "schnet-forces"),
     ("molecules", "layers", "gin"),
     ("large", "layers", "gat"),
 )
-_STOCK, _COMPILED = ("pyg", "eager"), ("pyg-compiled", "inductor")
+_COMPILED, _CUSPARSE = ("pyg-compiled", "inductor"), ("torch-csr", "pyg-csr")
 
 
 def cases(device: str, small: bool) -> tuple[Cases, Cases]:
     """The checks and the timings, each with the most telling first."""
-    size, models = ("tiny", ("gcn",)) if small else ("checked", gpu.CASES)
+    size, models = ("tiny", ("gcn",)) if small else ("checked", suite.DEVICE_CASES)
     checked: Cases = {f"values/{model}": partial(values, device, size, "layers", model) for model in models}
     checked |= {f"waits/{model}": partial(waits, device, size, model) for model in _LAYERS if model in models}
     checked |= {check.__name__: partial(check, device, size) for check in (checkpointing, search, embeddings)}
     if small:
-        network = partial(whole, device, size, "edge_networks", "schnet", "bfloat16", 0)
-        return checked, {"tiny/spmm": partial(timing, device, size, "spmm"), "tiny/schnet/bfloat16": network}
+        network = partial(timing, device, size, "edges", "schnet", precision="bfloat16")
+        return checked, {"tiny/spmm": partial(timing, device, size, "layers", "spmm"), "tiny/schnet/bfloat16": network}
     checked |= {check.__name__: partial(check, device, size) for check in (capture, reduce_overhead, streams)}
     for family, names in _NETWORKS.items():
         checked |= {f"values/{name}": partial(values, device, size, family, name) for name in names}
-    timed: Cases = {
-        f"{size}/{model}": partial(timing, device, size, model) for model in models for size in ("large", "batch")
-    }
-    for size in ("large", "batch"):
-        timed |= {f"{size}/{model}/compiled": partial(timing, device, size, model, True) for model in _LAYERS}
+    timed: Cases = {}
+    for model, size in product(models, ("large", "batch")):
+        timed[f"{size}/{model}"] = partial(timing, device, size, "layers", model)
+    for size, model in product(("large", "batch"), _LAYERS):
+        timed[f"{size}/{model}/compiled"] = partial(timing, device, size, "layers", model, compiled=True)
     for (size, family, model), precision in product(_WHOLE, PRECISIONS):
-        case = partial(whole, device, size, family, model, precision)
-        checked[f"values/{size}/{model}/{precision}"] = partial(case, 0)
-        timed[f"{size}/{model}/{precision}"] = partial(case, 1)
+        case = partial(timing, device, size, family, model, precision, compiled=True)
+        checked[f"values/{size}/{model}/{precision}"] = partial(case, only_check=True)
+        timed[f"{size}/{model}/{precision}"] = case
     return checked, timed
 
 
 def _workload(device: str, size: str) -> tuple[Workload, int]:
     nodes, edges, width = SIZES[size]
     torch.manual_seed(0)
-    if size == "molecules":
-        return gpu.molecules(nodes // 20, 20, torch.device(device)), width
-    return gpu.generated(size, nodes, edges, torch.device(device)), width
+    if size != "molecules":
+        return Workload.generated(nodes, edges, device), width
+    # Random clusters, with about half of each one's pairs of atoms for edges, sorted by target.
+    points = torch.rand(nodes // _ATOMS, _ATOMS, 3)
+    member, target, source = ((torch.cdist(points, points) < 0.66) & ~torch.eye(_ATOMS, dtype=torch.bool)).nonzero().T
+    return Workload(size, (torch.stack([source, target]) + member * _ATOMS).to(device), nodes), width
 
 
-def _rivals(family: str, model: str, width: int, work: Workload) -> dict[str, Callable[[], Step]]:
-    if family == "layers":
-        return gpu.rivals(model, width, work, compiled=True)
-    with work.edge_index.device:
-        built = import_module(f"fusedgnn.bench.{family}").build(Spec(family, width, True, model=model), work)
-    return {name: rival.prepare for name, rival in built.rivals.items()}
+def _spec(family: str, model: str, width: int, **options: Any) -> Spec:
+    return Spec(model, width, True, **options) if model == "spmm" else Spec(family, width, True, model=model, **options)
 
 
 def values(device: str, size: str, family: str, model: str) -> dict[str, Any]:
     """Outputs and gradients of each schedule on a new graph, and on one that has been used enough for cuSPARSE."""
     work, width = _workload(device, size)
-    rivals = _rivals(family, model, width, work)
-    expected = rivals["eager" if family == "plain" else "pyg"]()()
+    rivals = fresh.build_case(_spec(family, model, width), work).rivals
+    expected = rivals["eager" if family == "plain" else "pyg"].prepare()()
     for runs, schedule in product((0, RUNS_TO_REPAY), ("tiles", "rows")):
         for structure in (given := internal.structure(work.graph), given.with_loops()):
             structure.runs = runs
         with fg.backend("cuda", schedule=schedule), checks.must_fuse(), fg.explain() as log:
-            actual = rivals[OURS]()()
+            actual = rivals[OURS].prepare()()
         checks.compare(actual, expected, "stock", kinked=True)
     return {"left_to_torch": sorted({entry.reason for entry in log if not entry.fused})}
 
 
-def timing(device: str, size: str, model: str, compiled: bool = False) -> dict[str, Any]:
+def timing(
+    device: str,
+    size: str,
+    family: str,
+    model: str,
+    precision: str = "float32",
+    compiled: bool = False,
+    only_check: bool = False,
+) -> dict[str, Any]:
+    """A step beside stock, by the driver of `fusedgnn bench`. Each batch is a new graph."""
     work, width = _workload(device, size)
+    spec = _spec(family, model, width, precision=precision, new_graphs=size in ("batch", "molecules"))
+    peers = (*STOCK, *_CUSPARSE, *(_COMPILED if compiled else ()))
+    method = runner.Method((torch.get_num_threads(),), peers, budget=0 if only_check or size == "tiny" else 1)
     with fg.backend("cuda") if device == "cpu" else nullcontext():
-        return gpu.measure(model, width, work, 0 if size == "tiny" else 1, fresh=size == "batch", compiled=compiled)
-
-
-def whole(device: str, size: str, family: str, model: str, precision: str, budget: float) -> dict[str, Any]:
-    """A training step beside stock and `torch.compile`. Each batch of molecules is a new graph."""
-    work, width = _workload(device, size)
-
-    def in_precision(prepare: Callable[[], Step]) -> Step:
-        return torch.autocast(work.edge_index.device.type, torch.bfloat16, precision == "bfloat16")(prepare())
-
-    names = OURS, *_STOCK, *(() if size == "tiny" else _COMPILED)
-    rivals = {
-        name: partial(in_precision, each) for name, each in _rivals(family, model, width, work).items() if name in names
-    }
-    torch.compiler.reset()
-    torch.set_float32_matmul_precision("high" if precision == "tf32" else "highest")
-    try:
-        with fg.backend("cuda") if device == "cpu" else nullcontext():
-            found = gpu.compared(
-                rivals, torch.device(device), budget, size == "molecules", True, precision == "float32"
-            )
-    finally:
-        torch.set_float32_matmul_precision("highest")
-    return {"width": width, "rivals": found} if budget or size == "tiny" else {}
+        (row,) = runner.run_case(spec, work, method)
+    if "checked_against" not in row:
+        raise checks.CheckFailed(row.get("error") or row["rivals"][OURS]["skipped"])
+    return {} if only_check else {"width": width, "rivals": row["rivals"]}
 
 
 def table(rows: Sequence[dict[str, Any]]) -> str:
     """For the manual: our time, how many times as long each rival takes, and stock's peak memory over ours."""
-    lines = [
-        "| Case | Ours | Stock | `torch.compile` | cuSPARSE | Memory | Schedules |",
-        "|---|--:|--:|--:|--:|--:|---|",
-    ]
+    lines = []
     for row in rows:
         ours, cells = row["rivals"][OURS], []
-        columns = [(names, "seconds") for names in (_STOCK, _COMPILED, ("cusparse", "pyg-csr"))]
-        for names, what in (*columns, (_STOCK, "peak_bytes")):
+        for names, what in ((STOCK, "seconds"), (_COMPILED, "seconds"), (_CUSPARSE, "seconds"), (STOCK, "peak_bytes")):
             theirs: Any = next((row["rivals"][name] for name in names if name in row["rivals"]), {})
             cells.append(f"{theirs[what] / ours[what]:.2f}x" if theirs.get(what) else theirs.get("skipped", ""))
-        lines.append(
-            f"| {row['name']} | {ours['seconds'] * 1e3:.3f} ms | {' | '.join(cells)} | {', '.join(ours['ways'])} |"
-        )
-    return "\n".join(lines)
+        lines.append((row["name"], f"{ours['seconds'] * 1e3:.3f} ms", *cells, ", ".join(ours["ways"])))
+    return tables.table(("Case", "Ours", "Stock", "`torch.compile`", "cuSPARSE", "Memory", "Schedules"), lines)
 
 
 def _twins(device: str, size: str, model: str) -> tuple[Any, Any, Tensor, Tensor]:
