@@ -12,13 +12,15 @@ from fusedgnn.papers.study import Setup, Verdict
 pytestmark = pytest.mark.needs_c
 
 
+@pytest.mark.slow
 def test_the_study(tmp_path):
     study = apu.run(Setup(tmp_path, ["erdos-renyi:nodes=200,edges=1000"], quick=True))
     assert "modelled, not measured" in study.basis
     assert len(study.findings) == 22
     assert all(each.cause for each in study.findings if each.verdict is Verdict.UNTESTABLE)
-    (fitted,) = (each for each in study.findings if each.claim.startswith("BFS is 6x"))
-    assert fitted.verdict is not Verdict.PREDICTED
+    on_the_fit = [each for each in study.findings if "slowdown" in each.cause]
+    assert len(on_the_fit) == 5
+    assert {each.verdict for each in on_the_fit} <= {Verdict.CALIBRATED, Verdict.MISFIT}
     assert "| erdos-renyi:nodes=200,edges=1000 |" in study.markdown()
     assert {path.name for path in tmp_path.iterdir()} == {"apu-devices.png", "apu-levels.png", "apu-hybrid.png"}
 

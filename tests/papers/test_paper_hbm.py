@@ -1,3 +1,4 @@
+import re
 import sys
 
 import numpy as np
@@ -12,19 +13,20 @@ from tests.oracles import random_graph
 pytestmark = pytest.mark.needs_c
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_the_study(tmp_path, monkeypatch):
     monkeypatch.setattr("fusedgnn.bench.memory.release", lambda: None)  # most of the time at these sizes
     study = hbm.run(Setup(tmp_path, quick=True))
     assert "Training is measured" in study.basis
     assert "Search times are modelled" in study.basis
-    assert len(study.findings) == 23
-    assert all(each.cause != "not known" for each in study.findings if each.verdict is Verdict.MISSED)
+    assert len(study.findings) == 22
+    assert all(each.cause != "Not known." for each in study.findings if each.verdict is Verdict.MISSED)
     (table,) = study.tables.values()
-    rows = [[float(cell) for cell in line.strip("| ").split("|")] for line in table.splitlines()[2:]]
+    rows = [[float(cell) for cell in re.split("[|,]", line.strip("| "))] for line in table.splitlines()[2:]]
     assert [row[0] for row in rows] == list(hbm.BUDGETS)
-    assert all(slowdown > 0 for row in rows for slowdown in row[1:4])
-    assert rows[0][7:] == [0, 0, 0]  # with room to spare, nothing moves
+    assert all(slowdown > 0 for row in rows for slowdown in row[1::3])
+    assert rows[0][3::3] == [0, 0, 0]  # with room to spare, nothing moves
     assert {path.name for path in tmp_path.iterdir()} == {"hbm-budget.png", "hbm-search.png"}
 
 

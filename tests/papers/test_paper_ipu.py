@@ -11,12 +11,13 @@ from fusedgnn.partition.plan import edge_ends
 pytest.importorskip("pymetis")
 
 
+@pytest.mark.slow
 def test_a_quick_run_lists_every_finding_and_draws_every_figure(tmp_path):
     study = ipu.run(Setup(tmp_path, quick=True))
-    assert len({each.claim for each in study.findings}) == 19
+    assert len({each.claim for each in study.findings}) == 20
     verdicts = {each.claim: each.verdict for each in study.findings}
-    assert verdicts["Two IPUs are enough"] is Verdict.PREDICTED
-    assert verdicts["heart05 and its vectors take 878.9 MiB"] is Verdict.UNTESTABLE
+    assert verdicts["Two IPUs are enough"] is Verdict.CALIBRATED
+    assert verdicts["heart05 and its vectors take 878.9 MiB"] is Verdict.CALIBRATED
     assert {path.name for path in tmp_path.iterdir()} == {f"ipu-figure-{number}.png" for number in (1, 2, 3)}
 
 

@@ -11,8 +11,7 @@ from fusedgnn.papers.apu.alone import ITERATIONS, KINDS, Alone, generated
 from fusedgnn.papers.apu.devices import CPU, DISCRETE, INTEGRATED
 from fusedgnn.papers.apu.sweeps import Subject
 from fusedgnn.papers.apu.together import COLUMNS, Together, modelled_panels
-from fusedgnn.papers.ratios import RULE
-from fusedgnn.papers.study import Setup, Study
+from fusedgnn.papers.study import Fitted, Setup, Study
 
 
 def run(setup: Setup) -> Study:
@@ -36,16 +35,14 @@ def run(setup: Setup) -> Study:
         pair = by_key("cpu"), by_key("cuda")
         rows = [Together.run(name, subject, pair, pair).row() for name, subject in subjects.items()]
         tables[f"The hybrid of this CPU and {torch.cuda.get_device_name()}, measured"] = table(COLUMNS, rows)
-    parameters = [("CPU", p.meaning, f"{p.value:g} {p.unit}", str(p.standing)) for p in CPU.parameters()]
+    parameters = [(f"CPU: {p.meaning}", f"{p.value:g} {p.unit}", str(p.standing)) for p in CPU.parameters()]
     for one, other in zip(INTEGRATED.parameters(), DISCRETE.parameters(), strict=True):
         values = "; ".join(dict.fromkeys(f"{p.value:g}" for p in (one, other)))
-        parameters.append(("iGPU; dGPU", one.meaning, f"{values} {one.unit}", one.standing))
-    parameters.append(("CPU", "How much slower an edge is in BFS", f"{alone.slowdown:.1f}x", "calibrated"))
-    tables["The model"] = table(("Processor", "Parameter", "Value", "Standing"), parameters, text_columns=4)
+        parameters.append((f"GPUs: {one.meaning}", f"{values} {one.unit}", one.standing))
+    tables["The model"] = table(("Parameter", "Value", "Standing"), parameters, text_columns=3)
     basis = (
-        "**The findings' times are modelled, not measured**, for the paper's CPU, integrated GPU (iGPU) and discrete "
-        "GPU (dGPU). The searches and the ranks are really computed, and the model charges for the nodes and edges "
-        f"that each processor gets. The graphs are the paper's, {copies} times smaller, with the work scaled back up. "
-        f"Searches are top-down, and PageRank has {ITERATIONS} iterations. {RULE}"
+        "**The findings' times are modelled, not measured.** Searches (top-down) and ranks are computed on the paper's "
+        f"graphs, {copies} times smaller, with the work scaled back up. PageRank has {ITERATIONS} iterations."
     )
-    return Study(basis, [*findings.single_devices(alone), *findings.hybrids(swept)], tables)
+    fitted = Fitted("The slowdown of the CPU's search", f"{alone.slowdown:.1f}x", "The iGPU's 6x in Fig. 2")
+    return Study(basis, [*findings.single_devices(alone), *findings.hybrids(swept)], tables, [fitted])

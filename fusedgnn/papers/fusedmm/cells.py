@@ -18,7 +18,7 @@ from fusedgnn.papers.fusedmm import rivals
 from fusedgnn.papers.fusedmm.rivals import LAYOUT, PORTABLE, TORCH, Call
 
 WIDTHS = (32, 64, 128, 256, 512)
-MOST_MESSAGES = 1 << 30  # bytes of one tensor of messages; a rival that would store more is left out, to save time
+MOST_MESSAGES = 1 << 29  # bytes of one tensor of messages; a rival that would store more is left out, to save time
 
 
 @dataclass

@@ -1,7 +1,6 @@
-"""The experiments beside the kernel table: a whole application, reused messages, and the five steps."""
+"""The experiments beside the kernel table: a whole application, reused messages, and the roofline."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -9,11 +8,11 @@ import torch
 from torch import Tensor
 
 import fusedgnn as fg
-from fusedgnn.bench import checks, operations
-from fusedgnn.bench.case import OURS, Spec
+from fusedgnn.bench import checks, roofline
+from fusedgnn.bench.case import FLOAT_BYTES, OURS
 from fusedgnn.bench.workload import Workload
 from fusedgnn.papers.fusedmm import rivals
-from fusedgnn.papers.fusedmm.cells import medians, threads
+from fusedgnn.papers.fusedmm.cells import medians
 from fusedgnn.papers.fusedmm.rivals import DGL, TORCH
 
 WIDTH, BATCH, _NEGATIVES, _RATE = 128, 256, 5, 0.02
@@ -93,29 +92,12 @@ def gain_of_fusing(work: Workload, uses: int, budget: float) -> float:
     return seconds["stored"] / seconds["fused"]
 
 
-def five_steps(work: Workload) -> list[str]:
-    """The applications whose spelling in the five steps gives the float64 formula's result, from one kernel."""
-    spellings = {"layout": "layout", "embedding": "sigmoid", "GCN": "spmm", "GNN with an MLP": "mlp"}
-    right = []
-    for title, name in spellings.items():
-        op = operations.OPERATIONS[name](Spec(name, 16, weighted=True))
-        sizes = {"node": (work.num_nodes,), "edge": (work.num_edges,), "param": ()}
-        inputs = {key: (kind, torch.randn(*sizes[kind], *item) / 4) for key, (kind, item) in op.inputs.items()}
-
-        def convolution(x: Tensor, weight: Tensor) -> Tensor:
-            return fg.fusedmm(work.graph, x, x, "second", None, None, "copy", "sum", weight)
-
-        fused = convolution if name == "spmm" else partial(op.fused, work.graph)
-        with suppress(checks.CheckFailed):
-            checks.spot_check(fused, op.formula, work.edge_index, work.num_nodes, inputs)
-            right.append(title)
-    return right
-
-
-def same_bits(work: Workload) -> bool:
-    """On one thread and on three."""
-    call, results = rivals.calls(rivals.EMBEDDING, WIDTH, work, None)[OURS], []
-    for count in (1, 3):
-        with threads(count):
-            results.append(call())
-    return torch.equal(*results)
+@torch.no_grad()
+def share_of_roof(work: Workload, budget: float) -> float:
+    """Of the memory's bandwidth, in the embedding kernel. An edge reads a vector; a node reads one and writes one."""
+    x, y = torch.randn(2, work.num_nodes, WIDTH) * WIDTH**-0.25
+    call = partial(fg.fusedmm, work.graph, x, y)
+    with checks.must_fuse():
+        call()
+    rate = FLOAT_BYTES * WIDTH * (work.num_edges + 2 * work.num_nodes) / medians({OURS: call}, budget)[OURS]
+    return rate / roofline.limits(torch.get_num_threads())["bytes_per_second"]

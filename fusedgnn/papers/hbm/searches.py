@@ -11,7 +11,7 @@ from fusedgnn.graph import internal
 from fusedgnn.graph.layout import Layout
 from fusedgnn.papers.gpu_model import Gpu
 from fusedgnn.papers.panels import Panel
-from fusedgnn.papers.ratios import agree, span
+from fusedgnn.papers.ratios import NOISE, Band, gain, span
 from fusedgnn.papers.study import Finding
 
 FURY, FIREPRO = "Fury X", "W7100"
@@ -19,10 +19,7 @@ GPUS = {FURY: Gpu(units=64, memory_gbps=512.0, cache_mb=2.0), FIREPRO: Gpu(units
 LANES = (1, 2, 4, 8, 16, 32, 64)
 WARP = 32  # the paper's choice: two nodes to a wavefront
 _ROOTS = 3
-_HUB = "A lone thread's time is the largest hub's degree times an assumed latency, and the paper gives no graph sizes."
-_PEAK = "The model lets both reach their peak bandwidths, which differ by 3.2x."
-_SPREAD = "The gain grows with the graph, whose size the paper does not give."
-_FIREPRO = "In the model its top-down search waits for memory, so it gains most from reading fewer edges."
+_HUB = "It follows the largest hub; the paper gives no graph sizes."
 
 
 def read_bottom_up(incoming: Layout, reached: np.ndarray) -> np.ndarray:
@@ -84,59 +81,35 @@ class Searches:
 
 
 def findings(graphs: Sequence[Searches]) -> Iterator[Finding]:
-    def ratio(where: str, claim: str, ratios: list[float], paper: tuple[float, ...], cause: str) -> Finding:
-        return Finding.tested(where, claim, span(ratios), agree(ratios, *paper), cause)
-
-    yield Finding.untestable(
-        "Fig. 6",
-        "On its example, the warp-centric scheme takes 36% fewer cycles",
-        "Our text lacks the example's edges.",
-    )
+    claim = "On its example, the warp-centric scheme saves 36%"
+    yield Finding.untestable("Fig. 6", claim, "Our text lacks the example.")
     busiest = [each.edges[:, each.edges[0].argmax()] for each in graphs]
-    saved = [down / max(up, 1) for down, up in busiest]
-    yield Finding.tested(
-        "Sec. III-C3",
-        "At a large frontier, bottom-up reads far fewer edges (here: under half)",
-        f"{span(saved)} fewer, counted",
-        min(saved) > 2,
-        "No frontier of this graph holds much of it.",
-    )
+    claim, cause = "At a large frontier, bottom-up reads far fewer edges", "No frontier holds much of this graph."
+    yield Band(2).judge("III-C3", claim, [down / max(up, 1) for down, up in busiest], cause)
     best = {min(LANES, key=lambda lanes: each.seconds(gpu, lanes)) for each in graphs for gpu in GPUS}
+    claim, ours = "Two nodes to a wavefront are best", " or ".join(str(64 // lanes) for lanes in sorted(best))
     yield Finding.tested(
-        "Sec. IV-C1",
-        "Two nodes to a wavefront are best",
-        " or ".join(str(64 // lanes) for lanes in sorted(best)),
-        best == {WARP},
-        "Where the largest hub's wavefront sets the time, the model gains from all 64 threads.",
+        "IV-C1", claim, ours, best == {WARP}, "The largest hub gains from 64 threads.", rule="always 2"
     )
+
     gaps = {lanes: [each.seconds(FIREPRO, lanes) / each.seconds(FURY, lanes) for each in graphs] for lanes in (1, WARP)}
-    yield ratio(
-        "Fig. 9",
-        "With a thread for each node, HBM gains nothing over GDDR5",
-        gaps[1],
-        (1,),
-        "The model's slowest thread no longer hides the bandwidth.",
-    )
+    claim, cause = "With a thread for each node, HBM gains nothing", "Some levels wait for memory even so."
+    yield Band(1 / NOISE, NOISE).judge("Fig. 9", claim, gaps[1], cause)
     warps = {gpu: [each.seconds(gpu, 1) / each.seconds(gpu, WARP) for each in graphs] for gpu in GPUS}
-    yield ratio("Fig. 9", "Warp-centric search is 6.4x to 9.8x as fast on the Fury X", warps[FURY], (6.4, 9.8), _HUB)
-    yield Finding.tested(
-        "Fig. 9",
-        "The W7100 gains too, but less",
-        span(warps[FIREPRO]),
-        all(1 < a < b for b, a in zip(*warps.values(), strict=True)),
-        "On this graph neither waits for memory.",
-    )
-    yield ratio("Fig. 9", "The Fury X is then 1.5x as fast as the W7100", gaps[WARP], (1.5,), _PEAK)
+    yield gain(6.4, 9.8).judge("Fig. 9", "Warp-centric search gains 6.4x to 9.8x on the Fury X", warps[FURY], _HUB)
+    reason = "Both start from the hub's time; it has less bandwidth."
+    yield Finding.by_construction("Fig. 9", "The W7100 gains too, but less", span(warps[FIREPRO]), reason)
+    claim, cause = "The Fury X is then 1.5x as fast as the W7100", "Both reach their peak bandwidths, 3.2x apart."
+    yield gain(1.5).judge("Fig. 9", claim, gaps[WARP], cause)
+
     wins = [set(np.flatnonzero(each.up[FURY] < each.down[FURY, WARP]).tolist()) for each in graphs]
-    yield Finding.tested(
-        "Fig. 10",
-        "Bottom-up wins at levels 0 and 1",
-        f"At levels {', '.join(map(str, sorted(set().union(*wins))))}",
-        all(each == {0, 1} for each in wins),
-        "From a random root, level 0 holds one node and bottom-up reads nearly every edge.",
-    )
+    ours, holds = f"Levels {', '.join(map(str, sorted(set().union(*wins))))}", all(each == {0, 1} for each in wins)
+    cause = "At level 0 it reads nearly every edge."
+    yield Finding.tested("Fig. 10", "Bottom-up wins levels 0 and 1", ours, holds, cause, rule="exactly those")
     mixing = {gpu: [each.seconds(gpu, WARP) / each.mixed[gpu] for each in graphs] for gpu in GPUS}
-    yield ratio("Fig. 11", "The faster direction at each level gains 2.5x on the Fury X", mixing[FURY], (2.5,), _SPREAD)
-    yield ratio("Fig. 11", "It gains only 1.7x on the W7100", mixing[FIREPRO], (1.7,), _FIREPRO)
+    claim = "Mixing directions gains 2.5x on the Fury X"
+    yield gain(2.5).judge("Fig. 11", claim, mixing[FURY], "The gain grows with the graph.")
+    cause = "The model's W7100 waits for memory, so gains most."
+    yield gain(1.7).judge("Fig. 11", "It gains 1.7x on the W7100", mixing[FIREPRO], cause)
     both = max(each.seconds(FURY, 1) / each.mixed[FURY] for each in graphs)
-    yield ratio("Abstract", "Both together gain up to 24.5x", [both], (24.5,), _HUB)
+    yield gain(24.5).judge("Abstract", "Both together gain up to 24.5x", [both], _HUB)

@@ -25,7 +25,7 @@ from fusedgnn.streaming.scratch import disk_folder
 from fusedgnn.streaming.stores import DiskStore
 
 AMPLE, PAPERS = 2.0, 0.8  # the paper cuts 4.35 GB to 3.52
-BUDGETS = (AMPLE, PAPERS, 0.6, 0.45, 0.3)  # shares of the peak in memory
+BUDGETS = (AMPLE, PAPERS, 0.5, 0.3)  # shares of the peak in memory
 WIDTHS, LAYERS = (128, 32, 32, 64), 24  # uneven, so that there is something to merge
 
 

@@ -31,10 +31,10 @@ def run(setup: Setup) -> Study:
     )
     tables = {
         "SpMV, with the memory and the volume (sent and received) of a tile": runs.table(),
-        "Four parts: the KiB that each sends to the others in turn": runs.message_table(),
+        "Four parts: the KiB that each sends to the others": runs.message_table(),
         "Edges cut by sorting embeddings, as a multiple of those cut by METIS": embedding.cut_table(cuts),
     }
-    return Study(basis, [*findings.findings(runs), *embedding.findings(cuts)], tables)
+    return Study(basis, [*findings.findings(runs), *embedding.findings(cuts)], tables, [findings.FITTED])
 
 
 def _loaded(source: str) -> Graph:

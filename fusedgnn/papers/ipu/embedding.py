@@ -11,8 +11,8 @@ from scipy.sparse.csgraph import dijkstra
 
 from fusedgnn.bench.tables import table
 from fusedgnn.graph import Graph
+from fusedgnn.papers.ratios import Band
 from fusedgnn.papers.study import Finding
-from fusedgnn.papers.wording import listed
 from fusedgnn.partition import partition
 from fusedgnn.partition.plan import edge_ends
 
@@ -48,24 +48,18 @@ def cut_table(cuts: Mapping[str, Cuts]) -> str:
 
 
 def findings(cuts: Mapping[str, Cuts]) -> Iterator[Finding]:
-    claim = "On social networks (any of small diameter), embeddings sometimes cut as well as METIS (within 10%)"
-    if best := {name: min(each.ratios) for name, each in cuts.items() if each.is_small_world}:
-        cause = (
-            "The report tuned GOSH for each graph, and names no case. Here it has one setting, and no cut is refined"
-        )
-        yield Finding.tested("4", claim, f"At best, {listed(best, '.2f')}", min(best.values()) <= 1.1, cause)
+    claim = "On small-world graphs, embeddings at best cut as few edges as METIS"
+    if best := [min(each.ratios) for each in cuts.values() if each.is_small_world]:
+        yield Band(high=1.1).judge("4", claim, [min(best)], "The report tuned GOSH for each graph.")
     else:
-        yield Finding.untestable("4", claim, "No graph of small diameter was given")
+        yield Finding.untestable("4", claim, "No graph of small diameter was given.")
 
-    claim = "On meshes and road networks they cut far more (1.5 times)"
-    if usual := {name: median(each.ratios) for name, each in cuts.items() if not each.is_small_world}:
-        yield Finding.tested("4", claim, listed(usual, ".2f"), min(usual.values()) >= 1.5)
+    claim = "On meshes and roads they cut far more"
+    if usual := [median(each.ratios) for each in cuts.values() if not each.is_small_world]:
+        yield Band(1.5).judge("4", claim, usual)
     else:
-        yield Finding.untestable("4", claim, "No graph of large diameter was given")
+        yield Finding.untestable("4", claim, "No graph of large diameter was given.")
 
-    claim = "GOSH predicts links with an AUC of 97 to 99%, and on a V100 is 45 to 820 times as fast as VERSE"
-    yield Finding.untestable(
-        "Fig. 5", claim, "The table does not name its graphs, and needs the GPU and the other tools"
-    )
-    claim = "Weighting GOSH's steps by Jaccard similarity is promising, but makes gradients explode"
-    yield Finding.untestable("4", claim, "The report gives neither the rule nor a figure")
+    claim = "GOSH reaches an AUC of 97 to 99%, at 45x to 820x VERSE's speed"
+    yield Finding.untestable("Fig. 5", claim, "Its graphs are not named.")
+    yield Finding.untestable("4", "Jaccard weights promise much, but explode", "It gives no rule or figure.")

@@ -1,15 +1,21 @@
-"""Section 3: partitions of an SpMV. Nothing is fitted to the report."""
+"""Section 3: partitions of an SpMV, with each finding's tolerance."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
+from fusedgnn.papers.ipu.meshes import heart05_bytes_per_tile
 from fusedgnn.papers.ipu.runs import IPUS, KIB, TREE, Runs
-from fusedgnn.papers.study import Finding
+from fusedgnn.papers.ratios import NOISE, Band, amount, gain
+from fusedgnn.papers.study import Finding, Fitted
 from fusedgnn.papers.wording import listed, span
+from fusedgnn.sim import Ipu
 
-_NO_SCOTCH = "SCOTCH is not installed"
-_GEOMETRY = "Whether two of four parts touch depends on the mesh's shape and on chance, and the report has one case"
+FITTED = Fitted("The byte count", "8 a non-zero, 8 a row", "heart05's 878.9 MiB")
+_BYTES = "the byte count."
+_NO_SCOTCH = "SCOTCH is not installed."
+_GEOMETRY = "Which parts touch depends on the mesh's shape."
+_TOO_MANY = "The report's sizes rule it out: a tile's 18,300 non-zeros can read 72 KiB at most."
 
 
 def findings(runs: Runs) -> Iterator[Finding]:
@@ -22,88 +28,82 @@ def _spread(values: np.ndarray) -> float:
     return float(values.max() / max(values.min(), 1))
 
 
+def _each(where: str, claim: str, values: Mapping[str, float], bands: Mapping[str, Band], cause: str) -> Finding:
+    """A finding with a figure for each case."""
+    holds = all(bands[name].holds([value]) for name, value in values.items())
+    rule = "; ".join(str(bands[name]) for name in values)
+    return Finding.tested(where, claim, listed(values, ",.4g"), holds, cause, rule=rule)
+
+
 def _four_parts(runs: Runs) -> Iterator[Finding]:
     parts = runs.four_parts
-    rows = {method: _spread(parts[method].node_counts.numpy()) - 1 for method in runs.partitioners}
-    claim = "In four parts, METIS's and SCOTCH's numbers of rows differ by under 1%"
-    cause = "A partitioner bounds the largest part against the mean, not against the smallest"
-    yield Finding.tested("3.3.1", claim, listed(rows, ".1%"), max(rows.values()) < 0.01, cause)
+    rows = [100 * _spread(parts[method].node_counts.numpy()) - 100 for method in runs.partitioners]
+    cause = "They bound the largest part against the mean."
+    yield Band(high=1, unit="%").judge("3.3.1", "Both partitioners' four parts differ by under 1% in rows", rows, cause)
 
-    nonzeros = {method: _spread(each.edge_counts.numpy()) - 1 for method, each in parts.items()}
-    claim = "Non-zeros differ by a few percent, 5.1 at most, for blocks too"
-    yield Finding.tested("3.3.1", claim, listed(nonzeros, ".1%"), max(nonzeros.values()) <= 0.051)
+    nonzeros = span((_spread(each.edge_counts.numpy()) - 1 for each in parts.values()), ".1%")
+    yield Finding.by_construction("3.3.1", "Non-zeros differ by 5.1% at most", nonzeros, "The rows are equally long.")
 
     sizes = {method: each.messages.entries.numpy() for method, each in parts.items()}
-    ratios = {method: _spread(each) if len(each) else 1 for method, each in sizes.items()}
-    claim = "The largest message is at least twice the smallest (8.8 for blocks, 2.0 for METIS, 7.1 for SCOTCH)"
-    yield Finding.tested("Table 1", claim, listed(ratios, ".1f"), min(ratios.values()) >= 2, _GEOMETRY)
+    ratios = {method: round(_spread(each), 1) if len(each) else 1 for method, each in sizes.items()}
+    claim = "Largest over smallest message: blocks 8.8, METIS 2.0, SCOTCH 7.1"
+    yield _each("Table 1", claim, ratios, {"block": gain(8.8), "metis": gain(2), "scotch": gain(7.1)}, _GEOMETRY)
 
     counts = {method: len(each) for method, each in sizes.items()}
     holds = all(counts["metis"] < count for method, count in counts.items() if method != "metis")
-    yield Finding.tested("Table 1", "METIS needs the fewest messages", listed(counts, "d"), holds, _GEOMETRY)
+    yield Finding.tested(
+        "Table 1", "METIS needs the fewest messages", listed(counts, "d"), holds, _GEOMETRY, rule="no tie"
+    )
 
-    totals = {method: parts[method].total_volume / max(parts["block"].total_volume, 1) for method in runs.partitioners}
-    claim = "Both partitioners exchange less than blocks do (METIS 71%, SCOTCH 65%)"
-    yield Finding.tested("Table 1", claim, listed(totals), max(totals.values()) < 1)
+    totals = {method: parts["block"].total_volume / max(parts[method].total_volume, 1) for method in runs.partitioners}
+    claim, cause = "Blocks exchange 1.40x what METIS does, and 1.53x SCOTCH", "Our Z-order makes blocks compact."
+    yield _each("Table 1", claim, totals, {"metis": gain(1.40), "scotch": gain(1.53)}, cause)
 
 
 def _memory(runs: Runs) -> Iterator[Finding]:
-    reason = "Our count of 8 bytes a non-zero and 8 a row was worked back from this figure"
-    yield Finding.untestable("3.3.2", "heart05 and its vectors take 878.9 MiB", reason)
+    size, band = heart05_bytes_per_tile() * Ipu.tiles / 2**20, amount(878.9, " MiB")
+    claim = "heart05 and its vectors take 878.9 MiB"
+    yield Finding.calibrated("3.3.2", claim, f"{size:.1f} MiB", band.holds([size]), _BYTES, rule=str(band))
 
     one, two = ([runs.on[method, ipus] for method in runs.partitioners] for ipus in (1, 2))
-    shares = {method: run.overfull / len(run.memory) for method, run in zip(runs.partitioners, one, strict=True)}
-    claim = "On one IPU, many tiles (over a tenth) need more than their 624 KiB"
-    yield Finding.tested("Fig. 1", claim, listed(shares), min(shares.values()) > 0.1)
-    ours = f"The fullest tile needs {span((run.memory.max() / KIB for run in two), '.0f')} KiB"
-    yield Finding.tested("Fig. 1", "Two IPUs are enough", ours, not any(run.overfull for run in two))
+    shares = [run.overfull / len(run.memory) for run in one]
+    claim = "On one IPU, many tiles need over 624 KiB"
+    yield Finding.calibrated("Fig. 1", claim, span(shares), min(shares) > 0.1, _BYTES, rule="over 10%")
+    ours, holds = f"{span((run.memory.max() / KIB for run in two), '.0f')} KiB", not any(run.overfull for run in two)
+    yield Finding.calibrated("Fig. 1", "Two IPUs are enough", ours, holds, _BYTES, rule="under 624 KiB")
 
-    claim = "METIS and SCOTCH need about the same memory (within 5%)"
+    claim = "METIS and SCOTCH need similar memory"
     if "scotch" in runs.partitioners:
         ratios = [runs.on["metis", ipus].memory.max() / runs.on["scotch", ipus].memory.max() for ipus in IPUS]
-        holds = all(abs(each - 1) <= 0.05 for each in ratios)
-        yield Finding.tested("Fig. 1", claim, f"METIS over SCOTCH: {span(ratios, '.3f')}", holds)
+        yield Finding.by_construction("Fig. 1", claim, f"{span(ratios, '.2f')}x", "Both balance the rows.")
     else:
         yield Finding.untestable("Fig. 1", claim, _NO_SCOTCH)
 
 
 def _communication(runs: Runs) -> Iterator[Finding]:
-    two, four = (runs.on["metis", ipus].messages for ipus in (2, 4))
-    least, most = (
-        max(int(each.min(initial=2**40)) for each in (two, four)),
-        [each.max(initial=0) for each in (two, four)],
-    )
-    yield Finding.tested("Fig. 2", "The smallest messages have a few bytes (16 at most)", f"{least} B", least <= 16)
-    claim = "With METIS the largest have about 1,300 B on two IPUs and 800 on four (within 30%)"
-    holds = abs(most[0] / 1300 - 1) <= 0.3 and abs(most[1] / 800 - 1) <= 0.3
-    yield Finding.tested("Fig. 2", claim, f"{most[0]:,} and {most[1]:,} B", holds)
+    messages = {name: runs.on["metis", ipus].messages for name, ipus in (("two", 2), ("four", 4))}
+    ours = f"{max(int(each.min(initial=2**40)) for each in messages.values())} B"
+    yield Finding.by_construction("Fig. 2", "The smallest messages have a few bytes", ours, "Some parts barely touch.")
+    most = {name: each.max(initial=0) for name, each in messages.items()}
+    claim = "METIS's largest have 1,300 B on two IPUs, 800 on four"
+    yield _each("Fig. 2", claim, most, {"two": amount(1300, ""), "four": amount(800, "")}, _GEOMETRY)
 
-    on_four = {method: runs.on[method, 4] for method in runs.partitioners}
-    ratios = {method: _spread(run.volumes) for method, run in on_four.items()}
-    claim = "Neither partitioner balances communication: on four IPUs, tiles' volumes differ widely (by 2 times)"
-    cause = "Volumes differ mainly as tiles lie inside the mesh or on its surface, and a ball has no thin walls"
-    ours = f"Largest over smallest: {listed(ratios, '.2f')}"
-    yield Finding.tested("Fig. 3", claim, ours, min(ratios.values()) >= 2, cause)
+    flat = [runs.on[method, 4] for method in runs.partitioners]
+    claim, cause = "On four IPUs, tiles' volumes differ widely", "A ball has no thin walls."
+    yield Band(2).judge("Fig. 3", claim, [_spread(run.volumes) for run in flat], cause)
+    claim = "Most tiles (here: 90%) move up to 150 KiB within a chip"
+    yield amount(150, " KiB").judge("Fig. 3", claim, [np.quantile(run.within, 0.9) / KIB for run in flat], _TOO_MANY)
+    peaks = {reach: round(max(getattr(run, reach).max() for run in flat) / KIB, 1) for reach in ("within", "across")}
+    claim = "Some move 500 KiB within a chip, and 250 across"
+    yield _each("Fig. 3", claim, peaks, {"within": amount(500, ""), "across": amount(250, "")}, "Likewise.")
 
-    within, across = (
-        max(getattr(run, reach).max() for run in on_four.values()) / KIB for reach in ("within", "across")
-    )
-    yield Finding.tested(
-        "Fig. 3",
-        "Some tiles move nearly 500 KiB within a chip and 250 across chips (within a factor of 2)",
-        f"{within:.1f} and {across:.1f} KiB",
-        250 <= within <= 1000 and 125 <= across <= 500,
-        "The report's own sizes rule this out: such a tile has 18,300 non-zeros, so it can receive 72 KiB at most",
-    )
-
-    shares = span((run.exchange_share for run in on_four.values()), ".0%")
-    reason = f"The report times nothing. Here the exchange takes {shares} of the simulated cycles on four IPUs"
+    reason = f"The report times nothing. The exchange takes {span(run.exchange_share for run in flat)} of our cycles."
     yield Finding.untestable("3.3.2", "That imbalance must slow the SpMV", reason)
 
-    claim = "Mapping onto the machine's topology can keep traffic off the slow links"
+    claim = "Mapping onto the topology cuts the traffic across chips"
     if "scotch" in runs.partitioners:
-        ratios = {method: runs.on[TREE, 4].across.sum() / max(run.across.sum(), 1) for method, run in on_four.items()}
-        ours = f"SCOTCH's tree mapping sends across four chips, against flat {listed(ratios)}"
-        yield Finding.tested("3.3.1", claim, ours, max(ratios.values()) < 1)
+        yield Band(NOISE).judge(
+            "3.3.1", claim, [run.across.sum() / max(runs.on[TREE, 4].across.sum(), 1) for run in flat]
+        )
     else:
         yield Finding.untestable("3.3.1", claim, _NO_SCOTCH)
