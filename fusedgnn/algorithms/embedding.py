@@ -1,14 +1,16 @@
 """Node embeddings trained by stochastic gradient steps. Both methods treat the graph as undirected and unweighted."""
 
 from collections.abc import Iterator
-from contextlib import suppress
-from functools import cached_property
+from contextlib import nullcontext, suppress
+from functools import cached_property, partial
+from os import PathLike
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fusedgnn.algorithms.arguments import Progress, check_counts, check_positive, generator, square_structure
+from fusedgnn.backends import pool
 from fusedgnn.backends.cpu.batches import update_in_batches
 from fusedgnn.backends.selection import current_key
 from fusedgnn.graph import Graph, internal
@@ -110,6 +112,8 @@ def gosh(
     smoothing: float = 0.5,
     coarsen: bool = True,
     jaccard: bool = False,
+    budget: int | str | None = None,
+    folder: str | PathLike[str] | None = None,
     seed: int | None = None,
     progress: Progress = None,
 ) -> Tensor:
@@ -123,6 +127,13 @@ def gosh(
         smoothing: The fraction of the epochs that is divided equally among the levels. Of the rest, each level gets
             twice as many as the next finer one.
         jaccard: Weight the step towards a neighbour by how similar their neighbourhoods are.
+        budget: Bytes, or a text such as "2GiB", for the vectors and samples. The graph and its coarser forms come on
+            top. A level that needs more is trained in parts, from a file, and the result is then a CPU tensor that
+            maps that file.
+        folder: For that file, which has no name. The default is the first temporary folder that is on a disk.
+
+    Raises:
+        BudgetError: If the budget would need over 1,024 parts.
     """
     structure = undirected(square_structure(graph))
     check_counts(1, dim=dim)
@@ -130,33 +141,64 @@ def gosh(
     check_positive(learning_rate=learning_rate)
     if not 0 <= smoothing <= 1:
         raise ValueError(f"smoothing must be from 0 to 1, not {smoothing}")
-    hierarchy = levels(structure, _COARSEST_NODES if coarsen else structure.num_targets + 1, spare_hubs=True)[::-1]
+    most = nodes = structure.num_targets
+    if budget is not None:
+        from fusedgnn.algorithms import rotation  # late, because the spill files' package imports PyG
+
+        most = rotation.part_rows(budget, nodes, dim, 1 + negatives)
+    hierarchy = levels(structure, _COARSEST_NODES if coarsen else nodes + 1, spare_hubs=True)[::-1]
     depth = len(hierarchy)
     shares = [smoothing / depth + (1 - smoothing) / 2 ** (j + 1) / (1 - 2**-depth) for j in range(depth)]
     plan = [max(round(epochs * share), min(epochs, 1)) for share in shares]
     # Progress counts the nodes that are updated, since a coarse epoch takes no time.
     done, work = 0, sum(count * level.structure.num_targets for count, level in zip(plan, hierarchy, strict=True))
 
-    random, shape = generator(seed), (hierarchy[0].structure.num_targets, dim)
-    vectors = ((torch.rand(shape, generator=random, dtype=torch.float32, device="cpu") - 0.5) * 4 * dim**-0.5).to(
-        graph.device
-    )
-    step = signature(algorithms.gosh)
-    for (level, cluster), count in zip(hierarchy, plan, strict=True):
-        if cluster is not None:
-            vectors = vectors[torch.from_numpy(cluster).to(graph.device)]
-        sampler = (_Sampler if vectors.is_cpu else _DeviceSampler)(
-            level.layout("target"), negatives, jaccard, graph.device, random
-        )
-        for epoch in range(count if len(vectors) else 0):
-            sampled, tensors = sampler.draw()
+    random, device = generator(seed), graph.device
+
+    def start(rows: int) -> Tensor:
+        return (torch.rand(rows, dim, generator=random, dtype=torch.float32, device="cpu") - 0.5) * 4 * dim**-0.5
+
+    def advance(updated: int) -> None:
+        nonlocal done
+        done += updated
+        if progress:
+            progress(done, work)
+
+    # The levels grow, so once one is in a file, all that follow are.
+    vectors, stored = torch.empty(0), None
+    with nullcontext() if budget is None else pool.bypassed():
+        for (level, cluster), count in zip(hierarchy, plan, strict=True):
+            size, layout = level.num_targets, level.layout("target")
             # GOSH moves both ends of a sample, in races between threads. Here one end moves twice as far.
-            rate = Scalar(2 * learning_rate * (1 - epoch / count))
-            (vectors,) = run(step, sampled, {**tensors, "own": vectors, "other": vectors, "rate": rate})
-            done += len(vectors)
-            if progress:
-                progress(done, work)
-    return _finite(vectors)
+            rates = [2 * learning_rate * (1 - epoch / count) for epoch in range(count if size else 0)]
+            if size <= most:
+                vectors = start(size).to(device) if cluster is None else vectors[torch.from_numpy(cluster).to(device)]
+                sampler = (_Sampler if vectors.is_cpu else _DeviceSampler)(layout, negatives, jaccard, device, random)
+                for rate in rates:
+                    vectors = _gosh_step(vectors, vectors, *sampler.draw(), rate)
+                    advance(size)
+                continue
+            coarser = stored.gather if stored else vectors.cpu().__getitem__
+            vectors, stored = torch.empty(0), rotation.Stored(size, dim, most, folder)
+            for rows in stored.parts:
+                stored[rows] = start(rows.stop - rows.start) if cluster is None else coarser(cluster[rows])
+            del coarser
+            draw, step = _Sampler(layout, negatives, jaccard, device, random).samples, partial(_pooled_step, rates)
+            for part, gained in rotation.rotate(stored, count, draw, step, device):
+                advance(len(_finite(part)) * gained)
+    return stored[:] if stored else _finite(vectors)
+
+
+def _gosh_step(own: Tensor, other: Tensor, sampled: Graph, tensors: dict[str, Tensor], rate: float) -> Tensor:
+    return run(signature(algorithms.gosh), sampled, {**tensors, "own": own, "other": other, "rate": Scalar(rate)})[0]
+
+
+def _pooled_step(
+    rates: list[float], own: Tensor, other: Tensor, edges: np.ndarray, labels: np.ndarray, gains: np.ndarray, epoch: int
+) -> Tensor:
+    sampled = _repeatable(torch.from_numpy(edges).to(own.device), len(other), len(own))
+    tensors = {"label": torch.from_numpy(labels).to(own), "gain": torch.from_numpy(gains).to(own)}
+    return _gosh_step(own, other, sampled, tensors, rates[epoch])
 
 
 class _Sampler:
@@ -165,25 +207,37 @@ class _Sampler:
     def __init__(
         self, layout: Layout, negatives: int, jaccard: bool, device: torch.device, random: torch.Generator
     ) -> None:
-        self.layout, self.device = layout, device
+        self.layout, self.device, self.shape = layout, device, (layout.num_rows, 1 + negatives)
         self.random = np.random.default_rng(int(torch.randint(2**62, (), generator=random, device="cpu")))
         self.degrees = np.diff(layout.offsets)
-        self.targets = np.repeat(np.arange(layout.num_rows, dtype=np.int32), 1 + negatives)
-        self.shape = (layout.num_rows, 1 + negatives)
-        self.labels, self.gains = np.zeros(self.shape, np.float32), np.ones(self.shape, np.float32)
-        self.labels[:, 0] = 1
-        self.gains *= (self.degrees > 0)[:, None]  # a node with no neighbours has nothing to learn from
         self.edge_gains = _jaccard_gains(layout) if jaccard and layout.num_edges else None
 
-    def draw(self) -> tuple[Graph, dict[str, Tensor]]:
-        nodes = self.layout.num_rows
-        sources = self.random.integers(nodes, size=self.shape, dtype=np.int32)
-        chosen = self.layout.offsets[:-1] + (self.random.random(nodes) * self.degrees).astype(np.int64)
+    @cached_property
+    def targets(self) -> np.ndarray:
+        return np.repeat(np.arange(self.shape[0], dtype=np.int32), self.shape[1])
+
+    @cached_property
+    def labels(self) -> np.ndarray:
+        return np.tile((np.arange(self.shape[1]) == 0).astype(np.float32), self.shape[0])
+
+    def gains(self, rows: slice) -> np.ndarray:
+        """A node with no neighbours has nothing to learn from."""
+        return (self.degrees[rows] > 0).astype(np.float32).repeat(self.shape[1]).reshape(-1, self.shape[1])
+
+    def samples(self, rows: slice) -> tuple[np.ndarray, np.ndarray]:
+        """The sources of these nodes, and the gain of each. The neighbour comes first."""
+        degrees, gains = self.degrees[rows], self.gains(rows)
+        sources = self.random.integers(self.layout.num_rows, size=gains.shape, dtype=np.int32)
+        chosen = self.layout.offsets[:-1][rows] + (self.random.random(len(degrees)) * degrees).astype(np.int64)
         sources[:, 0] = self.layout.neighbours[chosen]
         if self.edge_gains is not None:
-            self.gains[:, 0] = self.edge_gains.take(chosen, mode="clip") * (self.degrees > 0)
+            gains[:, 0] *= self.edge_gains.take(chosen, mode="clip")
+        return sources, gains
+
+    def draw(self) -> tuple[Graph, dict[str, Tensor]]:
+        nodes, (sources, gains) = self.layout.num_rows, self.samples(slice(None))
         sampled = _repeatable(torch.from_numpy(np.stack([sources.ravel(), self.targets])), nodes, nodes)
-        return sampled, {"label": torch.from_numpy(self.labels.ravel()), "gain": torch.from_numpy(self.gains.ravel())}
+        return sampled, {"label": torch.from_numpy(self.labels), "gain": torch.from_numpy(gains.ravel())}
 
 
 class _DeviceSampler(_Sampler):
@@ -191,8 +245,12 @@ class _DeviceSampler(_Sampler):
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
-        arrays = {name: getattr(self, name) for name in ("degrees", "targets", "labels", "gains", "edge_gains")}
-        arrays |= {"starts": self.layout.offsets[:-1], "neighbours": self.layout.neighbours}
+        arrays = {name: getattr(self, name) for name in ("degrees", "targets", "labels", "edge_gains")}
+        arrays |= {
+            "starts": self.layout.offsets[:-1],
+            "neighbours": self.layout.neighbours,
+            "gains": self.gains(slice(None)),
+        }
         return {name: torch.from_numpy(array).to(self.device) for name, array in arrays.items() if array is not None}
 
     @cached_property
@@ -208,7 +266,7 @@ class _DeviceSampler(_Sampler):
         if "edge_gains" in kept:
             gains[:, 0] = kept["edge_gains"][chosen.clamp(max=self.layout.num_edges - 1)] * (kept["degrees"] > 0)
         sampled = _repeatable(torch.stack([sources.flatten(), kept["targets"]]), nodes, nodes)
-        return sampled, {"label": kept["labels"].flatten(), "gain": gains.flatten()}
+        return sampled, {"label": kept["labels"], "gain": gains.flatten()}
 
 
 def jaccard_estimates(layout: Layout) -> np.ndarray:

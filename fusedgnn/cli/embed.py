@@ -40,6 +40,7 @@ def embed(
     batch_size: Annotated[int | None, Option(help="force2vec: nodes in a batch. Default: 256.")] = None,
     coarsen: Annotated[bool | None, Option(help="gosh: train coarser graphs first. Default: yes.")] = None,
     jaccard: Annotated[bool | None, Option("--jaccard", help="gosh: weight steps by Jaccard similarity.")] = None,
+    memory_budget: Annotated[str | None, Option(help="gosh: for the vectors in training, such as 2GiB.")] = None,
     window: Annotated[int | None, Option(help="netmf: the length of the longest walk. Default: 10.")] = None,
     columns: Annotated[int | None, Option(help="netmf: columns to sample. Default: all, if few enough.")] = None,
     hold_out: Annotated[
@@ -59,11 +60,11 @@ def embed(
     from fusedgnn.training import embeddings
 
     function = getattr(algorithms, method)
-    given = {"epochs": epochs, "learning_rate": lr, "negatives": negatives, "kernel": kernel}
+    given = {"epochs": epochs, "learning_rate": lr, "negatives": negatives, "kernel": kernel, "budget": memory_budget}
     given |= {"batch_size": batch_size, "coarsen": coarsen, "jaccard": jaccard, "window": window, "columns": columns}
     options = {name: value for name, value in given.items() if value is not None}
     for name in options.keys() - inspect.signature(function).parameters.keys():
-        flag = "lr" if name == "learning_rate" else name.replace("_", "-")
+        flag = {"learning_rate": "lr", "budget": "memory-budget"}.get(name, name.replace("_", "-"))
         raise ValueError(f"--{flag} does not apply to {method}")
     nodes = Nodes(data, **load_options(bipartite, time_column, edge_features))
     if output and output.suffix.lower() in _WORD2VEC and (spaced := [i for i in nodes.ids if len(str(i).split()) != 1]):

@@ -142,6 +142,7 @@ def test_awkward_graphs_give_finite_results_that_repeat(name):
         ("gosh", {"dim": 0}),
         ("gosh", {"learning_rate": -1}),
         ("gosh", {"smoothing": 2}),
+        ("gosh", {"budget": 100}),
         ("netmf", {"window": 0}),
         ("netmf", {"negatives": 0}),
         ("netmf", {"columns": 100}),
