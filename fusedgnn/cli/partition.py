@@ -46,7 +46,8 @@ _METHOD_HELP = (
 
 def partition(
     data: DataArgument = "demo",
-    parts: Annotated[str, Option(help="A number, or a topology such as 4x1472, outermost level first.")] = "4",
+    parts: Annotated[str, Option(help="A number, or a shape such as 4x1472, outermost level first.")] = "4",
+    kind: Annotated[str, Option("--topology", help="How parts are linked: tree, mesh, torus or hypercube.")] = "tree",
     method: Annotated[list[str] | None, Option(help=_METHOD_HELP)] = None,
     costs: Annotated[str | None, Option(help="Of an entry on each level; 10,1 for two levels by default.")] = None,
     balance: Annotated[str, Option(help="Give each part equally many nodes, or edges.")] = "nodes",
@@ -70,13 +71,13 @@ def partition(
     as_json: JsonFlag = False,
 ) -> None:
     """Cut a graph into parts, compare the methods, and write shards."""
-    _check_spelling(parts, method or (), balance)
+    _check_spelling(parts, kind, method or (), balance)
     _check_destinations(data, output, shards, plot)
     from fusedgnn import partition as library
     from fusedgnn.partition.partitioning import NoFitError, level_methods
     from fusedgnn.streaming import parse_size
 
-    topologies = {name: _topology(parts, costs, name) for name in method or library.METHODS}
+    topologies = {name: _topology(parts, kind, costs, name) for name in method or library.METHODS}
     for topology in topologies.values():
         level_methods(topology, "balanced")
     chosen = (method or library.METHODS)[-1]
@@ -121,12 +122,12 @@ def partition(
 
     files = {name: path and str(path) for name, path in {"output": output, "shards": shards, "plot": plot}.items()}
     memory = {"memory_limit": limit, "footprint": asdict(footprint)}
-    report = nodes.report(parts=topology.shape, costs=topology.costs, **settings, **memory, methods=rows)
+    report = nodes.report(parts=topology.shape, topology=kind, costs=topology.costs, **settings, **memory, methods=rows)
     if as_json:
         print_json(report | files | {"written": chosen if output or shards else None})
         return
     print(f"{printable(title)}: {report['nodes']:,} nodes, {report['edges']:,} edges\n")
-    _print_comparison(rows, balance)
+    _print_comparison(rows, balance, kind)
     for name, path in files.items():
         if path:
             print(f"{name}: {path}" + f" ({chosen})" * (name != "plot"))
@@ -145,24 +146,25 @@ def _ended_by_ctrl_c() -> Iterator[None]:
             signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
-def _check_spelling(parts: str, methods: Sequence[str], balance: str) -> None:
+def _check_spelling(parts: str, kind: str, methods: Sequence[str], balance: str) -> None:
     if not re.fullmatch(r"\s*[0-9]+\s*([xX]\s*[0-9]+\s*)*", parts):
         raise ValueError(f"--parts must be a number, or numbers joined by x as in 4x1472, not {parts!r}")
     for name in (name.strip() for text in methods for name in text.split(",")):
         check_choice("--method", name, _METHODS)
+    check_choice("--topology", kind, ("tree", "mesh", "torus", "hypercube"))
     check_choice("--balance", balance, ("nodes", "edges"))
 
 
-def _topology(parts: str, costs: str | None, methods: str) -> Topology:
+def _topology(parts: str, kind: str, costs: str | None, methods: str) -> Topology:
     from fusedgnn.partition import Topology
 
-    shape = [int(count) for count in parts.lower().split("x")]
+    shape = Topology([int(count) for count in parts.lower().split("x")], kind=kind).shape
     try:
         prices = None if costs is None else [float(cost) for cost in costs.split(",")]
     except ValueError:
         raise ValueError(f"--costs must be numbers joined by commas as in 10,1, not {costs!r}") from None
     names = [name.strip() for name in methods.split(",")]
-    return Topology(shape, prices, names * len(shape) if len(names) == 1 else names)
+    return Topology(shape, prices, names * len(shape) if len(names) == 1 else names, kind=kind)
 
 
 def _check_destinations(data: str, output: Path | None, shards: Path | None, plot: Path | None) -> None:
@@ -207,8 +209,8 @@ def _figures(result: Partition, footprint: Footprint) -> dict[str, Any]:
     }
 
 
-def _print_comparison(rows: list[dict[str, Any]], balance: str) -> None:
-    table = [{"method": row["method"]} | _cells(row, balance) for row in rows if "error" not in row]
+def _print_comparison(rows: list[dict[str, Any]], balance: str, kind: str) -> None:
+    table = [{"method": row["method"]} | _cells(row, balance, kind) for row in rows if "error" not in row]
     print_table([list(table[0]), *(list(cells.values()) for cells in table)])
     for row in rows:
         if "error" in row:
@@ -216,14 +218,14 @@ def _print_comparison(rows: list[dict[str, Any]], balance: str) -> None:
     print("\nVolumes are in vector entries. A part's volume is what it sends plus what it receives.")
 
 
-def _cells(row: dict[str, Any], balance: str) -> dict[str, str]:
+def _cells(row: dict[str, Any], balance: str, kind: str) -> dict[str, str]:
     from fusedgnn.streaming.sizes import format_size
 
     load, volume, memory = (row["per_part"][name] for name in (balance, "volume", "memory_bytes"))
     levels = {f"level {level}": f"{entries:,}" for level, entries in enumerate(row["traffic"])}
     return {
         "exchanged": f"{row['total_volume']:,}",
-        **(levels if len(levels) > 1 else {}),
+        **({"hops": f"{row['cost']:,.0f}"} if kind != "tree" else levels if len(levels) > 1 else {}),
         "mean volume": f"{volume['mean']:,.0f}",
         "max volume": f"{volume['max']:,}",
         "messages": f"{row['messages']:,}",

@@ -17,6 +17,7 @@ from fusedgnn.partition.topology import Topology
 _ONE_AT_A_TIME = threading.Lock()  # both libraries keep their random state in a global
 _SCOTCH_THREADS = "SCOTCH_PTHREAD_NUMBER"
 _ROOMY_SHARE = 32  # METIS has not been seen to run out of nodes when a part holds this many of the heaviest
+_MOST_DIMENSIONS = 5
 _LOPSIDED = 1.25
 _TWO_MEANS_ROUNDS = 4
 
@@ -64,7 +65,7 @@ def metis(piece: Piece, parts: int, seed: int, *, tries: int = 1, shares: np.nda
 
 
 def scotch(piece: Piece, topology: Topology, seed: int) -> np.ndarray:
-    """SCOTCH's mapping onto the tree, with its default strategy. Each level must have several branches."""
+    """SCOTCH's mapping onto the topology, with its default strategy. A tree's levels must all branch."""
     if _needs_no_search(piece, topology.num_parts):
         return block(piece.weights, topology.num_parts)
     scotchpy = library("scotch")
@@ -73,10 +74,9 @@ def scotch(piece: Piece, topology: Topology, seed: int) -> np.ndarray:
     with _ONE_AT_A_TIME, _one_scotch_thread():
         scotchpy.common.random_seed(2 * (seed % 2**30) + 1)  # it ignores the lowest bit
         scotchpy.common.random_reset()
-        graph, tree = scotchpy.Graph(), scotchpy.Arch()
+        graph = scotchpy.Graph()
         graph.build(verttab=offsets, edgetab=neighbours, velotab=weights)
-        tree.tleaf(np.array(topology.shape, np.int64), _link_costs(topology.relative_costs))
-        graph.map(tree, scotchpy.Strat(), assignment)
+        graph.map(_target(scotchpy, topology), scotchpy.Strat(), assignment)
     return assignment
 
 
@@ -100,6 +100,20 @@ def by_vectors(vectors: np.ndarray, weights: np.ndarray, parts: int) -> np.ndarr
 
 def _needs_no_search(piece: Piece, parts: int) -> bool:
     return parts == 1 or len(piece.nodes) <= parts or not piece.adjacency.nnz
+
+
+def _target(scotchpy: Any, topology: Topology) -> Any:
+    target = scotchpy.Arch()
+    sides = [side for side in reversed(topology.shape) if side > 1]  # SCOTCH's first dimension varies fastest
+    if topology.kind == "tree":
+        target.tleaf(np.array(topology.shape, np.int64), _link_costs(topology.relative_costs))
+    elif set(sides) == {2}:
+        target.hcub(len(sides))
+    elif len(sides) > _MOST_DIMENSIONS:
+        raise ValueError(f"SCOTCH maps onto a {topology.kind} of up to {_MOST_DIMENSIONS} dimensions, not {len(sides)}")
+    else:
+        (target.meshX if topology.kind == "mesh" else target.torusX)(np.array(sides, np.int64))
+    return target
 
 
 def _link_costs(costs: Sequence[float]) -> np.ndarray:

@@ -50,7 +50,8 @@ def partition(
 
     Args:
         g: A graph with one set of nodes. It may be directed. Its weights are ignored.
-        parts: A number, a shape such as `(4, 1472)`, or a `Topology`.
+        parts: A number, a shape such as `(4, 1472)`, or a `Topology`. Only `scotch` and `balanced` place the parts
+            on a mesh, torus or hypercube so as to save hops.
         method: `block`, `metis`, `scotch`, `embedding` or `balanced`, for each level that names none itself.
         balance: Give each part equally many `nodes`, or equally many incoming `edges`.
         memory_limit: The bytes that a part may need, halo included. It takes priority over balance.
@@ -80,9 +81,10 @@ def partition(
         check_counts(0, memory_limit=memory_limit)
         _check_possible(own_bytes, topology.num_parts, int(memory_limit))
     weights = edges if balance == "edges" and edges.any() else np.ones_like(edges)
-    topology = Topology(topology.shape, topology.costs, methods)
+    topology = Topology(topology.shape, topology.costs, methods, kind=topology.kind)
+    grid = None if topology.kind == "tree" else topology
     count, seed = topology.num_parts, int(seed) % 2**63
-    problem = Problem(g, _branching(topology), capped(weights, count), imbalance, count, effort, footprint)
+    problem = Problem(g, _branching(topology), capped(weights, count), imbalance, count, effort, footprint, grid)
 
     result = Partition.from_assignment(g, _cut(problem, seed), topology)
     if memory_limit is not None and int(result.memory(footprint).max()) > memory_limit:
@@ -100,7 +102,9 @@ def level_methods(topology: Topology, method: str) -> list[str]:
 
 
 def _branching(topology: Topology) -> Topology:
-    """Without the levels that have one branch, and so nothing to decide."""
+    """Without the levels that have one branch, and so nothing to decide. A grid is one level."""
+    if topology.kind != "tree":
+        topology = Topology(topology.num_parts, methods=topology.methods[:1])
     levels = list(zip(topology.shape, topology.costs, topology.methods, strict=True))
     return Topology(*zip(*([level for level in levels if level[0] > 1] or [(1, 1.0, "block")]), strict=True))
 
@@ -114,7 +118,10 @@ def _cut(problem: Problem, seed: int) -> np.ndarray:
         cutters.library(str(method))  # before any work is done
     whole = Piece.whole(internal.structure(problem.graph), weights)
     if set(topology.methods) == {"scotch"}:
-        return cutters.scotch(whole, topology, seed)
+        return cutters.scotch(whole, problem.grid or topology, seed)
+    if problem.grid and topology.methods == ("balanced",):
+        # Cold annealing only shifts borders, so the parts stay where SCOTCH placed them.
+        return problem.refined(cutters.scotch(whole, problem.grid, seed), COLD, 1, seed).assignment.numpy()
     vectors = _vectors(problem.graph, whole, seed) if "embedding" in topology.methods else np.empty((0, 0))
 
     assignment, count, group = np.zeros(len(weights), np.int64), 1, 1
@@ -186,7 +193,7 @@ def _fit(problem: Problem, start: Partition, own_bytes: np.ndarray, limit: int, 
     def attempts() -> Iterator[tuple[np.ndarray, float | None]]:
         assignment = start.assignment.numpy()
         yield assignment, problem.imbalance
-        if problem.topology.methods[-1] == "balanced":
+        if problem.topology.methods[-1] == "balanced" and not problem.grid:
             whole = Piece.whole(internal.structure(problem.graph), problem.weights)
             branching = Partition.from_assignment(problem.graph, assignment, problem.topology)
             assignment = spread(whole, branching, memory, *_SPREAD_MEMORY, seed)

@@ -180,9 +180,9 @@ class Partition:
 
     @property
     def traffic(self) -> tuple[int, ...]:
-        """The entries that cross each level of the topology, outermost first. They add up to `total_volume`."""
-        _, _, entries, level = self._messages
-        return tuple(int(entries[level == each].sum()) for each in range(len(self.topology.shape)))
+        """The entries that cross each level of a tree, outermost first, or their hops along each side of a grid."""
+        sender, receiver, entries, _ = self._messages
+        return tuple((self.topology.hops(sender, receiver) @ entries).tolist())
 
     @property
     def cost(self) -> float:

@@ -72,7 +72,8 @@ def _matrices(result: Figure, row: Any, partitions: Mapping[str, Partition]) -> 
 def _message_sizes(axes: Any, partition: Partition, bins: np.ndarray) -> None:
     _, _, entries, level = (tensor.numpy() for tensor in partition.messages)
     depth = len(partition.topology.shape)
-    labels = [f"level {each}" for each in range(depth)] if depth > 1 else None
+    word = "level" if partition.topology.kind == "tree" else "dimension"
+    labels = [f"{word} {each}" for each in range(depth)] if depth > 1 else None
     colours = [f"C{depth - 1 - each}" for each in range(depth)]
     axes.hist([entries[level == each] for each in range(depth)], bins, stacked=True, label=labels, color=colours)
     axes.yaxis.set_major_locator(MaxNLocator(5, integer=True))

@@ -31,6 +31,7 @@ class Problem:
     group: int  # a node stays within its run of this many parts
     effort: float
     footprint: Footprint
+    grid: Topology | None = None  # that the parts are mapped onto; `topology` then has one level
     memory_limit: int | None = None
 
     def refined(self, assignment: np.ndarray, temperature: float, share: float, seed: int) -> Partition:

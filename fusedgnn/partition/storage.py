@@ -11,7 +11,7 @@ from fusedgnn.native.files import verify_archive, write_atomically
 from fusedgnn.partition.topology import Topology
 
 _FORMAT = "fusedgnn partition"
-_VERSION = 1
+_TREE, _GRID = 1, 2  # the versions; the second adds `kind`, without which a grid would be taken for a tree
 
 
 class Arrays(NamedTuple):
@@ -26,7 +26,9 @@ class Arrays(NamedTuple):
 
 def write(path: str | os.PathLike[str], topology: Topology, arrays: Arrays) -> None:
     methods = [method or "" for method in topology.methods]
-    header = {"format": _FORMAT, "version": _VERSION, "shape": topology.shape, "costs": topology.costs}
+    header = {"format": _FORMAT, "version": _TREE, "shape": topology.shape, "costs": topology.costs}
+    if topology.kind != "tree":
+        header |= {"version": _GRID, "kind": topology.kind}
     with write_atomically(path) as file:
         np.savez_compressed(file, **header, methods=methods, **arrays._asdict())  # type: ignore[arg-type]
 
@@ -40,10 +42,11 @@ def read(path: str | os.PathLike[str]) -> tuple[Topology, Arrays]:
             with np.load(file, allow_pickle=False) as archive:
                 if "format" not in archive or str(archive["format"]) != _FORMAT:
                     raise ValueError("it holds something else")
-                if (version := np.asarray(archive["version"]).tolist()) != _VERSION:
-                    raise ValueError(f"it has version {version}, and this fusedgnn reads version {_VERSION}")
+                if (version := np.asarray(archive["version"]).tolist()) not in (_TREE, _GRID):
+                    raise ValueError(f"it has version {version}, and this fusedgnn reads up to {_GRID}")
+                kind = str(archive["kind"]) if version == _GRID else "tree"
                 methods = [method or None for method in archive["methods"].tolist()]
-                topology = Topology(archive["shape"].tolist(), archive["costs"].tolist(), methods)
+                topology = Topology(archive["shape"].tolist(), archive["costs"].tolist(), methods, kind=kind)
                 arrays = Arrays(*(archive[name] for name in Arrays._fields))
             _check(arrays, topology.num_parts)
         except (*ARCHIVE_ERRORS, KeyError, AttributeError, MemoryError) as error:

@@ -115,7 +115,8 @@ def test_saving_keeps_everything(tmp_path, seed):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"version": 2}, "version 2"),
+        ({"version": 3}, "version 3"),
+        ({"version": 2, "kind": "ring"}, "kind must be"),
         ({"format": "other"}, "something else"),
         ({"shape": [2, 3]}, "6 parts"),
         ({"assignment": [0, 0, 1, 3, 3, 4]}, "does not exist"),
