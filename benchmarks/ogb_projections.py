@@ -2,7 +2,6 @@
 
 from common import IMAGES, command
 
-table = command(
-    "profile", "--ogb", "--widths", 256, "--devices", "xeon,a100,piuma,ipu", "--plot", IMAGES / "spmm-share.png"
-)
+options = "--ogb --widths 256 --devices xeon,a100,piuma,ipu --batch-size 1024"
+table = command("profile", *options.split(), "--plot", IMAGES / "spmm-share.png")
 print("```text", table[table.index("    graph") :].rstrip(), "```", sep="\n")

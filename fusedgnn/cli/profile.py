@@ -47,7 +47,7 @@ def profile(
     from_counts = ogb or nodes is not None or edges is not None
     if (nodes is None) != (edges is None):
         raise ValueError("--nodes and --edges go together")
-    if from_counts and (data or model != "gcn" or stock or backward or fanout or batch_size or devices == "none"):
+    if from_counts and (data or model != "gcn" or stock or backward or fanout or devices == "none"):
         raise ValueError("--ogb and --nodes project a GCN's inference from sizes: they need devices, and run no data")
     check_output("--plot", plot, data or "demo")
 
@@ -70,7 +70,9 @@ def profile(
             graphs |= {} if nodes is None or edges is None else {"your graph": (nodes, edges)}
             shapes = {width: [features or _FEATURES, *[width] * (layers - 1), classes] for width in hidden}
             runs = [
-                _run(name, size, width, None, profiling.project_gcn(*size, shape, devices=chosen))
+                _run(
+                    name, size, width, None, profiling.project_gcn(*size, shape, devices=chosen, batch_size=batch_size)
+                )
                 for name, size in graphs.items()
                 for width, shape in shapes.items()
             ]

@@ -128,6 +128,8 @@ class A100(Processor):
     gflops: float = parameter(19_500.0, "GFLOP/s", "published", "Peak float32 rate, without tensor cores")
     memory_gb: float = parameter(40.0, "GB", "published", "HBM capacity")
     link_gbps: float = parameter(25.0, "GB/s", "assumed", "Sustained rate from the host; the nominal one is 32")
+    sampler_edge_ns: float = parameter(100.0, "ns", "assumed", "The host renumbers an edge: one cache miss", zero=True)
+    sampler_gbps: float = parameter(4.0, "GB/s", "assumed", "The host gathers a batch's rows into new pages")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -147,7 +149,7 @@ class Piuma(Device):
     line_bytes: int = parameter(64, "bytes", "published", "A cache line", most=4096)
     line_fills: int = parameter(16, "", "assumed", "Cache misses in flight per pipeline: one per thread", most=64)
     word_bytes: int = parameter(8, "bytes", "published", "An uncached access, and the least a slice serves", most=4096)
-    dram_gbps: float = parameter(6.4, "GB/s", "assumed", "Peak of a slice, shared by reads and writes", most=10**6)
+    dram_gbps: float = parameter(6.4, "GB/s", "calibrated", "Peak of a slice, shared by reads and writes", most=10**6)
     dram_efficiency: float = parameter(0.93, "", "calibrated", "What refresh and bank conflicts leave of it", most=1)
     dram_latency_ns: float = parameter(45.0, "ns", "assumed", "Latency of an idle slice", zero=True, most=10**5)
     vector_interleave: int = parameter(256, "bytes", "assumed", "A slice's turn in an array of vectors", most=2**60)
@@ -158,7 +160,7 @@ class Piuma(Device):
     )
     dma_bytes_per_cycle: float = parameter(128.0, "bytes", "calibrated", "What an engine moves or computes on")
     dma_queue: int = parameter(64, "", "assumed", "Requests that wait for an engine", most=4096)
-    dma_window: int = parameter(128, "", "assumed", "Lines of data in flight per engine", most=4096)
+    dma_window: int = parameter(128, "", "calibrated", "Lines of data in flight per engine", most=4096)
     die_cores: int = parameter(8, "", "published", "Cores per die", most=4096)
     hop_ns: float = parameter(4.0, "ns", "assumed", "A hop in a die's mesh", zero=True, most=10**5)
     link_ns: float = parameter(150.0, "ns", "assumed", "A HyperX link between dies", zero=True, most=10**5)

@@ -14,8 +14,6 @@ from fusedgnn.papers.study import Finding
 from fusedgnn.papers.wording import changes, listed, span
 from fusedgnn.sim import OGB_GRAPHS
 
-_NO_SAMPLER = "The host's sampler is not modelled"
-
 
 def _measured_share(nodes: int, density: float, width: int = 256) -> float:
     edge_index = load(f"erdos-renyi:nodes={nodes},edges={2 * round(density * nodes**2 / 2)}").edge_index
@@ -34,21 +32,12 @@ def measured(quick: bool) -> Iterator[Finding]:
         ("size", "density", [(round(nodes * factor), density) for factor in (0.25, 1, 4)]),
     ):
         shares = [_measured_share(*case) for case in cases]
-        yield Finding.tested(
-            "Fig. 2",
-            f"On a CPU, SpMM's share of a layer grows with {grows}, at a fixed {fixed}",
-            f"Measured: {span(shares)} over 16 times the {grows}",
-            all(low < high for low, high in pairwise(shares)),
-            "The times on this machine do not follow the edges; a busy machine can cause that",
-        )
+        claim = f"On a CPU, SpMM's share of a layer grows with {grows}"
+        holds, cause = all(low < high for low, high in pairwise(shares)), "A busy machine can cause this"
+        yield Finding.tested("Fig. 2", claim, f"Measured: {span(shares)}", holds, cause, rule="At two fourfold steps")
 
 
-def modelled(inference: Inference) -> Iterator[Finding]:
-    yield from _on_xeon(inference)
-    yield from _on_a100(inference)
-
-
-def _on_xeon(inference: Inference) -> Iterator[Finding]:
+def on_xeon(inference: Inference) -> Iterator[Finding]:
     def trend(name: str, part: str) -> tuple[float, float]:
         return share(inference.on_xeon(name, HIDDEN[0]), part), share(inference.on_xeon(name, HIDDEN[-1]), part)
 
@@ -56,46 +45,57 @@ def _on_xeon(inference: Inference) -> Iterator[Finding]:
         return 1 - xeon().hits(inference.shape(name), width)[-1]
 
     shares = {name: layer_share(*OGB_GRAPHS[name]) for name in ("arxiv", "collab")}
-    claim = "SpMM takes under 60% of a layer of width 256 on arxiv and collab"
-    cause = "The model's dense products run at 80% of the peak. The paper's shares need about 60%"
-    yield Finding.tested("Fig. 2", claim, listed(shares), max(shares.values()) < 0.6, cause)
+    claim, rule = "On sparse graphs, SpMM's share of a layer is moderate", "Under 60% at width 256"
+    cause = "Dense products are assumed to reach 80% of the peak"
+    yield Finding.tested("Fig. 2", claim, listed(shares), max(shares.values()) < 0.6, cause, rule=rule)
 
     shares = {name: trend(name, "SpMM")[1] for name in ("ppa", "products", "ddi", "proteins", "papers")}
-    claim = "SpMM takes over 80% on ppa, products, ddi, proteins and papers (tested at width 256)"
-    cause = "The model gathers at the streaming rate, even across sockets. papers needs an SpMM 1.5 times as slow"
-    yield Finding.tested("Fig. 3", claim, listed(shares), min(shares.values()) > 0.8, cause)
+    claim, rule = "SpMM dominates on large or dense graphs", "Over 80% at width 256"
+    cause = "The model gathers at the streaming rate, even across sockets"
+    yield Finding.tested("Fig. 3", claim, listed(shares), min(shares.values()) > 0.8, cause, rule=rule)
     shares = {name: shares[name] for name in ("ppa", "products")}
-    claim = "It takes 80 to 90% on ppa and products at width 256"
-    yield Finding.tested("Fig. 3, V-B", claim, listed(shares), all(0.8 <= each <= 0.9 for each in shares.values()))
+    claim, holds = "It takes 80 to 90% on two of them", all(0.8 <= each <= 0.9 for each in shares.values())
+    yield Finding.tested("V-B", claim, listed(shares), holds, rule="So at width 256")
 
     pairs = {name: trend(name, "SpMM") for name in ("ddi", "proteins")}
-    claim = "ddi and proteins fit the cache when narrow, so their SpMM share grows from width 8 to 256"
-    cause = "ddi has no features. Its assumed input width of 256 keeps the first SpMM wide; at 64 the claim holds"
-    yield Finding.tested("Fig. 3", claim, changes(pairs), all(low < high for low, high in pairs.values()), cause)
+    claim, rule = "On graphs that fit the cache when narrow, its share grows with width", "From width 8 to 256"
+    cause, holds = "The assumed output widths keep the last SpMM wide", all(low < high for low, high in pairs.values())
+    yield Finding.tested("Fig. 3", claim, changes(pairs), holds, cause, rule=rule)
 
     pairs = {name: (misses(name, HIDDEN[0]), misses(name, HIDDEN[-1])) for name in ("products", "papers")}
-    claim = "On products and papers, the share of gathers that leave the chip grows little with width (under 25 points)"
-    cause = "At width 8, L3 holds 40% of products' rows. The paper infers this claim from times, not from counters"
-    holds = all(high - low < 0.25 for low, high in pairs.values())
-    yield Finding.tested("III-C", claim, changes(pairs), holds, cause)
+    claim, rule = "On large graphs, the share of gathers off the chip grows little with width", "Under 25 points"
+    cause, holds = "L3 holds 40% of products' narrow rows", all(high - low < 0.25 for low, high in pairs.values())
+    yield Finding.tested("III-C", claim, changes(pairs), holds, cause, rule=rule)
 
-    low, high = trend("papers", "glue")
-    claim = "On papers, glue's share grows with width"
-    yield Finding.tested("Fig. 3", claim, f"From {low:.0%} to {high:.0%}", low < high)
-    yield Finding.untestable("III-C", "Caches help less as graphs grow", "Any model of a cache has this built in")
+    claim, ours = "Glue's share grows with width", changes({"papers": trend("papers", "glue")})
+    yield Finding.by_construction("Fig. 3", claim, ours, "Only hidden layers have glue")
+    yield Finding.by_construction("III-C", "Caches help less as graphs grow", "", "True of any cache")
 
 
-def _on_a100(inference: Inference) -> Iterator[Finding]:
+def on_a100(inference: Inference) -> Iterator[Finding]:
     sizes = {name: gpu_bytes(name, HIDDEN[-1]) / 1e9 for name in OGB_GRAPHS}
-    ours = f"papers needs {sizes.pop('papers'):.0f} GB, the others at most {max(sizes.values()):.0f}"
-    yield Finding.tested("Fig. 4", "Every graph but papers fits the A100's 40 GB", ours, list(sizes) == ON_GPU)
+    ours = f"papers {sizes.pop('papers'):.0f} GB, the others at most {max(sizes.values()):.0f}"
+    yield Finding.tested(
+        "Fig. 4", "All but papers fit the A100", ours, list(sizes) == ON_GPU, rule="40 GB at width 256"
+    )
 
     runs = [inference.on_a100(name, hidden) for name in ON_GPU for hidden in HIDDEN]
     count = sum(seconds["offload"] == max(seconds.values()) for seconds in runs)
-    claim = "Offload is the A100's main cost (the largest in most runs)"
-    yield Finding.tested("Fig. 4", claim, f"The largest in {count} of {len(runs)}", 2 * count > len(runs))
-    reason = "The offload is fixed by assumption, so this follows"
-    yield Finding.untestable("Fig. 4", "The A100's kernels take a larger share as width grows", reason)
-    claim = "On papers, sampling takes over 75% of the A100's time, and with offload over 99%"
-    yield Finding.untestable("Fig. 4", claim, _NO_SAMPLER)
-    yield Finding.untestable("III-C, V-B", "On papers, the A100 is much slower than the Xeon", _NO_SAMPLER)
+    claim, rule = "Offload is then its main cost", "The largest in most runs"
+    yield Finding.tested("Fig. 4", claim, f"In {count} of {len(runs)}", 2 * count > len(runs), rule=rule)
+    claim = "Its kernels' share and its speed-up grow with width"
+    yield Finding.by_construction("Fig. 4, 9", claim, "", "The offload is fixed")
+
+    runs = [inference.on_a100("papers", hidden) for hidden in HIDDEN]
+    alone, both = ([share(run, *parts) for run in runs] for parts in (["sampling"], ["sampling", "offload"]))
+    claim, rule = "On papers, sampling dominates", "Over 75% at every width, and over 99% with offload"
+    holds, cause = min(alone) > 0.75 and min(both) > 0.99, "The sampler's rates are assumed"
+    yield Finding.tested("Fig. 4", claim, f"{span(alone)}; {span(both, '.1%')}", holds, cause, rule=rule)
+    slower = [1 / inference.a100_speedup("papers", hidden) for hidden in HIDDEN]
+    claim, rule = "There it is much slower than the Xeon", "Over 2 times at every width"
+    yield Finding.tested("V-B", claim, f"{span(slower, '.0f')} times", min(slower) > 2, rule=rule)
+
+    speedup, count = inference.a100_speedup, len(ON_GPU)
+    loses, wins = sum(speedup(n, HIDDEN[0]) < 1 for n in ON_GPU), sum(speedup(n, HIDDEN[-1]) > 1 for n in ON_GPU)
+    claim, ours = "Elsewhere it loses when narrow, and wins when wide", f"Of {count}, loses {loses} and wins {wins}"
+    yield Finding.tested("Fig. 9", claim, ours, 2 * min(loses, wins) > count, rule="Each on most graphs")

@@ -1,13 +1,11 @@
 """The paper's figures 2 to 10."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from fusedgnn.bench.plots import Figure, write
-from fusedgnn.papers.piuma.inference import HIDDEN, ON_GPU, POWER, Breakdown, Inference, layer_share
+from fusedgnn.papers.piuma.inference import HIDDEN, POWER, Breakdown, Inference, layer_share
 from fusedgnn.papers.piuma.machines import VALUE_BYTES, XEON_CORES, a100, xeon
 from fusedgnn.papers.piuma.node_findings import xeon_gflops
 from fusedgnn.papers.piuma.sweeps import (
@@ -22,19 +20,20 @@ from fusedgnn.papers.piuma.sweeps import (
 )
 from fusedgnn.sim import OGB_GRAPHS, Piuma
 from fusedgnn.sim.piuma.plots import draw_curves, draw_shares
+from fusedgnn.sim.profiling.plots import draw_contours
 
 
 def write_all(folder: Path, sweeps: Sweeps, inference: Inference) -> None:
     figures = {
         2: (_map(), "SpMM's share of a layer of width 256 on the Xeon, modelled"),
-        3: (_breakdown(inference.on_xeon, OGB_GRAPHS), "A GCN's time on the Xeon, modelled"),
-        4: (_breakdown(inference.on_a100, ON_GPU), "A GCN's time on the A100, modelled"),
+        3: (_breakdown(inference.on_xeon), "A GCN's time on the Xeon, modelled"),
+        4: (_breakdown(inference.on_a100), "A GCN's time on the A100, modelled"),
         5: (_kernels(sweeps), "SpMM kernels against the bandwidth model, simulated"),
         6: (_memory(sweeps), "DRAM bandwidth and latency, simulated"),
         7: (_threads(sweeps), "Latency and threads per pipeline on 8 cores, simulated"),
         8: (_scaling(sweeps), "Strong scaling: PIUMA simulated, the Xeon modelled"),
         9: (_speedups(inference), "Speed-up over the Xeon: PIUMA simulated, the others modelled"),
-        10: (_breakdown(inference.on_piuma, OGB_GRAPHS), "A GCN's time on PIUMA, simulated"),
+        10: (_breakdown(inference.on_piuma), "A GCN's time on PIUMA, simulated"),
     }
     for number, (figure, title) in figures.items():
         figure.suptitle(f"Figure {number}. {title}", fontsize=11)
@@ -54,20 +53,13 @@ def _curves(axes: Any, lines: dict[str, Any], **labels: str) -> None:
 
 def _map() -> Figure:
     figure, (axes,) = _panels(1, 1, 7, 5)
-    sizes, densities = np.logspace(3, 8.5, 48), np.logspace(-7.5, -0.5, 48)
-    shares = [[100 * layer_share(round(n), round(density * n * n)) for n in sizes] for density in densities]
-    lines = axes.contour(sizes, densities, shares, (20, 40, 60, 80, 95), colors="0.3", linestyles=":")
-    axes.set(xscale="log", yscale="log", xlabel="nodes", ylabel="density")
-    axes.clabel(lines, fmt="%g%%", fontsize=8)
-    for name, (nodes, edges) in OGB_GRAPHS.items():
-        axes.plot(nodes, edges / nodes**2, "o", label=name)
-    axes.legend(fontsize=8, frameon=False)
+    draw_contours(axes, layer_share, {})
     return figure
 
 
-def _breakdown(seconds: Callable[[str, int], Breakdown], names: Iterable[str]) -> Figure:
+def _breakdown(seconds: Callable[[str, int], Breakdown]) -> Figure:
     figure, (axes,) = _panels(1, 1, 7, 5)
-    draw_shares(axes, {f"{name}, {width}": seconds(name, width) for name in names for width in WIDTHS})
+    draw_shares(axes, {f"{name}, {width}": seconds(name, width) for name in OGB_GRAPHS for width in WIDTHS})
     axes.set(xlabel="% of time", ylabel="graph, hidden width")
     return figure
 
@@ -126,13 +118,12 @@ def _speedups(inference: Inference) -> Figure:
     for name in (*OGB_GRAPHS, *POWER):
         shape = inference.shape(name)
         cpu = {width: xeon().spmm_seconds(shape, width) for width in HIDDEN}
-        lines: dict[str, Any] = {}
-        lines["PIUMA, SpMM"] = {w: cpu[w] / inference.piuma_spmm(name, w, value_bytes=VALUE_BYTES) for w in HIDDEN}
+        lines = {
+            "PIUMA, SpMM": {w: cpu[w] / inference.piuma_spmm(name, w, value_bytes=VALUE_BYTES) for w in HIDDEN},
+            "A100, SpMM": {w: cpu[w] / a100().spmm_seconds(shape, w) for w in HIDDEN},
+        }
         if name in OGB_GRAPHS:
             lines["PIUMA, GCN"] = {w: inference.piuma_speedup(name, w) for w in HIDDEN}
-        if name in ON_GPU or name in POWER:
-            lines["A100, SpMM"] = {w: cpu[w] / a100().spmm_seconds(shape, w) for w in HIDDEN}
-        if name in ON_GPU:
             lines["A100, GCN"] = {w: inference.a100_speedup(name, w) for w in HIDDEN}
         axes = next(every)
         for label, points in lines.items():

@@ -1,4 +1,4 @@
-"""Inference with the paper's three-layer GCN, which aggregates and then transforms, on its three machines."""
+"""Inference with the paper's three-layer GCN on its three machines. As in PyG, a layer transforms first."""
 
 from collections.abc import Callable
 from functools import cache, partial
@@ -10,6 +10,7 @@ from fusedgnn.papers.piuma.machines import VALUE_BYTES, Baseline, Shape, a100, l
 from fusedgnn.sim import A100, OGB_GRAPHS, Piuma, Traffic, simulate_spmm
 from fusedgnn.sim.bandwidth import product_traffic
 from fusedgnn.sim.piuma.backend import dense_seconds
+from fusedgnn.sim.profiling import sampler
 
 HIDDEN = (8, 16, 32, 64, 128, 256)
 #: Assumed widths of input and output: OGB's features and classes, and 256 for a link task's embedding.
@@ -26,11 +27,10 @@ ENDS = {
 }
 #: The paper's RMAT graphs, by their scale.
 POWER = {"power-16": 16, "power-22": 22}
-NODE = Piuma()
 
 Breakdown = dict[str, float]
 
-_FOUR_DIES = Piuma(cores=32)
+_BATCH = 1024  # assumed: nodes of a sampled batch
 _DTYPES = {4: torch.float32, 8: torch.float64}
 
 
@@ -43,9 +43,9 @@ def share(seconds: Breakdown, *parts: str) -> float:
 
 
 def gpu_bytes(name: str, hidden: int) -> float:
-    """The graph, and a layer's input, aggregate and output."""
+    """The graph, and a layer's input, product and output."""
     nodes, edges = OGB_GRAPHS[name]
-    layer = max(2 * inner + outer for inner, outer in pairwise(widths_of(name, hidden)))
+    layer = max(inner + 2 * outer for inner, outer in pairwise(widths_of(name, hidden)))
     return _graph_bytes(nodes, edges) + nodes * layer * VALUE_BYTES
 
 
@@ -59,8 +59,8 @@ ON_GPU = [name for name in OGB_GRAPHS if gpu_bytes(name, HIDDEN[-1]) <= A100().m
 class Inference:
     """Times of the graphs of Table I, and SpMM's on the RMAT graphs."""
 
-    def __init__(self, quick: bool) -> None:
-        self.quick = quick
+    def __init__(self, quick: bool, node: Piuma) -> None:
+        self.quick, self.node = quick, node
         self.shape = cache(self._shape)
         self._uniform = cache(lambda name: self._stand_in("erdos-renyi", name))
         self.piuma_spmm = cache(self._piuma_spmm)
@@ -70,12 +70,17 @@ class Inference:
 
     def on_a100(self, name: str, hidden: int) -> Breakdown:
         nodes, edges = OGB_GRAPHS[name]
-        moved = _graph_bytes(nodes, edges) + nodes * sum(ENDS[name]) * VALUE_BYTES
-        return self._on_baseline(a100(), name, hidden) | {"offload": moved / (A100().link_gbps * 1e9)}
+        if name in ON_GPU:
+            moved = _graph_bytes(nodes, edges) + nodes * sum(ENDS[name]) * VALUE_BYTES
+            return self._on_baseline(a100(), name, hidden) | {"offload": moved / A100().link_gbps / 1e9, "sampling": 0}
+        seconds = self._on_baseline(a100(), name, hidden)
+        seconds["dense"] *= sampler.batch_sources(nodes, edges, _BATCH) / nodes  # each batch transforms its own
+        sampling, offload = sampler.host_seconds(A100(), nodes, edges, widths_of(name, hidden), _BATCH, VALUE_BYTES)
+        return seconds | {"offload": offload, "sampling": sampling}
 
     def on_piuma(self, name: str, hidden: int, value_bytes: int = VALUE_BYTES) -> Breakdown:
         spmm = partial(self.piuma_spmm, name, value_bytes=value_bytes)
-        return _layers(name, hidden, spmm, partial(dense_seconds, NODE), value_bytes)
+        return _layers(name, hidden, spmm, partial(dense_seconds, self.node), value_bytes)
 
     def piuma_speedup(self, name: str, hidden: int, value_bytes: int = VALUE_BYTES) -> float:
         slow, fast = (sum(on(name, hidden, value_bytes).values()) for on in (self.on_xeon, self.on_piuma))
@@ -113,9 +118,9 @@ class Inference:
         """
         _, edges, like = self.shape(name) if name in POWER else self._uniform(name)
         assert like is not None
-        scale, dtype = max(edges / like.num_edges, 1), _DTYPES[value_bytes]
-        run = simulate_spmm(like, width, _FOUR_DIES, dtype=dtype, sample=150_000, scale=scale)
-        return run.seconds * _FOUR_DIES.cores / NODE.cores
+        dies, scale = self.node.replace(cores=32), max(edges / like.num_edges, 1)
+        run = simulate_spmm(like, width, dies, dtype=_DTYPES[value_bytes], sample=150_000, scale=scale)
+        return run.seconds * dies.cores / self.node.cores
 
 
 def _layers(
@@ -124,7 +129,7 @@ def _layers(
     nodes, widths = OGB_GRAPHS[name][0], widths_of(name, hidden)
     activation = nodes * hidden * value_bytes
     return {
-        "SpMM": sum(map(spmm, widths[:-1])),
+        "SpMM": sum(map(spmm, widths[1:])),
         "dense": sum(other(product_traffic(nodes, inner, outer, value_bytes)) for inner, outer in pairwise(widths)),
         "glue": 2 * other(Traffic(activation, activation, 0)),
     }

@@ -1,4 +1,4 @@
-"""The simulated SpMMs of figures 5 to 8. Each has the default parameters, but for those that it sweeps."""
+"""The simulated SpMMs of figures 5 to 8. Each has the node's parameters, but for those that it sweeps."""
 
 from functools import cache
 from typing import Any
@@ -23,7 +23,7 @@ _SAMPLE_PER_CORE = 8000
 class Sweeps:
     """Runs on the user's graph, or on a stand-in for products."""
 
-    def __init__(self, source: str | None, quick: bool) -> None:
+    def __init__(self, source: str | None, quick: bool, node: Piuma) -> None:
         if source is None:
             nodes, edges = OGB_GRAPHS["products"]
             self.graph = stand_in("communities", nodes, edges, _QUICK_EDGES if quick else _EDGES)
@@ -33,14 +33,14 @@ class Sweeps:
             nodes, edges = self.graph.num_targets, self.graph.num_edges
             if not edges:
                 raise ValueError(f"{source} has no edges")
-        self.shape, self.quick = Shape(nodes, edges, self.graph), quick
+        self.shape, self.quick, self.node = Shape(nodes, edges, self.graph), quick, node
         self._simulated = cache(self._simulate)
 
     def run(self, width: int, cores: int, kernel: str = "dma", parallel: str = "edge", **changes: Any) -> Run:
-        return self._simulated(width, Piuma(cores=cores, **changes), kernel, parallel)
+        return self._simulated(width, self.node.replace(cores=cores, **changes), kernel, parallel)
 
     def at_bandwidth(self, width: int, cores: int, factor: float) -> Run:
-        return self.run(width, cores, dram_gbps=Piuma.dram_gbps * factor)
+        return self.run(width, cores, dram_gbps=self.node.dram_gbps * factor)
 
     def kept(self, width: int, latency: int, cores: int = 8, threads: int = 16) -> float:
         """Throughput at a DRAM latency, as a share of that at the least."""

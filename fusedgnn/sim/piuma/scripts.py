@@ -127,8 +127,7 @@ class _Writer:
         """`resident` is in the scratchpad already. With `after_dma`, the engine may still be working on it."""
         steps = [Step(Action.COMPUTE, instructions=overhead)]
         long = [place for place in loads if self._is_long(place)]
-        uses = 1 if self.dma else max((place.access.values for place in long), default=1)
-        steps += [self._load_scalar(place, uses) for place in loads if not self._is_long(place)]
+        steps += [self._move(place, write=False) for place in loads if not self._is_long(place)]
         if self.dma:
             steps += [self._move(place, write=False) for place in long]
             steps += self._on_engine(operations, stores, long, after_dma)
@@ -140,15 +139,6 @@ class _Writer:
 
     def _is_long(self, place: _Place) -> bool:
         return place.access.wide or place.access.bytes > self.device.word_bytes
-
-    def _load_scalar(self, place: _Place, uses: int) -> Step:
-        """A store to the accumulator might change an edge's weight, so a compiled loop reads it for every value.
-
-        A step cannot stay on one address, so it reads the words that follow in its place.
-        """
-        step = self._move(place, write=False)
-        is_weight = place.account is Account.NON_ZEROS and place.access is not INDEX
-        return step._replace(bytes=uses * step.bytes, chunk=step.bytes) if is_weight else step
 
     def _move(self, place: _Place, write: bool) -> Step:
         """A DMA request, or else a word at a time."""

@@ -14,6 +14,7 @@ from fusedgnn.sim.ipu.blocks import Loads
 from fusedgnn.sim.ipu.counts import expected_loads
 from fusedgnn.sim.ipu.device import Ipu
 from fusedgnn.sim.ipu.fitting import MOST_IPUS, Setup, fewest, format_bytes
+from fusedgnn.sim.profiling import sampler
 from fusedgnn.sim.profiling.measuring import CATEGORIES, FORMAT_VERSION, describe
 from fusedgnn.sim.profiling.reuse import hit_share, uniform_hit_share
 from fusedgnn.sim.profiling.roofs import FRESH_BYTES, LINE_BYTES, Host
@@ -80,21 +81,35 @@ def project(model: Model, *inputs: Any, devices: Devices = DEVICES, backward: bo
     return [cost(workload, device) for device in chosen]
 
 
-def project_gcn(nodes: int, edges: int, widths: Sequence[int], *, devices: Devices = DEVICES) -> list[Projection]:
+def project_gcn(
+    nodes: int, edges: int, widths: Sequence[int], *, devices: Devices = DEVICES, batch_size: int | None = None
+) -> list[Projection]:
     """Cost a GCN's float32 inference from a graph's size alone, as if its edges were uniformly random.
 
     Args:
         widths: Of the input, the hidden layers and the output: (128, 256, 256, 40) is three layers.
         devices: As in `project`.
+        batch_size: If the graph does not fit an A100, its host samples batches of this many nodes for each layer.
     """
-    check_counts(1, nodes=nodes)
+    check_counts(1, nodes=nodes, batch_size=1 if batch_size is None else batch_size)
     check_counts(0, edges=edges)
     if not isinstance(widths, Sequence) or len(widths) < 2:
         raise ValueError(f"widths must list the input's width and that of at least one layer, not {widths!r}")
     for width in widths:
         check_counts(1, widths=width)
     workload = gcn_workload(int(nodes), int(edges), [int(width) for width in widths])
-    return [cost(workload, device) for device in resolve(devices)]
+
+    def on(device: Device) -> Projection:
+        whole = cost(workload, device)
+        if not (whole.misfit and batch_size and isinstance(device, A100)):
+            return whole
+        rows = sampler.batch_sources(nodes, edges, batch_size) * min(batch_size / nodes, 1)
+        if 4 * rows * max(widths) > device.memory_gb * 1e9:
+            return Projection(device, misfit=f"needs a smaller batch; each has {rows:,.0f} rows")
+        sampling, transfer = sampler.host_seconds(device, nodes, edges, widths, batch_size)
+        return Projection(device, breakdown_on(workload, device) | {"sampling": sampling, "transfer": transfer})
+
+    return [on(device) for device in resolve(devices)]
 
 
 def resolve(devices: Devices) -> list[Device]:
