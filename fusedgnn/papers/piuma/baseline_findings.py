@@ -32,7 +32,7 @@ def measured(quick: bool) -> Iterator[Finding]:
         ("size", "density", [(round(nodes * factor), density) for factor in (0.25, 1, 4)]),
     ):
         shares = [_measured_share(*case) for case in cases]
-        claim = f"On a CPU, SpMM's share of a layer grows with {grows}"
+        claim = f"On a CPU, SpMM's share of a layer grows with {grows}, at a fixed {fixed}"
         holds, cause = all(low < high for low, high in pairwise(shares)), "A busy machine can cause this"
         yield Finding.tested("Fig. 2", claim, f"Measured: {span(shares)}", holds, cause, rule="At two fourfold steps")
 
