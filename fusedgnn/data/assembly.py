@@ -1,5 +1,6 @@
 """What the readers and generators share in turning arrays into PyG objects."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch_geometric.data import Batch, Data
 from fusedgnn.data import limits
 
 _CHUNK = 2**18
+_NOT_PER_EDGE = re.compile("index|edge_label|^(?:node_id|label_names|matrix_shape)$")
 
 
 def tensor(array: Any) -> torch.Tensor:
@@ -61,17 +63,19 @@ def renumber(codes: np.ndarray, numbers: np.ndarray) -> np.ndarray:
 
 
 def add_reverses(data: Data, wanted: Any = True, by_time: bool = False) -> None:
-    """Appends each `wanted` edge's reverse, unless it is there. `by_time`, one at another time is another edge."""
-    ends = data.edge_index.cpu().long().numpy()
+    """Appends each `wanted` edge's reverse, unless that is among them. `by_time`, its time must match too."""
+    ends, wanted = data.edge_index.cpu().long().numpy(), np.broadcast_to(wanted, data.num_edges)
     keys = ends * data.num_nodes + ends[::-1]
     if by_time:
-        pairs, moments = (np.unique(values, return_inverse=True)[1] for values in (keys, data.edge_time.numpy()))
+        pairs, moments = (np.unique(each, return_inverse=True)[1] for each in (keys, data.edge_time.numpy()))
         keys = pairs.reshape(2, -1) * len(moments) + moments
-    if (lacking := tensor(wanted & ~contains(np.sort(keys[0]), keys[1]))).any():
+    if (lacking := tensor(wanted & ~contains(np.sort(keys[0][wanted]), keys[1]))).any():
         if isinstance(data, Batch):
             raise ValueError(f"{data.name}: undirected= does not apply to a collection of directed graphs")
-        for key in [key for key in data.edge_attrs() if "index" not in key]:
-            data[key] = torch.cat([data[key], data[key][lacking]])
+        # PyG takes anything of the right length for the edges', such as the names of two classes beside two edges.
+        for key in [key for key in data.edge_attrs() if not _NOT_PER_EDGE.search(key)]:
+            values, rows = data[key], np.append(np.arange(len(lacking)), np.flatnonzero(lacking))
+            data[key] = [values[i] for i in rows] if isinstance(values, list | tuple) else values[rows]
         data.edge_index = torch.cat([data.edge_index, data.edge_index[:, lacking].flip(0)], dim=1)
 
 

@@ -302,3 +302,32 @@ def test_a_title_above_an_adjacency_list_of_names(write, title):
     fg.load(path, ids="names")
     with pytest.raises(ValueError, match="line 1: expected a node and a count"):
         fg.load(write("Our club\nann 1\nbo {}\nbo 0\n", "a.multiline_adjlist"))
+
+
+def test_a_directed_edge_is_not_the_reverse_of_an_undirected_one(write):
+    data = fg.load(write("Source,Target,Type,Weight\n1,2,Directed,5\n2,1,Undirected,7\n"))
+    assert (edges_by_id(data), data.edge_weight.tolist()) == ([(1, 2), (2, 1), (1, 2)], [5, 7, 7])
+
+
+def test_reverses_extend_only_what_belongs_to_the_edges(write):
+    cycle = fg.load(write("from,to\nann,bo\nbo,cy\ncy,ann\n"))
+    cycle.label_names, cycle.edge_kind = ["x", "y", "z"], ["a", "b", "c"]
+    cycle.edge_label_index, cycle.edge_label = cycle.edge_index, cycle.edge_index[0]
+    both = fg.load(cycle, undirected=True)
+    assert (both.node_id, both.label_names) == (["ann", "bo", "cy"], ["x", "y", "z"])
+    assert (both.num_edges, both.edge_kind, both.edge_label.tolist()) == (6, ["a", "b", "c"] * 2, [0, 1, 2])
+
+
+def test_a_short_year_is_not_taken_for_the_future(write):
+    path = write("from,to,date\n1,2,10-Jan-12\n2,3,05-Feb-68\n")
+    with pytest.raises(ValueError, match=r"line 3: .*'05-Feb-68' may be of this century or the last"):
+        fg.load(path)
+    assert fg.load(path, date_format="%d-%b-%y").edge_time.tolist() == [1326153600, 3095625600]
+    assert fg.load(write("from,to,date\n1,2,10-Jan-12\n2,3,5 Feb 2068\n")).edge_time.tolist() == [1326153600, 3095625600]
+
+
+@pytest.mark.parametrize("codes", [("250.1", "250.10"), ("12345678901234567", "12345678901234568")])
+def test_classes_that_are_equal_only_as_floats_are_not_merged(write, codes):
+    labels = write("id,label\n1,{}\n2,NA\n3,{}\n".format(*codes), "labels.csv")
+    with pytest.raises(ValueError, match=r"line 4: .*are equal as numbers"):
+        fg.load(write("1 2\n2 3\n"), labels=f"{labels}:kind=classes")

@@ -1,6 +1,7 @@
 """Dates and times, as seconds since 1970."""
 
 import re
+import time
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta, timezone
 
@@ -21,6 +22,7 @@ DATE = re.compile(
     r"(?:\d\d?\.?[- ][a-z]+|[a-z]+\.? \d\d?),?[- ]\d\d(?:\d\d)?)"
     r"(?:,?[ T]\d\d?:.*)?"
 )
+_SHORT_YEAR = re.compile(r"(?i)(?:\d\d?\.?[- ][a-z]+|[a-z]+\.? \d\d?),?[- ]\d\d(?!\d)")  # As in 5-Feb-68.
 # A spreadsheet counts days from 30 December 1899. These are the years 1927 to 2099.
 SERIAL_DATE = re.compile(r"(?:[1-6][0-9]{4}|7[0-2][0-9]{3})(?:[.,][0-9]+)?")
 _SERIAL_OF_1970 = 25_569
@@ -100,6 +102,10 @@ def seconds(cells: Cells, column: int, date_format: str | None) -> np.ndarray:
         except (ValueError, OverflowError, re.error):
             fix = f"correct it, or pass date_format={repr(SERIAL) if SERIAL_DATE.fullmatch(text) else ''}"
             raise cells.error(text, [column], f"cannot read {excerpt(text)} as a date; {fix}") from None
+    for text in (texts[i] for i in np.flatnonzero(parsed > time.time()) if not _pattern(date_format)):
+        if _SHORT_YEAR.match(text):
+            problem = "may be of this century or the last; write the years in full, or pass date_format="
+            raise cells.error(text, [column], f"{excerpt(text)} {problem}")
     if len(examples) == 2:
         problem = f"{excerpt(examples[False])} has no time zone, and {excerpt(examples[True])} has; give each one"
         raise cells.error(examples[False], [column], problem)

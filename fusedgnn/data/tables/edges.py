@@ -112,9 +112,8 @@ def _describe(cells: Cells, columns: Columns) -> str:
     parts = [f"{role} from {titles.listing(map(cells.title, ii))}" for role, ii in named.items() if None not in ii]
     used = [*columns.ends, *columns.features, columns.weight, columns.time, columns.direction]
     dropped = titles.listing(cells.title(i) for i in cells.filled() if i not in used)
-    return ", ".join([" -> ".join(map(cells.title, columns.ends)), *parts]) + (
-        f"; dropped {dropped}" if dropped else ""
-    )
+    taken = ", ".join([" -> ".join(map(cells.title, columns.ends)), *parts])
+    return f"{taken}; dropped {dropped}" if dropped else taken
 
 
 def _number_nodes(cells: Cells, groups: list, options: Options, claims: Claims) -> tuple[np.ndarray, list[Ids], int]:

@@ -63,6 +63,13 @@ def _numbered(table: Cells, column: int, values: np.ndarray, kind: str | None) -
     are_whole = (distinct == np.rint(distinct)).all() and (np.abs(distinct) < 2**53).all()
     if kind is None and not are_whole:
         return Labels(table.float32(values))
+    if not are_whole:  # Codes such as 250.1 and 250.10, or those of 17 digits, differ only as text.
+        cells, texts = table.distinct(column)
+        spellings: dict[float, str] = {}
+        for row in np.unique(cells, return_index=True)[1]:
+            if known[row] and (other := spellings.setdefault(values[row], text := texts[cells[row]])) != text:
+                fix = "write them alike if they are one class, or else start each label with a letter"
+                raise table.error(text, [column], f"the labels {other!r} and {text!r} are equal as numbers; {fix}")
     if kind is None and distinct[0] < 0:
         fix = f"pass unlabelled='{distinct[0]:.0f}', kind='classes' or kind='values'"
         table.refuse(values == distinct[0], f"the label {distinct[0]:.0f} may mark a gap, a class or a value; {fix}")
