@@ -63,16 +63,22 @@ def usable_threads(requested: int) -> int:
     return 1 if _forked else requested
 
 
+def advise(start: int, stop: int, advice: int) -> int:
+    """Linux's `madvise` on the whole pages between two addresses, without the GIL. Returns the error number, or 0."""
+    start, stop = start + -start % mmap.PAGESIZE, stop - stop % mmap.PAGESIZE
+    if sys.platform != "linux" or start >= stop:
+        return 0
+    return ctypes.get_errno() if libc().madvise(start, stop - start, advice) else 0
+
+
 def advise_huge_pages(address: int, nbytes: int) -> None:
     """Ask for huge pages behind the whole pages of a buffer. This is a hint, and never fails."""
-    start = -(-address // mmap.PAGESIZE) * mmap.PAGESIZE
-    stop = (address + nbytes) // mmap.PAGESIZE * mmap.PAGESIZE
-    if start < stop and hasattr(mmap, "MADV_HUGEPAGE"):
-        _madvise()(start, stop - start, mmap.MADV_HUGEPAGE)
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        advise(address, address + nbytes, mmap.MADV_HUGEPAGE)
 
 
 @cache
-def _madvise() -> Callable[[int, int, int], int]:
-    function = ctypes.CDLL(None).madvise
-    function.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
-    return function
+def libc() -> ctypes.CDLL:
+    library = ctypes.CDLL(None, use_errno=True)
+    library.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+    return library

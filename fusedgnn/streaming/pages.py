@@ -1,36 +1,19 @@
 """Bring pages into the process, and hand them back."""
 
-import ctypes
 import mmap
-import sys
-from functools import cache
-from typing import Any
 
-# Linux's numbers, of which Python names only some.
+from fusedgnn.native.process import libc
+
+# Linux's numbers for `advise`, of which Python names only some.
 DROP = 4
 PAGE_OUT = 21
 POPULATE = 22
 
 
-@cache
-def _libc() -> Any:
-    library = ctypes.CDLL(None, use_errno=True)
-    library.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
-    return library
-
-
-def advise(start: int, stop: int, advice: int) -> int:
-    """`madvise` on the whole pages between two addresses, while other threads run. Returns the error number, or 0."""
-    start, stop = start + -start % mmap.PAGESIZE, stop - stop % mmap.PAGESIZE
-    if sys.platform != "linux" or start >= stop:
-        return 0
-    return ctypes.get_errno() if _libc().madvise(start, stop - start, advice) else 0
-
-
 def trim_heap() -> None:
     """glibc keeps freed blocks of up to 32 MiB, and they count as resident."""
-    if hasattr(_libc(), "malloc_trim"):
-        _libc().malloc_trim(0)
+    if hasattr(libc(), "malloc_trim"):
+        libc().malloc_trim(0)
 
 
 class Trimmer:

@@ -5,8 +5,7 @@ import os
 import re
 import tempfile
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 import torch
@@ -62,10 +61,8 @@ class ScratchFile:
             self.descriptor = os.dup(file.fileno())
         weakref.finalize(self, os.close, self.descriptor).atexit = False
 
-    @contextmanager
-    def _guard(self) -> Iterator[None]:
-        with naming_a_full_disk(self.folder, "free some space, or put spill files elsewhere with TMPDIR or `folder`"):
-            yield
+    def _guard(self) -> AbstractContextManager[None]:
+        return naming_a_full_disk(self.folder, "free some space, or put spill files elsewhere with TMPDIR or `folder`")
 
     def write(self, offset: int, tensor: Tensor) -> None:
         rest = bytes_of(tensor.contiguous())

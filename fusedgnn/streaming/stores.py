@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from fusedgnn.backends.memory import HUGE_PAGE
+from fusedgnn.native.process import advise
 from fusedgnn.streaming import pages
 from fusedgnn.streaming.scratch import ScratchFile
 
@@ -94,7 +95,7 @@ class DiskStore:
         self._trim_after(extent.length)
         whole = self.file.map(extent.start, extent.offsets[-1] + extent.sizes[-1], owner=extent)
         start = whole.data_ptr()
-        if pages.advise(start, start + len(whole), pages.POPULATE) == errno.EFAULT:  # a later touch would be fatal
+        if advise(start, start + len(whole), pages.POPULATE) == errno.EFAULT:  # a later touch would be fatal
             raise OSError(errno.EIO, f"{os.strerror(errno.EIO)} in a spill file in {self.file.folder}")
         places = zip(extent.offsets, extent.sizes, strict=True)
         return [torch.from_numpy(whole.numpy()[offset : offset + size]) for offset, size in places]  # a storage each

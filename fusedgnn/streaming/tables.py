@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from fusedgnn.backends.memory import HUGE_PAGE
+from fusedgnn.native.process import advise
 from fusedgnn.streaming import pages
 from fusedgnn.streaming.scratch import ScratchFile
 
@@ -64,7 +65,7 @@ class GivenRows:
         # One touch may map as much as a huge page around it.
         first, last = part.data_ptr() - HUGE_PAGE, part.data_ptr() + sum(spans) + HUGE_PAGE
         for start, stop, advice in self._mappings:
-            pages.advise(max(start, first), min(stop, last), advice)
+            advise(max(start, first), min(stop, last), advice)
 
 
 def _file_mappings(first: int, last: int) -> list[tuple[int, int, int]]:
