@@ -9,8 +9,9 @@ from torch import Tensor
 from torch_geometric.data import Data
 
 from fusedgnn.graph import Graph
+from fusedgnn.training.features import has_sides
 from fusedgnn.training.metrics import auc, macro_f1
-from fusedgnn.training.splits import PairSet
+from fusedgnn.training.splits import CrossPairs, PairSet, sides_of
 
 _SPLITS = 5
 
@@ -44,11 +45,16 @@ def _logistic_regression(x: Tensor, y: Tensor, classes: int) -> Callable[[Tensor
 
 
 class HeldOutEdges:
-    """A graph without a share of its undirected edges, those edges, and as many pairs that are no edge."""
+    """A graph without a share of its undirected edges, those edges, and as many pairs that are no edge.
+
+    In a bipartite graph these are of a source and a target, since two of one side would be too easy to tell.
+    """
 
     def __init__(self, data: Data, share: float, seed: int = 0) -> None:
         edges = PairSet(data.edge_index.T, data.num_nodes)
         pairs = edges.pairs()
+        if has_sides(data) and (sides := sides_of(data)):
+            edges = CrossPairs(pairs, *sides)
         count = round(share * len(pairs)) if edges.num_absent else 0
         with torch.random.fork_rng(devices=()):
             torch.manual_seed(seed)

@@ -117,3 +117,11 @@ def test_ctrl_c_stops_an_embedding_and_writes_nothing(tmp_path):
         assert process.stderr.read().splitlines()[-1] == "fusedgnn: interrupted"
     assert process.returncode == 130
     assert not list(tmp_path.iterdir())
+
+
+def test_embed_finds_nothing_in_random_purchases(tmp_path, capsys):
+    """Against pairs of two users, which are most pairs here, any user and item would look like an edge."""
+    random, path = np.random.default_rng(0), tmp_path / "purchases.csv"
+    pairs = zip(random.integers(600, size=6000), random.integers(60, size=6000), strict=True)
+    path.write_text("user_id,item_id\n" + "".join(f"{user},{item}\n" for user, item in pairs))
+    assert report(capsys, "embed", path, "--method=netmf", "--dim=8")["auc"] == pytest.approx(0.5, abs=0.06)

@@ -323,7 +323,10 @@ def test_a_short_year_is_not_taken_for_the_future(write):
     with pytest.raises(ValueError, match=r"line 3: .*'05-Feb-68' may be of this century or the last"):
         fg.load(path)
     assert fg.load(path, date_format="%d-%b-%y").edge_time.tolist() == [1326153600, 3095625600]
-    assert fg.load(write("from,to,date\n1,2,10-Jan-12\n2,3,5 Feb 2068\n")).edge_time.tolist() == [1326153600, 3095625600]
+    assert fg.load(write("from,to,date\n1,2,10-Jan-12\n2,3,5 Feb 2068\n")).edge_time.tolist() == [
+        1326153600,
+        3095625600,
+    ]
 
 
 @pytest.mark.parametrize("codes", [("250.1", "250.10"), ("12345678901234567", "12345678901234568")])
