@@ -5,16 +5,8 @@ from typing import Annotated, Any
 
 from typer import Argument, BadParameter, Option
 
-from fusedgnn.cli.nodes import (
-    REPORT_VERSION,
-    DataArgument,
-    FeatureFile,
-    TimeColumn,
-    check_results,
-    load_options,
-    summary,
-)
-from fusedgnn.cli.output import JsonFlag, print_json, print_rows
+from fusedgnn.cli import flags
+from fusedgnn.cli.output import REPORT_VERSION, JsonFlag, print_json, print_rows, summary
 from fusedgnn.cli.tables import write_table
 
 ModelArgument = Annotated[Path, Argument(exists=True, dir_okay=False, help="A file from train --save.")]
@@ -24,10 +16,10 @@ Device = Annotated[str, Option(help="cpu, cuda or cuda:N.")]
 
 def predict(
     model: ModelArgument,
-    data: DataArgument,
-    feature_file: FeatureFile = None,
+    data: flags.Data,
+    feature_file: flags.FeatureFile = None,
     output: Output = None,
-    time_column: TimeColumn = None,
+    time_column: flags.TimeColumn = None,
     device: Device = "cpu",
     as_json: JsonFlag = False,
 ) -> None:
@@ -35,18 +27,18 @@ def predict(
     _check(output, as_json, model, data, feature_file)
     from fusedgnn import training
 
-    table = training.predict(model, data, device=device, **load_options(None, time_column, None, feature_file))
+    table = training.predict(model, data, device=device, **flags.load_options(None, time_column, None, feature_file))
     _deliver(table, output, as_json)
 
 
 def recommend(
     model: ModelArgument,
-    data: DataArgument,
-    feature_file: FeatureFile = None,
+    data: flags.Data,
+    feature_file: flags.FeatureFile = None,
     top: Annotated[int, Option(min=1, help="How many for each user or node.")] = 10,
     node: Annotated[list[str] | None, Option(help="Only for this user or node; may be repeated.")] = None,
     output: Output = None,
-    time_column: TimeColumn = None,
+    time_column: flags.TimeColumn = None,
     bipartite: Annotated[bool | None, Option(hidden=True)] = None,  # The model knows, but train's flags should work.
     device: Device = "cpu",
     as_json: JsonFlag = False,
@@ -55,14 +47,14 @@ def recommend(
     _check(output, as_json, model, data, feature_file)
     from fusedgnn import training
 
-    options = load_options(bipartite, time_column, None, feature_file)
+    options = flags.load_options(bipartite, time_column, None, feature_file)
     _deliver(training.recommend(model, data, top=top, nodes=node or None, device=device, **options), output, as_json)
 
 
 def _check(output: Path | None, as_json: bool, *inputs: str | Path | None) -> None:
     if as_json and output is None:
         raise BadParameter("the table needs an --output, to leave standard output to the report", param_hint="--json")
-    check_results(output, *inputs)
+    flags.check_results(output, *inputs)
 
 
 def _deliver(table: Any, output: Path | None, as_json: bool) -> None:

@@ -5,40 +5,30 @@ from typing import Annotated
 
 from typer import Option
 
-from fusedgnn.cli.nodes import (
-    Bipartite,
-    DataArgument,
-    EdgeFeatures,
-    Nodes,
-    TimeColumn,
-    Undirected,
-    check_choice,
-    check_results,
-    load_options,
-    summary,
-)
-from fusedgnn.cli.output import JsonFlag, print_json, print_rows
+from fusedgnn.cli import flags
+from fusedgnn.cli.nodes import Nodes
+from fusedgnn.cli.output import JsonFlag, print_json, print_rows, summary
 
 _LEVELS_SHOWN = 20
 
 
 def bfs(
-    data: DataArgument = "demo",
+    data: flags.Data = "demo",
     source: Annotated[str | None, Option(help="A node, by the file's own id. Default: the first.")] = None,
     direction: Annotated[str, Option(help="auto, top-down or bottom-up.")] = "auto",
-    undirected: Undirected = False,
+    undirected: flags.Undirected = False,
     output: Annotated[Path | None, Option("--output", "-o", help="Distances and parents: .csv or .parquet.")] = None,
-    bipartite: Bipartite = None,
-    time_column: TimeColumn = None,
-    edge_features: EdgeFeatures = None,
+    bipartite: flags.Bipartite = None,
+    time_column: flags.TimeColumn = None,
+    edge_features: flags.EdgeFeatures = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Search breadth first, along the edges' direction."""
-    check_choice("--direction", direction, ("auto", "top-down", "bottom-up"))
-    check_results(output, data)
+    flags.check_choice("--direction", direction, ("auto", "top-down", "bottom-up"))
+    flags.check_results(output, data)
     from fusedgnn import algorithms
 
-    nodes = Nodes(data, undirected, **load_options(bipartite, time_column, edge_features))
+    nodes = Nodes(data, undirected, **flags.load_options(bipartite, time_column, edge_features))
     start = 0 if source is None else nodes.position("--source", source)
     found = algorithms.bfs(nodes.graph, start, direction)
     if output:

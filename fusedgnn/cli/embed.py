@@ -7,20 +7,9 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from fusedgnn.cli.nodes import (
-    Bipartite,
-    DataArgument,
-    EdgeFeatures,
-    Nodes,
-    Seed,
-    TimeColumn,
-    check_choice,
-    check_results,
-    load_options,
-    progress_bar,
-    summary,
-)
-from fusedgnn.cli.output import JsonFlag, print_json, print_rows
+from fusedgnn.cli import flags
+from fusedgnn.cli.nodes import Nodes
+from fusedgnn.cli.output import JsonFlag, print_json, print_rows, progress_bar, summary
 from fusedgnn.cli.tables import PLAIN_TEXT, is_table
 
 _WORD2VEC = (".emb", ".emd", ".vec", ".w2v", *PLAIN_TEXT)
@@ -29,7 +18,7 @@ _METHODS = ("force2vec", "gosh", "netmf")
 
 
 def embed(
-    data: DataArgument = "demo",
+    data: flags.Data = "demo",
     method: Annotated[str, Option(help="force2vec, gosh or netmf.")] = "force2vec",
     output: Annotated[Path | None, Option("--output", "-o", help=".npy, .csv, .parquet; else word2vec text.")] = None,
     dim: Annotated[int, Option(min=1)] = 128,
@@ -46,15 +35,15 @@ def embed(
         float,
         Option(min=0, max=0.9, help="Share of edges for link prediction, which trains a second time; 0 skips it."),
     ] = 0.1,
-    seed: Seed = 0,
-    bipartite: Bipartite = None,
-    time_column: TimeColumn = None,
-    edge_features: EdgeFeatures = None,
+    seed: flags.Seed = 0,
+    bipartite: flags.Bipartite = None,
+    time_column: flags.TimeColumn = None,
+    edge_features: flags.EdgeFeatures = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Embed the nodes, and score the embedding by node classification and link prediction."""
-    check_choice("--method", method, _METHODS)
-    check_results(output, data, formats=(".npy", *_WORD2VEC))
+    flags.check_choice("--method", method, _METHODS)
+    flags.check_results(output, data, formats=(".npy", *_WORD2VEC))
     from fusedgnn import algorithms
     from fusedgnn.training import embeddings
 
@@ -65,7 +54,7 @@ def embed(
     for name in options.keys() - inspect.signature(function).parameters.keys():
         flag = "lr" if name == "learning_rate" else name.replace("_", "-")
         raise ValueError(f"--{flag} does not apply to {method}")
-    nodes = Nodes(data, **load_options(bipartite, time_column, edge_features))
+    nodes = Nodes(data, **flags.load_options(bipartite, time_column, edge_features))
     if output and output.suffix.lower() in _WORD2VEC and (spaced := [i for i in nodes.ids if len(str(i).split()) != 1]):
         raise ValueError(f"--output: word2vec text cannot hold the id {spaced[0]!r}; write .npy or .csv")
     seconds = []

@@ -6,52 +6,35 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from fusedgnn.cli.nodes import (
-    Bipartite,
-    DataArgument,
-    EdgeFeatures,
-    LabelColumn,
-    LabelFile,
-    Nodes,
-    Seed,
-    TimeColumn,
-    check_output,
-    check_results,
-    load_options,
-    progress_bar,
-    summary,
-)
-from fusedgnn.cli.output import JsonFlag, print_json, print_rows
+from fusedgnn.cli import flags
+from fusedgnn.cli.nodes import Nodes
+from fusedgnn.cli.output import JsonFlag, print_json, print_rows, progress_bar, summary
 
 _COLOURS = 9
 
 
 def layout(
-    data: DataArgument = "demo",
+    data: flags.Data = "demo",
     output: Annotated[Path | None, Option("--output", "-o", help="The coordinates: .csv or .parquet.")] = None,
     plot: Annotated[Path | None, Option(help="Draw the graph in this .png or .svg file.")] = None,
     dim: Annotated[int, Option(min=2, max=3, help="A plot shows the first two.")] = 2,
     iterations: Annotated[int, Option(min=1, help="For each level.")] = 60,
-    seed: Seed = 0,
-    label_file: LabelFile = None,
-    label_column: LabelColumn = None,
-    bipartite: Bipartite = None,
-    time_column: TimeColumn = None,
-    edge_features: EdgeFeatures = None,
+    seed: flags.Seed = 0,
+    label_file: flags.LabelFile = None,
+    label_column: flags.LabelColumn = None,
+    bipartite: flags.Bipartite = None,
+    time_column: flags.TimeColumn = None,
+    edge_features: flags.EdgeFeatures = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Place the nodes by a force-directed layout. A plot colours them by their labels, or else by their side."""
     if not (output or plot):
         raise ValueError("give --output for the coordinates, --plot for a picture, or both")
-    check_results(output, data, label_file)
-    check_output("--plot", plot, data, label_file)
-    if plot:
-        from fusedgnn.bench import plots
-
-        plots.format_of(plot)
+    flags.check_results(output, data, label_file)
+    flags.check_plot(plot, data, label_file)
     from fusedgnn import algorithms
 
-    options = load_options(bipartite, time_column, edge_features, None, label_file, label_column)
+    options = flags.load_options(bipartite, time_column, edge_features, None, label_file, label_column)
     nodes, start = Nodes(data, **options), time.perf_counter()
     with progress_bar("layout") as advance:
         points = algorithms.layout(nodes.graph, dim, iterations=iterations, seed=seed, progress=advance)
@@ -59,6 +42,8 @@ def layout(
     if output:
         nodes.write(output, 7, **dict(zip("xyz", points.T, strict=False)))
     if plot:
+        from fusedgnn.bench import plots
+
         plots.draw_graph(points.numpy()[:, :2], nodes.data.edge_index.numpy(), plot, _groups(nodes.data))
     print_json(report) if as_json else print_rows(summary(report))
 

@@ -5,43 +5,33 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from fusedgnn.cli.nodes import (
-    Bipartite,
-    DataArgument,
-    EdgeFeatures,
-    Nodes,
-    TimeColumn,
-    Undirected,
-    check_results,
-    load_options,
-    progress_bar,
-    summary,
-)
-from fusedgnn.cli.output import JsonFlag, print_json, print_rows
+from fusedgnn.cli import flags
+from fusedgnn.cli.nodes import Nodes
+from fusedgnn.cli.output import JsonFlag, print_json, print_rows, progress_bar, summary
 
 
 def pagerank(
-    data: DataArgument = "demo",
+    data: flags.Data = "demo",
     damping: Annotated[float, Option(min=0, max=1, help="The probability of following an edge.")] = 0.85,
     personalize: Annotated[list[str] | None, Option(help="Jump only to this node; may be repeated.")] = None,
     weights: Annotated[bool, Option(help="Use the file's edge weights, if it has any.")] = True,
-    undirected: Undirected = False,
+    undirected: flags.Undirected = False,
     tolerance: Annotated[float, Option(min=0, help="Of an iteration's change, summed over the nodes.")] = 1e-8,
     max_iterations: Annotated[int, Option(min=1)] = 1000,
     top: Annotated[int, Option(min=0, help="How many nodes to print.")] = 10,
     output: Annotated[Path | None, Option("--output", "-o", help="Write every rank here: .csv or .parquet.")] = None,
-    bipartite: Bipartite = None,
-    time_column: TimeColumn = None,
-    edge_features: EdgeFeatures = None,
+    bipartite: flags.Bipartite = None,
+    time_column: flags.TimeColumn = None,
+    edge_features: flags.EdgeFeatures = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Rank the nodes by PageRank."""
-    check_results(output, data)
+    flags.check_results(output, data)
     import torch
 
     from fusedgnn import algorithms
 
-    nodes, jumps = Nodes(data, undirected, **load_options(bipartite, time_column, edge_features)), None
+    nodes, jumps = Nodes(data, undirected, **flags.load_options(bipartite, time_column, edge_features)), None
     if personalize:
         jumps = torch.zeros(len(nodes.ids))
         jumps[[nodes.position("--personalize", node) for node in personalize]] = 1

@@ -15,22 +15,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from fusedgnn.cli.nodes import (
-    Bipartite,
-    DataArgument,
-    EdgeFeatures,
-    FeatureFile,
-    LabelColumn,
-    LabelFile,
-    Nodes,
-    Seed,
-    TimeColumn,
-    Undirected,
-    check_choice,
-    check_output,
-    check_results,
-    load_options,
-)
+from fusedgnn.cli import flags
+from fusedgnn.cli.nodes import Nodes
 from fusedgnn.cli.output import JsonFlag, print_json, print_table, printable
 from fusedgnn.cli.tables import is_table
 
@@ -45,7 +31,7 @@ _METHOD_HELP = (
 
 
 def partition(
-    data: DataArgument = "demo",
+    data: flags.Data = "demo",
     parts: Annotated[str, Option(help="A number, or a topology such as 4x1472, outermost level first.")] = "4",
     method: Annotated[list[str] | None, Option(help=_METHOD_HELP)] = None,
     costs: Annotated[str | None, Option(help="Of an entry on each level; 10,1 for two levels by default.")] = None,
@@ -54,24 +40,24 @@ def partition(
     effort: Annotated[float, Option(help="Scales the time that balanced spends on refinement.")] = 1.0,
     memory_limit: Annotated[str | None, Option(help="For each part, halo included, such as 624KiB.")] = None,
     width: Annotated[int, Option(min=1, help="The float32 values of a node, for counting memory.")] = 1,
-    undirected: Undirected = False,
-    feature_file: FeatureFile = None,
-    label_file: LabelFile = None,
-    seed: Seed = 0,
+    undirected: flags.Undirected = False,
+    feature_file: flags.FeatureFile = None,
+    label_file: flags.LabelFile = None,
+    seed: flags.Seed = 0,
     output: Annotated[
         Path | None, Option("--output", "-o", help="Save the partition: .npz, or each node's part as .csv or .parquet.")
     ] = None,
     shards: Annotated[Path | None, Option(help="Write a shard for each rank in this folder, for train.")] = None,
     plot: Annotated[Path | None, Option(help="Draw volumes, message sizes and memory in this .png or .svg.")] = None,
-    label_column: LabelColumn = None,
-    bipartite: Bipartite = None,
-    time_column: TimeColumn = None,
-    edge_features: EdgeFeatures = None,
+    label_column: flags.LabelColumn = None,
+    bipartite: flags.Bipartite = None,
+    time_column: flags.TimeColumn = None,
+    edge_features: flags.EdgeFeatures = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Cut a graph into parts, compare the methods, and write shards."""
     _check_spelling(parts, method or (), balance)
-    _check_destinations(data, output, shards, plot)
+    _check_destinations(output, shards, plot, data, feature_file, label_file)
     from fusedgnn import partition as library
     from fusedgnn.partition.partitioning import NoFitError, level_methods
     from fusedgnn.streaming import parse_size
@@ -83,9 +69,8 @@ def partition(
     limit = None if memory_limit is None else parse_size(memory_limit)
     footprint = library.Footprint.of_width(width)
 
-    nodes = Nodes(
-        data, undirected, **load_options(bipartite, time_column, edge_features, feature_file, label_file, label_column)
-    )
+    options = flags.load_options(bipartite, time_column, edge_features, feature_file, label_file, label_column)
+    nodes = Nodes(data, undirected, **options)
     settings: dict[str, Any] = {"balance": balance, "imbalance": imbalance, "effort": effort, "seed": seed}
     found, rows = {}, []
     for name, topology in topologies.items():
@@ -149,25 +134,22 @@ def _check_spelling(parts: str, methods: Sequence[str], balance: str) -> None:
     if not re.fullmatch(r"\s*[0-9]+\s*([xX]\s*[0-9]+\s*)*", parts):
         raise ValueError(f"--parts must be a number, or numbers joined by x as in 4x1472, not {parts!r}")
     for name in (name.strip() for text in methods for name in text.split(",")):
-        check_choice("--method", name, _METHODS)
-    check_choice("--balance", balance, ("nodes", "edges"))
+        flags.check_choice("--method", name, _METHODS)
+    flags.check_choice("--balance", balance, ("nodes", "edges"))
 
 
 def _topology(parts: str, costs: str | None, methods: str) -> Topology:
     from fusedgnn.partition import Topology
 
     shape = [int(count) for count in parts.lower().split("x")]
-    try:
-        prices = None if costs is None else [float(cost) for cost in costs.split(",")]
-    except ValueError:
-        raise ValueError(f"--costs must be numbers joined by commas as in 10,1, not {costs!r}") from None
+    prices = None if costs is None else flags.listed("--costs", costs, float)
     names = [name.strip() for name in methods.split(",")]
     return Topology(shape, prices, names * len(shape) if len(names) == 1 else names)
 
 
-def _check_destinations(data: str, output: Path | None, shards: Path | None, plot: Path | None) -> None:
-    check_results(output, data, formats=(".npz", ""))
-    check_output("--plot", plot, data)
+def _check_destinations(output: Path | None, shards: Path | None, plot: Path | None, data: str, *tables: Any) -> None:
+    flags.check_results(output, data, *tables, formats=(".npz", ""))
+    flags.check_plot(plot, data, *tables)
     if shards and shards.exists() and not shards.is_dir():
         raise ValueError(f"--shards: {shards} is a file, not a folder")
     if shards and shards.exists() and Path(data).exists() and shards.samefile(data):
@@ -175,10 +157,6 @@ def _check_destinations(data: str, output: Path | None, shards: Path | None, plo
     paths = [path.resolve() for path in (output, shards, plot) if path]
     if len(set(paths)) < len(paths):
         raise ValueError("--output, --shards and --plot must name different paths")
-    if plot:
-        from fusedgnn.bench import plots
-
-        plots.format_of(plot)
 
 
 def _import_libraries(topology: Topology) -> None:

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+from fusedgnn.cli import flags
 from fusedgnn.cli.bench import names, numbers
-from fusedgnn.cli.nodes import REPORT_VERSION, check_output, progress_bar
-from fusedgnn.cli.output import JsonFlag, print_json, print_table, printable
+from fusedgnn.cli.output import REPORT_VERSION, JsonFlag, print_json, print_table, printable, progress_bar
 
 if TYPE_CHECKING:
     from fusedgnn.sim.devices import Device
@@ -49,7 +49,7 @@ def profile(
         raise ValueError("--nodes and --edges go together")
     if from_counts and (data or model != "gcn" or stock or backward or fanout or batch_size or devices == "none"):
         raise ValueError("--ogb and --nodes project a GCN's inference from sizes: they need devices, and run no data")
-    check_output("--plot", plot, data or "demo")
+    flags.check_plot(plot, data or "demo")
 
     with redirect_stdout(sys.stderr):  # whatever a library prints must not end up in the report
         import torch
@@ -57,10 +57,6 @@ def profile(
         from fusedgnn.sim import profiling
         from fusedgnn.sim.profiling.projecting import resolve
 
-        if plot:
-            from fusedgnn.bench.plots import format_of
-
-            format_of(plot)
         if threads:
             torch.set_num_threads(threads)
         chosen = resolve(() if devices == "none" else names(devices) or ())
@@ -76,7 +72,7 @@ def profile(
             ]
         else:
             options = {"model": model, "layers": layers, "batch_size": batch_size}
-            options["fanout"] = None if fanout is None else _fanout(fanout)
+            options["fanout"] = None if fanout is None else flags.listed("--fanout", fanout, int)
             sweep = _Sweep(data or "demo", features, classes, hidden, options)
             features = sweep.graph.x.shape[1]
             runs = []
@@ -93,13 +89,6 @@ def profile(
         _print_tables(report)
     if plot:
         _draw(report, chosen, plot)
-
-
-def _fanout(text: str) -> tuple[int, ...]:
-    try:
-        return tuple(map(int, text.split(",")))
-    except ValueError:
-        raise ValueError(f"--fanout: {text!r} is not a list of numbers with commas") from None
 
 
 class _Sweep:

@@ -8,18 +8,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from fusedgnn.cli.nodes import (
-    Bipartite,
-    DataArgument,
-    EdgeFeatures,
-    Nodes,
-    TimeColumn,
-    Undirected,
-    check_output,
-    load_options,
-    progress_bar,
-)
-from fusedgnn.cli.output import JsonFlag, print_json, print_table, printable
+from fusedgnn.cli import flags
+from fusedgnn.cli.nodes import Nodes
+from fusedgnn.cli.output import JsonFlag, print_json, print_table, printable, progress_bar
 
 if TYPE_CHECKING:
     from fusedgnn.graph import Graph
@@ -30,7 +21,7 @@ _DTYPES = ("float32", "float64", "bfloat16", "float16")
 
 
 def simulate(
-    data: DataArgument = "demo",
+    data: flags.Data = "demo",
     device: Annotated[str, Option(help="piuma or ipu.")] = "piuma",
     width: Annotated[str, Option(help="Feature widths.")] = "64",
     cores: Annotated[str | None, Option(help="PIUMA's cores. Default: 256, a node.")] = None,
@@ -41,14 +32,14 @@ def simulate(
     parallel: Annotated[str | None, Option(help="PIUMA's threads share by edge (the default) or by vertex.")] = None,
     given: Annotated[list[str] | None, Option("--set", help="Any parameter, as in ipus=2; may be repeated.")] = None,
     dtype: Annotated[str, Option(help="float32, float64, bfloat16 or float16.")] = "float32",
-    undirected: Undirected = False,
+    undirected: flags.Undirected = False,
     sample: Annotated[int | None, Option(min=1, help="On PIUMA, extrapolate from about this many edges.")] = None,
     check: Annotated[bool, Option("--check", help="Give each sampled run's error against a full one.")] = False,
     parameters: Annotated[bool, Option("--parameters", help="List the device's parameters and stop.")] = False,
     plot: Annotated[Path | None, Option(help="Draw the results in this .png, .svg or .pdf file.")] = None,
-    bipartite: Bipartite = None,
-    time_column: TimeColumn = None,
-    edge_features: EdgeFeatures = None,
+    bipartite: flags.Bipartite = None,
+    time_column: flags.TimeColumn = None,
+    edge_features: flags.EdgeFeatures = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Simulate SpMM on PIUMA or on IPUs.
@@ -58,12 +49,11 @@ def simulate(
     import torch
 
     from fusedgnn import sim
-    from fusedgnn.ops.run import check_choice
     from fusedgnn.sim.piuma.runs import Method
     from fusedgnn.sim.report import FORMAT_VERSION
 
-    check_choice("--device", device, ("piuma", "ipu"))
-    check_choice("--dtype", dtype, _DTYPES)
+    flags.check_choice("--device", device, ("piuma", "ipu"))
+    flags.check_choice("--dtype", dtype, _DTYPES)
     base = sim.Piuma() if device == "piuma" else sim.Ipu()
     own = {"cores": cores, "threads": threads, "latency": latency, "bandwidth": bandwidth}
     for name, value in (own | {"kernel": kernel, "parallel": parallel, "sample": sample}).items():
@@ -85,16 +75,10 @@ def simulate(
         methods = {"kernel": _words(kernel or "dma"), "parallel": _words(parallel or "edge")}
         for method in _combinations(methods):
             Method(**method, sample=sample)
-    check_output("--plot", plot, data)
-    if plot:
-        from fusedgnn.bench.plots import format_of
+    flags.check_plot(plot, data)
 
-        format_of(plot)
-
-    nodes, axes = (
-        Nodes(data, undirected, **load_options(bipartite, time_column, edge_features)),
-        methods | {"width": widths} | sweep,
-    )
+    nodes = Nodes(data, undirected, **flags.load_options(bipartite, time_column, edge_features))
+    axes = methods | {"width": widths} | sweep
     plan, runs = _combinations(axes), []
     with progress_bar("simulate") as advance:
         for done, settings in enumerate(plan, 1):

@@ -5,6 +5,7 @@ import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, redirect_stdout, suppress
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -12,17 +13,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Option
 
-from fusedgnn.cli.nodes import (
-    Bipartite,
-    EdgeFeatures,
-    FeatureFile,
-    LabelColumn,
-    LabelFile,
-    TimeColumn,
-    check_output,
-    load_options,
-)
-from fusedgnn.cli.output import JsonFlag, print_json, print_rows, title
+from fusedgnn.cli import flags
+from fusedgnn.cli.output import JsonFlag, print_json, print_rows, progress_bar, title
 
 if TYPE_CHECKING:
     from fusedgnn.training.loop import Progress
@@ -36,8 +28,8 @@ _NOT_FOR_TRAINING = (*_FOR_LOADING, "split_column", "backend_option", "timeout",
 def train(
     context: typer.Context,
     data: Annotated[str, typer.Argument(help="A file, a folder, a folder of shards, or a name such as cora.")] = "demo",
-    feature_file: FeatureFile = None,
-    label_file: LabelFile = None,
+    feature_file: flags.FeatureFile = None,
+    label_file: flags.LabelFile = None,
     save: Annotated[Path | None, Option(help="Store the best model here, for predict and recommend.")] = None,
     model: Annotated[
         str | None,
@@ -115,20 +107,24 @@ def train(
     threads: Annotated[int | None, Option(min=1, help="Default: torch's choice.")] = None,
     checkpoint: Annotated[Path | None, Option(help="Keep the state of the training in this file.")] = None,
     resume: Annotated[bool, Option("--resume", help="Continue from --checkpoint, with its options.")] = False,
-    label_column: LabelColumn = None,
-    bipartite: Bipartite = None,
-    time_column: TimeColumn = None,
-    edge_features: EdgeFeatures = None,
+    label_column: flags.LabelColumn = None,
+    bipartite: flags.Bipartite = None,
+    time_column: flags.TimeColumn = None,
+    edge_features: flags.EdgeFeatures = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Train a graph neural network and report its test score at the best validation epoch."""
-    options = {name: _parse(name, value) for name, value in context.params.items() if name not in _NOT_FOR_TRAINING}
+    options = {name: value for name, value in context.params.items() if name not in _NOT_FOR_TRAINING}
+    for name, kind in _LISTS.items():
+        options[name] = None if options[name] is None else flags.listed(f"--{name}", options[name], kind)
     options["backend_options"] = dict(map(_parse_setting, backend_option or ()))
-    files = load_options(bipartite, time_column, edge_features, feature_file, label_file, label_column, split_column)
+    files = flags.load_options(
+        bipartite, time_column, edge_features, feature_file, label_file, label_column, split_column
+    )
     from fusedgnn.training.settings import check_each
 
     check_each(options)
-    check_output("--save", save, data, feature_file, label_file)
+    flags.check_output("--save", save, data, feature_file, label_file)
     if "torch" not in sys.modules and memory_budget is None:
         # Touching new small pages costs torch's own operations more than their arithmetic, and ranks queue for it.
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
@@ -142,8 +138,8 @@ def train(
         with _opened(data, files, device, timeout) as (graph, is_first):
             if checkpoint and int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)):  # torchrun repeats the command
                 options["resume"] = resume or checkpoint.exists()
-            with _progress_bar() if is_first else nullcontext() as advance:
-                report = training.train(graph, on_epoch=advance, **options)
+            with progress_bar("epoch") if is_first else nullcontext() as advance:
+                report = training.train(graph, on_epoch=advance and partial(_show_epoch, advance), **options)
     if is_first and as_json:
         print_json(report)
     elif is_first:
@@ -185,42 +181,9 @@ def _parse_setting(text: str) -> tuple[str, Any]:
     return name, {"true": True, "false": False}.get(value.lower(), value)
 
 
-def _parse(name: str, value: Any) -> Any:
-    if name not in _LISTS or value is None:
-        return value
-    try:
-        return tuple(map(_LISTS[name], value.split(",")))
-    except ValueError:
-        raise typer.BadParameter(f"{value!r} is not a list of numbers with commas", param_hint=f"--{name}") from None
-
-
-@contextmanager
-def _progress_bar() -> Iterator[Callable[["Progress"], None]]:
-    """A live bar on a terminal; in a log, a line for each tenth of a run."""
-    from rich import progress
-    from rich.console import Console
-
-    console = Console(stderr=True)
-    columns = (
-        progress.BarColumn(20),
-        progress.MofNCompleteColumn(),
-        progress.TimeRemainingColumn(),
-        "{task.description}",
-    )
-    bar = progress.Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
-    task = bar.add_task("starting", total=None)
-
-    def advance(now: "Progress") -> None:
-        epochs, runs = now.settings.epochs, now.settings.runs
-        text = f"{f'run {now.run}/{runs}  ' if runs > 1 else ''}loss {now.loss:.4f}  valid {_scores(now.valid)}"
-        if now.epoch == 1:
-            bar.reset(task)
-        bar.update(task, total=epochs, completed=now.epoch, description=text)
-        if bar.disable and now.epoch % -(-epochs // 10) == 0:
-            print(f"epoch {now.epoch}/{epochs}  {text}", file=sys.stderr)
-
-    with nullcontext() if bar.disable else bar:  # some versions of rich end even a disabled bar with a blank line
-        yield advance
+def _show_epoch(advance: Callable[..., None], now: "Progress") -> None:
+    run = f"run {now.run}/{now.settings.runs}  " if now.settings.runs > 1 else ""
+    advance(now.epoch, now.settings.epochs, f"{run}loss {now.loss:.4f}  valid {_scores(now.valid)}")
 
 
 def _scores(scores: dict[str, float], spread: dict[str, float] | None = None) -> str:

@@ -105,3 +105,12 @@ def test_progress_is_shown_and_ctrl_c_ends_a_long_search(tmp_path):
         finally:
             process.kill()
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("option", ["--feature-file", "--label-file"])
+def test_a_table_of_nodes_is_not_overwritten(ring, tmp_path, capfd, option):
+    content = "id,size\n" + "".join(f"{node},{node % 2}\n" for node in range(24))
+    (table := tmp_path / "nodes.csv").write_text(content)
+    assert run(ring, "--method=block", option, table, "-o", table) == 1
+    assert "is the input" in capfd.readouterr().err
+    assert table.read_text() == content
