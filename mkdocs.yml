@@ -49,6 +49,8 @@ nav:
       - reference/differences.md
       - reference/performance.md
       - reference/api.md
+      - reference/docstrings.md
+      - reference/environment.md
       - reference/limits.md
       - architecture.md
   - The papers:

@@ -33,12 +33,22 @@ def test_the_samples_run(page, tmp_path, monkeypatch):
     Launch.winners.reload()
 
 
+def links(page):
+    return {(page.parent / link).resolve() for link in re.findall(r"\]\(([^)#:]+\.md)", page.read_text())}
+
+
 def test_the_readme_links_every_page():
-    linked = set(re.findall(r"\]\((docs/[^)#]+)", (ROOT / "README.md").read_text()))
-    assert {link for link in linked if link.endswith(".md")} == {
-        str(page.relative_to(ROOT)) for page in ROOT.glob("docs/**/*.md")
-    }
-    assert all((ROOT / link).exists() for link in linked)
+    linked = links(ROOT / "README.md") | links(ROOT / "docs/papers/index.md")
+    assert linked == {page.resolve() for page in (ROOT / "CHANGELOG.md", *ROOT.glob("docs/**/*.md"))}
+
+
+def test_the_reference_has_every_environment_variable():
+    def variables(*patterns):
+        text = "".join(path.read_text() for pattern in patterns for path in ROOT.glob(pattern))
+        return set(re.findall(r"\bFUSEDGNN_[A-Z_]+", text))
+
+    in_code = variables("fusedgnn/**/*.py", "benchmarks/*.py", "tests/**/*.py", "setup.py")
+    assert variables("docs/reference/environment.md") == in_code
 
 
 def test_the_benchmarks_write_their_tables_into_the_pages(tmp_path, monkeypatch):

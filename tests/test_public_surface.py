@@ -77,8 +77,35 @@ def test_the_surface_is_the_pinned_one():
     assert surface() == PINNED.read_text().splitlines()
 
 
-def test_the_reference_has_every_name():
-    documented = set(re.findall(r"^::: (\S+)", (ROOT / "docs/reference/api.md").read_text(), re.MULTILINE))
+def api_page():
+    """For each package, the names that its section shows, with their arguments if those are shown too."""
+    _, *parts = re.split(r"^## `(\S+)`$", (ROOT / "docs/reference/api.md").read_text(), flags=re.MULTILINE)
+    return {
+        package: dict(re.findall(r"`(\w+)(\(.*?\))?`", " ".join(section.split())))
+        for package, section in zip(parts[::2], parts[1::2], strict=True)
+    }
+
+
+def test_the_api_page_has_every_name():
+    page = api_page()
+    assert sorted(page) == sorted(PACKAGES)
+    for line in names():
+        package, _, name = line.partition("(")[0].rpartition(".")
+        if package in page and name not in page[package]:
+            assert getattr(import_module(package), name) is getattr(fg, name, None), f"api.md lacks {package}.{name}"
+            assert name in page["fusedgnn"]
+
+
+def test_the_api_page_has_true_signatures():
+    for package, section in api_page().items():
+        for name, shown in section.items():
+            if shown:
+                true = arguments(getattr(import_module(package), name))
+                assert true == shown or (shown.endswith(", ...)") and true.startswith(shown[:-4])), name
+
+
+def test_the_site_has_every_docstring():
+    documented = set(re.findall(r"^::: (\S+)", (ROOT / "docs/reference/docstrings.md").read_text(), re.MULTILINE))
     for package in map(import_module, PACKAGES):
         names = {name.rpartition(".")[2] for name in documented if package is fg or name.startswith(package.__name__)}
         assert package.__name__ in documented or set(package.__all__) <= names

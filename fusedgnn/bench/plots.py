@@ -17,7 +17,7 @@ try:
     from matplotlib.text import Text
     from matplotlib.ticker import LogLocator, NullFormatter
 except ImportError:
-    raise ImportError("--plot needs matplotlib: pip install 'fusedgnn[plot]'") from None
+    raise ImportError("--plot needs matplotlib: pip install '.[plot]' in fusedgnn's clone") from None
 
 _POINTS_PER_LINE = 30_000
 _GROUP_COLOURS = [

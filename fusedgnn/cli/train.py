@@ -108,7 +108,7 @@ def train(
         list[str] | None, Option(metavar="NAME=VALUE", help="A parameter of the back end, as cores=32. Repeatable.")
     ] = None,
     memory_budget: Annotated[
-        str | None, Option(metavar="SIZE", help="Keep at most this much of the activations in memory, as 512M or 2GiB.")
+        str | None, Option(metavar="SIZE", help="The memory for a step's saved and working tensors, as 512M or 2GiB.")
     ] = None,
     timeout: Annotated[float, Option(help="On shards: the seconds that a rank waits for another.")] = 300.0,
     stock: Annotated[bool, Option("--stock", help="Build the same model from PyG's own layers.")] = False,
@@ -260,7 +260,7 @@ def _summary(report: dict[str, Any]) -> dict[str, str]:
         "saved": saved and saved["path"] + f" (seed {saved['seed']})" * (len(report["runs"]) > 1),
         "validation": _scores(report["valid"]),
         **{f"baseline, {name}": _scores(scores) for name, scores in report["baselines"].items()},
-        **({"baseline, boosting": "needs pip install 'fusedgnn[baselines]'"} if lacks_boosting else {}),
+        **({"baseline, boosting": "needs pip install '.[baselines]' in fusedgnn's clone"} if lacks_boosting else {}),
         "test": _scores(report["test"], report["test_std"]),
     }
     return {name: text for name, text in rows.items() if text}

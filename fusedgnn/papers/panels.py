@@ -26,7 +26,7 @@ class Panel:
 
 def save(path: Path, panels: Sequence[Panel]) -> None:
     if not find_spec("matplotlib"):
-        print(f"{path.name} needs matplotlib: pip install 'fusedgnn[plot]'", file=sys.stderr)
+        print(f"{path.name} needs matplotlib: pip install '.[plot]' in fusedgnn's clone", file=sys.stderr)
         return
     from matplotlib import rc_context
     from matplotlib.figure import Figure

@@ -60,7 +60,7 @@ def test_a_missing_library_ends_the_run_only_if_its_result_is_wanted(ring, tmp_p
     assert run(ring) == 0
     assert "metis: method metis needs pymetis" in capsys.readouterr().out
     assert run(ring, "-o", tmp_path / "parts.npz") == 1
-    assert "fusedgnn[partition]" in capsys.readouterr().err
+    assert "pip install '.[partition]'" in capsys.readouterr().err
     assert not (tmp_path / "parts.npz").exists()
 
 

@@ -267,7 +267,7 @@ def test_a_workbook_of_several_sheets(tmp_path):
 def test_a_missing_extra_says_how_to_install_it(tmp_path, monkeypatch):
     pd.DataFrame(NODES).to_excel(tmp_path / "a.xlsx")
     monkeypatch.setitem(sys.modules, "openpyxl", None)
-    with pytest.raises(ImportError, match=r"pip install 'fusedgnn\[excel\]'"):
+    with pytest.raises(ImportError, match=r"pip install '\.\[excel\]'"):
         fg.load(tmp_path / "a.xlsx")
 
 

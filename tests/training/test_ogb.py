@@ -66,6 +66,6 @@ def test_importing_ogb_starts_no_version_check(monkeypatch):
 def test_ogb_is_needed_for_its_own_splits_only(load, monkeypatch):
     monkeypatch.setitem(sys.modules, "ogb", None)
     data = load("link")
-    with pytest.raises(ImportError, match=r"pip install 'fusedgnn\[ogb\]'"):
+    with pytest.raises(ImportError, match=r"pip install '\.\[ogb\]'"):
         train(data, stock=True)
     assert train(data, stock=True, epochs=1, split=(8, 1, 1))["split"]["source"] == "seed"

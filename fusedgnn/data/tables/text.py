@@ -208,7 +208,7 @@ def open_text(path: Path, options: TextOptions, start: bytes) -> TextFile:
         filled = [sheet for sheet in sheets if any(cell is not None for row in sheet.values for cell in row)]
         rows = list(filled[0].values) if len(filled) == 1 else []
     except ImportError as error:
-        raise ImportError(f"{path}: reading it needs openpyxl: pip install 'fusedgnn[excel]'") from error
+        raise ImportError(f"{path}: reading it needs openpyxl: pip install '.[excel]' in fusedgnn's clone") from error
     except Exception as error:  # A damaged workbook can raise nearly anything.
         raise ValueError(f"{path}: cannot be read as a workbook: {files.cause(error)}") from error
     if len(filled) > 1:

@@ -14,7 +14,7 @@ from fusedgnn.sim.ipu.device import Ipu
 #: A method of `partition`, a finished partition, or None for METIS where it is installed and blocks elsewhere.
 Method = str | Partition | None
 
-NO_METIS = "block, since METIS is missing: pip install 'fusedgnn[partition]'"
+NO_METIS = "block, since METIS is missing: pip install '.[partition]' in fusedgnn's clone"
 
 
 @dataclass(frozen=True, eq=False)
