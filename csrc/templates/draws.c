@@ -9,7 +9,7 @@
  *
  * extents: the number of draws, the threshold, the bytes of a result (2, 4 or 8), and the bits of a success.
  * buffers: the results, then the generator's state, which is advanced. */
-enum { PERIOD = 624, MIDDLE = 397, BLOCKS = 4, PAIRS = LANES / 2 };
+enum { PERIOD = 624, MIDDLE = 397, AHEAD = 4, PAIRS = LANES / 2 };
 
 /* The start of what `Generator.get_state` gives. The next word to be used is number PERIOD + 1 - left. */
 typedef struct {
@@ -55,11 +55,11 @@ int FG_KERNEL(const fg_call *call)
     const int64_t threshold = call->extents[1], size = call->extents[2], bits = call->extents[3];
     char *out = call->buffers[0];
     twister *state = call->buffers[1];
-    uint32_t words[(1 + BLOCKS) * PERIOD + LANES] = {0};
+    uint32_t words[(1 + AHEAD) * PERIOD + LANES] = {0};
     for (int i = 0; i < PERIOD; i++) words[i] = (uint32_t)state->words[i];
     int64_t next = PERIOD + 1 - state->left;
     for (int64_t remaining = call->extents[0]; remaining > 0;) {
-        const int64_t count = smaller(remaining, BLOCKS * PERIOD / 2), end = next + 2 * count;
+        const int64_t count = smaller(remaining, AHEAD * PERIOD / 2), end = next + 2 * count;
         int64_t last = 0;
         for (; last + PERIOD < end; last += PERIOD) twist(words + last);
         const uint32_t *x = words + next;

@@ -29,7 +29,7 @@ _NODE_TENSORS, _GRAPH_BYTES_PER_EDGE = 24, 96
 def _inputs(spec: Spec, model: nn.Module, edge_index: Tensor, nodes: int, device: torch.device) -> Batch:
     """Random values for the arguments that the model names, and labels for a classifier."""
     edges, width, learned = edge_index.shape[1], spec.width, spec.op != "layers"
-    makers = {
+    makers: dict[str, Callable[[], Tensor]] = {
         "x": partial(torch.randn, nodes, width),
         "pos": partial(torch.randn, nodes, 3),
         "vector": partial(torch.randn, nodes, 3, width),

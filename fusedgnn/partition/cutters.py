@@ -29,7 +29,9 @@ def library(method: str) -> Any:
         return name and import_module(name)
     except ImportError as error:
         where = " (on Linux x86-64 only)" * (method == "scotch")
-        raise ImportError(f"method {method} needs {name}{where}: pip install '.[partition]' in fusedgnn's clone") from error
+        raise ImportError(
+            f"method {method} needs {name}{where}: pip install '.[partition]' in fusedgnn's clone"
+        ) from error
 
 
 def block(weights: np.ndarray, parts: int) -> np.ndarray:

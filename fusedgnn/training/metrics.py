@@ -109,7 +109,9 @@ def _import_ogb_offline(data_name: str) -> None:
     try:
         import_module("ogb")
     except ImportError as error:
-        raise ImportError(f"{data_name} is scored by OGB's evaluator: pip install '.[ogb]' in fusedgnn's clone") from error
+        raise ImportError(
+            f"{data_name} is scored by OGB's evaluator: pip install '.[ogb]' in fusedgnn's clone"
+        ) from error
     finally:
         del sys.modules["outdated"]
         if hidden is not None:

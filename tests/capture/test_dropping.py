@@ -39,14 +39,16 @@ def outcome(function, x, rate, used=0):
 
 def assert_same(function, *given):
     for ours, stock in zip(outcome(fg.accelerate(function), *given), outcome(function, *given), strict=True):
-        assert torch.equal(ours, stock) and ours.stride() == stock.stride()
+        assert torch.equal(ours, stock)
+        assert ours.stride() == stock.stride()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_each_spelling_and_type(drawn, spelling, dtype):
     assert_same(SPELLINGS[spelling], torch.randn(3, 41, 37, dtype=dtype, requires_grad=True), 0.3)
-    assert len(drawn) == 1 and drawn[0] is not None
+    assert len(drawn) == 1
+    assert drawn[0] is not None
 
 
 @pytest.mark.parametrize("used", [0, 1, 2, 311, 619, 620, 622, 623, 624, 625])
@@ -91,4 +93,5 @@ def test_numbers_that_another_thread_took_are_not_used_again(monkeypatch):
     torch.manual_seed(0)
     found = fg.accelerate(SPELLINGS["function"])(torch.ones(5000), 0.5)
     torch.manual_seed(0)
-    assert torch.equal(others[0], torch.rand(5)) and torch.equal(found, functional.dropout(torch.ones(5000), 0.5))
+    assert torch.equal(others[0], torch.rand(5))
+    assert torch.equal(found, functional.dropout(torch.ones(5000), 0.5))

@@ -118,7 +118,7 @@ def _speedups(inference: Inference) -> Figure:
     for name in (*OGB_GRAPHS, *POWER):
         shape = inference.shape(name)
         cpu = {width: xeon().spmm_seconds(shape, width) for width in HIDDEN}
-        lines = {
+        lines: dict[str, dict[float, float]] = {
             "PIUMA, SpMM": {w: cpu[w] / inference.piuma_spmm(name, w, value_bytes=VALUE_BYTES) for w in HIDDEN},
             "A100, SpMM": {w: cpu[w] / a100().spmm_seconds(shape, w) for w in HIDDEN},
         }
