@@ -55,3 +55,8 @@ nav:
       - architecture.md
   - The papers:
       - papers/index.md
+      - papers/fusedmm.md
+      - papers/piuma.md
+      - papers/ipu.md
+      - papers/apu.md
+      - papers/hbm.md
