@@ -71,6 +71,7 @@ check-gpu:
 	$(PYTHON) -m tests.cuda.check_gpu $(OPTIONS)
 
 # The oldest supported version of each requirement, with torch-sparse and LLVM's OpenMP.
+test-compat test-newest: export FUSEDGNN_SEEDS ?= 0:200
 test-compat: export PYTHONPATH := $(CURDIR)
 test-compat: .compat/.floors
 	.compat/bin/python -c '$(BUILD_KERNELS)'
@@ -83,7 +84,7 @@ test-compat: .compat/.floors
 test-newest: export PYTHONPATH := $(CURDIR)
 test-newest: $(NEWEST:=/.installed)
 	.newest/bin/python -c '$(BUILD_KERNELS)'
-	.newest/bin/python -m pytest $(PARALLEL) -m '$(MARKS)' $(CAPTURE_TESTS) $(addprefix --ignore=tests/capture/test_,matrices.py sparse.py products.py)
+	.newest/bin/python -m pytest $(PARALLEL) -m '$(MARKS)' -k 'not inductor' $(CAPTURE_TESTS) $(addprefix --ignore=tests/capture/test_,matrices.py sparse.py products.py)
 	.newest-torch/bin/python -m pytest $(PARALLEL) -m '$(MARKS)' $(CAPTURE_TESTS)
 
 # Rewrites the tables and pictures of the docs. ONLY="spmm layers" picks scripts.

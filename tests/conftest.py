@@ -2,6 +2,7 @@ import os
 import re
 import shutil
 import sys
+from collections import Counter
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -40,6 +41,16 @@ def pytest_configure(config):
 
         # Half of the interpreter's time goes into checks whose results it then ignores.
         builder.options = replace(builder.options, sanitize_overflow=False)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    cases = Counter()
+    for item in items:
+        if item.get_closest_marker("thinned") and not item.get_closest_marker("slow"):
+            if cases[item.function] % 3:
+                item.add_marker("slow")
+            cases[item.function] += 1
 
 
 def pytest_runtest_setup(item):

@@ -55,7 +55,7 @@ def test_the_benchmarks_write_their_tables_into_the_pages(tmp_path, monkeypatch)
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
     run_all = runpy.run_path(str(ROOT / "benchmarks" / "run_all.py"))
     scripts = {path.stem for path in ROOT.glob("benchmarks/*.py")} - {"common", "pyg_convolutions", "run_all"}
-    scripts -= {"upstream", "upstream_cases", "torch_cluster_speed"}  # these need other packages
+    scripts -= {"upstream_cases", "torch_cluster_speed"}
     assert sorted(name for _, name in run_all["sections"]()) == sorted(scripts)
     page = tmp_path / "page.md"
     page.write_text("<!-- benchmarks/a.py -->\nold\n<!-- end -->\ntext\n<!-- benchmarks/ab.py -->\n<!-- end -->\n")

@@ -38,7 +38,6 @@ class Comparison:
         peak_bytes: Above what was in use before them. None where the system does not tell.
         log: The entries of `explain` for one such step.
         in_eval_mode: Whether the differences were taken after `eval()`, since the two drew different random numbers.
-        draws_by_torch: Whether the model draws random numbers on the CPU, and `exact_dropout` is on.
     """
 
     output_difference: float
@@ -47,7 +46,6 @@ class Comparison:
     peak_bytes: tuple[int, int] | None
     log: tuple[Entry, ...]
     in_eval_mode: bool
-    draws_by_torch: bool = False
 
     def __str__(self) -> str:
         gradients = "" if self.gradient_difference is None else f", {self.gradient_difference:.1e} in gradients"
@@ -64,8 +62,6 @@ class Comparison:
         left = Counter(_described(entry) for entry in self.log if not entry.fused)
         lines.append("Fused: " + (", ".join(f"{op} x{count}" for op, count in ran.items()) or "nothing"))
         lines += [f"Not fused: {text} x{count}" for text, count in left.items()]
-        if self.draws_by_torch:
-            lines.append("Dropout is slow in torch: accelerate(model, exact_dropout=False) draws it in kernels.")
         if not self.log:
             lines.append("No gather or scatter over the edges of a graph was found.")
         return "\n".join(lines)
@@ -207,7 +203,6 @@ def compare(model: Callable[..., Any], /, *inputs: Any, **named_inputs: Any) -> 
         want, got = stock.seeded(), fused.seeded()
         if not want[0]:
             raise ValueError("the model returns no tensor, so there is nothing to compare")
-        draws = options.exact_dropout and not torch.equal(want[2][0], torch.get_rng_state())
         if in_eval_mode := getattr(owner, "training", False) and not all(map(torch.equal, want[2], got[2])):
             want, got = (
                 side(Module.eval).seeded(),
@@ -220,6 +215,6 @@ def compare(model: Callable[..., Any], /, *inputs: Any, **named_inputs: Any) -> 
         peaks = (stock.peak_bytes(), fused.peak_bytes()) if stock.gpus or sys.platform == "linux" else None
         seconds = medians({"stock": stock.step, "fused": fused.step}, _SECONDS, _REPEATS)
     _waves.cache_clear()
-    comparison = Comparison(*differences, (seconds["stock"], seconds["fused"]), peaks, tuple(log), in_eval_mode, draws)
+    comparison = Comparison(*differences, (seconds["stock"], seconds["fused"]), peaks, tuple(log), in_eval_mode)
     print(comparison)
     return comparison

@@ -110,20 +110,20 @@ class NodeEncoder(nn.Module):
 
     def __init__(self, layers: ModuleType, settings: Settings, graph: Data, outputs: int) -> None:
         super().__init__()
-        x = graph.x
+        x, is_learned = graph.x, graph.get("is_learned", graph.x is None)
         self.embedding = None
-        if graph.is_learned:
+        if is_learned:
             self.embedding = nn.Parameter(nn.init.xavier_uniform_(torch.empty(graph.num_nodes, settings.hidden)))
         self.dropout = Dropout(settings.dropout)
         self.hidden, self.may_fuse_dropout = settings.hidden, layers is fusedgnn.nn and not settings.exact_dropout
         self.input_dropout: nn.Module = self.dropout
-        if not graph.is_learned and is_mostly_zero(x):
+        if not is_learned and is_mostly_zero(x):
             self.input_dropout = NonzeroDropout(settings.dropout)
-        elif not graph.is_learned and settings.aggregates and settings.features != "random":
+        elif not is_learned and settings.aggregates and settings.features != "random":
             self.input_dropout = nn.Identity()  # a single count or amount may decide the label
 
         edge_dim = None if graph.edge_attr is None else graph.edge_attr.shape[1]
-        first = (settings.hidden if graph.is_learned else 0) + (0 if x is None else x.shape[1])
+        first = (settings.hidden if is_learned else 0) + (0 if x is None else x.shape[1])
         widths = [first, *[settings.hidden] * (settings.layers - 1), outputs]
         self.convs = nn.ModuleList(_convolution(layers, settings, a, b, edge_dim) for a, b in pairwise(widths))
         self.reverse_convs = nn.ModuleList(

@@ -44,6 +44,7 @@ def step(message, shape, specialised=True):
         return h, (out, *torch.autograd.grad(out, h, out.detach()))
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("name", CASES)
 def test_a_new_length_finds_its_kernels(name, asked):
     (message, shapes), (j, i), counts = CASES[name], EDGE_INDEX, []

@@ -51,6 +51,7 @@ def test_help_shows_only_what_applies_and_imports_no_torch():
     assert ("--edge-dim" in output, "--reduce" in output, output.split()[-1]) == (True, False, "False")
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize(
     ("command", "peers"),
     [
@@ -176,6 +177,7 @@ def test_peers_that_cannot_run_are_reported(bench, monkeypatch):
     assert "would not fit" in table
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="peak memory is read from /proc")
 def test_peak_memory_counts_the_output_but_not_the_input(bench):
     status, report, _, errors = bench("spmm --widths 512 --memory --peers none", "erdos-renyi:nodes=60000,edges=60000")

@@ -139,6 +139,7 @@ def test_watching_ends_after_many_other_calls_and_resumes_behind_the_method():
     assert watched == [False, False]
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("name", ["_swap_tensor_impl", "_len_torch_dispatch_stack"])
 def test_a_missing_private_name_only_leaves_things_unfused(name):
     code = f"""

@@ -67,6 +67,7 @@ def gated_attention(self, q, k, v, e, edge_index):
     return summed((q[i] * (k[j] + mapped)).sum(-1, keepdim=True) * v[j] * mapped.tanh(), i)
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize(("function", "left"), [(attention, 0), (flat_attention, 0), (gated_attention, 1)])
 @pytest.mark.parametrize("has_bias", [False, True])
 def test_a_linear_map_moves_out_of_attention_unless_it_is_needed(function, left, has_bias, programs):

@@ -116,6 +116,7 @@ FORMS = {
 }
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("form", FORMS)
 def test_a_whole_model_fuses_also_once_torch_has_optimised_it(form):
     assert not check(FORMS[form](Model()), calls=4)

@@ -108,6 +108,7 @@ def test_errors_are_one_line(edges, capsys, arguments, named):
     assert named in line
 
 
+@pytest.mark.slow
 def test_ctrl_c_stops_an_embedding_and_writes_nothing(tmp_path):
     command = [sys.executable, "-m", "fusedgnn", "embed", "--epochs", "3000", "--dim", "16", "-o", tmp_path / "out.npy"]
     listen = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job starts with it ignored

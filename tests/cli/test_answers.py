@@ -25,6 +25,7 @@ def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.mark.slow
 def test_from_two_messy_tables_to_scores_on_a_new_graph(tmp_path, capsys):
     accounts, transfers = bank(0)
     accounts["part"] = np.resize(["Train", "train", "train", "validation", "test"], len(accounts))

@@ -58,11 +58,14 @@ def test_shards_and_a_method_for_each_level(ring, tmp_path, capsys):
 @pytest.mark.parametrize(("kind", "hops"), [("mesh", 14), ("torus", 8), ("hypercube", 14)])
 def test_a_grid_counts_hops(ring, tmp_path, capsys, kind, hops):
     assert run(ring, "--parts", 8, "--topology", kind, "--method", "block", "-o", tmp_path / "parts.npz") == 0
-    titles, row = (
-        line.split() for line in capsys.readouterr().out.splitlines() if line.startswith(("method", "block"))
-    )
+    titles, row = (line.split() for line in capsys.readouterr().out.splitlines()[2:4])
     assert row[titles.index("hops")] == str(hops)
     assert Partition.load(tmp_path / "parts.npz").topology.kind == kind
+
+
+def test_costs_must_be_numbers(ring, capsys):
+    assert run(ring, "--costs", "a") == 2
+    assert "--costs" in capsys.readouterr().err
 
 
 def test_a_missing_library_ends_the_run_only_if_its_result_is_wanted(ring, tmp_path, capsys, monkeypatch):
@@ -81,7 +84,6 @@ def test_a_missing_library_ends_the_run_only_if_its_result_is_wanted(ring, tmp_p
         ("--parts 2x0", "parts must"),
         ("--topology ring", "--topology"),
         ("--parts 6 --topology hypercube", "power of two"),
-        ("--costs a", "--costs"),
         ("--costs 2,1", "each of the 1 levels"),
         ("--method best", "method must be"),
         ("--memory-limit 20", "impossible"),

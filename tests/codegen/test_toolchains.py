@@ -126,6 +126,7 @@ def test_value_and_gradients(toolchain, name, tmp_path):
         assert_agree(actual, other, tolerance)
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("toolchain", CHOSEN, ids=str)
 def test_products_on_edges(toolchain, tmp_path):
     toolchain.require()

@@ -72,6 +72,7 @@ def thinned(uses, *kept):
     return [use if use[0].name in kept and use is first[use[0].name] else slow(*use) for use in uses]
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("architecture", [slow(80), 90])
 @pytest.mark.parametrize(
     ("program", "choices", "dtype"),

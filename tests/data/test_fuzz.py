@@ -114,6 +114,7 @@ def assert_sound(folder, content, *arguments, **options):
     assert sound, (content, options)
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("name", SAMPLES)
 def test_mutated_graphs(tmp_path, name):
     chance, path = random.Random(0), tmp_path / name
@@ -122,6 +123,7 @@ def test_mutated_graphs(tmp_path, name):
         assert_sound(tmp_path, content, path)
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("name", NODE_TABLES)
 def test_mutated_features_and_labels(tmp_path, name):
     chance, graph, path = random.Random(0), tmp_path / "graph", tmp_path / "nodes"

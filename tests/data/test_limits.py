@@ -123,6 +123,7 @@ def test_pickles_that_repeat_themselves(tmp_path, refusal):
     assert "oversized" in refusal(lambda: read_torch_arrays(tmp_path / "a.pt"))
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("module", [gzip, bz2, lzma])
 def test_a_file_that_expands_to_many_gigabytes(tmp_path, refusal, monkeypatch, module):
     if module is not gzip:  # The same guard; these take longer to reach it.

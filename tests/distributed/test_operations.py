@@ -202,6 +202,7 @@ def watch_a_step(rank, name):
     return events, sent, case.graph.volumes, case.edge_index, case.assignment
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize(("name", "width"), [("sage", 3), ("sage max", WIDTH), ("gat", 6)])
 def test_the_planned_bytes_are_sent_while_the_interior_runs(name, width):
     events, sent, volumes, edge_index, assignment = zip(*on_ranks(4, watch_a_step, name), strict=True)

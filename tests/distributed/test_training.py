@@ -78,6 +78,7 @@ def assert_same_training(ours, theirs):
         assert run["test"] == pytest.approx(expected["test"], abs=5e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("chosen", [slice(7, None), slow(slice(7))], ids=["data", "models"])
 def test_every_kind_of_data_trains_as_in_one_process(chosen, tmp_path):
     assignment = torch.where(torch.arange(90) % 7 == 0, 0, 3)  # part 2 is empty
@@ -129,6 +130,7 @@ def train_until_killed(rank, folder, victim, options):
     return "stopped"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("victim", [0, slow(1)])
 def test_a_restart_after_a_kill_ends_at_the_same_loss(victim, halves, tmp_path):
     path, options = tmp_path / "run.pt", {"model": "gat", "attention_dropout": 0.2, "norm": "batch", "epochs": 8}

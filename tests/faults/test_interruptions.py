@@ -73,6 +73,7 @@ def data():
     return Data(x=x, y=torch.arange(60) % 3, edge_index=edge_index, num_nodes=60)
 
 
+@pytest.mark.thinned
 @each_fault
 def test_a_checkpoint(fault, data, in_child, tmp_path):
     path = tmp_path / "run.pt"
@@ -136,6 +137,7 @@ def compiled(tmp_path, monkeypatch):
     return call
 
 
+@pytest.mark.thinned
 @each_fault
 @pytest.mark.parametrize("during", ["compiling", "storing"])
 def test_a_compile(fault, during, compiled, in_child, tmp_path):

@@ -91,6 +91,7 @@ ABSURD = {
 }
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("name", ABSURD)
 def test_an_absurd_function_is_refused(name, refusal):
     function, shape, limit = ABSURD[name]

@@ -62,6 +62,7 @@ def flips(content, count):
         yield from rng.sample(bits, min(count, len(bits)))
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("count", [300, slow(3000)])
 @pytest.mark.parametrize("stored", [checkpoint, model, partition, shard])
 def test_a_flipped_bit_is_refused_or_harmless(stored, count, tmp_path):

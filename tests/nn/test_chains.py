@@ -46,6 +46,7 @@ def step(model):
     return out, [each.grad for each in model.parameters()], list(model.buffers()), torch.rand(1)
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize(
     "make",

@@ -55,6 +55,7 @@ class Layers(nn.Module):
         return self.traced(self.named(x, edge_index), edge_index)
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("make", [Stack, Layers, lambda: mean])
 @pytest.mark.parametrize("within_a_function", [False, True])
 def test_an_accelerated_model_stays_fused(make, within_a_function):

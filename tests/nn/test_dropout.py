@@ -40,6 +40,7 @@ def test_each_format(name, options, kind, weights):
     assert_same(fused, stock, lambda layer: seeded(layer, x, edges[layer], return_attention_weights=weights), [x])
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("name", ATTENDING)
 @pytest.mark.parametrize("case", ["no loops", "no edges", "bipartite", "flow", "features", "0", "1", "eval"])
 def test_each_case(name, case):
@@ -55,6 +56,7 @@ def test_each_case(name, case):
     )
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("name", ATTENDING)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, "autocast"], ids=str)
 def test_each_type(name, dtype):

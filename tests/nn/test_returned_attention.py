@@ -16,6 +16,7 @@ OPTIONS = [{}, {"edge_dim": 2, "concat": False}, {"aggr": "mean"}]
 CASES = [(name, options) for name in ATTENDING for options in OPTIONS] + [("GATConv", {"add_self_loops": False})]
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize(("name", "options"), CASES, ids=str)
 def test_gradients_reach_the_weights_and_hooks_change_them(name, options):
     index = random_edges()

@@ -181,6 +181,7 @@ def losses(package, name, steps, dtype, **options):
 MODELS = [(name, {}) for name in LAYERS] + [("SAGEConv", {"aggr": reducer}) for reducer in ("sum", "max", "min")]
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize(("name", "options"), MODELS, ids=str)
 def test_thirty_steps_give_the_same_losses(name, options):
     with fg.explain() as log:

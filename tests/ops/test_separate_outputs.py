@@ -104,6 +104,7 @@ def test_a_gate_may_run_before_the_other_cotangent_is_there():
     assert kernels_of(use).count("propagate.backward") == 2
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("used", [(0,), (1,), (0, 1)])
 def test_second_derivatives(used):
     def use(f, *inputs):

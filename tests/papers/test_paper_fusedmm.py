@@ -31,6 +31,7 @@ def test_the_study_without_dgl(tmp_path, monkeypatch):
     assert len(list(tmp_path.glob("fusedmm-*.png"))) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_only_the_unfused_layout_stores_messages(work):
     graph = rivals.dgl() and rivals.dgl_graph(work)

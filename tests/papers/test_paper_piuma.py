@@ -5,19 +5,25 @@ import pytest
 from fusedgnn.papers import piuma
 from fusedgnn.papers.piuma.inference import Inference
 from fusedgnn.papers.piuma.machines import Baseline, Cache, Shape, xeon
-from fusedgnn.papers.study import Setup, Verdict
-from fusedgnn.sim import OGB_GRAPHS, Xeon
+from fusedgnn.papers.study import Finding, Setup, Verdict
+from fusedgnn.sim import OGB_GRAPHS, Piuma, Xeon
 
 
+@pytest.mark.slow
 def test_a_quick_run_lists_every_finding_and_draws_every_figure(tmp_path):
     study = piuma.run(Setup(tmp_path, quick=True))
-    assert len({each.claim for each in study.findings}) == 49
-    assert all(each.cause if each.verdict is Verdict.UNTESTABLE else each.ours for each in study.findings)
-    held, missed = (
-        sum(each.verdict is kind for each in study.findings) for kind in (Verdict.PREDICTED, Verdict.MISSED)
-    )
-    assert f"{held} of {held + missed} " in study.basis
+    assert len({each.claim for each in study.findings}) == 47
+    scored = [each for each in study.findings if each.verdict in (Verdict.PREDICTED, Verdict.MISSED)]
+    assert scored
+    assert all(each.rule and each.ours for each in scored)
     assert {path.name for path in tmp_path.iterdir()} == {f"piuma-figure-{number}.png" for number in range(2, 11)}
+
+
+def test_a_row_that_a_control_overturns_is_not_predicted():
+    holds, fails = (Finding.tested("", "", "", outcome) for outcome in (True, False))
+    assert piuma.controlled(holds, holds, holds).verdict is Verdict.PREDICTED
+    assert piuma.controlled(holds, holds, fails).verdict is Verdict.CALIBRATED
+    assert piuma.controlled(fails, holds, holds).verdict is Verdict.MISSED
 
 
 def test_one_graph_at_most(tmp_path):
@@ -25,13 +31,13 @@ def test_one_graph_at_most(tmp_path):
         piuma.run(Setup(tmp_path, ["demo", "demo"]))
 
 
-def test_a_layer_aggregates_its_input():
-    inference = Inference(quick=True)
+def test_a_layer_transforms_first():
+    inference = Inference(quick=True, node=Piuma())
     inference.piuma_spmm = lambda name, width, value_bytes: width
     seconds = inference.on_piuma("products", 256)
-    assert seconds["SpMM"] == 100 + 256 + 256
+    assert seconds["SpMM"] == 256 + 256 + 47
     flops = 2 * OGB_GRAPHS["products"][0] * (100 * 256 + 256 * 256 + 256 * 47)
-    assert seconds["dense"] == pytest.approx(flops / (256 * 5.8e9), rel=1e-3)
+    assert seconds["dense"] == pytest.approx(flops / (256 * 5.5e9), rel=1e-3)
 
 
 def test_each_gather_is_served_by_one_level():

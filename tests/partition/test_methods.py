@@ -199,7 +199,7 @@ def test_bad_graphs_and_topologies():
 
 def test_a_missing_library_says_how_to_install_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "pymetis", None)
-    with pytest.raises(ImportError, match=r"pymetis.*fusedgnn\[partition\]"):
+    with pytest.raises(ImportError, match=r"pymetis.*pip install '\.\[partition\]'"):
         partition(mesh(), 2)
     assert partition(mesh(), 2, "block").node_counts.tolist() == [800, 800]
 

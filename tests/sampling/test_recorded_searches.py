@@ -84,6 +84,7 @@ def test_a_recorded_search_follows_its_inputs(model, recorder):
             assert torch.equal(found[0], brute_force(x, -x, 3, None, batch, batch))
 
 
+@pytest.mark.thinned
 @needs_no_search
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
 @pytest.mark.parametrize("recorder", ANY_CODE)

@@ -204,6 +204,7 @@ def test_triplets_draw_targets_among_the_nodes_that_exist(weighted):
         assert chisquare(seen[chances > 0], 5000 * chances[chances > 0] / chances.sum()).pvalue > 1e-4
 
 
+@pytest.mark.slow
 def test_a_seed_gives_the_same_links_in_any_worker():
     data, runs = typed_data("edges"), []
     options = {"edge_label_time": data[BUYS].time, "time_attr": "time", "neg_sampling_ratio": 1.0, "shuffle": True}

@@ -35,9 +35,9 @@ def uniform():
 
 
 def unrolled_cycles(edges, instruction=4, latency=50):
-    """A row: 13 instructions and its offset; per edge 57, its index, its weight 8 times and a line; then 8 stores."""
-    instructions = 13 + 57 * edges + 8 * 2
-    return instruction * instructions + (1 + 9 * edges + 8) * (1 + latency) + edges * (8 + latency)
+    """A row: 13 instructions and its offset; per edge 43, its index, its weight and a line; then 8 stores."""
+    instructions = 13 + 43 * edges + 8 * 2
+    return instruction * instructions + (1 + 2 * edges + 8) * (1 + latency) + edges * (8 + latency)
 
 
 @pytest.mark.parametrize(("edges", "instruction", "latency"), [(1, 4, 50), (7, 1, 0), (3, 9, 50_000)])
@@ -65,7 +65,7 @@ def test_seconds_follow_the_clock_and_add_the_launch():
 @pytest.mark.parametrize(("cores", "hops", "links"), [(2, 1, 0), (8, 4, 0), (16, 2, 1), (256, 2, 1), (272, 2, 2)])
 def test_the_last_core_reaches_the_first_slice_by_hops_and_links(cores, hops, links):
     device = ONE_THREAD.replace(cores=cores, hop_ns=3, link_ns=100, **ONE_SLICE)
-    accesses, extra = 1 + 10 * 5 + 8, 2 * (3 * hops + 100 * links) + bool(links)  # a port takes a cycle
+    accesses, extra = 1 + 3 * 5 + 8, 2 * (3 * hops + 100 * links) + bool(links)  # a port takes a cycle
     assert run(star(5), device, kernel="unrolled", parallel="vertex").cycles == unrolled_cycles(5) + accesses * extra
 
 
@@ -86,7 +86,7 @@ def test_each_resource_can_be_the_limit():
     def cycles(width=8, kernel="dma", **changes):
         return run(graph, fast.replace(**changes), width, kernel=kernel, parallel="vertex").cycles
 
-    assert cycles(kernel="unrolled") == pytest.approx((1024 * 29 + 8192 * 57) / 4, rel=0.002)  # pipelines
+    assert cycles(kernel="unrolled") == pytest.approx((1024 * 29 + 8192 * 43) / 4, rel=0.002)  # pipelines
     assert cycles(dma_bytes_per_cycle=2, dma_queue=1) == pytest.approx((1024 * 2 + 8192 * 3) * 32, rel=0.002)
     window = cycles(32, dram_latency_ns=99, dma_window=8, dma_bytes_per_cycle=10**6, dma_setup_cycles=0)
     assert window == pytest.approx((1024 + 8192) * 100 / 2, rel=0.02)  # 8 lines are two vectors
@@ -100,8 +100,7 @@ def test_each_resource_can_be_the_limit():
 @pytest.mark.parametrize("kernel", ["dma", "unrolled"])
 def test_bytes_are_those_of_the_graph(name, kernel):
     graph, device = GRAPHS[name](), Piuma(cores=9, threads=2)
-    weights = 40 if kernel == "unrolled" else 1
-    read, written = 8 * graph.num_targets + graph.num_edges * (4 + 8 * weights + 40 * 8), graph.num_targets * 40 * 8
+    read, written = 8 * graph.num_targets + graph.num_edges * (4 + 8 + 40 * 8), graph.num_targets * 40 * 8
     found = run(graph, device, 40, kernel=kernel, parallel="vertex").as_dict()
     assert (found["bytes_read"], found["bytes_written"]) == (read, written)
     shared = run(graph, device, 40, kernel=kernel).as_dict()
@@ -163,7 +162,8 @@ def test_threads_hide_latency_and_dma_outscales_unrolling(uniform):
     assert 0.8 < run(uniform, Piuma(cores=16), 64).model_fraction < 0.9
     unrolled = run(uniform, Piuma(cores=16), 64, kernel="unrolled", sample=1)
     assert unrolled.model_fraction < 0.4
-    assert unrolled.thread_time["non_zeros"] > 3 * unrolled.thread_time["features"]
+    more_fills = run(uniform, Piuma(cores=16, line_fills=16), 64, kernel="unrolled", sample=1)
+    assert more_fills.model_fraction > 1.5 * unrolled.model_fraction
 
 
 @pytest.mark.parametrize("method", METHODS, ids=str)

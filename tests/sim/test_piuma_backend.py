@@ -81,7 +81,7 @@ def test_the_report_has_the_simulators_time_and_dense_work_at_the_cores_rate():
         fg.spmm(graph, x, weight)
         square @ square
     report, alone = device.report(), fg.sim.simulate_spmm(graph, 32, machine.replace(threads=3))
-    dense = 2 * 256**3 / (2 * 5.8e9) + 5e-7
+    dense = 2 * 256**3 / (2 * 5.5e9) + 5e-7
     assert report.breakdown == pytest.approx({"sparse": alone.seconds, "dense": dense, "glue": 0})
     assert report.details["graph_kernels"] == alone.as_dict()
 

@@ -14,6 +14,7 @@ from fusedgnn.sim import A100, Piuma, Xeon
 from fusedgnn.sim.ipu import Ipu
 from fusedgnn.sim.profiling import OGB_GRAPHS, Host, profile, project, project_gcn, reuse
 from fusedgnn.sim.profiling.plots import sparse_share
+from fusedgnn.sim.profiling.sampler import batch_sources
 from tests.oracles import randn, random_graph
 
 NODES, EDGES = 400, 3000
@@ -168,3 +169,22 @@ def test_the_sparse_share_grows_with_size_and_density():
 def test_bad_arguments(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_a_batch_holds_its_nodes_and_each_neighbour_once():
+    nodes, edges, size = 20_000, 300_000, 500
+    sources, targets = torch.randint(nodes, (2, edges), generator=torch.Generator().manual_seed(0))
+    batches = torch.arange(nodes).split(size)
+    counted = sum(len(torch.cat([own, sources[torch.isin(targets, own)]]).unique()) for own in batches)
+    assert batch_sources(nodes, edges, size) == pytest.approx(counted, rel=0.01)
+
+
+def test_the_host_samples_only_a_graph_that_does_not_fit():
+    def projected(name, **options):
+        return fg.sim.project_gcn(*fg.sim.OGB_GRAPHS[name], (128, 256, 40), devices=["a100"], **options)[0]
+
+    assert projected("papers").misfit
+    assert projected("arxiv", batch_size=1024).breakdown == projected("arxiv").breakdown
+    sampled = projected("papers", batch_size=1024)
+    assert sampled.breakdown["sampling"] > 2 * fg.sim.OGB_GRAPHS["papers"][1] * 100e-9
+    assert "smaller batch" in projected("papers", batch_size=10**8).misfit

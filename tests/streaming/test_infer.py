@@ -85,6 +85,7 @@ LAYERS = [
 ]
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize(("name", "options", "shapes"), LAYERS, ids=str)
 def test_layers(name, options, shapes, graph):
     home = pyg if shapes else fg.nn  # stock and fused layers are recorded alike
@@ -288,6 +289,7 @@ OWN_LAYERS = {
 }
 
 
+@pytest.mark.thinned
 @pytest.mark.filterwarnings("ignore:nothing in")
 @pytest.mark.parametrize("name", OWN_LAYERS)
 @pytest.mark.parametrize("prepare", [fg.restore, fg.accelerate])
@@ -359,6 +361,7 @@ PARTLY_FUSED = {
 }
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("name", [*FUSED, *PARTLY_FUSED])
 @pytest.mark.parametrize(("cls", "aggr"), [(Own, "mean"), (Own, ["max", "sum"]), (Gated, "sum")])
 def test_messages_run_as_programs(name, cls, aggr, graph):

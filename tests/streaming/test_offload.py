@@ -255,6 +255,7 @@ with offload(model, "8KiB", folder=sys.argv[1]):
 """
 
 
+@pytest.mark.slow
 @linux
 def test_no_file_outlives_a_killed_process(tmp_path):
     with subprocess.Popen([sys.executable, "-c", KILLED, tmp_path], stdin=-1, stdout=-1) as child:
