@@ -47,7 +47,7 @@ def readable(tensor: torch.Tensor, buffer: Buffer) -> torch.Tensor:
     if tensor.is_contiguous():
         return tensor
     has_items = buffer.value.domain is not Domain.PARAM
-    if has_items and tensor[0].is_contiguous():
+    if has_items and (tensor.stride()[1:] == (1,) or tensor[0].is_contiguous()):
         return tensor
     # The gradient of a sum repeats one value: one item is enough.
     return tensor[:1].contiguous().expand_as(tensor) if has_items and tensor.stride(0) == 0 else memory.dense(tensor)

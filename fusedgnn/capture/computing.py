@@ -10,7 +10,7 @@ import math
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 from types import FrameType
 from typing import Protocol
@@ -52,8 +52,11 @@ class Kernels(Protocol):
     def serves_nodes(self, gpu: torch.device | None = None) -> bool:
         """Whether work per node on the CPU is better done here than by torch."""
 
-    def per_node(self, name: str) -> Callable[..., Tensor] | None:
-        """What stands in for one of torch's functions on a large matrix."""
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        """As torch's function, on the faster product where there is one."""
+
+    def relu(self, x: Tensor) -> Tensor:
+        """Of a large matrix."""
 
     def note(self, name: str, reason: str) -> None:
         """Why something was left to torch."""
@@ -167,8 +170,12 @@ class Computer(Owner):
         return storing.is_for_torch(value) if self.strict else value.base is not None
 
     def _step(self, waiting: set[Value], visible: set[Value]) -> None:
-        ready = [value for value in waiting if waiting.isdisjoint(pending(value.call.arguments))]
-        ready.sort(key=lambda value: value.serial)
+        ready, unknown = [], set(waiting)
+        for value in pending(waiting):
+            if not unknown.isdisjoint(value.call.arguments):
+                unknown.add(value)
+            elif value in waiting:
+                ready.append(value)
         if chosen := list(filter(self._is_for_torch, ready)):
             return self._replay(pending(chosen))
         chosen = storing.first_group(ready)
@@ -239,7 +246,8 @@ class Computer(Owner):
                 with value.edges.modes.restored():
                     if call.in_place:  # others may have read the earlier value, or have yet to
                         args = (args[0].clone(), *args[1:])
-                    call.results = call.function(*args, **kwargs)
+                    is_product = call.name == "linear" and self.regime.is_eager and not kwargs
+                    call.results = (self.kernels.linear if is_product else call.function)(*args, **kwargs)
                 del args, kwargs
             tensor = call.results if value.position is None else call.results[value.position]
             self._bind(value, tensor, is_new=all(tensor is not each.real for each in call.arguments))

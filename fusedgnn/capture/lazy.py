@@ -18,6 +18,7 @@ METADATA = frozenset(
     | {"is_sparse", "is_nested", "element_size"}
 )
 _CONTAINERS = (tuple, list, dict)
+_ATOMS = frozenset({int, float, bool, str, type(None), type(...), slice, torch.dtype})  # never searched for
 _FIELDS = ("recorder", "value", "place")
 
 
@@ -160,22 +161,26 @@ def found(kind: Any, value: Any) -> list[Any]:
         return [value] if isinstance(value, kind) else []
     instances = []
     for item in value.values() if isinstance(value, dict) else value:
-        if isinstance(item, kind):
+        if (own := type(item)) is kind:
             instances.append(item)
-        elif isinstance(item, _CONTAINERS) and item:
-            instances += found(kind, item)
+        elif own not in _ATOMS:
+            if isinstance(item, _CONTAINERS):
+                instances += found(kind, item) if item else ()
+            elif isinstance(item, kind):
+                instances.append(item)
     return instances
 
 
 def mapped(kind: Any, function: Callable[[Any], Any], value: Any) -> Any:
     """A container whose items all stay is itself given back, so it keeps its identity and its class."""
-    if isinstance(value, kind):
-        return function(value)
-    if not (isinstance(value, _CONTAINERS) and value):
-        return value
-    before = list(value.values()) if isinstance(value, dict) else value
-    items = [mapped(kind, function, each) for each in before]
-    if all(new is old for new, old in zip(items, before, strict=True)):
+    if not isinstance(value, _CONTAINERS):
+        return function(value) if isinstance(value, kind) else value
+    items, has_changed = [], False
+    for item in value.values() if isinstance(value, dict) else value:
+        own = type(item)
+        items.append(new := function(item) if own is kind else item if own in _ATOMS else mapped(kind, function, item))
+        has_changed |= new is not item
+    if not has_changed:
         return value
     if isinstance(value, dict):
         return dict(zip(value, items, strict=True)) if type(value) is dict else value

@@ -4,12 +4,12 @@
 """
 
 import math
+from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
 
 from fusedgnn.capture.computing import Computer
 from fusedgnn.capture.lazy import found, mapped
@@ -80,7 +80,8 @@ def _factored(computer: Computer, result: Value, visible: set[Value]) -> Tensor 
         return None
     weights = weight.split([part.shape[-1] for part in _parts(joined)], 1)
     given = zip(mapped(Value, lambda each: each.real, factors), weights, strict=True)
-    terms = [(_scaled if type(each) is tuple else linear)(each, columns) for each, columns in given]
+    linear = computer.kernels.linear
+    terms = [_scaled(linear, *pair) if type(pair[0]) is tuple else linear(*pair) for pair in given]
     return reduce(torch.add, [*terms, *found(Tensor, bias)]).contiguous()
 
 
@@ -95,7 +96,7 @@ def _strands(column: Any, visible: set[Value]) -> list[Any]:
     return parts if all(each.shape[-1] == 1 for each in parts) else [column]
 
 
-def _scaled(factors: Any, weight: Tensor) -> Tensor:
+def _scaled(linear: Callable[..., Tensor], factors: Any, weight: Tensor) -> Tensor:
     strands, row = factors
     column = torch.cat([each.squeeze(-1) for each in strands], -1) if strands[1:] else strands[0].squeeze(-1)
     weight = weight.unflatten(1, (-1, len(strands), row.shape[-1])).transpose(1, 2).flatten(1, 2)

@@ -84,7 +84,9 @@ class StandIn:
 
     def allocate(self, flag: bool) -> None:
         if not torch.compiler.is_compiling():  # an exported graph drops it unless it is filled
-            self.whole.untyped_storage().resize_(self.whole.nbytes if flag else 0)
+            storage, size = self.whole.untyped_storage(), self.whole.nbytes if flag else 0
+            if storage.nbytes() != size:  # even to the same size, it would be copied
+                storage.resize_(size)
 
     def become(self, computed: Tensor) -> Tensor:
         self.allocate(True)

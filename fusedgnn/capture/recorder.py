@@ -316,8 +316,9 @@ def _frozen(value: Any, copy: Any) -> Any:
     """The code may change a list of arguments later, as it may a tensor."""
     if isinstance(value, (tuple, list, dict)):
         if isinstance(value, dict):
-            return {key: _frozen(each, copy) for key, each in value.items()}
-        return (list if isinstance(value, list) else tuple)([_frozen(each, copy) for each in value])
+            return {key: _frozen(each, copy) for key, each in value.items()} if value else {}
+        items = [each if type(each) in (Value, int) else _frozen(each, copy) for each in value]
+        return items if isinstance(value, list) else tuple(items)
     return copy(value) if copy and isinstance(value, Tensor) else value
 
 

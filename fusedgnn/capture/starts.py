@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fusedgnn import compat
+from fusedgnn.backends.cpu import matmul
 from fusedgnn.capture import neighbours, spellings
 from fusedgnn.capture.constants import Constants
 from fusedgnn.capture.layouts import is_in_order
@@ -69,9 +70,15 @@ class Starts:
         """A cheap look at work per node, or at a Linear that may be on the edges."""
         if not (self.regime.is_eager and self.has_graph and args and isinstance(x := args[0], Tensor)):
             return False
-        if name in PER_NODE and costs.work_per_node_pays(name, x.numel(), not self.kernels.options.exact_dropout):
+        if name in PER_NODE and self._pays_per_node(name, *args[:2]):
             return True
         return name in WITH_A_WEIGHT and x.dim() > 1 and not x.is_nested and x.shape[0] in self.edge_counts
+
+    def _pays_per_node(self, name: str, x: Tensor, weight: Any = None) -> bool:
+        if costs.work_per_node_pays(name, x.numel(), not self.kernels.options.exact_dropout):
+            return True
+        is_product = name == "linear" and isinstance(weight, Tensor) and weight.dim() == 2
+        return is_product and costs.own_product_pays(x.numel() * weight.shape[0]) and matmul.suits(x, weight)
 
     def pays(self, count: Any, width: int) -> bool:
         """For a start that spares so many values for each edge. Joining a region that is under way always does."""
@@ -259,17 +266,17 @@ class Starts:
     def on_nodes(self, spelled: str, name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         x, regime = args[0], self.regime
         kernels_draw = not self.kernels.options.exact_dropout
-        if not (regime.is_eager and regime.is_plain(x) and costs.work_per_node_pays(name, x.numel(), kernels_draw)):
+        if not (regime.is_eager and regime.is_plain(x) and self._pays_per_node(name, *args[:2])):
             return None
         gains = x.is_cpu or (x.is_cuda and costs.chain_pays_on_a_gpu(name, x.numel()))
-        if not (gains and x.dim() == 2 and x.dtype in _CHAIN_TYPES and x.is_contiguous()):
+        if not (gains and (x.dim() == 2 or name == "linear") and x.dtype in _CHAIN_TYPES and x.is_contiguous()):
             return None
         if name == "dropout" and not (kernels_draw and is_random(*args, **kwargs)):
             return None
         if not self.kernels.serves_nodes(None if x.is_cpu else x.device):
             return None
-        if stand_in := self.kernels.per_node(name):
-            return None if kwargs.keys() - {"inplace"} else stand_in(*args)
+        if name in ("linear", "relu"):
+            return None if kwargs.keys() - {"inplace"} else getattr(self.kernels, name)(*args)
         return self._adopted(self.recorder.edge_set(len(x), x.device, True), x, spelled, function, args, kwargs)
 
     def _adopted(self, edges: EdgeSet, x: Tensor, spelled: str, function: Any, args: Any, kwargs: Any) -> Any:

@@ -90,7 +90,7 @@ class Taping(Describer):
                 if self.ends.get(name) is value:
                     return form.node("ids", (), name, (), "edge", torch.int64)
             return form.node("input", (), self.slot_of(value.ids), (), "edge", value.ids.dtype)
-        if type(value) is Node:
+        if type(value) is Node or type(value) is int or value is None:
             return value
         if type(value) is not Value:
             return super().describe(self.regime.fixed(value))

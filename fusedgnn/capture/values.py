@@ -7,6 +7,7 @@ from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from itertools import count
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +21,7 @@ from fusedgnn.tape.nodes import edges_dim
 
 #: Calls of this library's own: rows of a table, rows onto their targets, and a real tensor with a row per edge.
 GATHER, SCATTER, INPUT = "fg.gather", "fg.scatter", "fg.input"
+_SERIAL = attrgetter("serial")
 
 
 @dataclass(eq=False, slots=True)
@@ -194,7 +196,7 @@ def pending(values: Iterable[Value], until: Container[Value] = ()) -> list[Value
         if value.call is not None and value not in seen and value not in until:
             seen.add(value)
             stack += value.call.arguments
-    return sorted(seen, key=lambda value: value.serial)
+    return sorted(seen, key=_SERIAL)
 
 
 def gathers(values: Iterable[Value]) -> list[tuple[Tensor, End]]:

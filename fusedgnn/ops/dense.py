@@ -10,7 +10,7 @@ from torch.nn import functional
 from fusedgnn.backends import memory, pool
 from fusedgnn.backends.cpu import matmul, sparse_features
 from fusedgnn.backends.selection import current_key
-from fusedgnn.compat import dispatch_depth, is_legacy_batched, is_plain_eager, is_zero_tensor
+from fusedgnn.compat import dispatch_depth, is_legacy_batched, is_plain_eager, is_zero_tensor, unsafe_view
 
 _LARGE = memory.HUGE_PAGE // 2  # values in the input or the output
 
@@ -22,7 +22,10 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, add_to: Tensor
         add_to: A temporary that the caller gives up, since it may be overwritten. It may hold each row of the
             result split into heads, and the result then does too.
     """
-    if not torch.compiler.is_compiling() and x.dim() == 2:
+    if not torch.compiler.is_compiling() and x.dim() > 2 and add_to is None and _uses_kernel(x, weight):
+        if x.is_contiguous() and _fits(rows := x.flatten(0, -2), weight, bias, None):
+            return unsafe_view(_Linear.apply(rows, weight, bias, None), (*x.shape[:-1], weight.shape[0]))
+    elif not torch.compiler.is_compiling() and x.dim() == 2:
         if (x.shape[0] * max(weight.shape) >= _LARGE or _uses_kernel(x, weight)) and _fits(x, weight, bias, add_to):
             return _Linear.apply(x, weight, bias, add_to)
         if bias is None and add_to is not None and add_to.dim() == 2 and _fits(x, weight, bias, add_to):

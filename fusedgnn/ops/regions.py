@@ -1,10 +1,11 @@
 """Run the tapes that capture records, on the graph of their index tensors."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from functools import lru_cache
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from fusedgnn import compat
 from fusedgnn.backends.selection import current_key
@@ -18,7 +19,6 @@ from fusedgnn.ops.plans import evaluate
 from fusedgnn.tape.form import Node, TraceError
 
 _EDGES_PER_NODE = 64
-_PER_NODE: dict[str, Callable[..., Tensor]] = {"linear": dense.linear, "relu": dense.relu}
 
 
 @lru_cache(maxsize=8)
@@ -46,8 +46,11 @@ class Regions:
         is_chosen = current_key(gpu).startswith("cuda") if gpu else current_key(HOST) == "cpu"
         return is_chosen and find_compiler() is not None and not compat.dispatch_depth()
 
-    def per_node(self, name: str) -> Callable[..., Tensor] | None:
-        return _PER_NODE.get(name)
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        return dense.linear(x, weight, bias) if x.is_cpu and weight.dim() == 2 else functional.linear(x, weight, bias)
+
+    def relu(self, x: Tensor) -> Tensor:
+        return dense.relu(x)
 
     def evaluate(
         self, graph: Graph, name: str, outputs: Sequence[Node], inputs: list[Tensor], borrowed: Collection[int]

@@ -193,6 +193,11 @@ def work_per_node_pays(name: str, values: int, kernels_draw: bool) -> bool:
     return values >= (1 if IGNORES_SIZES else fewest)
 
 
+def own_product_pays(multiplications: int) -> bool:
+    """For a Linear that the watcher meets, on a processor where our product is the faster. Timed."""
+    return multiplications >= 1 << 23
+
+
 def stored_work_per_node_pays(rows: int, width: int) -> bool:
     """For a product or a ReLU in an exported graph, which calls Python for it at every size. Reasoned."""
     return width >= _USUAL_WIDTH and rows * width >= FEWEST_PER_NODE

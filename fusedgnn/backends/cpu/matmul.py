@@ -4,6 +4,7 @@ On AMD processors MKL does not use AVX-512, and this kernel is twice as fast. Wi
 products. Elsewhere torch's own is used.
 """
 
+import math
 from functools import cache
 
 import torch
@@ -32,10 +33,10 @@ def _winning_shapes(target: Target) -> tuple[int, int] | None:
 
 
 def suits(x: Tensor, weight: Tensor) -> bool:
-    """Whether `x @ weight.T` and its gradients should run here. Both are plain matrices of one type."""
+    """Whether `x @ weight.T` and its gradients should run here. Both are plain and of one type."""
     if not (shapes := _winning_shapes(target := current_target())) or x.dtype is not torch.float32:
         return False
-    rows, weights, (fewest_rows, most_weights) = x.shape[0], weight.numel(), shapes
+    rows, weights, (fewest_rows, most_weights) = math.prod(x.shape[:-1]), weight.numel(), shapes
     return rows >= fewest_rows and rows * weights >= _LEAST_WORK and weights <= most_weights and bool(_kernel(target))
 
 
