@@ -109,7 +109,8 @@ class Starts:
     def _selected(self, gather: Gather) -> Tensor | None:
         """A small `table[ids]` by torch's faster spelling, which makes up for the watching."""
         table, ids, wraps, within, dim = gather
-        if wraps and not (within or dim or type(table) is Lazy) and ids.dim() == 1 and self.regime.may_read(ids):
+        is_plain = wraps and not (within or dim or type(table) is Lazy) and ids.dim() == 1 and self.regime.may_read(ids)
+        if is_plain and costs.respelling_pays(ids.shape[0] * table.numel() // table.shape[0]):
             with suppress(IndexError, RuntimeError):  # it takes no negative id
                 return table.index_select(0, ids) if table.is_contiguous() else None
         return None

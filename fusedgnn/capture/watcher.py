@@ -22,6 +22,7 @@ from fusedgnn.capture import (
     dynamo,
     extremes,
     hooks,
+    idle,
     neighbours,
     scripts,
     sparse,
@@ -88,6 +89,7 @@ class Watcher(stack.Stacked):
         recorder = self.recorder
         recorder.frame, self._trigger, self.starts.expansion = None, [], None
         self.starts.constants.fresh.clear()
+        idle.thread.gains += recorder.has_deferred
         if recorder.has_deferred and not has_failed:
             recorder.settle()
         elif has_failed and recorder.strict and recorder.regime.is_eager and self.context[0] is None:
@@ -225,6 +227,7 @@ class Watcher(stack.Stacked):
             return self.recorder.kernels.note("region", str(refusal(error)))
         if result is not None:
             self._idle_calls = 0
+            idle.thread.gains += 1
         return result
 
     def _on_lazy(self, spelled: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -16,7 +16,7 @@ from torch_geometric.utils import is_sparse
 
 from fusedgnn import compat
 from fusedgnn.backends.selection import current_key
-from fusedgnn.capture import dynamo, outer, sparse, stack
+from fusedgnn.capture import dynamo, idle, outer, sparse, stack
 from fusedgnn.capture.lazy import Lazy, found, real
 from fusedgnn.capture.options import options_of
 from fusedgnn.capture.starts import moved_back
@@ -73,7 +73,8 @@ entries.KINDS.update(dict.fromkeys(DRIVERS, TracedDriver))
 
 @compat.passed_through
 def _drive(layer: Any, driver: str, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    watcher = stack.active()
+    if (watcher := stack.active()) is None and idle.thread.is_aside:
+        return stock(layer, *args, **kwargs)
     try:
         if watcher is None or compat.dynamo_is_running():
             raise _Unfit("a transform, a tracer or a torch function mode is at work")
@@ -139,6 +140,7 @@ class _Call:
     def run(self) -> Any:
         layer, given, starts = self.layer, self.given, self.watcher.starts
         starts.node_counts.add(self.graph.num_targets)
+        idle.thread.gains += 1
         if self.is_spmm:  # nothing to record
             result = self.watcher.beside(spmm, self.graph, given["x_j"].tensor, None, self.reducer)
         else:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import warnings
 from collections.abc import Callable, Mapping
-from functools import partial, update_wrapper
+from functools import cached_property, partial, update_wrapper
 from inspect import isfunction, isgeneratorfunction
 from typing import Any
 
@@ -15,31 +15,61 @@ from torch.nn import Module
 
 from fusedgnn import compat
 from fusedgnn.backends import log
-from fusedgnn.capture import dynamo, stack
+from fusedgnn.backends.selection import current_key
+from fusedgnn.capture import dynamo, idle, stack
 from fusedgnn.capture.lazy import Lazy, found, mapped, real
 from fusedgnn.capture.options import OPTIONS, Options, options_of
 from fusedgnn.capture.recorder import Recorder
 from fusedgnn.capture.regime import Regime
 from fusedgnn.capture.watcher import Watcher
+from fusedgnn.graph.structure import HOST
 from fusedgnn.nn import entries
 from fusedgnn.nn.stored import Watch, _Detach  # noqa: F401  Pickles of version 1 look for them here.
 from fusedgnn.ops.regions import Regions
+from fusedgnn.tape import costs
 
 NOTHING_FUSED = "nothing in {} was fused; fusedgnn.compare(model, *inputs) tells why"
 _NEVER_GATHER = ("torch.", *(f"torch_geometric.nn.{package}." for package in ("dense", "aggr", "norm")))
 _IDS = (torch.int64, torch.int32)
-_EAGER = Regime()
+_EAGER, _DEFAULTS = Regime(), Options()
 
 
 @compat.passed_through
-def watch(options: Options, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], module: Any = None) -> Any:
-    """What it does depends on this call alone, since a checkpoint must see it do the same again."""
+def watch(
+    options: Options,
+    function: Callable[..., Any],
+    args: Any,
+    kwargs: dict[str, Any],
+    module: Any = None,
+    history: idle.History | None = None,
+) -> Any:
+    """In a checkpoint, what it does depends on this call alone, since it must do the same again."""
     outer = stack.active()
     if outer is not None and outer.context == compat.autograd_context() and outer.recorder.strict:
         return outer.within(function, args, kwargs, module)
     if compat.dynamo_is_running():  # after a graph break
         dynamo.intercept()
         return function(*args, **kwargs)
+    may_skip = outer is None and options == _DEFAULTS and compat.autograd_context()[0] is None and not log.is_open()
+    if may_skip and idle.thread.is_aside:
+        return function(*args, **kwargs)
+    if not (may_skip and history and may_watch()) or (sizes := idle.sizes_of((*args, *kwargs.values()))) is None:
+        return _under_a_watcher(options, function, args, kwargs, module)
+    setting = getattr(module, "training", None), torch.is_grad_enabled(), current_key(HOST), costs.IGNORES_SIZES
+    if history.may_skip(setting, sizes):
+        try:
+            idle.thread.is_aside = True
+            return function(*args, **kwargs)
+        finally:
+            idle.thread.is_aside = False
+    gains = idle.thread.gains
+    result = _under_a_watcher(options, function, args, kwargs, module)
+    history.note(setting, sizes, is_idle=idle.thread.gains == gains)
+    return result
+
+
+@compat.passed_through
+def _under_a_watcher(options: Options, function: Callable[..., Any], args: Any, kwargs: Any, module: Any) -> Any:
     with stack.suspended():
         if lazies := found(Lazy, (args, kwargs)):
             if not all(each.recorder.computes for each in lazies):  # another front end's
@@ -81,12 +111,14 @@ def _parts(value: Any) -> Any:
 
 
 def watched(function: Callable[..., Any], options: Options) -> Callable[..., Any]:
+    history = idle.History()
+
     @compat.passed_through
     def watched_call(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             dynamo.fuse_this_graph()
             return function(*args, **kwargs)
-        return watch(options, function, args, kwargs)
+        return watch(options, function, args, kwargs, history=history)
 
     dynamo.ENTRIES.add(watched_call.__code__)
     vars(watched_call)[OPTIONS] = options
@@ -98,12 +130,16 @@ def is_watched(function: Any) -> bool:
 
 
 class WatchedMethod(entries.Entry):
+    @cached_property
+    def _history(self) -> idle.History:
+        return idle.History()
+
     @compat.passed_through
     def run(self, module: Any, method: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         if torch.compiler.is_compiling():
             dynamo.fuse_this_graph()
             return method(module, *args, **kwargs)
-        return watch(options_of(module), partial(method, module), args, kwargs, module)
+        return watch(options_of(module), partial(method, module), args, kwargs, module, self._history)
 
 
 entries.KINDS[""] = WatchedMethod

@@ -25,6 +25,8 @@ PRODUCTS = frozenset({"linear", "matmul", "mm", "bmm", "einsum", "tensordot", "b
 NARROW = 4  # values per edge, such as a weight or an offset. Timed: a region that spares fewer never gains
 UNKNOWN_SIZE = 1 << 20  # edges in compiled code, which serves every size. Reasoned: above every threshold
 MOST_IDLE_CALLS = 256  # in a row, in one method. Timed: watching adds 45% to a call on tiny tensors
+MOST_UNWATCHED_CALLS = 64  # of an idle model, in a row. Reasoned: the next one's watching then costs under 1%
+_FEWEST_SELECTED = 1 << 16  # values. Timed: on fewer, the faster spelling of a gather does not repay the watching
 _FEWEST_VALUES = 1 << 19  # spared. Timed: torch makes fewer in less time than recording and grouping the edges take
 _FEWEST_FOR_A_NETWORK = 1 << 15  # gathered values. Reasoned: below it, the look takes a tenth of the gather's time
 _PER_VALUE_MADE = 16  # multiplications that last as long as torch takes to make a value. Timed
@@ -45,6 +47,10 @@ def region_pays(edges: int, width: int, saves_memory: bool) -> bool:
 def spared_by_a_gather(edges: int, rows: int, width: int) -> int:
     """Less the copy of the table, or else the gather itself."""
     return grown(width) - grown(width) * min(rows, edges) // (2 * max(edges, 1))
+
+
+def respelling_pays(values: int) -> bool:
+    return IGNORES_SIZES or values >= _FEWEST_SELECTED
 
 
 def is_another_piece(edges: int, lost: int) -> bool:
@@ -79,7 +85,7 @@ def grown(width: int) -> int:
 def spared_by_a_network(outputs: int, inputs: int, learns: bool) -> int:
     """The same for one that starts at a Linear on the edges. A wide input costs more to copy than that."""
     if learns and outputs >= 4 * inputs:  # a radial filter, of which forces and their gradient make several more
-        return 4 * outputs
+        return 2 * outputs
     return outputs // 8 + NARROW if inputs <= 2 * outputs else 0
 
 
@@ -193,9 +199,14 @@ def work_per_node_pays(name: str, values: int, kernels_draw: bool) -> bool:
     return values >= (1 if IGNORES_SIZES else fewest)
 
 
+def own_draws_pay(values: int) -> bool:
+    """By enough to repay the watching."""
+    return values >= _FEWEST_DRAWS
+
+
 def own_product_pays(multiplications: int) -> bool:
     """For a Linear that the watcher meets, on a processor where our product is the faster. Timed."""
-    return multiplications >= 1 << 23
+    return multiplications >= 1 << 24
 
 
 def stored_work_per_node_pays(rows: int, width: int) -> bool:
