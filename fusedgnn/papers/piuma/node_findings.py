@@ -75,14 +75,17 @@ def comparisons(inference: Inference) -> Iterator[Finding]:
     cases = list(product(("ddi", "proteins"), HIDDEN))
     claim, rule = "On ddi and proteins its SpMM is slower than the A100's", "Under 1, and under products' ratio"
     holds = all(lead(name, width) < min(1, lead("products", width)) for name, width in cases)
-    yield Finding.tested("Fig. 9", claim, span([lead(*case) for case in cases], ".2f"), holds, rule=rule)
+    cause = "In the A100's model, the longest row sets the time when narrow"
+    yield Finding.tested("Fig. 9", claim, span([lead(*case) for case in cases], ".2f"), holds, cause, rule=rule)
     leads = [lead(*case) for case in product(POWER, HIDDEN)]
     claim, rule = "On RMAT graphs it is much faster", "1.5 times at every width"
-    yield Finding.tested("Fig. 9", claim, span(leads, ".2f"), min(leads) >= 1.5, rule=rule)
+    cause = "When wide, the A100's model waits less for hubs, and finds them in L2"
+    yield Finding.tested("Fig. 9", claim, span(leads, ".2f"), min(leads) >= 1.5, cause, rule=rule)
 
     shares = _dense(inference, WIDE, "ppa", "products")
     claim, holds = "Dense products take 50 to 60% on dense graphs", all(0.5 <= each <= 0.6 for each in shares.values())
-    yield Finding.tested("Fig. 10", claim, listed(shares), holds, rule="So at width 256")
+    cause = "`core_gflops` is fitted on the sparse graphs, and output widths are assumed"
+    yield Finding.tested("Fig. 10", claim, listed(shares), holds, cause, rule="So at width 256")
 
 
 def speed_table(inference: Inference) -> str:
