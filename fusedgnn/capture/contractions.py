@@ -63,7 +63,8 @@ def start(starts: Any, name: str, function: Any, args: Any, kwargs: dict[str, An
     if any(regime.are_equal(n, 0) or not regime.are_equal(n, sizes[letter]) for letter, n in pairs):
         return None
     largest = max((math.prod(regime.shape_for_costs(each.shape)) for each in plain), default=0)
-    if not (values or costs.spreading_pays(regime.shape_for_costs(shape), largest)):
+    spreads = values or costs.spreading_pays(regime.shape_for_costs(shape), largest)
+    if not (spreads or (regime.is_eager and _hides_a_table(tensors, shape))):
         return None
     edges = recorder.edge_set(shape[0], tensors[0].device, is_chain=True, contracts=True)
     if edges.modes.autocast or any(value.edges.modes != edges.modes for value in values):
@@ -81,6 +82,14 @@ def start(starts: Any, name: str, function: Any, args: Any, kwargs: dict[str, An
 
     result.value.call.shortcut = partial(_by_element, replace(result.value.call)) if regime.is_eager else None
     return result
+
+
+def _hides_a_table(tensors: list[Tensor], shape: list[int]) -> bool:
+    """Weights may meet a coupling table before the nodes do, as with one element. Their product is no constant."""
+    if len(tensors) != 2 or {*map(type, tensors)} != {Tensor, torch.nn.Parameter}:
+        return False
+    weights, table = sorted(tensors, key=lambda each: type(each) is Tensor)
+    return costs.keeping_a_table_pays(shape, weights.numel()) and costs.is_sparse(table)
 
 
 def has_a_constant(cone: list[Value]) -> bool:
@@ -141,7 +150,11 @@ def _with_dense_pairs_joined(operands: list[Operand], result: list[int]) -> list
     for pair in combinations(dense, 2):
         chosen, rest = [operands[i] for i in pair], [each for i, each in enumerate(operands) if i not in pair]
         needed = {*result, *(label for _, labels in rest for label in labels)}
-        if set(chosen[0][1]) & set(chosen[1][1]) - needed:
+        summed = set(chosen[0][1]) & set(chosen[1][1]) - needed
+        if any(
+            label in summed and (type(n) is not int or n > 1)
+            for label, n in zip(chosen[0][1], chosen[0][0].shape, strict=True)
+        ):
             kept = sorted(dict.fromkeys(label for _, of in chosen for label in of if label in needed), key=bool)
             joined = torch.einsum(_equation(chosen, kept), *(each for each, _ in chosen))
             return _with_dense_pairs_joined([(joined, kept), *rest], result)

@@ -246,6 +246,11 @@ def spreading_pays(shape: Sequence[int], largest: int) -> bool:
     return size > largest if IGNORES_SIZES else size >= max(4 * largest, _FEWEST_SPREAD_OUT, _WIDE_ROW * shape[0])
 
 
+def keeping_a_table_pays(shape: Sequence[int], weights: int) -> bool:
+    """For its product with so many weights, which each node would go on to multiply by in full."""
+    return math.prod(shape) >= max(4 * weights, _FEWEST_SPREAD_OUT // 4)
+
+
 @lru_cache(maxsize=1024)
 def unrolling_pays(outputs: tuple[Node, ...], learning: tuple[bool, ...]) -> bool:
     """On the CPU, for a tape without constants. `learning` tells which of its inputs need a gradient.

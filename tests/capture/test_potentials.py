@@ -183,6 +183,24 @@ def test_a_constant_that_is_written_loaded_or_cast_gives_the_new_result():
     same(experiment, tolerance=1e-10)
 
 
+def test_weights_that_meet_a_table_before_the_nodes_do_not_hide_it(monkeypatch):
+    monkeypatch.setattr("fusedgnn.tape.costs.IGNORES_SIZES", False)
+
+    def experiment(convert):
+        table, weights, x = coupling(16, 16, 4, density=0.05), nn.Parameter(random(1, 4, 128)), random(NODES, 128, 16)
+
+        def energy(edge_index):
+            mixed = torch.tensordot(weights, table, ([1], [2]))
+            per_atom = torch.tensordot(x.new_ones(NODES, 1), mixed, 1)
+            return torch.einsum("nci,ncji->ncj", x, per_atom).sum(1)
+
+        out = convert(energy)(torch.randint(NODES, (2, EDGES)))
+        return out, *torch.autograd.grad(out.sin().sum(), (x, weights))
+
+    log = same(experiment, fuses=False)
+    assert [entry.reason for entry in log] == ["", ""]
+
+
 def test_a_coupling_table_that_learns_gets_a_gradient_for_its_zeros():
     def experiment(convert):
         model = Coupled()

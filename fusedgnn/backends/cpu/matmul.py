@@ -15,8 +15,8 @@ from fusedgnn.codegen.c import matmul_source
 from fusedgnn.native import Kernel, Target, Unavailable, current_target, ffi, load_kernel, machine, usable_threads
 
 _LEAST_WORK = 1 << 22  # multiplications; less does not repay the call
-# By target, the fewest rows and the most weights. More weights leave L2, and a general BLAS blocks better.
-_SHAPES = {"avx512": (256, 1 << 18), "avx2": (4096, 1 << 17)}
+# By target, the fewest rows and the most weights. With more, a general BLAS blocks better.
+_SHAPES = {"avx512": (256, 1 << 21), "avx2": (4096, 1 << 17)}
 
 
 @cache
