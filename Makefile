@@ -71,7 +71,6 @@ check-gpu:
 	$(PYTHON) -m tests.cuda.check_gpu $(OPTIONS)
 
 # The oldest supported version of each requirement, with torch-sparse and LLVM's OpenMP.
-test-compat test-newest: export FUSEDGNN_SEEDS ?= 0:200
 test-compat: export PYTHONPATH := $(CURDIR)
 test-compat: .compat/.floors
 	.compat/bin/python -c '$(BUILD_KERNELS)'
@@ -82,6 +81,7 @@ test-compat: .compat/.floors
 
 # Capture depends on the interpreter and on torch's internals, so it also runs on the newest of each.
 test-newest: export PYTHONPATH := $(CURDIR)
+test-newest: export FUSEDGNN_SEEDS ?= 0:200
 test-newest: $(NEWEST:=/.installed)
 	.newest/bin/python -c '$(BUILD_KERNELS)'
 	.newest/bin/python -m pytest $(PARALLEL) -m '$(MARKS)' -k 'not inductor' $(CAPTURE_TESTS) $(addprefix --ignore=tests/capture/test_,matrices.py sparse.py products.py)
