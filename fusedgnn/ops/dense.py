@@ -15,19 +15,22 @@ from fusedgnn.compat import dispatch_depth, is_legacy_batched, is_plain_eager, i
 _LARGE = memory.HUGE_PAGE // 2  # values in the input or the output
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, add_to: Tensor | None = None) -> Tensor:
+def linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, add_to: Tensor | None = None, same_bits: bool = False
+) -> Tensor:
     """`x @ weight.T + bias + add_to`.
 
     Args:
         add_to: A temporary that the caller gives up, since it may be overwritten. It may hold each row of the
             result split into heads, and the result then does too.
+        same_bits: Leave the forward product to torch, so that only the gradients are rounded otherwise.
     """
     if not torch.compiler.is_compiling() and x.dim() > 2 and add_to is None and _uses_kernel(x, weight):
         if x.is_contiguous() and _fits(rows := x.flatten(0, -2), weight, bias, None):
-            return unsafe_view(_Linear.apply(rows, weight, bias, None), (*x.shape[:-1], weight.shape[0]))
+            return unsafe_view(_Linear.apply(rows, weight, bias, None, same_bits), (*x.shape[:-1], weight.shape[0]))
     elif not torch.compiler.is_compiling() and x.dim() == 2:
         if (x.shape[0] * max(weight.shape) >= _LARGE or _uses_kernel(x, weight)) and _fits(x, weight, bias, add_to):
-            return _Linear.apply(x, weight, bias, add_to)
+            return _Linear.apply(x, weight, bias, add_to, same_bits)
         if bias is None and add_to is not None and add_to.dim() == 2 and _fits(x, weight, bias, add_to):
             return add_to.addmm_(x, weight.t())
     product = functional.linear(x, weight, bias)
@@ -67,9 +70,11 @@ def _is_ordinary(tensor: Tensor, dtype: torch.dtype) -> bool:
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, add_to: Tensor | None) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, add_to: Tensor | None, same_bits: bool
+    ) -> Tensor:
         needs_x, needs_weight = ctx.needs_input_grad[:2]
-        is_sparse = not needs_x and _is_unwatched_cpu(x) and sparse_features.suits(x, weight)
+        is_sparse = not (needs_x or same_bits) and _is_unwatched_cpu(x) and sparse_features.suits(x, weight)
         marks = sparse_features.new_marks(x) if is_sparse and needs_weight else None
         ctx.save_for_backward(x if needs_weight else None, weight if needs_x else None, marks)
         shape = (len(x), len(weight))
@@ -79,7 +84,7 @@ class _Linear(torch.autograd.Function):
         if is_sparse:
             return sparse_features.product(x, weight, bias, add_to, marks)
         if add_to is None:
-            if ctx.uses_kernel:
+            if ctx.uses_kernel and not same_bits:
                 return matmul.product(x, weight, bias)
             out = memory.empty(shape, x.dtype)
             return torch.mm(x, weight.T, out=out) if bias is None else torch.addmm(bias, x, weight.T, out=out)
@@ -94,7 +99,7 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, marks = ctx.saved_tensors
-        needs_x, needs_weight, needs_bias, needs_addend = ctx.needs_input_grad
+        needs_x, needs_weight, needs_bias, needs_addend, _ = ctx.needs_input_grad
         rows = grad.reshape(len(grad), -1)
         is_plain = not torch.is_grad_enabled() and is_plain_eager() and _is_ordinary(rows, rows.dtype)
         direct = is_plain and ctx.uses_kernel
@@ -109,7 +114,7 @@ class _Linear(torch.autograd.Function):
             of_weight = matmul.transposed_product(rows, x, of_bias)
         else:
             of_weight, of_bias = rows.T @ x if needs_weight else None, rows.sum(0) if needs_bias else None
-        return of_x, of_weight, of_bias, grad if needs_addend else None
+        return of_x, of_weight, of_bias, grad if needs_addend else None, None
 
 
 def relu(x: Tensor) -> Tensor:

@@ -16,6 +16,7 @@ from fusedgnn.graph.structure import HOST, plain_tensors
 from fusedgnn.native import find_compiler
 from fusedgnn.ops import dense, named, notes
 from fusedgnn.ops.plans import evaluate
+from fusedgnn.tape import costs
 from fusedgnn.tape.form import Node, TraceError
 
 _EDGES_PER_NODE = 64
@@ -47,7 +48,9 @@ class Regions:
         return is_chosen and find_compiler() is not None and not compat.dispatch_depth()
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        return dense.linear(x, weight, bias) if x.is_cpu and weight.dim() == 2 else functional.linear(x, weight, bias)
+        if not (x.is_cpu and weight.dim() == 2):
+            return functional.linear(x, weight, bias)
+        return dense.linear(x, weight, bias, same_bits=costs.keeps_torchs_bits(x.numel()))
 
     def relu(self, x: Tensor) -> Tensor:
         return dense.relu(x)

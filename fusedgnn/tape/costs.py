@@ -209,6 +209,11 @@ def own_product_pays(multiplications: int) -> bool:
     return multiplications >= 1 << 24
 
 
+def keeps_torchs_bits(values: int) -> bool:
+    """For a Linear's input. In a small batch, a value that rounding moves across ReLU's zero shows in the gradient."""
+    return values < FEWEST_PER_NODE
+
+
 def stored_work_per_node_pays(rows: int, width: int) -> bool:
     """For a product or a ReLU in an exported graph, which calls Python for it at every size. Reasoned."""
     return width >= _USUAL_WIDTH and rows * width >= FEWEST_PER_NODE
