@@ -16,7 +16,7 @@ _LARGE = memory.HUGE_PAGE // 2  # values in the input or the output
 
 
 def linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None = None, add_to: Tensor | None = None, same_bits: bool = False
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, add_to: Tensor | None = None, *, same_bits: bool = False
 ) -> Tensor:
     """`x @ weight.T + bias + add_to`.
 
