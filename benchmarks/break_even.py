@@ -7,18 +7,18 @@ what it could be. Set FUSEDGNN_TARGET to time another instruction set. Words sel
 
 import copy
 import itertools
-import statistics
 import sys
 
 import torch
 from torch import nn
 
 import fusedgnn as fg
-from fusedgnn.bench.timing import interleave
+from fusedgnn.bench.timing import medians
 from fusedgnn.tape import costs
 
 EDGES, WIDTHS, DEGREES, BASIS = (500, 2_000, 8_000, 32_000, 125_000, 500_000), (16, 128), (3, 30), 20
 MOST_VALUES = 1 << 24  # of one tensor per edge
+BUDGETS = {"ours": 0.2, "always": 0.04}  # seconds
 
 MESSAGES = {
     "sum": lambda layer, x, i, j, basis: x[j],
@@ -74,8 +74,9 @@ def ratios(kind, width, degree, order, edges):
     basis = torch.randn(edges, BASIS, requires_grad=kind == "filter" and order == 2)
     ours, given = fg.accelerate(copy.deepcopy(stock)), (x, graphs, basis, order)
     steps = {"stock": stepper(stock, *given), "ours": stepper(ours, *given), "always": stepper(ours, *given, True)}
-    times = {name: statistics.median(each) for name, each in interleave(steps, 0.15, 3).items()}
-    return times["stock"] / times["ours"], times["stock"] / times["always"]
+    # In pairs, since a third rival would leave the caches cold for only one of the two.
+    pairs = [medians({name: steps[name] for name in ("stock", own)}, budget, 3) for own, budget in BUDGETS.items()]
+    return [pair["stock"] / pair[own] for pair, own in zip(pairs, BUDGETS, strict=True)]
 
 
 if __name__ == "__main__":

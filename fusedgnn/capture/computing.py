@@ -73,7 +73,7 @@ class Computer(Owner):
 
     def __init__(self, kernels: Kernels, regime: Regime, frame: FrameType | None, strict: bool) -> None:
         self.kernels, self.regime, self.frame, self.strict = kernels, regime, frame, strict
-        self.saves_memory = kernels.options.prefer == "memory"
+        self.ignores_sizes = kernels.options.prefer != "speed"
         self.operands, self.indices = Operands(regime), Indices(regime)
         self.holders: dict[int, weakref.ref[Lazy]] = {}  # of pending values, by the id of the reference
         self.updates: list[Update] = []
@@ -195,7 +195,7 @@ class Computer(Owner):
         if self.strict:
             if any(value.call.is_opaque for value in cone):
                 return False
-            if (loss := storing.loss(cone, outputs, self.regime, self.saves_memory)) is not None:
+            if (loss := storing.loss(cone, outputs, self.regime, self.ignores_sizes)) is not None:
                 if loss and gathers(cone) and any(value.call.name == SCATTER and _is_wide(value) for value in cone):
                     self.kernels.note(outputs[-1].name, loss)
                 return False

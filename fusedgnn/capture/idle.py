@@ -27,7 +27,10 @@ thread = _Thread()
 class History:
     """Of one method or function: for each setting, the least and the greatest sizes of its idle calls."""
 
-    def __init__(self) -> None:
+    weights: int | None = None  # of its module, once counted
+
+    def __init__(self, name: str) -> None:
+        self.name = name
         self._ranges: dict[Hashable, list[tuple[int, int]]] = {}
         self._skipped = 0
 

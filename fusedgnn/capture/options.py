@@ -6,7 +6,7 @@ OPTIONS = "_fusedgnn_options"
 
 
 class Options(NamedTuple):
-    prefer: str = "speed"
+    prefer: str = "speed"  # or "memory"; or, for one call, the tuner's "kernels": for speed, at any size
     exact_dropout: bool = True
 
 

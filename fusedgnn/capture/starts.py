@@ -82,7 +82,7 @@ class Starts:
 
     def pays(self, count: Any, width: int) -> bool:
         """For a start that spares so many values for each edge. Joining a region that is under way always does."""
-        if costs.region_pays(self.regime.edges_for_costs(count), width, self.recorder.saves_memory):
+        if costs.region_pays(self.regime.edges_for_costs(count), width, self.recorder.ignores_sizes):
             return True
         return self.regime.is_eager and (self.recorder.is_given(count) or (width > 0 and self.recorder.is_busy(count)))
 
@@ -96,7 +96,7 @@ class Starts:
         return self.pays(count, costs.spared_by_splitting(width, self._weights[1]))
 
     def _is_another_piece(self, table: Tensor, count: int) -> bool:
-        if self._last is None or self.recorder.saves_memory or not self.regime.is_eager:
+        if self._last is None or self.recorder.ignores_sizes or not self.regime.is_eager:
             return False
         last, edges = self._last
         return (
@@ -175,14 +175,14 @@ class Starts:
             return None
         if nodes.edges_dim(value.node) != scatter.dim:
             return None
-        if name != "scatter_reduce" and value.call.name == INPUT and not (value.layer or recorder.saves_memory):
+        if name != "scatter_reduce" and value.call.name == INPUT and not (value.layer or recorder.ignores_sizes):
             raise TraceError(costs.too_few(value.edges.count, ", gathered from more rows than that"))
         constant = self.constants.value_of(start)
         adds = constant is None and scatter.reduce == "sum" and scatter.include_self
         if not (adds or constant is not None):
             raise TraceError(f"a scatter with reduce={scatter.reduce} onto a tensor that is not freshly filled")
         sizes = self.regime.edges_for_costs(value.edges.count), self.regime.estimate(start.shape[scatter.dim])
-        if adds and not (value.layer or self.recorder.saves_memory or costs.adding_to_a_sum_pays(*sizes)):
+        if adds and not (value.layer or self.recorder.ignores_sizes or costs.adding_to_a_sum_pays(*sizes)):
             raise TraceError(
                 "torch is faster at adding so few edges onto an earlier sum; join them, and add them at once"
             )

@@ -89,7 +89,7 @@ def over_two_ends(cone: list[Value], gather: Value) -> Value | None:
     return None
 
 
-def loss(cone: list[Value], outputs: list[Value], regime: Regime, saves_memory: bool) -> str | None:
+def loss(cone: list[Value], outputs: list[Value], regime: Regime, ignores_sizes: bool) -> str | None:
     """None if the per-edge tensors that are never made outweigh a kernel's set-up. Else what to tell the user."""
     edges, names = outputs[0].edges, Counter(value.call.name for value in cone)
     if edges.contracts:
@@ -107,14 +107,14 @@ def loss(cone: list[Value], outputs: list[Value], regime: Regime, saves_memory: 
     for value in cone if edges.device.type == "cpu" else ():
         if value.call.name == SCATTER and "scatter_reduce" in value.call.function.args:
             spared = max(spared, costs.spared_by_a_scatter(math.prod(value.node.shape)))
-    if edges.modes.grad and not saves_memory and any(value.node.op == "linear" for value in cone):
+    if edges.modes.grad and not ignores_sizes and any(value.node.op == "linear" for value in cone):
         ends = {end for _, end in gathers(cone)}
         rows = [regime.estimate(end.rows) for end in (*ends, target_of(cone)) if end]
         if not costs.repeating_products_pays(count, rows, 0 if names[SCATTER] else len(ends)):
             return costs.too_few(count, f" for {min(rows, default=count)} nodes")
     if spared < 2 * _width(outputs):
         return "torch is as fast where most values per edge are returned or used again; keep fewer of them"
-    pays = costs.region_pays(regime.edges_for_costs(edges.count), spared, saves_memory)
+    pays = costs.region_pays(regime.edges_for_costs(edges.count), spared, ignores_sizes, is_recorded=regime.is_eager)
     return None if pays else costs.too_few(count)
 
 

@@ -118,7 +118,7 @@ class _Call:
         layer, count = self.layer, edge_index.shape[1]
         if (
             costs.layer_pays(count, 0, 0)
-            or self.watcher.recorder.saves_memory
+            or self.watcher.recorder.ignores_sizes
             or current_key(edge_index.device) != "cpu"
         ):
             return True

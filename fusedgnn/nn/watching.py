@@ -7,14 +7,16 @@ import warnings
 from collections.abc import Callable, Mapping
 from functools import cached_property, partial, update_wrapper
 from inspect import isfunction, isgeneratorfunction
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Module
+from torch.nn.parameter import is_lazy
 
 from fusedgnn import compat
-from fusedgnn.backends import log
+from fusedgnn.backends import fusing, log
 from fusedgnn.backends.selection import current_key
 from fusedgnn.capture import dynamo, idle, stack
 from fusedgnn.capture.lazy import Lazy, found, mapped, real
@@ -50,13 +52,18 @@ def watch(
     if compat.dynamo_is_running():  # after a graph break
         dynamo.intercept()
         return function(*args, **kwargs)
-    may_skip = outer is None and options == _DEFAULTS and compat.autograd_context()[0] is None and not log.is_open()
+    may_skip = outer is None and options == _DEFAULTS and compat.autograd_context()[0] is None
     if may_skip and idle.thread.is_aside:
         return function(*args, **kwargs)
     if not (may_skip and history and may_watch()) or (sizes := idle.sizes_of((*args, *kwargs.values()))) is None:
         return _under_a_watcher(options, function, args, kwargs, module)
     setting = getattr(module, "training", None), torch.is_grad_enabled(), current_key(HOST), costs.IGNORES_SIZES
-    if history.may_skip(setting, sizes):
+    way = fusing.way_of(_described(history, module, args, setting, sizes)) if fusing.may_overrule() else ""
+    if way == "kernels":
+        return _under_a_watcher(Options(way), function, args, kwargs, module)
+    if way == "torch":
+        log.record(history.name, way, "fusedgnn.tune found torch faster at these sizes")
+    if way == "torch" or (not log.is_open() and history.may_skip(setting, sizes)):
         try:
             idle.thread.is_aside = True
             return function(*args, **kwargs)
@@ -66,6 +73,18 @@ def watch(
     result = _under_a_watcher(options, function, args, kwargs, module)
     history.note(setting, sizes, is_idle=idle.thread.gains == gains)
     return result
+
+
+def _described(history: idle.History, module: Any, args: Any, setting: tuple[Any, ...], sizes: list[int]) -> str:
+    """What a tuned choice applies to, in any process."""
+    parameters = module.parameters() if module is not None else iter(())
+    device = next((each.device.type for each in chain(found(Tensor, args), parameters)), "")
+    if history.weights is None:
+        history.weights = (
+            sum(each.numel() for each in module.parameters() if not is_lazy(each)) if module is not None else 0
+        )
+    rounded = ",".join(str(size.bit_length()) for size in sizes)
+    return f"{history.name} weights={history.weights} training={setting[0]} grad={setting[1]} {device} sizes={rounded}"
 
 
 @compat.passed_through
@@ -111,7 +130,7 @@ def _parts(value: Any) -> Any:
 
 
 def watched(function: Callable[..., Any], options: Options) -> Callable[..., Any]:
-    history = idle.History()
+    history = idle.History(getattr(function, "__qualname__", type(function).__qualname__))
 
     @compat.passed_through
     def watched_call(*args: Any, **kwargs: Any) -> Any:
@@ -132,7 +151,7 @@ def is_watched(function: Any) -> bool:
 class WatchedMethod(entries.Entry):
     @cached_property
     def _history(self) -> idle.History:
-        return idle.History()
+        return idle.History(f"{self._class.__qualname__}.{self.name}")
 
     @compat.passed_through
     def run(self, module: Any, method: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:

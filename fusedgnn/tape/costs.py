@@ -37,11 +37,11 @@ _WIDE_SCATTER = 128  # values per edge. Timed: at this width a kernel is 1.4 to 
 _TABLE_COPIES = 8  # that a kernel sums a table's gradient in, and so has to clear and add up
 
 
-def region_pays(edges: int, width: int, saves_memory: bool) -> bool:
-    """Whether sparing that many values for each edge repays recording."""
-    if IGNORES_SIZES or saves_memory:
+def region_pays(edges: int, width: int, ignores_sizes: bool, is_recorded: bool = False) -> bool:
+    """Whether sparing that many values for each edge repays the set-up, of which recording is half."""
+    if IGNORES_SIZES or ignores_sizes:
         return edges * width > 0
-    return width >= NARROW and edges * width > _FEWEST_VALUES
+    return width >= NARROW and edges * width > _FEWEST_VALUES >> is_recorded
 
 
 def spared_by_a_gather(edges: int, rows: int, width: int) -> int:

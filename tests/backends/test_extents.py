@@ -67,6 +67,13 @@ def test_each_width_has_its_own_kernels_up_to_a_limit(asked, monkeypatch):
     assert set(asked.values()) == {(3, 16), (3, 24), (3, None)}
 
 
+def test_attention_has_both_of_its_widths_compiled_in(asked):
+    query, key, value = (torch.randn(NODES, 2, width, requires_grad=True) for width in (20, 20, 24))
+    with scheduled(Schedule(specialised=True)), fused():
+        fg.attention(GRAPH, query, key, value).sum().backward()
+    assert set(asked.values()) == {(2, 20, 24)}
+
+
 def test_a_sequence_compiles_once(asked):
     message, counts = CASES["linear"][0], set()
     for length in (9, 10, 17):

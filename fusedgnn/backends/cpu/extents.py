@@ -33,9 +33,10 @@ def compiled_extents(step: TypedPass) -> tuple[int | None, ...]:
             known.add(step.extents[i])
         return step.extents[i] if step.extents[i] in known else None
 
-    # A model's widths run along the lanes: the innermost axis, and those that its parameters set.
+    # A model's widths run along the lanes: the axes that are innermost everywhere, and those that its parameters set.
     of_parameters = {axis for value in nodes if value.domain is Domain.PARAM for axis in value.axes}
-    along_lanes = {value.axes[-1] for value in nodes if value.axes} & of_parameters | set(axes[-1:])
+    outer = {axis for value in nodes for axis in value.axes[:-1]}
+    along_lanes = {value.axes[-1] for value in nodes if value.axes} - (outer - of_parameters)
     widths = {i: extent(i, _MOST_WIDTHS) for i, axis in enumerate(axes) if axis in along_lanes}
     most = [0 if axis.wide else _MOST_HEADS for axis in axes]
     return tuple(widths[i] if i in widths else extent(i, most[i], *widths.values()) for i in range(len(axes)))

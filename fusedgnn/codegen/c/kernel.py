@@ -14,6 +14,8 @@ from fusedgnn.program.expr import Axis, Domain, Expr
 from fusedgnn.program.form import Program
 from fusedgnn.program.products import with_products
 
+_SHORT_NEST = 128  # lines. Such a loop is compiled twice, so that edges which are in order pay nothing for their ids
+
 
 @cache
 def template(name: str) -> jinja2.Template:
@@ -70,6 +72,7 @@ def kernel_source(program: Program, side: Domain, variant: Variant) -> str:
         bits=variant.bits,
         num_extents=0 if variant.extents and all(variant.extents) else len(program.axes),
         bodies=bodies,
+        is_unswitched=lambda body: variant.extents and len(body) < _SHORT_NEST and "edge_ids" in "".join(body),
         sweeps=sweeps,
         row_steps=row_steps,
         areas={area.value: plus(*terms) for area, terms in sizes.items()}

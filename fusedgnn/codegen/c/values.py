@@ -200,4 +200,5 @@ class Values:
                 offsets.append(plus(start, slot.count, -1))
         for offset in offsets:
             soon = self._item(operand, self._index(operand.domain, ahead=True))
-            self.code.once(fill("vprefetch({});", plus(soon, offset)))
+            in_order = operand.domain is Domain.EDGE and not operand.wide  # the hardware follows so thin a stream
+            self.code.once(fill("{}vprefetch({});", "if (edge_ids) " if in_order else "", plus(soon, offset)))
