@@ -108,7 +108,9 @@ typedef struct {
 
 FG_INLINE void queue_flush(fg_queue *queue)
 {
-    if (queue->count) vlanes_sums(queue->out, queue->waiting, queue->count);
+    if (!queue->count) return;
+    _Pragma("GCC unroll 16") for (int i = 1; i < LANES; i++) if (i >= queue->count) queue->waiting[i] = vsplat(0);
+    vlanes_sums(queue->out, queue->waiting, queue->count);
 }
 
 FG_INLINE void queue_sum(fg_queue *queue, vec partial)

@@ -5,11 +5,14 @@ Such a watcher makes every call as the code wrote it, so the model gives the sam
 
 import threading
 from collections.abc import Hashable, Iterable, Mapping
+from operator import le
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fusedgnn import compat
+from fusedgnn.capture.options import Options
 from fusedgnn.tape import costs
 
 _NO_SIZE = frozenset({int, float, bool, str, type(None), torch.dtype, torch.device})
@@ -24,29 +27,34 @@ class _Thread(threading.local):
 thread = _Thread()
 
 
+def is_aside() -> bool:
+    """A checkpoint within is watched all the same, since its second run will be."""
+    return thread.is_aside and not compat.function_depth() and compat.saved_tensor_hooks() is None
+
+
 class History:
     """Of one method or function: for each setting, the least and the greatest sizes of its idle calls."""
 
     weights: int | None = None  # of its module, once counted
 
-    def __init__(self, name: str) -> None:
-        self.name = name
-        self._ranges: dict[Hashable, list[tuple[int, int]]] = {}
+    def __init__(self, name: str, options: Options | None = None) -> None:
+        self.name, self.options = name, options  # a method has its module's
+        self._ranges: dict[Hashable, tuple[list[int], list[int]]] = {}
         self._skipped = 0
 
     def may_skip(self, setting: Hashable, sizes: list[int]) -> bool:
         """Not always, since the model may also hold a graph or build one."""
         ranges = self._ranges.get((setting, len(sizes)))
-        if ranges is None or not all(low <= size <= high for size, (low, high) in zip(sizes, ranges, strict=True)):
+        if ranges is None or not (all(map(le, ranges[0], sizes)) and all(map(le, sizes, ranges[1]))):
             return False
         self._skipped += 1
         return self._skipped % costs.MOST_UNWATCHED_CALLS > 0
 
     def note(self, setting: Hashable, sizes: list[int], is_idle: bool) -> None:
         key = setting, len(sizes)
-        before = self._ranges.pop(key, None) or zip(sizes, sizes, strict=True)
+        least, greatest = self._ranges.pop(key, (sizes, sizes))
         if is_idle and len(self._ranges) < _MOST_ITEMS:
-            self._ranges[key] = [(min(low, n), max(high, n)) for n, (low, high) in zip(sizes, before, strict=True)]
+            self._ranges[key] = list(map(min, least, sizes)), list(map(max, greatest, sizes))
 
 
 def sizes_of(values: Iterable[Any], depth: int = _DEEPEST) -> list[int] | None:

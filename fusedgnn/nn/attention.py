@@ -13,6 +13,7 @@ from fusedgnn.nn.edges import Size, is_matrix
 from fusedgnn.nn.layer import FusedLayer
 from fusedgnn.nn.modules import is_plain, project
 from fusedgnn.ops import dropout
+from fusedgnn.ops.dense import linears
 from fusedgnn.ops.run import check_tensor
 
 __all__ = ["AttentionLayer"]
@@ -25,8 +26,13 @@ class AttentionLayer(FusedLayer):
             return "lin_edge is not a stock Linear without hooks, so it must see every edge"
         return super()._obstacle(x_src, x_dst, edges, size)
 
-    def _in_heads(self, lin: Any, x: Tensor) -> Tensor:
-        return project(lin, x).view(x.shape[0], self.heads, self.out_channels)
+    def _in_heads(self, *pairs: tuple[Any, Tensor]) -> list[Tensor]:
+        """What each Linear makes of its input."""
+        if all(x is pairs[0][1] and is_plain(lin) for lin, x in pairs):
+            results = linears(pairs[0][1], *[(lin.weight, lin.bias) for lin, _ in pairs])
+        else:
+            results = [project(lin, x) for lin, x in pairs]
+        return [each.view(each.shape[0], self.heads, self.out_channels) for each in results]
 
     def _private(self, **linears: Any) -> list[str]:
         """The names of the operands that nothing else sees, given the Linear that is about to make each."""

@@ -152,10 +152,10 @@ class GATConv(_Additive, unlisted(pyg.GATConv)):  # type: ignore[misc]
         residual = self._early_residual(x_dst)
         lin_src, lin_dst = (self.lin_src, self.lin_dst) if self.lin is None else (self.lin, self.lin)
         private = [*self._private(x_src=lin_src, x_dst=lin_dst), "edge_attr"]
-        tensors = {"x_src": self._in_heads(lin_src, x_src), "att_src": self.att_src.squeeze(0)}
+        tensors = {"x_src": self._in_heads((lin_src, x_src))[0], "att_src": self.att_src.squeeze(0)}
         if x_dst is not None:
             shared = self.lin is not None and isinstance(x, Tensor)
-            tensors["x_dst"] = tensors["x_src"] if shared else self._in_heads(lin_dst, x_dst)
+            tensors["x_dst"] = tensors["x_src"] if shared else self._in_heads((lin_dst, x_dst))[0]
             tensors["att_dst"] = self.att_dst.squeeze(0)
         if features is not None and self.lin_edge is not None:
             # Projection and attention vector are both linear, so one small matrix takes features to scores.
@@ -201,8 +201,9 @@ class GATv2Conv(_Additive, unlisted(pyg.GATv2Conv)):  # type: ignore[misc]
         residual = self._early_residual(x_dst)
         shared = self.share_weights and isinstance(x, Tensor)
         private = self._private(x_src=self.lin_l, x_dst=self.lin_l if shared else self.lin_r)
-        tensors = {"x_src": self._in_heads(self.lin_l, x_src), "att": self.att.squeeze(0)}
-        tensors["x_dst"] = tensors["x_src"] if shared else self._in_heads(self.lin_r, x_dst)
+        pairs = [(self.lin_l, x_src)] if shared else [(self.lin_l, x_src), (self.lin_r, x_dst)]
+        ends = self._in_heads(*pairs)
+        tensors = {"x_src": ends[0], "x_dst": ends[-1], "att": self.att.squeeze(0)}
         if features is not None:
             tensors["projection"] = self._edge_projection(features).movedim(-1, 0)
             if self.add_self_loops:

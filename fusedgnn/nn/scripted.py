@@ -9,7 +9,7 @@ from torch import fx
 from torch.nn import Module
 
 from fusedgnn import compat
-from fusedgnn.capture import scripts, stack
+from fusedgnn.capture import idle, scripts, stack
 from fusedgnn.capture.options import OPTIONS, Options, options_of
 from fusedgnn.nn import entries, typed, watching
 
@@ -38,7 +38,7 @@ class _Method(entries.Entry):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         method = self.__wrapped__
         may_watch = not torch.compiler.is_compiling() and stack.active() is None and not compat.is_jit_tracing()
-        if may_watch and scripts.script_of(method).has_large_gathers(method, args, kwargs):
+        if may_watch and not idle.is_aside() and scripts.script_of(method).has_large_gathers(method, args, kwargs):
             return watching.watch(self.options, method, args, kwargs)
         return method(*args, **kwargs)
 

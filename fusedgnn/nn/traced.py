@@ -65,6 +65,8 @@ class TracedDriver(entries.Entry):
         if torch.compiler.is_compiling():  # the graph of PyG's own code has the regions
             dynamo.fuse_this_graph()
             return method(module, *args, **kwargs)
+        if idle.is_aside():
+            return method(module, *args, **kwargs)
         return watching.watch(options_of(module), partial(_drive, module, self.name, method), args, kwargs)
 
 
@@ -73,8 +75,7 @@ entries.KINDS.update(dict.fromkeys(DRIVERS, TracedDriver))
 
 @compat.passed_through
 def _drive(layer: Any, driver: str, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if (watcher := stack.active()) is None and idle.thread.is_aside:
-        return stock(layer, *args, **kwargs)
+    watcher = stack.active()
     try:
         if watcher is None or compat.dynamo_is_running():
             raise _Unfit("a transform, a tracer or a torch function mode is at work")

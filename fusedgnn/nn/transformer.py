@@ -46,9 +46,9 @@ class TransformerConv(AttentionLayer, unlisted(pyg.TransformerConv)):  # type: i
         if features is None and self.lin_edge is not None:
             raise ValueError("edge_attr is missing, but the layer has an edge_dim")
         private = [*self._private(query=self.lin_query, key=self.lin_key, value=self.lin_value), "edge_query"]
-        query = self._in_heads(self.lin_query, x_dst)
+        query, key, value = self._in_heads((self.lin_query, x_dst), (self.lin_key, x_src), (self.lin_value, x_src))
         tensors: dict[str, Any] = {"query": query, "scale": Scalar(self.out_channels**-0.5), "edge_attr": features}
-        tensors["key"], tensors["value"] = self._in_heads(self.lin_key, x_src), self._in_heads(self.lin_value, x_src)
+        tensors["key"], tensors["value"] = key, value
         reducers, edges, dtype = reducers_of(self.aggr_module), "", query.dtype
         if features is not None and reducers in LINEAR_REDUCERS:
             edges, blocks = "raw", torch.block_diag(*self._edge_projection(features).unbind())

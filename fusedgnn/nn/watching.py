@@ -37,41 +37,27 @@ _EAGER, _DEFAULTS = Regime(), Options()
 
 
 @compat.passed_through
-def watch(
-    options: Options,
-    function: Callable[..., Any],
-    args: Any,
-    kwargs: dict[str, Any],
-    module: Any = None,
-    history: idle.History | None = None,
-) -> Any:
-    """In a checkpoint, what it does depends on this call alone, since it must do the same again."""
-    outer = stack.active()
-    if outer is not None and outer.context == compat.autograd_context() and outer.recorder.strict:
-        return outer.within(function, args, kwargs, module)
-    if compat.dynamo_is_running():  # after a graph break
-        dynamo.intercept()
-        return function(*args, **kwargs)
-    may_skip = outer is None and options == _DEFAULTS and compat.autograd_context()[0] is None
-    if may_skip and idle.thread.is_aside:
-        return function(*args, **kwargs)
-    if not (may_skip and history and may_watch()) or (sizes := idle.sizes_of((*args, *kwargs.values()))) is None:
-        return _under_a_watcher(options, function, args, kwargs, module)
+def _entered(history: idle.History, function: Callable[..., Any], args: Any, kwargs: Any, module: Any = None) -> Any:
+    """A call of an accelerated method or function. An idle one pays only for what it passes here."""
+    options = history.options or options_of(module)
+    is_alone = not (compat.function_depth() or compat.saved_tensor_hooks() or compat.dynamo_is_running())
+    if not (is_alone and options == _DEFAULTS) or (sizes := idle.sizes_of((*args, *kwargs.values()))) is None:
+        return watch(options, function, args, kwargs, module)
     setting = getattr(module, "training", None), torch.is_grad_enabled(), current_key(HOST), costs.IGNORES_SIZES
     way = fusing.way_of(_described(history, module, args, setting, sizes)) if fusing.may_overrule() else ""
     if way == "kernels":
-        return _under_a_watcher(Options(way), function, args, kwargs, module)
+        return watch(Options(way), function, args, kwargs, module)
     if way == "torch":
         log.record(history.name, way, "fusedgnn.tune found torch faster at these sizes")
-    if way == "torch" or (not log.is_open() and history.may_skip(setting, sizes)):
+    if way == "torch" or (history.may_skip(setting, sizes) and not log.is_open()):
         try:
             idle.thread.is_aside = True
             return function(*args, **kwargs)
         finally:
             idle.thread.is_aside = False
     gains = idle.thread.gains
-    result = _under_a_watcher(options, function, args, kwargs, module)
-    history.note(setting, sizes, is_idle=idle.thread.gains == gains)
+    result = watch(options, function, args, kwargs, module)
+    history.note(setting, sizes, is_idle=idle.thread.gains == gains and may_watch())
     return result
 
 
@@ -88,7 +74,14 @@ def _described(history: idle.History, module: Any, args: Any, setting: tuple[Any
 
 
 @compat.passed_through
-def _under_a_watcher(options: Options, function: Callable[..., Any], args: Any, kwargs: Any, module: Any) -> Any:
+def watch(options: Options, function: Callable[..., Any], args: Any, kwargs: Any, module: Any = None) -> Any:
+    """In a checkpoint, what it does depends on this call alone, since it must do the same again."""
+    outer = stack.active()
+    if outer is not None and outer.context == compat.autograd_context() and outer.recorder.strict:
+        return outer.within(function, args, kwargs, module)
+    if compat.dynamo_is_running():  # after a graph break
+        dynamo.intercept()
+        return function(*args, **kwargs)
     with stack.suspended():
         if lazies := found(Lazy, (args, kwargs)):
             if not all(each.recorder.computes for each in lazies):  # another front end's
@@ -130,14 +123,14 @@ def _parts(value: Any) -> Any:
 
 
 def watched(function: Callable[..., Any], options: Options) -> Callable[..., Any]:
-    history = idle.History(getattr(function, "__qualname__", type(function).__qualname__))
+    history = idle.History(getattr(function, "__qualname__", type(function).__qualname__), options)
 
     @compat.passed_through
     def watched_call(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             dynamo.fuse_this_graph()
             return function(*args, **kwargs)
-        return watch(options, function, args, kwargs, history=history)
+        return function(*args, **kwargs) if idle.is_aside() else _entered(history, function, args, kwargs)
 
     dynamo.ENTRIES.add(watched_call.__code__)
     vars(watched_call)[OPTIONS] = options
@@ -158,7 +151,9 @@ class WatchedMethod(entries.Entry):
         if torch.compiler.is_compiling():
             dynamo.fuse_this_graph()
             return method(module, *args, **kwargs)
-        return watch(options_of(module), partial(method, module), args, kwargs, module, self._history)
+        if idle.is_aside():
+            return method(module, *args, **kwargs)
+        return _entered(self._history, partial(method, module), args, kwargs, module)
 
 
 entries.KINDS[""] = WatchedMethod

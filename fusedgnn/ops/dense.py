@@ -27,16 +27,29 @@ def linear(
     """
     if not torch.compiler.is_compiling() and x.dim() > 2 and add_to is None and _uses_kernel(x, weight):
         if x.is_contiguous() and _fits(rows := x.flatten(0, -2), weight, bias, None):
-            return unsafe_view(_Linear.apply(rows, weight, bias, None, same_bits), (*x.shape[:-1], weight.shape[0]))
+            return unsafe_view(
+                _Linear.apply(rows, weight, bias, None, same_bits, False), (*x.shape[:-1], weight.shape[0])
+            )
     elif not torch.compiler.is_compiling() and x.dim() == 2:
         if (x.shape[0] * max(weight.shape) >= _LARGE or _uses_kernel(x, weight)) and _fits(x, weight, bias, add_to):
-            return _Linear.apply(x, weight, bias, add_to, same_bits)
+            return _Linear.apply(x, weight, bias, add_to, same_bits, False)
         if bias is None and add_to is not None and add_to.dim() == 2 and _fits(x, weight, bias, add_to):
             return add_to.addmm_(x, weight.t())
     product = functional.linear(x, weight, bias)
     if add_to is None:
         return product
     return add_to + (product.view(add_to.shape) if _is_split(add_to, x, weight) else product)
+
+
+def linears(x: Tensor, *pairs: tuple[Tensor, Tensor | None]) -> list[Tensor]:
+    """Of one input, each with a weight and a bias. Each product adds its gradient for `x` onto that of the next."""
+    (weight, bias), *rest = pairs
+    is_large = not torch.compiler.is_compiling() and x.dim() == 2 and x.numel() >= _LARGE
+    if rest and is_large and x.requires_grad and _fits(x, weight, bias, None):
+        out, x = _Linear.apply(x, weight, bias, None, False, True)
+    else:
+        out = linear(x, weight, bias)
+    return [out, *linears(x, *rest)] if rest else [out]
 
 
 def _is_split(add_to: Tensor, x: Tensor, weight: Tensor) -> bool:
@@ -70,9 +83,14 @@ def _is_ordinary(tensor: Tensor, dtype: torch.dtype) -> bool:
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, add_to: Tensor | None, same_bits: bool
-    ) -> Tensor:
+    def forward(ctx: Any, x: Tensor, *rest: Any) -> Any:
+        """If the last argument is true, it also hands on `x`, for another Linear alone to take."""
+        ctx.set_materialize_grads(False)
+        out = _Linear.product(ctx, x, *rest[:-1])
+        return (out, x) if rest[-1] else out
+
+    @staticmethod
+    def product(ctx: Any, x: Tensor, weight: Tensor, bias: Any, add_to: Any, same_bits: bool) -> Tensor:
         needs_x, needs_weight = ctx.needs_input_grad[:2]
         is_sparse = not (needs_x or same_bits) and _is_unwatched_cpu(x) and sparse_features.suits(x, weight)
         marks = sparse_features.new_marks(x) if is_sparse and needs_weight else None
@@ -97,15 +115,18 @@ class _Linear(torch.autograd.Function):
         return add_to
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor | None, onward: Tensor | None = None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return onward, *[None] * 5
         x, weight, marks = ctx.saved_tensors
-        needs_x, needs_weight, needs_bias, needs_addend, _ = ctx.needs_input_grad
+        needs_x, needs_weight, needs_bias, needs_addend, *_ = ctx.needs_input_grad
         rows = grad.reshape(len(grad), -1)
         is_plain = not torch.is_grad_enabled() and is_plain_eager() and _is_ordinary(rows, rows.dtype)
         direct = is_plain and ctx.uses_kernel
         # A root's gradient is the first of two, and autograd adds the second in place only if no pool refers to it.
         with pool.bypassed() if needs_addend else nullcontext():
-            of_x = (matmul.product if direct else linear)(rows, weight.T) if needs_x else None
+            multiply: Any = matmul.product if direct and onward is None else linear
+            of_x = multiply(rows, weight.T, None, onward) if needs_x else None
         of_weight: Tensor | None
         if is_plain and marks is not None and _is_ordinary(x, rows.dtype) and sparse_features.is_finite(rows):
             of_weight, of_bias = sparse_features.weight_gradient(rows, x, marks), rows.sum(0) if needs_bias else None
@@ -114,7 +135,7 @@ class _Linear(torch.autograd.Function):
             of_weight = matmul.transposed_product(rows, x, of_bias)
         else:
             of_weight, of_bias = rows.T @ x if needs_weight else None, rows.sum(0) if needs_bias else None
-        return of_x, of_weight, of_bias, grad if needs_addend else None, None
+        return of_x, of_weight, of_bias, grad if needs_addend else None, None, None
 
 
 def relu(x: Tensor) -> Tensor:

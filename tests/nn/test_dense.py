@@ -25,6 +25,26 @@ def test_linear_to_second_order(addend, biased):
     assert torch.autograd.gradgradcheck(product, inputs)
 
 
+@pytest.mark.parametrize("used", [(0, 1, 2), (0,), (2,)])
+def test_linears_of_one_input_to_second_order(used):
+    shapes = [(5, 4), (6, 4), (6,), (3, 4), (2, 4)]
+    inputs = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
+
+    def products(x, first, bias, second, third):
+        outputs = dense.linears(x, (first, bias), (second, None), (third, None))
+        return torch.cat([outputs[i] for i in used], 1)
+
+    x, first, bias, second, third = inputs
+    expected = torch.cat([[x @ first.T + bias, x @ second.T, x @ third.T][i] for i in used], 1)
+    gradients = [
+        torch.autograd.grad(y.square().sum(), inputs, allow_unused=True) for y in (products(*inputs), expected)
+    ]
+    torch.testing.assert_close(*gradients)
+    assert "_Linear" in dense.linears(x, (first, bias), (second, None))[1].grad_fn.next_functions[0][0].name()
+    assert torch.autograd.gradcheck(products, inputs, check_batched_grad=True, check_forward_ad=True)
+    assert torch.autograd.gradgradcheck(products, inputs)
+
+
 def test_autocast_is_left_to_torch():
     with torch.autocast("cpu", torch.bfloat16):
         assert dense.linear(torch.ones(5, 4), torch.ones(6, 4)).dtype == torch.bfloat16

@@ -218,7 +218,7 @@ class NestWriter:
         values.place = Place("first")
         queues = [f"queue{i}" for i in range(len(folds))]
         for queue, fold in zip(queues, folds, strict=True):
-            code.line(f"vec {queue}_room[LANES] = {{0}};")
+            code.line(f"vec {queue}_room[LANES];")
             code.line(f"fg_queue {queue} = {{{queue}_room, {values.scratch(fold)}, 0}};")
         with self._rows(), self._edges():
             for index in self._each_index(folds[0].axes):

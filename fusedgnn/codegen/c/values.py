@@ -13,6 +13,7 @@ from fusedgnn.program.expr import COMPARISONS, IDENTITIES, Axes, Axis, Domain, E
 OPERATORS = {"add": "{} + {}", "sub": "{} - {}", "mul": "{} * {}", "div": "{} / {}", "neg": "-{}"}
 _STEPS = {"sum": "{} + {}", "prod": "{} * {}", "max": "vmax({}, {})", "min": "vmin({}, {})"}
 _CACHE_LINE = 64
+_ROWS_AHEAD = 3
 
 
 def literal(number: float) -> str:
@@ -115,7 +116,10 @@ class Values:
         return self.place.row
 
     def _index(self, domain: Domain, ahead: bool = False) -> Term:
-        """The item of a domain at the current place, or some edges ahead of it."""
+        """The item of a domain at the current place, or some edges or rows ahead of it."""
+        if domain is self.order.side and ahead:
+            pattern = "row_ids ? row_ids[smaller({0} + {1}, last - 1)] : {0} + {1}"
+            return self.code.let("const int64_t", "next", fill(pattern, self._row(), _ROWS_AHEAD))
         if domain is self.order.side:
             return self.code.let("const int64_t", "node", fill("row_ids ? row_ids[{0}] : {0}", self._row()))
         assert self.place.edge is not None
@@ -186,7 +190,10 @@ class Values:
         operand = value.args[0] if value.op == "lookup" else value
         pointer = self._item(operand, self.table_row(value.args[1]) if value.op == "lookup" else None)
         storage = self.variant.storage[self.order.program.operands.index(operand)]
-        if self.variant.prefetch and value is operand and self.order.per_edge(value) and value not in self.prefetched:
+        # Among the gathers' misses, the hardware does not follow the rows' own features either.
+        is_wide_row = value.wide and value.domain is self.order.side and self.place.edge is not None
+        misses = self.order.per_edge(value) or is_wide_row
+        if self.variant.prefetch and value is operand and misses and value not in self.prefetched:
             self._prefetch(operand, slot, storage)
         return self.code.let("const vec", "load", self.load(pointer, value.axes, slot, storage))
 
