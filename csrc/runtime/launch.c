@@ -1,6 +1,6 @@
 #include "runtime/launch.h"
 
-enum { PARALLEL_WORK = 1 << 16 }; /* values; less is done before a second thread wakes */
+enum { PARALLEL_WORK = 1 << 19 }; /* values. Timed in steps: less does not repay moving the rows to a second core */
 
 int fg_run_passes(const fg_pass *passes, int count, const fg_layout *const *layouts, const uintptr_t *addresses)
 {

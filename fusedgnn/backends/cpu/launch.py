@@ -152,7 +152,7 @@ class Launch:
         stream = schedule.stream and bool(step.streamed) and extents[-1] * step.real.itemsize % _CACHE_LINE == 0
         arrays = c.new("int64_t[]", strides), c.new("int64_t[]", extents)
         call = (c.NULL, c.NULL, *arrays, self.threads, schedule.block, schedule.prefetch, stream)
-        return (kernel.function, c.new("int32_t[]", slots), len(slots), 8 + sum(extents[-1:]), call), kernel
+        return (kernel.function, c.new("int32_t[]", slots), len(slots), step.edge_work, call), kernel
 
     def _call(
         self, schedule: Schedule, layout: Layout, addresses: list[int], strides: list[int], extents: tuple[int, ...]

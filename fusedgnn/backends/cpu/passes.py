@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -42,6 +43,13 @@ class TypedPass:
     def gathered(self) -> tuple[int, ...]:
         """The wide inputs that are read at each edge's far end: most of the pass's memory traffic."""
         return tuple(i for i, b in enumerate(self.inputs) if b.value.domain is self.far_side and b.value.wide)
+
+    @cached_property
+    def edge_work(self) -> int:
+        """About how many values it loads or computes for each edge."""
+        extents = dict(zip(self.program.axes, self.extents, strict=True))
+        per_edge = [value for value in self.program.nodes if value.domain not in (self.side, Domain.PARAM)]
+        return min(8 + sum(math.prod(map(extents.__getitem__, value.axes)) for value in per_edge), 1 << 24)
 
     @cached_property
     def needs_edge_ids(self) -> bool:
