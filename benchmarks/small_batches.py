@@ -1,5 +1,6 @@
 """Training on a fresh batch of small graphs at each step, and a single small SpMM: what a call itself costs."""
 
+import copy
 import itertools
 import statistics
 import sys
@@ -76,7 +77,7 @@ def training(widths):
     for name in CONVOLUTIONS:
         rows.append([name])
         for width in widths:
-            stock, ours = (Classifier(name, data[0].num_features, width) for _ in range(2))
+            ours = copy.deepcopy(stock := Classifier(name, data[0].num_features, width))
             steps = {"pyg": trainer(stock, data), "ours": trainer(fg.accelerate(ours), data)}
             theirs, fused = medians(steps, 3, 100).values()
             ratios[width].append(theirs / fused)

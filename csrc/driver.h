@@ -14,6 +14,7 @@ enum {
     PARTIAL_VALUES = 1 << 20, /* large sums get fewer groups, to stay near this much memory */
     FEWEST_GROUPS = 8,
     MOST_GROUPS = 256,
+    FEW_CHUNKS = 32,
     SUMS_AT_ONCE = 256
 };
 
@@ -84,18 +85,26 @@ static void run_hub(const fg_job *job, fg_tile *own, int64_t hub, int step)
     job->nests->row_step(step, job->call, &tile);
 }
 
-/* Share `count` items among the team, and wait for all of them. */
-static __attribute__((noinline)) void share(const fg_job *job, fg_tile *tile, fg_work work, int64_t count, int step)
+static void run_group(const fg_job *job, fg_tile *tile, fg_work work, int64_t count, int step, int64_t group, int64_t groups)
 {
     const int num_summed = job->nests->num_summed;
-    const int64_t groups = num_summed > 0 ? job->groups : count;
+    for (int i = 0; i < num_summed; i++)
+        tile->partials[i] = job->partials + group * job->partial_starts[num_summed] + job->partial_starts[i];
+    for (int64_t item = group * count / groups; item < (group + 1) * count / groups; item++) work(job, tile, item, step);
+    if (job->call->stream) vstream_fence();
+}
+
+/* Share `count` items among the team, and wait for all of them. A few are dealt out in order, as torch deals out rows,
+ * so that each core finds most of its rows in its own cache. */
+static __attribute__((noinline)) void share(const fg_job *job, fg_tile *tile, fg_work work, int64_t count, int step)
+{
+    const int64_t groups = job->nests->num_summed > 0 ? job->groups : count;
+    if (work == run_chunk && count <= FEW_CHUNKS) {
+#pragma omp for schedule(static)
+        for (int64_t group = 0; group < groups; group++) run_group(job, tile, work, count, step, group, groups);
+    } else {
 #pragma omp for schedule(dynamic)
-    for (int64_t group = 0; group < groups; group++) {
-        for (int i = 0; i < num_summed; i++)
-            tile->partials[i] = job->partials + group * job->partial_starts[num_summed] + job->partial_starts[i];
-        for (int64_t item = group * count / groups; item < (group + 1) * count / groups; item++)
-            work(job, tile, item, step);
-        if (job->call->stream) vstream_fence();
+        for (int64_t group = 0; group < groups; group++) run_group(job, tile, work, count, step, group, groups);
     }
 }
 

@@ -8,7 +8,7 @@ enum {
     PARALLEL_IDS = 1 << 16, /* fewer are done before a second thread wakes */
     FIRST_IDS = 64,         /* tell most different graphs apart */
     ROW_WORK = 3,           /* what starting and storing a row costs, in edges */
-    CHUNK_WORK = 1024
+    CHUNK_WORK = 512
 };
 
 static inline int64_t id_at(uintptr_t ids, int bytes, int64_t i)

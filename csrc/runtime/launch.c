@@ -1,6 +1,6 @@
 #include "runtime/launch.h"
 
-enum { PARALLEL_WORK = 1 << 19 }; /* values. Timed in steps: less does not repay moving the rows to a second core */
+enum { PARALLEL_WORK = 1 << 17 }; /* values; less is done before a second thread wakes */
 
 int fg_run_passes(const fg_pass *passes, int count, const fg_layout *const *layouts, const uintptr_t *addresses)
 {

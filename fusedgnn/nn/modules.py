@@ -17,6 +17,7 @@ _REDUCERS = {
     aggr.MaxAggregation: "max",
     aggr.MinAggregation: "min",
 }
+_FEW_VALUES = 1 << 16  # Timed: on fewer, looking at a network costs more than our products gain
 LINEAR_REDUCERS = (("sum",), ("mean",))
 
 
@@ -59,6 +60,8 @@ def project(module: Linear, x: Tensor, add_to: Tensor | None = None) -> Tensor:
 
 def through(network: Module, x: Tensor) -> Tensor:
     """`network(x)`, with the Linears of a plain Sequential run by `project`."""
+    if type(x) is Tensor and not torch.compiler.is_compiling() and x.numel() < _FEW_VALUES:
+        return network(x)
     if type(network) is not torch.nn.Sequential or not _is_stock(network) or has_global_hooks():
         return project(network, x)
     for module in network:
