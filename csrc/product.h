@@ -50,10 +50,19 @@ FG_DRIVER __attribute__((noinline)) void fg_panel(fg_product *p, int64_t rows, i
 
 FG_DRIVER void fg_pack(real *packed, const real *b, int64_t depth, int64_t depth_stride, int64_t columns, int64_t column_stride)
 {
-    for (int64_t c = 0; c < columns; c += PANEL)
-        for (int64_t k = 0; k < depth; k++)
-            for (int64_t i = 0; i < smaller(PANEL, columns - c); i++)
-                packed[c * depth + k * PANEL + i] = b[k * depth_stride + (c + i) * column_stride];
+    for (int64_t c = 0; c < columns; c += PANEL) {
+        const int64_t count = smaller(PANEL, columns - c);
+        real *const panel = packed + c * depth;
+        if (column_stride == 1) {
+            for (int64_t k = 0; k < depth; k++) memcpy(panel + k * PANEL, b + k * depth_stride + c, count * sizeof(real));
+            continue;
+        }
+        /* A few columns at a time, since weights are seldom in the cache and few streams are fetched ahead. */
+        for (int64_t first = 0; first < count; first += 8)
+            for (int64_t k = 0; k < depth; k++)
+                for (int64_t i = first; i < smaller(first + 8, count); i++)
+                    panel[k * PANEL + i] = b[k * depth_stride + (c + i) * column_stride];
+    }
 }
 
 FG_DRIVER void fg_multiply(real *out, const real *a, int64_t rows, int64_t depth, const real *packed, int64_t columns)

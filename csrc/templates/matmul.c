@@ -27,15 +27,19 @@ static int long_rows(const fg_call *call)
     const int64_t rows = call->extents[0], columns = call->extents[1], depth = call->extents[2], *strides = call->strides;
     const real *a = call->buffers[1], *b = call->buffers[2], *bias = call->buffers[3];
     real *out = call->buffers[0], *packed;
+    /* As many blocks for each thread, which matters when there are few. */
+    const int64_t tiles = (rows + TILE_ROWS - 1) / TILE_ROWS, round = ROW_BLOCK * call->threads;
+    const int64_t blocks = smaller((rows + round - 1) / round * call->threads, tiles);
     if (posix_memalign((void **)&packed, LINE, (columns + PANEL) * depth * sizeof(real))) return 1;
 #pragma omp parallel num_threads(call->threads)
     {
 #pragma omp for
         for (int64_t c = 0; c < columns; c += PANEL)
             fg_pack(packed + c * depth, b + c * strides[4], depth, strides[3], smaller(PANEL, columns - c), strides[4]);
-#pragma omp for schedule(guided, 4)
-        for (int64_t first = 0; first < rows; first += ROW_BLOCK) {
-            const int64_t count = smaller(ROW_BLOCK, rows - first);
+#pragma omp for schedule(guided)
+        for (int64_t block = 0; block < blocks; block++) {
+            const int64_t first = block * tiles / blocks * TILE_ROWS;
+            const int64_t count = smaller((block + 1) * tiles / blocks * TILE_ROWS, rows) - first;
             fg_product p = {.a_row = strides[1], .a_depth = strides[2], .b_row = PANEL, .out_row = strides[0]};
             fetch_next(&p, a + (first + count) * p.a_row, smaller(ROW_BLOCK, rows - first - count), p.a_row, depth);
             for (int64_t r = first; bias && call->extents[3] && r < first + count; r++)

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from fusedgnn.backends.cpu import draws
 from fusedgnn.capture import idle
-from fusedgnn.tape import costs
 
 SPELLINGS = (torch.nn.functional.dropout, torch.dropout, torch.dropout_)
 
@@ -22,5 +21,5 @@ def dropout(function: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Te
         return function(*args, **kwargs)
     if (mask := draws.mask(x.shape, x.dtype, given.get("p"))) is None:
         return function(*args, **kwargs)
-    idle.thread.gains += costs.own_draws_pay(x.numel())
+    idle.thread.hastened += x.numel()
     return x.mul_(mask) if function is torch.dropout_ or given.get("inplace") else x * mask

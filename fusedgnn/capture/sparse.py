@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fusedgnn import compat
 from fusedgnn.backends import log
-from fusedgnn.capture import compact
+from fusedgnn.capture import compact, idle
 from fusedgnn.capture.lazy import Lazy, mapped, real
 from fusedgnn.capture.recorder import Recorder
 from fusedgnn.capture.starts import Starts
@@ -91,6 +91,7 @@ def _product(recorder: Recorder, name: str, args: Any, options: dict[str, Any]) 
         node, matrix = matrix.grad_fn, matrix.clone()  # what autograd saves must not keep the code's own alive
     graph = _graph_of(matrix.coalesce() if learns and matrix.is_sparse else matrix, args[0])
     out = recorder.kernels.spmm(graph, x, reduce)
+    idle.thread.gains += 1
     if learns:
         is_masked = name in (_MM, _ADDMM)
         stock = (lambda *pair: torch.sparse.mm(*pair, *given)) if is_masked else torch.matmul

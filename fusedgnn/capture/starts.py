@@ -1,16 +1,18 @@
 """The calls at which regions and chains start, and the scatters at which regions end."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Module
+from torch.nn.parameter import is_lazy
 
 from fusedgnn import compat
 from fusedgnn.backends.cpu import matmul
-from fusedgnn.capture import neighbours, spellings
+from fusedgnn.capture import idle, neighbours, spellings
 from fusedgnn.capture.constants import Constants
 from fusedgnn.capture.layouts import is_in_order
 from fusedgnn.capture.lazy import Lazy, exchange, found, mapped, real
@@ -36,13 +38,15 @@ class Starts:
         edge_counts: A Linear over this many rows may be the start of a region.
         has_graph: Whether the call is known to be a graph model's. No other's work per node is touched.
         module: The one whose method is running, if that is known.
+        model: The outermost of those.
         per_edge: The real tensors that a layer's `message` is known to have with a row per edge, by their ids.
     """
 
     def __init__(self, recorder: Recorder, edge_counts: Sequence[Any], module: Any) -> None:
         self.recorder, self.regime, self.kernels = recorder, recorder.regime, recorder.kernels
         self.edge_counts, self.has_graph = list(edge_counts), bool(edge_counts)
-        self.constants, self.module = Constants(self.regime), module
+        self.constants, self.module, self.model = Constants(self.regime), module, module
+        self._model_size: int | None = None
         self.per_edge: dict[int, Tensor] = {}
         self.too_few: set[int] = set()  # numbers of edges
         self._last_gather: tuple[Any, int] = (None, 0)  # its table, weakly, and its number of ids
@@ -95,6 +99,12 @@ class Starts:
             self._weights = self.module, [each.shape for each in own]
         return self.pays(count, costs.spared_by_splitting(width, self._weights[1]))
 
+    def is_in_a_large_model(self, layer: Module) -> bool:
+        if self.model is None:
+            return False
+        self._model_size = self._model_size or weights_in(self.model.parameters())
+        return self._model_size - weights_in(layer.parameters()) >= costs.LARGE_MODEL
+
     def _is_another_piece(self, table: Tensor, count: int) -> bool:
         if self._last is None or self.recorder.ignores_sizes or not self.regime.is_eager:
             return False
@@ -110,9 +120,10 @@ class Starts:
         """A small `table[ids]` by torch's faster spelling, which makes up for the watching."""
         table, ids, wraps, within, dim = gather
         is_plain = wraps and not (within or dim or type(table) is Lazy) and ids.dim() == 1 and self.regime.may_read(ids)
-        if is_plain and costs.respelling_pays(ids.shape[0] * table.numel() // table.shape[0]):
+        if is_plain and table.is_contiguous() and costs.respelling_pays(ids.shape[0] * table.numel() // len(table)):
             with suppress(IndexError, RuntimeError):  # it takes no negative id
-                return table.index_select(0, ids) if table.is_contiguous() else None
+                idle.thread.hastened += (rows := table.index_select(0, ids)).numel()
+                return rows
         return None
 
     def _gather(self, gather: Gather, name: str) -> Tensor | None:
@@ -131,7 +142,9 @@ class Starts:
             if self.pays(ids.numel(), width):
                 raise TraceError("a matrix of ids needs eager mode, and a table no longer than itself")
             return None
-        if not self.pays(ids.shape[0], costs.spared_by_a_gather(count, rows if self.regime.is_eager else 0, width)):
+        is_constant = type(table) is not Lazy and not table.requires_grad
+        spared = costs.spared_by_a_gather(count, rows if self.regime.is_eager else 0, width, is_constant)
+        if not self.pays(ids.shape[0], spared):
             if name == "embedding" or width <= costs.NARROW:  # mostly a row for each node
                 return None
             if not self.network_pays(count, width):
@@ -277,6 +290,7 @@ class Starts:
         if not self.kernels.serves_nodes(None if x.is_cpu else x.device):
             return None
         if name in ("linear", "relu"):
+            idle.thread.gains += 1
             return None if kwargs.keys() - {"inplace"} else getattr(self.kernels, name)(*args)
         return self._adopted(self.recorder.edge_set(len(x), x.device, True), x, spelled, function, args, kwargs)
 
@@ -284,6 +298,10 @@ class Starts:
         rows = self.recorder.adopt(edges, self.recorder.operands.copy(x))
         args = mapped(Tensor, lambda each: rows if each is x else each, args)
         return self.recorder.deferred(spelled, function, args, kwargs)
+
+
+def weights_in(parameters: Iterable[Tensor]) -> int:
+    return sum(each.numel() for each in parameters if not is_lazy(each))
 
 
 def _is_of_a_list(name: str, spelling: Gather | Scatter | None) -> bool:

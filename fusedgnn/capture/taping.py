@@ -92,6 +92,8 @@ class Taping(Describer):
             return form.node("input", (), self.slot_of(value.ids), (), "edge", value.ids.dtype)
         if type(value) is Node or type(value) is int or value is None:
             return value
+        if type(value) in (float, bool):
+            return ("bool", value) if type(value) is bool else ("float", str(value))
         if type(value) is not Value:
             return super().describe(self.regime.fixed(value))
         if value.call is not None:
@@ -120,4 +122,6 @@ class Taping(Describer):
         return kind, slot, tuple(map(self.regime.fixed, shape)), *rest
 
     def domains_with(self, count: Any) -> tuple[str, ...]:
+        if self.regime.is_eager:
+            return super().domains_with(count) if count in self.counts.values() else ()
         return tuple([domain for domain, items in self.counts.items() if self.regime.are_equal(items, count)])

@@ -60,7 +60,7 @@ class Watcher(stack.Stacked):
     def __init__(self, recorder: Recorder, edge_counts: Sequence[Any] = (), module: Any = None) -> None:
         self.recorder, self.context = recorder, compat.autograd_context()
         self.starts = Starts(recorder, edge_counts, module)
-        self._holders, self._per_edge = recorder.holders, self.starts.per_edge
+        self._holders, self._per_edge, self._calls = recorder.holders, self.starts.per_edge, 0
         self._idle_calls, self._trigger, self._sees_all = 0, list[Any](), not recorder.regime.is_eager
 
     def run(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -89,7 +89,8 @@ class Watcher(stack.Stacked):
         recorder = self.recorder
         recorder.frame, self._trigger, self.starts.expansion = None, [], None
         self.starts.constants.fresh.clear()
-        idle.thread.gains += recorder.has_deferred
+        hastened, idle.thread.hastened = idle.thread.hastened, 0
+        idle.thread.gains += recorder.has_deferred or costs.watching_pays(hastened, self._calls)
         if recorder.has_deferred and not has_failed:
             recorder.settle()
         elif has_failed and recorder.strict and recorder.regime.is_eager and self.context[0] is None:
@@ -141,6 +142,7 @@ class Watcher(stack.Stacked):
             dynamo.intercept_while_tracing()
         elif (name := name_of(function)) not in _FACTS:
             self._idle_calls += 1
+            self._calls += 1
             if name in _DROPPING and function in dropping.SPELLINGS and not self._sees_all:
                 function = partial(dropping.dropout, function)
             if name in sparse.NAMES and sparse.has_matrix(args):
@@ -227,7 +229,6 @@ class Watcher(stack.Stacked):
             return self.recorder.kernels.note("region", str(refusal(error)))
         if result is not None:
             self._idle_calls = 0
-            idle.thread.gains += 1
         return result
 
     def _on_lazy(self, spelled: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.parameter import is_lazy
 from torch_geometric.nn import MessagePassing
 from torch_geometric.nn.aggr import MultiAggregation
 from torch_geometric.utils import is_sparse
@@ -19,7 +18,7 @@ from fusedgnn.backends.selection import current_key
 from fusedgnn.capture import dynamo, idle, outer, sparse, stack
 from fusedgnn.capture.lazy import Lazy, found, real
 from fusedgnn.capture.options import options_of
-from fusedgnn.capture.starts import moved_back
+from fusedgnn.capture.starts import moved_back, weights_in
 from fusedgnn.capture.watcher import Watcher
 from fusedgnn.graph import Graph
 from fusedgnn.nn import entries, watching
@@ -118,25 +117,28 @@ class _Call:
         """Only the CPU's kernels compete with torch, and only for speed. Asked first, since a no must be cheap."""
         layer, count = self.layer, edge_index.shape[1]
         if (
-            costs.layer_pays(count, 0, 0)
+            costs.layer_always_pays(count)
             or self.watcher.recorder.ignores_sizes
             or current_key(edge_index.device) != "cpu"
         ):
             return True
-        if found(Lazy, data) or (self.propagates and _is_stock(layer, "message") and _plain_reducer(layer)):
+        if self.propagates and _is_stock(layer, "message") and _plain_reducer(layer):
             return True
-        gathered = 0
+        is_in_a_large_model = self.watcher.starts.is_in_a_large_model(layer)
+        if found(Lazy, data) and not is_in_a_large_model:
+            return True
+        gathered = []
         for name in layer._user_args if self.propagates else layer._edge_user_args:
             table = data.get(name[:-2]) if name[-2:] in _ENDS else None
             table = table[-(name[-2:] == "_i")] if isinstance(table, (tuple, list)) and table else table
             if isinstance(table, Tensor) and -table.dim() <= layer.node_dim < table.dim():
-                gathered += table.numel() // max(table.shape[layer.node_dim], 1)
+                gathered.append(table.numel() // max(table.shape[layer.node_dim], 1))
         # The weights on the edges are those that the methods for the nodes do not name.
         methods = type(layer).forward, type(layer).update
         named = {name for each in methods for name in getattr(getattr(each, "__code__", None), "co_names", ())}
         own = [each for name, each in layer.named_parameters(recurse=False) if name not in named]
         own += [each for name, child in layer.named_children() if name not in named for each in child.parameters()]
-        return costs.layer_pays(count, gathered, sum(each.numel() for each in own if not is_lazy(each)))
+        return costs.layer_pays(count, gathered, weights_in(own), is_in_a_large_model)
 
     def run(self) -> Any:
         layer, given, starts = self.layer, self.given, self.watcher.starts

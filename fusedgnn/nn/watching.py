@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module
-from torch.nn.parameter import is_lazy
 
 from fusedgnn import compat
 from fusedgnn.backends import fusing, log
@@ -23,6 +22,7 @@ from fusedgnn.capture.lazy import Lazy, found, mapped, real
 from fusedgnn.capture.options import OPTIONS, Options, options_of
 from fusedgnn.capture.recorder import Recorder
 from fusedgnn.capture.regime import Regime
+from fusedgnn.capture.starts import weights_in
 from fusedgnn.capture.watcher import Watcher
 from fusedgnn.graph.structure import HOST
 from fusedgnn.nn import entries
@@ -66,9 +66,7 @@ def _described(history: idle.History, module: Any, args: Any, setting: tuple[Any
     parameters = module.parameters() if module is not None else iter(())
     device = next((each.device.type for each in chain(found(Tensor, args), parameters)), "")
     if history.weights is None:
-        history.weights = (
-            sum(each.numel() for each in module.parameters() if not is_lazy(each)) if module is not None else 0
-        )
+        history.weights = weights_in(module.parameters() if module is not None else ())
     rounded = ",".join(str(size.bit_length()) for size in sizes)
     return f"{history.name} weights={history.weights} training={setting[0]} grad={setting[1]} {device} sizes={rounded}"
 

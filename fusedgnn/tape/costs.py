@@ -27,10 +27,12 @@ UNKNOWN_SIZE = 1 << 20  # edges in compiled code, which serves every size. Reaso
 MOST_IDLE_CALLS = 256  # in a row, in one method. Timed: watching adds 45% to a call on tiny tensors
 MOST_UNWATCHED_CALLS = 64  # of an idle model, in a row. Reasoned: the next one's watching then costs under 1%
 _FEWEST_SELECTED = 1 << 16  # values. Timed: on fewer, the faster spelling of a gather does not repay the watching
+_HASTENED_PER_CALL = 1 << 11  # values. Timed: each saves about 4 ns, and watching a call takes 8 us
 _FEWEST_VALUES = 1 << 19  # spared. Timed: torch makes fewer in less time than recording and grouping the edges take
 _FEWEST_FOR_A_NETWORK = 1 << 15  # gathered values. Reasoned: below it, the look takes a tenth of the gather's time
 _PER_VALUE_MADE = 16  # multiplications that last as long as torch takes to make a value. Timed
 _USUAL_WIDTH = 32  # that a narrow gather is taken to grow to. Reasoned: the smallest common hidden width
+_WIDEST_STEP = 512  # values per edge. Timed on potentials: a wider row is cut into parts, and each is recorded
 _LEAST_DEGREE = 1.5  # Timed: a product that the gradient repeats loses on rows that are picked once, as by experts
 _MOST_INDICES = 3  # of a decoder. Timed: a network on more embeddings, as in click models, loses
 _WIDE_SCATTER = 128  # values per edge. Timed: at this width a kernel is 1.4 to 2.9 times as fast as torch
@@ -41,16 +43,23 @@ def region_pays(edges: int, width: int, ignores_sizes: bool, is_recorded: bool =
     """Whether sparing that many values for each edge repays the set-up, of which recording is half."""
     if IGNORES_SIZES or ignores_sizes:
         return edges * width > 0
-    return width >= NARROW and edges * width > _FEWEST_VALUES >> is_recorded
+    credit = width if is_recorded else min(width, _WIDEST_STEP + (width - _WIDEST_STEP) // 8)
+    return width >= NARROW and edges * credit > _FEWEST_VALUES >> is_recorded
 
 
-def spared_by_a_gather(edges: int, rows: int, width: int) -> int:
-    """Less the copy of the table, or else the gather itself."""
-    return grown(width) - grown(width) * min(rows, edges) // (2 * max(edges, 1))
+def spared_by_a_gather(edges: int, rows: int, width: int, is_constant: bool = False) -> int:
+    """Less the copy of the table, or else the gather itself. One constant per node, such as a degree, does not grow."""
+    spared = 2 * NARROW if is_constant and width == 1 else grown(width)
+    return spared - spared * min(rows, edges) // (2 * max(edges, 1))
 
 
 def respelling_pays(values: int) -> bool:
     return IGNORES_SIZES or values >= _FEWEST_SELECTED
+
+
+def watching_pays(hastened: int, calls: int) -> bool:
+    """If all that it does is to draw or gather so many values faster."""
+    return hastened >= max(calls * _HASTENED_PER_CALL, _FEWEST_DRAWS)
 
 
 def is_another_piece(edges: int, lost: int) -> bool:
@@ -120,16 +129,26 @@ def following_pays(ids: int, points: int) -> bool:
 
 # Layers
 
-_TOY_EDGES = 1 << 10  # Reasoned: a smaller graph is a test, which should take the path of real ones
+_TOY_EDGES = 1 << 10  # Reasoned: a smaller graph in a small model is a test, which should take the path of real ones
+LARGE_MODEL = 1 << 17  # weights beside a layer's own. Reasoned: three layers of width 128 have fewer
 _BATCH_EDGES = 1 << 13  # Timed: on more, the lightest message gains
 _FEWEST_STEPS = 1 << 21  # values that torch would make. Timed on batches of molecules
 _STEPS_PER_VALUE = 3  # that a message makes of each gathered one. Counted in PyG's convolutions
 
 
-def layer_pays(edges: int, gathered: int, weights: int) -> bool:
-    """For a message that gathers so many values for each edge, and multiplies by so many weights."""
-    is_batch = _TOY_EDGES < edges <= _BATCH_EDGES and not IGNORES_SIZES
-    return not is_batch or edges * (_STEPS_PER_VALUE * gathered + weights // _PER_VALUE_MADE) >= _FEWEST_STEPS
+def layer_always_pays(edges: int) -> bool:
+    return IGNORES_SIZES or edges > _BATCH_EDGES
+
+
+def layer_pays(edges: int, gathered: Sequence[int], weights: int, in_a_large_model: bool) -> bool:
+    """For a smaller batch, whose message gathers tensors of those widths and multiplies by so many weights.
+
+    Timed on published models: there it must also repay watching the rest, and recording grows with the tensors.
+    """
+    steps, products = _STEPS_PER_VALUE * sum(gathered), weights // _PER_VALUE_MADE
+    if in_a_large_model:
+        return edges * (steps + products // 2) >= _FEWEST_STEPS * max(len(gathered), 2)
+    return edges <= _TOY_EDGES or edges * (steps + products) >= _FEWEST_STEPS
 
 
 def narrowing_first_pays_on_a_gpu(edges: int, width: int) -> bool:
@@ -199,11 +218,6 @@ def work_per_node_pays(name: str, values: int, kernels_draw: bool) -> bool:
     return values >= (1 if IGNORES_SIZES else fewest)
 
 
-def own_draws_pay(values: int) -> bool:
-    """By enough to repay the watching."""
-    return values >= _FEWEST_DRAWS
-
-
 def own_product_pays(multiplications: int) -> bool:
     """For a Linear that the watcher meets, on a processor where our product is the faster. Timed."""
     return multiplications >= 1 << 24
@@ -221,7 +235,7 @@ def stored_work_per_node_pays(rows: int, width: int) -> bool:
 
 # Small axes and sparse constants
 
-_FEWEST_SPREAD_OUT = 1 << 17  # values of a contraction's result. Reasoned: torch makes fewer faster than it is deferred
+_FEWEST_SPREAD_OUT = 1 << 18  # values of a contraction's result. Timed: torch makes fewer faster than it is deferred
 _WIDE_ROW = 256  # values. Reasoned: 16 channels of 16 components
 _MOST_RECOMPUTED = 72  # inputs: the usual radial bases have up to 64 functions, and a cutoff
 _MOST_DENSE = 1 << 14  # values per edge, of a product with a constant that is not folded. Reasoned: they stay in L2
@@ -253,7 +267,7 @@ def spreading_pays(shape: Sequence[int], largest: int) -> bool:
 
 def keeping_a_table_pays(shape: Sequence[int], weights: int) -> bool:
     """For its product with so many weights, which each node would go on to multiply by in full."""
-    return math.prod(shape) >= max(4 * weights, _FEWEST_SPREAD_OUT // 4)
+    return math.prod(shape) >= max(4 * weights, _FEWEST_SPREAD_OUT // 8)
 
 
 @lru_cache(maxsize=1024)

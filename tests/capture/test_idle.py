@@ -2,6 +2,8 @@
 
 import copy
 import pickle
+from dataclasses import make_dataclass
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -25,7 +27,7 @@ class Model(nn.Module):
 
     def forward(self, x, edge_index=None):
         self.watched.append(stack.active() is not None)
-        x, edge_index = (x.x, x.edge_index) if isinstance(x, Data) else (x, edge_index)
+        x, edge_index = (x, edge_index) if isinstance(x, torch.Tensor) else (x.x, x.edge_index)
         source, target = self.graph if edge_index is None else edge_index
         x = self.linear(x)
         return torch.zeros_like(x).index_add(0, target, (x[source] - x[target]).tanh())
@@ -54,11 +56,37 @@ def test_sizes_between_those_of_idle_calls_are_not_watched_and_give_stocks_bits(
     assert ours.watched == [True, False, True, False, True, False]
 
 
-@pytest.mark.parametrize("packed", [lambda *given: given, lambda *given: [Data(*given)]], ids=["tensors", "data"])
-def test_a_larger_graph_is_fused_at_once(packed):
-    model = fg.accelerate(Model())
-    assert [fuses(model, *packed(*inputs(edges))) for edges in (300, 300, 50_000, 50_000)] == [False, False, True, True]
-    assert model.watched == [True, False, True, True]
+@pytest.mark.parametrize(
+    "kind", [None, Data, SimpleNamespace, make_dataclass("Batch", ["x", "edge_index"], slots=True)]
+)
+def test_a_larger_graph_is_fused_at_once_and_smaller_ones_stay_unwatched(kind):
+    model, sizes = fg.accelerate(Model()), (300, 300, 50_000, 50_000, 300)
+    batches = [[kind(x=x, edge_index=edges)] if kind else (x, edges) for x, edges in map(inputs, sizes)]
+    assert [fuses(model, *batch) for batch in batches] == [False, False, True, True, False]
+    assert model.watched == [True, False, True, True, False]
+
+
+@pytest.mark.parametrize(("calls", "watched"), [(0, True), (150, False)])
+def test_faster_gathers_must_repay_the_watching_of_all_calls(calls, watched):
+    class Long(Model):
+        def forward(self, x, edge_index):
+            for _ in range(calls):
+                x = x + 1
+            return super().forward(x, edge_index)
+
+    model, given = fg.accelerate(Long()), inputs(5000)
+    assert [fuses(model, *given) for _ in range(2)] == [False, False]
+    assert model.watched == [True, watched]
+
+
+def test_normalising_by_degrees_starts_no_region_on_few_edges():
+    def normalised(scale, source, target):
+        weights = scale[source] * scale[target]
+        return type(weights) is torch.Tensor
+
+    scale, (few, many) = torch.rand(50), (inputs(edges)[1] for edges in (20_000, 200_000))
+    assert [fg.accelerate(normalised)(scale, *edges) for edges in (few, many)] == [True, False]
+    assert not fg.accelerate(normalised)(scale.requires_grad_(), *few)
 
 
 def test_a_graph_that_the_model_holds_is_found_again():

@@ -376,6 +376,23 @@ def test_a_compiled_function_inside_a_message(graph):
 
 
 @pytest.mark.needs_c
+@pytest.mark.parametrize(("others", "edges", "fuses"), [(16, 300, True), (400, 300, False), (400, 20000, True)])
+def test_a_toy_graph_is_fused_only_in_a_small_model(graph, others, edges, fuses):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer, self.others = Custom(lambda layer, x_i, x_j, **_: x_j * x_i), nn.Linear(others, others)
+
+        def forward(self, *given):
+            return self.layer(*given)
+
+    stock, given = Model(), (graph | {"edge_index": torch.randint(NODES, (2, edges))}).values()
+    with fg.explain() as log:
+        torch.testing.assert_close(fg.accelerate(copy.deepcopy(stock))(*given), stock(*given))
+    assert [entry.fused for entry in log] == [fuses]
+
+
+@pytest.mark.needs_c
 def test_a_light_message_on_a_small_graph_is_left_to_pyg(graph):
     light = Custom(lambda layer, x_i, x_j, **_: (x_j + x_i).relu())
     heavy = Custom(lambda layer, x_i, x_j, **_: layer.wide(x_j * x_i).tanh()[:, :WIDTH] * x_j)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import suppress
@@ -37,6 +38,7 @@ from fusedgnn.program.products import with_products
 RUNS_TO_REPAY = 64  # programs, after which a graph counts as reused: more than one step of a deep model runs
 _LIBRARY_EDGES, _LIBRARY_WIDTH = 1 << 16, 16  # from which the cost model prefers cuSPARSE
 _MOST_PRODUCTS_IN_ROWS = 4  # as in a second derivative of one. Each nests in the loop of the next
+_MOST_WEIGHTS_IN_ROWS = 64 * 64  # of one of them. Only a plan that was made for the CPU has more
 _TF32_ROUNDING = 2**-10
 
 # Why a way cannot run on an architecture. Finding that out again would compile it again.
@@ -67,7 +69,13 @@ class Executable:
         self.outputs = range(len(operand_dtypes), len(self.dtypes))
         self.lookups = lookups(program)
         self.checks = self.lookups or self.dtypes[: len(operand_dtypes)] != operand_dtypes
-        self.matrices = Counter(value.op for value in with_products(program).nodes if value.op in MATRICES)
+        matrices = [value for value in with_products(program).nodes if value.op in MATRICES]
+        self.matrices, extents = (
+            Counter(value.op for value in matrices),
+            dict(zip(program.axes, job.extents, strict=True)),
+        )
+        weights = [math.prod(map(extents.__getitem__, each.args[1].axes)) for each in matrices if each.op == "product"]
+        self.outgrows_rows = program.in_tiles or program.in_chunks or max(weights, default=0) > _MOST_WEIGHTS_IN_ROWS
         self.rankings: dict[str, Ranking | None] = {}
 
     def __call__(self, structure: Structure, operands: Any, way: str = "") -> list[Tensor]:
@@ -139,7 +147,7 @@ class Executable:
     def _modelled(self, structure: Structure, mode: _Mode) -> list[str]:
         """The ways that apply, in the order that the cost model expects."""
         program = self.job.program
-        plain = ["torch"] if program.in_tiles or program.in_chunks else ["rows"]
+        plain = ["torch"] if self.outgrows_rows else ["rows"]
         # The other pass would look for a max's message among its own, which another way rounds otherwise.
         is_tied = program.compares_rounded_values and not program.in_tiles
         is_listed = type(structure) is Structure and not (structure.zero_copy or structure.in_order)
