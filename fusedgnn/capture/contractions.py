@@ -63,7 +63,7 @@ def start(starts: Any, name: str, function: Any, args: Any, kwargs: dict[str, An
     if any(regime.are_equal(n, 0) or not regime.are_equal(n, sizes[letter]) for letter, n in pairs):
         return None
     largest = max((math.prod(regime.shape_for_costs(each.shape)) for each in plain), default=0)
-    spreads = values or costs.spreading_pays(regime.shape_for_costs(shape), largest)
+    spreads = values or costs.spreading_pays(regime.shape_for_costs(shape), largest, not recorder.has_deferred)
     if not (spreads or (regime.is_eager and _hides_a_table(tensors, shape))):
         return None
     edges = recorder.edge_set(shape[0], tensors[0].device, is_chain=True, contracts=True)

@@ -38,8 +38,6 @@ def is_aside() -> bool:
 class History:
     """Of one method or function: for each setting, the least and the greatest sizes of its idle calls."""
 
-    weights: int | None = None  # of its module, once counted
-
     def __init__(self, name: str, options: Options | None = None) -> None:
         self.name, self.options = name, options  # a method has its module's
         self._ranges: dict[Hashable, tuple[list[int], list[int]]] = {}

@@ -1,14 +1,12 @@
 """The calls at which regions and chains start, and the scatters at which regions end."""
 
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Module
-from torch.nn.parameter import is_lazy
 
 from fusedgnn import compat
 from fusedgnn.backends.cpu import matmul
@@ -46,7 +44,6 @@ class Starts:
         self.recorder, self.regime, self.kernels = recorder, recorder.regime, recorder.kernels
         self.edge_counts, self.has_graph = list(edge_counts), bool(edge_counts)
         self.constants, self.module, self.model = Constants(self.regime), module, module
-        self._model_size: int | None = None
         self.per_edge: dict[int, Tensor] = {}
         self.too_few: set[int] = set()  # numbers of edges
         self._last_gather: tuple[Any, int] = (None, 0)  # its table, weakly, and its number of ids
@@ -82,7 +79,8 @@ class Starts:
         if costs.work_per_node_pays(name, x.numel(), not self.kernels.options.exact_dropout):
             return True
         is_product = name == "linear" and isinstance(weight, Tensor) and weight.dim() == 2
-        return is_product and costs.own_product_pays(x.numel() * weight.shape[0]) and matmul.suits(x, weight)
+        is_large = is_product and costs.own_product_pays(x.numel() * weight.shape[0], not self.recorder.has_deferred)
+        return is_large and matmul.suits(x, weight)
 
     def pays(self, count: Any, width: int) -> bool:
         """For a start that spares so many values for each edge. Joining a region that is under way always does."""
@@ -98,12 +96,6 @@ class Starts:
             own = [each for each in self.module.parameters() if type(each) is torch.nn.Parameter and each.dim() == 2]
             self._weights = self.module, [each.shape for each in own]
         return self.pays(count, costs.spared_by_splitting(width, self._weights[1]))
-
-    def is_in_a_large_model(self, layer: Module) -> bool:
-        if self.model is None:
-            return False
-        self._model_size = self._model_size or weights_in(self.model.parameters())
-        return self._model_size - weights_in(layer.parameters()) >= costs.LARGE_MODEL
 
     def _is_another_piece(self, table: Tensor, count: int) -> bool:
         if self._last is None or self.recorder.ignores_sizes or not self.regime.is_eager:
@@ -298,10 +290,6 @@ class Starts:
         rows = self.recorder.adopt(edges, self.recorder.operands.copy(x))
         args = mapped(Tensor, lambda each: rows if each is x else each, args)
         return self.recorder.deferred(spelled, function, args, kwargs)
-
-
-def weights_in(parameters: Iterable[Tensor]) -> int:
-    return sum(each.numel() for each in parameters if not is_lazy(each))
 
 
 def _is_of_a_list(name: str, spelling: Gather | Scatter | None) -> bool:

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable
+from functools import partial
 
 from fusedgnn.capture import contractions
 from fusedgnn.capture.regime import Regime
@@ -114,8 +115,9 @@ def loss(cone: list[Value], outputs: list[Value], regime: Regime, ignores_sizes:
             return costs.too_few(count, f" for {min(rows, default=count)} nodes")
     if spared < 2 * _width(outputs):
         return "torch is as fast where most values per edge are returned or used again; keep fewer of them"
-    pays = costs.region_pays(regime.edges_for_costs(edges.count), spared, ignores_sizes, is_recorded=regime.is_eager)
-    return None if pays else costs.too_few(count)
+    pays = partial(costs.region_pays, regime.edges_for_costs(edges.count), spared, ignores_sizes)
+    edges.is_lost |= not pays()
+    return None if pays(is_recorded=regime.is_eager) else costs.too_few(count)
 
 
 def _width(values: Iterable[Value]) -> int:

@@ -48,7 +48,7 @@ class EdgeSet:
     Attributes:
         is_chain: Its items are nodes, recorded as if they were edges.
         contracts: It is a chain that starts at contractions (`contractions.py`).
-        is_lost: Torch has had to make one of its gathers or inputs after all.
+        is_lost: Torch has had to make one of its gathers or inputs after all, or a region has not repaid its recording.
     """
 
     count: Any

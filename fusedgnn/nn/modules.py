@@ -2,10 +2,12 @@
 
 import sys
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 from torch.nn import Module
+from torch.nn.parameter import is_lazy
 from torch_geometric.nn import Linear, aggr
 
 from fusedgnn.compat import has_global_hooks, has_hooks
@@ -19,6 +21,7 @@ _REDUCERS = {
 }
 _FEW_VALUES = 1 << 16  # Timed: on fewer, looking at a network costs more than our products gain
 LINEAR_REDUCERS = (("sum",), ("mean",))
+_counted: WeakKeyDictionary[Module, int] = WeakKeyDictionary()
 
 
 def unpatched(owner: type, name: str) -> Any:
@@ -42,6 +45,15 @@ def is_plain(module: Module, allow_lazy: bool = False) -> bool:
     is_linear = type(module) is Linear or type(module) is torch.nn.Linear
     pre_hooks = 1 if allow_lazy and hasattr(module, "_hook") else 0
     return is_linear and _is_stock(module, pre_hooks) and not has_global_hooks()
+
+
+def weights_in(module: Module | None) -> int:
+    """For the cost model. They are counted once, as soon as none is lazy."""
+    if module is None or module in _counted:
+        return 0 if module is None else _counted[module]
+    sizes = [None if is_lazy(each) else each.numel() for each in module.parameters()]
+    count = sum(filter(None, sizes))
+    return count if None in sizes else _counted.setdefault(module, count)
 
 
 def is_saved(x: Tensor, weight: Tensor | None) -> bool:

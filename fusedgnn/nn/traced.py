@@ -18,12 +18,12 @@ from fusedgnn.backends.selection import current_key
 from fusedgnn.capture import dynamo, idle, outer, sparse, stack
 from fusedgnn.capture.lazy import Lazy, found, real
 from fusedgnn.capture.options import options_of
-from fusedgnn.capture.starts import moved_back, weights_in
+from fusedgnn.capture.starts import moved_back
 from fusedgnn.capture.watcher import Watcher
 from fusedgnn.graph import Graph
 from fusedgnn.nn import entries, watching
 from fusedgnn.nn.layer import DRIVERS, has_kernels, interception, is_pygs, left_to_pyg
-from fusedgnn.nn.modules import reducers_of, unpatched
+from fusedgnn.nn.modules import reducers_of, unpatched, weights_in
 from fusedgnn.ops import spmm
 from fusedgnn.ops.run import FLOATS
 from fusedgnn.tape import costs
@@ -124,7 +124,7 @@ class _Call:
             return True
         if self.propagates and _is_stock(layer, "message") and _plain_reducer(layer):
             return True
-        is_in_a_large_model = self.watcher.starts.is_in_a_large_model(layer)
+        is_in_a_large_model = weights_in(self.watcher.starts.model) - weights_in(layer) >= costs.LARGE_MODEL
         if found(Lazy, data) and not is_in_a_large_model:
             return True
         gathered = []
@@ -136,9 +136,8 @@ class _Call:
         # The weights on the edges are those that the methods for the nodes do not name.
         methods = type(layer).forward, type(layer).update
         named = {name for each in methods for name in getattr(getattr(each, "__code__", None), "co_names", ())}
-        own = [each for name, each in layer.named_parameters(recurse=False) if name not in named]
-        own += [each for name, child in layer.named_children() if name not in named for each in child.parameters()]
-        return costs.layer_pays(count, gathered, weights_in(own), is_in_a_large_model)
+        weights = weights_in(layer) - sum(map(weights_in, map(vars(layer)[compat.CHILDREN].get, named)))
+        return costs.layer_pays(count, gathered, weights, is_in_a_large_model)
 
     def run(self) -> Any:
         layer, given, starts = self.layer, self.given, self.watcher.starts

@@ -22,10 +22,10 @@ from fusedgnn.capture.lazy import Lazy, found, mapped, real
 from fusedgnn.capture.options import OPTIONS, Options, options_of
 from fusedgnn.capture.recorder import Recorder
 from fusedgnn.capture.regime import Regime
-from fusedgnn.capture.starts import weights_in
 from fusedgnn.capture.watcher import Watcher
 from fusedgnn.graph.structure import HOST
 from fusedgnn.nn import entries
+from fusedgnn.nn.modules import weights_in
 from fusedgnn.nn.stored import Watch, _Detach  # noqa: F401  Pickles of version 1 look for them here.
 from fusedgnn.ops.regions import Regions
 from fusedgnn.tape import costs
@@ -65,10 +65,10 @@ def _described(history: idle.History, module: Any, args: Any, setting: tuple[Any
     """What a tuned choice applies to, in any process."""
     parameters = module.parameters() if module is not None else iter(())
     device = next((each.device.type for each in chain(found(Tensor, args), parameters)), "")
-    if history.weights is None:
-        history.weights = weights_in(module.parameters() if module is not None else ())
     rounded = ",".join(str(size.bit_length()) for size in sizes)
-    return f"{history.name} weights={history.weights} training={setting[0]} grad={setting[1]} {device} sizes={rounded}"
+    return (
+        f"{history.name} weights={weights_in(module)} training={setting[0]} grad={setting[1]} {device} sizes={rounded}"
+    )
 
 
 @compat.passed_through

@@ -57,6 +57,11 @@ def respelling_pays(values: int) -> bool:
     return IGNORES_SIZES or values >= _FEWEST_SELECTED
 
 
+def _repays(size: int, least: int, is_first: bool) -> bool:
+    """Timed: until a call has deferred anything, a gain must be four times as large, to repay watching the rest."""
+    return size >= (4 * least if is_first else least)
+
+
 def watching_pays(hastened: int, calls: int) -> bool:
     """If all that it does is to draw or gather so many values faster."""
     return hastened >= max(calls * _HASTENED_PER_CALL, _FEWEST_DRAWS)
@@ -218,9 +223,9 @@ def work_per_node_pays(name: str, values: int, kernels_draw: bool) -> bool:
     return values >= (1 if IGNORES_SIZES else fewest)
 
 
-def own_product_pays(multiplications: int) -> bool:
+def own_product_pays(multiplications: int, is_first: bool) -> bool:
     """For a Linear that the watcher meets, on a processor where our product is the faster. Timed."""
-    return multiplications >= 1 << 24
+    return _repays(multiplications, 1 << 24, is_first)
 
 
 def keeps_torchs_bits(values: int) -> bool:
@@ -235,7 +240,7 @@ def stored_work_per_node_pays(rows: int, width: int) -> bool:
 
 # Small axes and sparse constants
 
-_FEWEST_SPREAD_OUT = 1 << 18  # values of a contraction's result. Timed: torch makes fewer faster than it is deferred
+_FEWEST_SPREAD_OUT = 1 << 17  # values of a contraction's result. Timed: torch makes fewer faster than it is deferred
 _WIDE_ROW = 256  # values. Reasoned: 16 channels of 16 components
 _MOST_RECOMPUTED = 72  # inputs: the usual radial bases have up to 64 functions, and a cutoff
 _MOST_DENSE = 1 << 14  # values per edge, of a product with a constant that is not folded. Reasoned: they stay in L2
@@ -259,15 +264,16 @@ def may_spread(values: int) -> bool:
     return IGNORES_SIZES or values >= _FEWEST_SPREAD_OUT
 
 
-def spreading_pays(shape: Sequence[int], largest: int) -> bool:
+def spreading_pays(shape: Sequence[int], largest: int, is_first: bool) -> bool:
     """For a contraction with a result of that shape, and that many values in its largest operand."""
     size = math.prod(shape)
-    return size > largest if IGNORES_SIZES else size >= max(4 * largest, _FEWEST_SPREAD_OUT, _WIDE_ROW * shape[0])
+    spreads = size >= max(4 * largest, _WIDE_ROW * shape[0]) and _repays(size, _FEWEST_SPREAD_OUT, is_first)
+    return size > largest if IGNORES_SIZES else spreads
 
 
 def keeping_a_table_pays(shape: Sequence[int], weights: int) -> bool:
     """For its product with so many weights, which each node would go on to multiply by in full."""
-    return math.prod(shape) >= max(4 * weights, _FEWEST_SPREAD_OUT // 8)
+    return math.prod(shape) >= max(4 * weights, _FEWEST_SPREAD_OUT // 4)
 
 
 @lru_cache(maxsize=1024)
