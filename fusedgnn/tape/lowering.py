@@ -78,13 +78,18 @@ class _Lowering:
         self.extents: dict[Axis, int] = {}
         self.operands: dict[tuple[object, ...], tuple[Expr, Operand]] = {}
         self.values: dict[tuple[Node, Dims, Domain | None], Expr] = {}
+        self.columns: dict[Node, Axes] = {}  # of each product, as first built
+        # A kernel multiplies a few rows by one weight only if the rows vary slowest, as a vector's three components.
+        self.batches = {
+            size for each in costly if each.op == "product" for size in each.shape[:-1] if size <= _MOST_HEADS
+        }
 
     def program(self, name: str, nodes: Sequence[Node], stores_terms: bool) -> Lowered:
         outputs, orders = [], []
         for node in nodes:
             dims: Dims = ()
             for size in node.shape:
-                dims += (self._new_axes(size, _flat(dims), outer=False),)
+                dims += (self._new_axes(size, _flat(dims), node, outer=False),)
             side = Domain(node.domain) if node.domain in ENDS else None
             value = self._value(node, dims, side)
             if side:  # for a dense product, which must not meet what unused nodes would compute
@@ -98,20 +103,34 @@ class _Lowering:
         _check_steps(len(program.nodes))
         return Lowered(program, operands, tuple(orders), tuple(self.extents[axis] for axis in program.axes))
 
-    def _new_axes(self, size: int, taken: Axes, outer: bool, after: Axes = ()) -> Axes:
+    def _new_axes(self, size: int, taken: Axes, of: Node, outer: bool, after: Axes = ()) -> Axes:
         """Axes for a dimension. Those of other dimensions are used again where possible, so that loads are shared."""
         if size == 1:
             return ()
         if size in self.factors:
-            first = self._new_axes(self.factors[size], taken, outer, after)
-            return first + self._new_axes(size // self.factors[size], taken + first, outer, after and after + first)
+            first = self._new_axes(self.factors[size], taken, of, outer, after)
+            return first + self._new_axes(size // self.factors[size], taken + first, of, outer, after and after + first)
+        # A product that is asked for under other axes than before would be computed again.
+        nearest = [each for each in self._products(of) if each.shape[-1] == size]
+        wanted = [axis for each in nearest for axis in self.columns.get(each, ())]
+        depths = {
+            axis for each in nearest for inner in self._products(each.args[0]) for axis in self.columns.get(inner, ())
+        }
+        outer = outer or (size in self.batches and not (after or nearest))
         alike = (
-            a for a, extent in self.extents.items() if extent == size and a not in taken and (a.order < 0) == outer
+            a
+            for a in (*wanted, *(a for a in self.extents if a not in depths))
+            if self.extents[a] == size and a not in taken and (a.order < 0) == outer
         )
         order = -1 - len(self.extents) if outer else len(self.extents)
         axis = next((a for a in alike if all(a > other for other in after)), Axis(order, wide=size > _MOST_HEADS))
         self.extents[axis] = size
         return (axis,)
+
+    def _products(self, node: Node) -> list[Node]:
+        """The last ones that it is made from."""
+        last = walk([node], lambda each: each.op == "product" or each in self.stored) if node in self.costly else []
+        return [each for each in last if each.op == "product" and each not in self.stored]
 
     def _value(self, node: Node, dims: Dims, side: Domain | None) -> Expr:
         """`side` is set within a value that is computed once per node of that side."""
@@ -155,7 +174,7 @@ class _Lowering:
                 (kind, folded), shape, inner = attr, args[0].shape, list(dims)
                 for i in folded:
                     outer = any(n > 1 and j not in folded for j, n in enumerate(shape) if j > i)
-                    inner[i] = self._new_axes(shape[i], _flat(inner), outer)
+                    inner[i] = self._new_axes(shape[i], _flat(inner), args[0], outer)
                 value, axes = arg(0, tuple(inner)), _flat(inner[i] for i in folded)
                 if kind not in expr.NEUTRAL:
                     return self._first_extreme(kind, value, axes)
@@ -165,7 +184,8 @@ class _Lowering:
                 repeat = {"sum": "mul", "prod": "pow"}.get(kind)
                 return fn.FUNCTIONS[repeat](value, expr.const(copies)) if repeat and copies > 1 else value
             case "product":
-                depth = self._new_axes(args[0].shape[-1], _flat(dims), outer=False, after=_flat(dims[:-1]))
+                self.columns.setdefault(node, dims[-1])
+                depth = self._new_axes(args[0].shape[-1], _flat(dims), args[0], outer=False, after=_flat(dims[:-1]))
                 product = expr.fold("sum", arg(0, (*dims[:-1], depth)) * arg(1, (dims[-1], depth)), depth)
                 return product + arg(2, dims[-1:]) if len(args) > 2 else product
             case "aggregate":
