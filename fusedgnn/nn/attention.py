@@ -8,13 +8,14 @@ from torch import Tensor
 from torch_geometric.typing import SparseTensor
 
 from fusedgnn.capture.options import options_of
-from fusedgnn.graph import Graph
+from fusedgnn.graph import Graph, internal
 from fusedgnn.nn.edges import Size, is_matrix
 from fusedgnn.nn.layer import FusedLayer
 from fusedgnn.nn.modules import is_plain, project
 from fusedgnn.ops import dropout
-from fusedgnn.ops.dense import linears
+from fusedgnn.ops.dense import linear, linears
 from fusedgnn.ops.run import check_tensor
+from fusedgnn.tape import costs
 
 __all__ = ["AttentionLayer"]
 
@@ -62,6 +63,17 @@ class AttentionLayer(FusedLayer):
         if weight.shape[1] != features.shape[1]:
             raise ValueError(f"edge_attr has {features.shape[1]} features, but edge_dim is {weight.shape[1]}")
         return weight.view(self.heads, self.out_channels, weight.shape[1])
+
+    def _projects_first(self, graph: Graph, features: Tensor, per_node: bool = False) -> bool:
+        """Whether to store the result of `lin_edge`. Otherwise the kernel computes it, or with `per_node` each node."""
+        if torch.compiler.is_compiling() or not (features.is_cpu and internal.is_whole(graph)):
+            return False
+        sizes = graph.num_edges, features.shape[1], self.heads * self.out_channels * features.itemsize
+        rival = graph.num_targets * self.heads if per_node else None
+        return options_of(self).prefer != "memory" and costs.storing_a_projection_pays(*sizes, rival)
+
+    def _projected(self, features: Tensor) -> Tensor:
+        return linear(features, self._edge_projection(features).flatten(0, 1)).unflatten(1, (self.heads, -1))
 
     def _dropout(self, edges: Any, graph: Graph, dtype: torch.dtype) -> tuple[str, dict[str, Any]]:
         """The program's kind of dropout, and its operands. `dtype` is that of the scores' factors."""

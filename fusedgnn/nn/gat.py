@@ -204,12 +204,15 @@ class GATv2Conv(_Additive, unlisted(pyg.GATv2Conv)):  # type: ignore[misc]
         pairs = [(self.lin_l, x_src)] if shared else [(self.lin_l, x_src), (self.lin_r, x_dst)]
         ends = self._in_heads(*pairs)
         tensors = {"x_src": ends[0], "x_dst": ends[-1], "att": self.att.squeeze(0)}
+        edges = "" if features is None else "given" if self._projects_first(graph, features) else "projected"
         if features is not None:
             tensors["projection"] = self._edge_projection(features).movedim(-1, 0)
             if self.add_self_loops:
+                if edges == "given":  # what the replaced loops hold must not reach the weight's gradient
+                    features = features.where(self._not_loops(graph)[:, None], 0)
                 features = self._joined(graph, features, self._loop_features(graph, features))
-            tensors["edge_attr"] = features
-            if self.add_self_loops or is_saved(features, self.lin_edge.weight):
+            tensors["edge_attr"] = self._projected(features) if edges == "given" else features
+            if edges == "given" or self.add_self_loops or is_saved(features, self.lin_edge.weight):
                 private.append("edge_attr")
-        program = (layers.gatv2, features is not None)
+        program = (layers.gatv2, edges)
         return self._attend(program, graph, tensors, private, edge_index, x_dst, residual, return_attention_weights)

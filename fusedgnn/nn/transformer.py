@@ -50,14 +50,16 @@ class TransformerConv(AttentionLayer, unlisted(pyg.TransformerConv)):  # type: i
         tensors: dict[str, Any] = {"query": query, "scale": Scalar(self.out_channels**-0.5), "edge_attr": features}
         tensors["key"], tensors["value"] = key, value
         reducers, edges, dtype = reducers_of(self.aggr_module), "", query.dtype
-        if features is not None and reducers in LINEAR_REDUCERS:
+        if features is not None and self._projects_first(graph, features, per_node=reducers in LINEAR_REDUCERS):
+            edges, tensors["edge_attr"] = "given", self._projected(features)
+        elif features is not None and reducers in LINEAR_REDUCERS:
             edges, blocks = "raw", torch.block_diag(*self._edge_projection(features).unbind())
             unread = edgeless(graph, "target") if blocks.requires_grad else None
             read = cleared((query if "query" in private else query.clone()).flatten(1), unread)
             tensors["edge_query"] = linear(read, blocks.T).unflatten(1, (self.heads, features.shape[1]))
         elif features is not None:
             edges, tensors["projection"] = "projected", self._edge_projection(features).movedim(-1, 0)
-        if features is not None and is_saved(features, self.lin_edge.weight):
+        if features is not None and (edges == "given" or is_saved(features, self.lin_edge.weight)):
             private.append("edge_attr")
 
         dropout, random = self._dropout(edge_index, graph, dtype)

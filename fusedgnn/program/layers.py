@@ -57,7 +57,9 @@ def loop_features(reducer: str, of_sources: bool) -> Program:
     return program("loop_features", where(count, combined, 0) if math.isinf(NEUTRAL[kind]) else combined)
 
 
-def _projected_edges() -> Expr:
+def _projected_edges(edges: str) -> Expr:
+    if edges == "given":  # by the caller
+        return operand("edge_attr", EDGE, HEAD, WIDTH)
     projection = operand("projection", PARAM, FEATURE, HEAD, WIDTH)
     return fold("sum", operand("edge_attr", EDGE, FEATURE) * projection, [FEATURE])
 
@@ -89,23 +91,23 @@ def gat(
     return _additive_attention("gat", score, reducers, dropout, biased, with_weights)
 
 
-def gatv2(edges: bool, reducers: Reducers, dropout: str, biased: bool, with_weights: bool = False) -> Program:
+def gatv2(edges: str, reducers: Reducers, dropout: str, biased: bool, with_weights: bool = False) -> Program:
     hidden = operand("x_dst", TARGET, HEAD, WIDTH) + operand("x_src", SOURCE, HEAD, WIDTH)
     if edges:
-        hidden = hidden + _projected_edges()
+        hidden = hidden + _projected_edges(edges)
     score = _dot(fn.leaky_relu(hidden, operand("slope", PARAM)), "att")
     return _additive_attention("gatv2", score, reducers, dropout, biased, with_weights)
 
 
 def transformer(edges: str, reducers: Reducers, dropout: str, with_weights: bool = False) -> Program:
-    """`edges` is "" for no edge features, "projected" to project each edge's, or "raw" to leave that to the caller.
+    """`edges` is "" for no edge features, "projected" to project each edge's, "given" if the caller has, or "raw".
 
     With "raw", the query comes projected back onto the edge features, and a second output aggregates them.
     """
     query, key = operand("query", TARGET, HEAD, WIDTH), operand("key", SOURCE, HEAD, WIDTH)
     values = [operand("value", SOURCE, HEAD, VALUE_WIDTH)]
-    if edges == "projected":
-        key, values = key + _projected_edges(), [operand("value", SOURCE, HEAD, WIDTH) + _projected_edges()]
+    if edges in ("projected", "given"):
+        key, values = key + _projected_edges(edges), [operand("value", SOURCE, HEAD, WIDTH) + _projected_edges(edges)]
     score = fold("sum", query * key, [WIDTH])
     if edges == "raw":
         values.append(operand("edge_attr", EDGE, RAW_FEATURE))
@@ -137,4 +139,4 @@ def common_uses() -> Iterator[tuple[Program, list[set[str]]]]:
             yield first_extreme(reducer, weighted, False), [{"x"}]
     for dropout in DROPOUTS:
         yield gat(True, False, total, dropout, True, False), [{"x_src", "x_dst", "att_src", "att_dst", "bias"}]
-        yield gatv2(False, total, dropout, True, False), [{"x_src", "x_dst", "att", "bias"}]
+        yield gatv2("", total, dropout, True, False), [{"x_src", "x_dst", "att", "bias"}]

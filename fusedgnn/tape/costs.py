@@ -100,7 +100,8 @@ def spared_by_a_network(outputs: int, inputs: int, learns: bool) -> int:
     """The same for one that starts at a Linear on the edges. A wide input costs more to copy than that."""
     if learns and outputs >= 4 * inputs:  # a radial filter, of which forces and their gradient make several more
         return 2 * outputs
-    return outputs // 8 + NARROW if inputs <= 2 * outputs else 0
+    widened = min(outputs, 2 * _USUAL_WIDTH) if outputs >= 2 * inputs else 0
+    return max(outputs // 8 + NARROW, widened) if inputs <= 2 * outputs else 0
 
 
 def copying_the_table_pays(edges: int, rows: int) -> bool:
@@ -324,6 +325,16 @@ _EDGES_PER_ROW = 2  # Reasoned: with fewer, a product per node or per type saves
 MOST_MAPPED_INPUTS = 32  # that move out of attention. Reasoned: each costs a value per node and head
 FEWEST_PER_HEAD = 4  # channels. Reasoned: the multiplications per edge fall by this factor
 MOST_OF_A_GPU = 1 / 8  # of its memory, that one layer may store of its edges. Reasoned: room for a few layers
+
+
+def storing_a_projection_pays(edges: int, inputs: int, row_bytes: int, heads_of_all_nodes: int | None) -> bool:
+    """For a built-in layer's edge features, which a kernel would project again in every sweep. Timed.
+
+    If they can be projected per node instead, each head of each node takes two products as large as an edge's.
+    """
+    if heads_of_all_nodes is None:
+        return inputs > NARROW_INPUT and edges * row_bytes <= _MOST_SAVED_BYTES
+    return edges * (inputs + _PER_VALUE) < 2 * heads_of_all_nodes * inputs
 
 
 class Setting(NamedTuple):

@@ -36,7 +36,7 @@ OTHER_USES = [
     (layers.aggregation(("mean", "max"), True, False, False), [{"x"}]),
     (layers.loop_features("mean", False), [{"edge_attr"}]),
     (layers.gat(True, True, SUM, "seed", True, True), [{"x_src", "x_dst", "att_src", "att_dst", "edge_attr"}]),
-    (layers.gatv2(True, SUM, "", True, False), [{"x_src", "x_dst", "att", "projection", "edge_attr"}]),
+    (layers.gatv2("projected", SUM, "", True, False), [{"x_src", "x_dst", "att", "projection", "edge_attr"}]),
     (layers.transformer("raw", SUM, "", False), [{"query", "key", "value", "edge_query", "edge_attr"}]),
     (layers.transformer("projected", SUM, "", False), [{"query", "key", "value", "projection"}]),
 ]

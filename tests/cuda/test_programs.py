@@ -59,7 +59,7 @@ def test_random_program(seed, way, kernels, monkeypatch):
     [
         (catalogue.spmm("max", weighted=True), {2: 300}),
         (catalogue.attention(dropout="seed"), {1: 2, 2: 600, 3: 20}),
-        (layers.gatv2(True, ("max",), "", True, True), {0: 5, 1: 2, 2: 40}),
+        (layers.gatv2("projected", ("max",), "", True, True), {0: 5, 1: 2, 2: 40}),
     ],
     ids=["panels", "a long dot product", "a matrix per edge"],
 )

@@ -154,7 +154,7 @@ def test_a_layer_beyond_the_limits_is_left_to_torch(depth):
 
 
 def test_the_second_derivative_of_the_largest_layer_is_a_kernel():
-    program = layers.gatv2(True, ("sum", "mean", "max", "min"), "seed", False, True)
+    program = layers.gatv2("projected", ("sum", "mean", "max", "min"), "seed", False, True)
     for _ in range(2):
         wanted = tuple(operand.op == "operand" for operand in program.operands)
         forward = derive.saving(program, wanted)

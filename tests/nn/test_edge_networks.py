@@ -95,6 +95,45 @@ def test_other_aggregators_with_a_hub(aggr):
 
 
 @pytest.mark.needs_c
+def test_scalars_and_vectors_that_gate_each_other_take_each_product_once():
+    def perceptrons(x_i, x_j, **parts):
+        scalars, vectors = x_j[:, :12] * x_i[:, :12], (x_j[:, 12:] * x_i[:, 12:]).unflatten(1, (10, 3))
+        for mix, on_scalars, on_vectors, gate in map(nn.ModuleList.children, parts.values()):
+            mixed = mix(vectors.mT)
+            scalars = on_scalars(torch.cat([scalars, mixed.norm(dim=1)], 1)).tanh()
+            vectors = on_vectors(mixed).mT * gate(scalars).sigmoid()[..., None]
+        return torch.cat([scalars, vectors.flatten(1)], 1)
+
+    shapes = (10, 10), (22, 12), (10, 10), (12, 10)
+    parts = {name: nn.ModuleList(nn.Linear(*shape, bias=False) for shape in shapes) for name in "abc"}
+    layer, (x, edge_index) = Layer(perceptrons, **parts), graph(42)
+    check(layer, x, edge_index)
+    # The product of a concatenation is two, and those of the last block's scalars and gate stay per edge.
+    assert passes_of(fg.accelerate(layer), x, edge_index)[0] == ("Layer", "target", 15, 0)
+
+
+@pytest.mark.needs_c
+@pytest.mark.parametrize("kind", [pyg.GATv2Conv, pyg.TransformerConv])
+@pytest.mark.parametrize(("prefer", "is_stored"), [("speed", True), ("memory", False)])
+def test_attention_stores_the_projection_of_few_wide_edge_features(kind, prefer, is_stored):
+    stock, (x, edge_index) = kind(7, 5, heads=4, edge_dim=40).double(), graph(7, 60)
+    features, seen = torch.randn(60, 40, dtype=torch.float64), []
+    edge_index[:, 0] = 3
+    features[0] = torch.nan if kind is pyg.GATv2Conv else 1  # which drops that loop
+    features.requires_grad_()
+
+    def results(layer):
+        out = layer(x, edge_index, features)
+        return out, *torch.autograd.grad(out.sin().sum(), [x, features, *layer.parameters()])
+
+    with observing(lambda name, launch: seen.extend((each.value.domain, each.item) for each in launch.step.inputs)):
+        ours = results(fg.accelerate(copy.deepcopy(stock), prefer=prefer))
+    torch.testing.assert_close(ours, results(stock))
+    assert seen
+    assert (("edge", (4, 5)) in seen) == is_stored
+
+
+@pytest.mark.needs_c
 def test_the_backward_pass_does_each_product_once_unless_memory_comes_first(monkeypatch):
     x, edge_index = graph(130)
     quick, lean = (passes_of(fg.accelerate(network(130), prefer=each), x, edge_index) for each in ("speed", "memory"))

@@ -11,7 +11,7 @@ SUM = ("sum",)
     [
         (layers.aggregation(("mean", "max"), True, True, True), 1),
         (layers.gat(True, True, SUM, "", True, False), 1),
-        (layers.gatv2(True, ("mean",), "", True, False), 1),
+        (layers.gatv2("projected", ("mean",), "", True, False), 1),
         (layers.transformer("raw", SUM, "", False), 1),
         (layers.gat(True, False, ("max",), "", True, False), 2),
     ],
