@@ -8,7 +8,7 @@ import fusedgnn as fg
 from fusedgnn.backends.cpu import matmul
 
 
-@pytest.mark.parametrize(("rows", "products"), [((600,), 2), ((2, 300), 2), ((2100,), 3), ((3, 700), 3)])
+@pytest.mark.parametrize(("rows", "products"), [((600,), 0), ((2040,), 2), ((2, 1020), 2), ((2100,), 3), ((3, 700), 3)])
 def test_values_and_gradients(rows, products, monkeypatch):
     calls, call = [], matmul._call
     monkeypatch.setattr(matmul, "_winning_shapes", lambda target: (256, 1 << 21))
