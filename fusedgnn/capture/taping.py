@@ -29,7 +29,7 @@ class Taping(Describer):
         self.regime, self.ends = regime, ends
         self.stored: dict[int, Value] = {}
         self._nodes: dict[Value, Node] = {}
-        self._is_whole = False
+        self._is_whole = self._hides_rows = self._has_hidden = False
         self._slots: dict[int, int] = {}
         self._flat: dict[tuple[int, Lead, int], tuple[Tensor, Tensor]] = {}
 
@@ -55,6 +55,15 @@ class Taping(Describer):
             raise refusal(error) from error
 
     def run(self, name: str, args: Any, kwargs: Any = None, in_place: bool = False) -> Any:
+        """Numbers of rows are left out, so that a new batch finds the node, unless the call turns out to need them."""
+        self._hides_rows, self._has_hidden = self.regime.is_eager, False
+        try:
+            return node_of(self.describe_call(name, args, kwargs or {}, in_place))
+        except (ValueError, RuntimeError):
+            if not self._has_hidden:
+                raise
+        finally:
+            self._hides_rows = False
         return node_of(self.describe_call(name, args, kwargs or {}, in_place))
 
     def _may_split(self, value: Value) -> bool:
@@ -110,11 +119,12 @@ class Taping(Describer):
         return self._slots[id(tensor)]
 
     def describe_tensor(self, tensor: Tensor) -> tuple[Any, ...]:
-        described = super().describe_tensor(tensor)
+        kind, slot, shape, *rest = super().describe_tensor(tensor)
+        if self._hides_rows and rest[1] and shape[0] > 1:
+            shape, self._has_hidden = (-1, *shape[1:]), True
         if self.regime.is_eager:
-            return described
+            return kind, slot, shape, *rest
         # Compiled code serves any number of nodes and edges.
-        kind, slot, shape, *rest = described
         if any(type(size) is not int and "edge" in self.domains_with(size) for size in shape[1:]):
             raise TraceError("the edges are not the first dimension of an operand, and their number varies")
         if rest[1] and type(shape[0]) is not int:

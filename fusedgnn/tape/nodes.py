@@ -43,6 +43,8 @@ class Given(NamedTuple):
     def over(self, domain: str) -> Node:
         if domain == "param" and self.at:
             raise TraceError("a tensor whose rows are not its first dimension is neither per edge nor per node")
+        if domain == "param" and -1 in self.shape:
+            raise TraceError("a tensor with a row for each edge or node is used as a weight")
         whole = node("input", (), self.slot, self.shape[domain != "param" :], domain, self.dtype)
         whole = whole.then("front", self.at) if self.at else whole
         return looped(*(whole.then("half", domain=half) for half in ("edge", "row"))) if domain == "looped" else whole
