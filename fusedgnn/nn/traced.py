@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -21,7 +22,8 @@ from fusedgnn.capture.options import options_of
 from fusedgnn.capture.starts import moved_back
 from fusedgnn.capture.watcher import Watcher
 from fusedgnn.graph import Graph
-from fusedgnn.nn import entries, watching
+from fusedgnn.nn import entries, sums, watching
+from fusedgnn.nn.edges import is_matrix
 from fusedgnn.nn.layer import DRIVERS, has_kernels, interception, is_pygs, left_to_pyg
 from fusedgnn.nn.modules import reducers_of, unpatched, weights_in
 from fusedgnn.ops import spmm
@@ -31,7 +33,7 @@ from fusedgnn.tape.form import TraceError
 from fusedgnn.tape.nodes import edges_dim
 
 _ENDS = ("_j", "_i")
-_STOCK = {name: unpatched(MessagePassing, name) for name in ("message", "aggregate", "update")}
+_STOCK = {name: unpatched(MessagePassing, name) for name in ("aggregate", "update")}
 
 
 class _Unfit(Exception):
@@ -64,12 +66,43 @@ class TracedDriver(entries.Entry):
         if torch.compiler.is_compiling():  # the graph of PyG's own code has the regions
             dynamo.fuse_this_graph()
             return method(module, *args, **kwargs)
+        if self.name == "propagate" and (result := _summed(module, method, *args, **kwargs)) is not None:
+            return result[0]
         if idle.is_aside():
             return method(module, *args, **kwargs)
         return watching.watch(options_of(module), partial(_drive, module, self.name, method), args, kwargs)
 
 
 entries.KINDS.update(dict.fromkeys(DRIVERS, TracedDriver))
+
+
+def _summed(layer: Any, stock: Any, /, edge_index: Any = None, size: Any = None, *more: Any, **data: Any) -> Any:
+    """The result of a layer that is one sparse product, in a list. It is the same with a watcher and without."""
+    factors = () if more or "message" in vars(layer) else sums.factors_of(type(layer).message, data)
+    if not (factors and (reducer := _plain_reducer(layer)) and is_pygs("propagate", stock) and watching.may_watch()):
+        return None
+    if compat.dynamo_is_running() or found(Lazy, (edge_index, data)) or (factors[1:] and reducer in ("max", "min")):
+        return None
+    watcher = stack.active()
+    with stack.suspended():
+        if not isinstance(edge_index, Tensor) or is_matrix(edge_index) or _obstacle(layer, "propagate", edge_index):
+            return None
+        try:
+            given = _collected(layer, "propagate", edge_index, size, data)
+            x, *weights = map(given.__getitem__, factors)
+            if not (
+                _has_rows_of_floats(layer, x)
+                and all(_is_worth_weighing(layer, x.tensor, each, edge_index) for each in weights)
+            ):
+                return None
+            graph = _graph_of(layer, given)
+        except _Unfit:
+            return None
+        product = partial(spmm, graph, x.tensor, weights[0] if weights else None, reducer)
+        if watcher:
+            watcher.starts.node_counts.add(graph.num_targets)
+        result = watcher.beside(product) if watcher else product()
+    return [_updated(layer, result, given)]
 
 
 @compat.passed_through
@@ -108,10 +141,8 @@ class _Call:
             raise _Unfit(costs.too_few(edge_index.shape[1]))
         if reason := _obstacle(layer, driver, edge_index):
             raise _Unfit(reason)
-        self.given = given = _collected(layer, driver, edge_index, size, data)
-        self.reducer, x_j = _plain_reducer(layer) if self.propagates else None, given.get("x_j")
-        self.is_spmm = bool(self.reducer) and _is_stock(layer, "message") and _has_rows_of_floats(layer, x_j)
-        self.graph = _graph_of(layer, given)
+        self.given = _collected(layer, driver, edge_index, size, data)
+        self.reducer, self.graph = _plain_reducer(layer) if self.propagates else None, _graph_of(layer, self.given)
 
     def _pays(self, edge_index: Tensor, data: dict[str, Any]) -> bool:
         """Only the CPU's kernels compete with torch, and only for speed. Asked first, since a no must be cheap."""
@@ -121,8 +152,6 @@ class _Call:
             or self.watcher.recorder.ignores_sizes
             or current_key(edge_index.device) != "cpu"
         ):
-            return True
-        if self.propagates and _is_stock(layer, "message") and _plain_reducer(layer):
             return True
         is_in_a_large_model = weights_in(self.watcher.starts.model) - weights_in(layer) >= costs.LARGE_MODEL
         if found(Lazy, data) and not is_in_a_large_model:
@@ -140,25 +169,18 @@ class _Call:
         return costs.layer_pays(count, gathered, weights, is_in_a_large_model)
 
     def run(self) -> Any:
-        layer, given, starts = self.layer, self.given, self.watcher.starts
+        starts, recorder = self.watcher.starts, self.watcher.recorder
         starts.node_counts.add(self.graph.num_targets)
-        idle.thread.gains += 1
-        if self.is_spmm:  # nothing to record
-            result = self.watcher.beside(spmm, self.graph, given["x_j"].tensor, None, self.reducer)
-        else:
-            outer_tensors, outer_layer = dict(starts.per_edge), self.watcher.recorder.layer
-            try:
-                result = self._edge_stages()
-            finally:
-                self.watcher.recorder.layer = outer_layer
-                starts.per_edge.clear()
-                starts.per_edge.update(outer_tensors)
-            if self.watcher.recorder.owns(result) and not self.watcher.recorder.holds_edges(self.edges):
-                result = result if outer.may_wait(result.value) else real(result)
-        if self.propagates and not _is_stock(layer, "update"):
-            arguments = layer.inspector.collect_param_data("update", given)
-            result = layer.update(result, **{name: self._gathered(name, value) for name, value in arguments.items()})
-        return result
+        outer_tensors, outer_layer = dict(starts.per_edge), recorder.layer
+        try:
+            result = self._edge_stages()
+        finally:
+            recorder.layer = outer_layer
+            starts.per_edge.clear()
+            starts.per_edge.update(outer_tensors)
+        if recorder.owns(result) and not recorder.holds_edges(self.edges):
+            result = result if outer.may_wait(result.value) else real(result)
+        return _updated(self.layer, result, self.given) if self.propagates else result
 
     def _edge_stages(self) -> Any:
         layer, recorder, graph = self.layer, self.watcher.recorder, self.graph
@@ -202,20 +224,28 @@ class _Call:
                         )
                     except TraceError as error:
                         left_to_pyg(self.layer, str(error))
-                        wanted[name] = self._gathered(name, value)
+                        wanted[name] = _gathered(self.layer, self.given, name, value)
                 elif name in ("index", "edge_index_i", "edge_index_j"):
                     wanted[name] = _plain(value)
                 elif recorder.regime.is_plain(value) and value.is_floating_point():
                     if value.shape[:1] == (self.edges.count,) and value.device == self.edges.device:
                         self.watcher.starts.per_edge[id(value)] = value
                 else:
-                    wanted[name] = self._gathered(name, value)
+                    wanted[name] = _gathered(self.layer, self.given, name, value)
         return wanted
 
-    def _gathered(self, name: str, value: Any) -> Any:
-        if type(value) is not _Gather:
-            return value
-        return value.tensor.index_select(self.layer.node_dim, _plain(self.given[f"edge_index{name[-2:]}"]))
+
+def _gathered(layer: Any, given: dict[str, Any], name: str, value: Any) -> Any:
+    if type(value) is not _Gather:
+        return value
+    return value.tensor.index_select(layer.node_dim, _plain(given[f"edge_index{name[-2:]}"]))
+
+
+def _updated(layer: Any, result: Any, given: dict[str, Any]) -> Any:
+    if _is_stock(layer, "update"):
+        return result
+    arguments = layer.inspector.collect_param_data("update", given)
+    return layer.update(result, **{name: _gathered(layer, given, name, value) for name, value in arguments.items()})
 
 
 def _obstacle(layer: Any, driver: str, edge_index: Any) -> str:
@@ -284,8 +314,22 @@ def _plain_reducer(layer: Any) -> str | None:
     return reducers[0] if len(reducers) == 1 and not isinstance(layer.aggr_module, MultiAggregation) else None
 
 
+def _is_worth_weighing(layer: Any, x: Tensor, weight: Any, edge_index: Tensor) -> bool:
+    count = edge_index.shape[1]
+    fits = (
+        isinstance(weight, Tensor) and _is_dense_beside(weight, x) and (weight.dtype, len(weight)) == (x.dtype, count)
+    )
+    ignores_sizes = options_of(layer).prefer != "speed" or current_key(x.device) != "cpu"
+    return fits and (ignores_sizes or costs.weighted_sum_pays(count, math.prod(x.shape[:-2]) * x.shape[-1]))
+
+
 def _has_rows_of_floats(layer: Any, x: Any) -> bool:
-    return type(x) is _Gather and x.tensor.dim() == 2 and layer.node_dim % 2 == 0 and x.tensor.dtype in FLOATS
+    return (
+        type(x) is _Gather
+        and x.tensor.dim() > 1
+        and layer.node_dim in (-2, x.tensor.dim() - 2)
+        and x.tensor.dtype in FLOATS
+    )
 
 
 def _reattach(layer: Any, args: Any) -> None:

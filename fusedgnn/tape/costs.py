@@ -146,6 +146,11 @@ def layer_always_pays(edges: int) -> bool:
     return IGNORES_SIZES or edges > _BATCH_EDGES
 
 
+def weighted_sum_pays(edges: int, width: int) -> bool:
+    """For a message that needs no recording. Timed: on fewer values, torch is done before a new graph is grouped."""
+    return layer_always_pays(edges) or edges <= _TOY_EDGES or edges * width >= 1 << 17
+
+
 def layer_pays(edges: int, gathered: Sequence[int], weights: int, in_a_large_model: bool) -> bool:
     """For a smaller batch, whose message gathers tensors of those widths and multiplies by so many weights.
 
