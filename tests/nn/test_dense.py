@@ -40,7 +40,8 @@ def test_linears_of_one_input_to_second_order(used):
         torch.autograd.grad(y.square().sum(), inputs, allow_unused=True) for y in (products(*inputs), expected)
     ]
     torch.testing.assert_close(*gradients)
-    assert "_Linear" in dense.linears(x, (first, bias), (second, None))[1].grad_fn.next_functions[0][0].name()
+    _, out = dense.linears(x, (first, bias), (second, None))
+    assert "_Linear" in out.grad_fn.next_functions[0][0].name()
     assert torch.autograd.gradcheck(products, inputs, check_batched_grad=True, check_forward_ad=True)
     assert torch.autograd.gradgradcheck(products, inputs)
 
